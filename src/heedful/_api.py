@@ -1,0 +1,150 @@
+"""The public functions. docs/api.md defines what their options mean."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from torch import Tensor
+
+from heedful import _dispatch, _ops
+from heedful._core.autocast import autocast
+from heedful._core.call import Tensors, Variant, Window, count, parse_call, tensor
+from heedful._core.problem import check_call, check_parts
+
+
+class _Options(TypedDict, total=False):
+    mask: Tensor | None
+    causal: bool
+    window: Window | None
+    prefix: int | Tensor | None
+    documents: Tensor | None
+    alibi: Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    scale: float | None
+    dropout: float
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **o: Unpack[_Options]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **o: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    prefix: int | Tensor | None = None,
+    documents: Tensor | None = None,
+    alibi: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention over `[batch, heads, length, dim]` tensors with any strides.
+
+    Query row `i` sits at position `p = i + Lk - Lq`. A row with no visible key gives zeros.
+
+    Args:
+        q: Queries. Their number of heads is any multiple of that of `k` and `v`.
+        k: Keys.
+        v: Values, whose head dim may differ.
+        mask: Boolean (True attends) or additive, broadcastable to `[B, Hq, Lq, Lk]`.
+        causal: Keep keys `j <= p`.
+        window: `(left, right)` keeps `p - left <= j <= p + right`. None is unbounded.
+        prefix: An integer or `[B]`. With `causal`, keys `j < prefix` are visible to every row.
+        documents: Integer `[B, Lk]`. A row sees only its own run of equal ids.
+        alibi: Slopes, `[Hq]` or `[B, Hq]`. Adds `-slope * abs(p - j)`.
+        softcap: Turns each score into `softcap * tanh(score / softcap)`.
+        sinks: `[Hq]` logits that join the softmax's denominator only.
+        scale: Multiplies the dot products. The default is `dim ** -0.5`.
+        dropout: The probability of dropping each weight.
+        return_lse: Also return each row's log-sum-exp, `[B, Hq, Lq]`, which `merge` takes.
+    """
+    tensors, variant = parse_call(
+        q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
+        return_lse,
+    )  # fmt: skip
+    out, lse = _ops.attention(autocast(tensors), variant)
+    return out if lse is None else (out, lse)
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[_Options],
+) -> Any:
+    """`attention` over sequences packed into `[tokens, heads, dim]` tensors.
+
+    Sequence `b` holds the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`. Options are
+    sized as for a batch padded to the two maximum lengths. Tokens outside every sequence give
+    zeros, and `lse` is `[heads, tokens]`.
+    """
+    tensors, variant = _parse("varlen_attention", q, k, v, {**options, "return_lse": return_lse})
+    boundaries = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
+    lengths = count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)
+    out, lse = _ops.attention(Tensors(*tensors[:-2], *boundaries), Variant(*variant[:-2], *lengths))
+    return out if lse is None else (out, lse)
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
+) -> Any:
+    """The `[B, Hq, Lq, Lk]` probabilities that `attention` applies to the values.
+
+    For debugging and word timestamps: plain PyTorch operations compute the whole matrix, whichever
+    back end is forced.
+    """
+    call = _parse("attention_weights", q, k, k, {**options, "return_lse": return_lse})
+    weights, lse = _ops.attention_weights(*call)
+    return weights if lse is None else (weights, lse)
+
+
+def merge(
+    outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
+) -> tuple[Tensor, Tensor]:
+    """From attention over disjoint sets of keys to `(output, lse)` over their union.
+
+    The parts come from `attention` or `varlen_attention`, in lists or stacked. Give `sinks` to
+    one part only.
+    """
+    outputs = [tensor("outputs", x) for x in outputs]
+    lses = [tensor("lses", x) for x in lses]
+    check_parts(outputs, lses)
+    return _ops.merge(outputs, lses)
+
+
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
+) -> _dispatch.Explanation:
+    """Which back end serves this call of `attention` (`.backend`), and why no other does."""
+    call = _parse("explain", q, k, v, {**options, "return_lse": return_lse})
+    return _dispatch.choose(check_call(*call), _dispatch.forced.backend)
+
+
+_OPTION_NAMES = (*_Options.__annotations__, "return_lse")
+
+
+def _parse(
+    function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> tuple[Tensors, Variant]:
+    for name in options:
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
+    tensors, variant = parse_call(q, k, v, **options)
+    return autocast(tensors), variant

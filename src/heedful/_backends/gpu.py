@@ -1,0 +1,72 @@
+"""What the two kernel back ends know about a device, and what neither of them can serve."""
+
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+from heedful._core.problem import Problem, needs_gradients
+
+# Positions and window sides are added in 32 bits.
+MAX_LENGTH = 2**29
+MAX_ROWS = 2**31 - 2**20
+
+
+@dataclass(frozen=True)
+class Gpu:
+    vendor: str  # "nvidia", "amd", or "interpreter"
+    capability: tuple[int, int]
+    processors: int
+    shared_bytes: int
+    l2_bytes: int
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu | None:
+    """The GPU behind a device, or None if Triton has nothing to run on there."""
+    if interpreting() and device.type in ("cpu", "cuda"):
+        return Gpu("interpreter", (0, 0), 1, 2**20, 2**20)
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(
+        "amd" if torch.version.hip else "nvidia",
+        (found.major, found.minor),
+        found.multi_processor_count,
+        getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block),
+        found.L2_cache_size,
+    )
+
+
+def gpu_of(problem: Problem) -> Gpu:
+    gpu = describe(problem.device)
+    assert gpu is not None, "a back end plans only what its why_not accepted"
+    return gpu
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def why_no_kernel(problem: Problem) -> str | None:
+    if describe(problem.device) is None:
+        return f"needs a GPU, and the tensors are on {problem.device}"
+    if not _has_triton():
+        return "needs the triton package, which is not installed"
+    if needs_gradients(problem.tensors):
+        return "computes no gradients, and an input requires them"
+    if problem.variant.dropout > 0:
+        return "has no dropout"
+    q, k = problem.tensors[:2]
+    if max(q.shape[0 if problem.packed else 2], k.shape[0 if problem.packed else 2]) > MAX_LENGTH:
+        return f"takes at most {MAX_LENGTH:,} tokens in a row"
+    if q.shape[:-1].numel() + 2 * problem.batch * problem.heads > MAX_ROWS:
+        return f"takes at most {MAX_ROWS:,} query rows over all heads"
+    return None

@@ -1,0 +1,137 @@
+"""The one way that kernels are checked, compiled and launched.
+
+A kernel's parameters are its tensors, then its scalars, then its constants. A `Launch` fixes all
+but the tensors, checks them on its first call, and from then on goes straight to the binary.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._backends.gpu import interpreting
+
+
+class Wide(int):
+    """An integer argument that is passed in 64 bits. A plain `int` must fit in 32."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What a kernel requires of one of its tensors."""
+
+    dtypes: Sequence[torch.dtype]
+    ranks: Sequence[int]
+    alignment: int = 1
+    contiguous: bool = False
+    optional: bool = False
+
+    def why_not(self, x: Tensor | None, device: torch.device) -> str | None:
+        if x is None:
+            return None if self.optional else "expected a tensor, found None"
+        if x.device != device:
+            return f"expected device {device}, found {x.device}"
+        if x.dtype not in self.dtypes:
+            return f"expected {' or '.join(map(str, self.dtypes))}, found {x.dtype}"
+        if x.dim() not in self.ranks:
+            return f"expected {' or '.join(map(str, self.ranks))} dimensions, found {x.dim()}"
+        if x.data_ptr() % self.alignment:
+            return f"expected an address that is a multiple of {self.alignment} bytes"
+        if self.contiguous and not x.is_contiguous():
+            return f"expected a contiguous tensor, found strides {x.stride()}"
+        return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Any
+    operands: Mapping[str, Operand]
+
+    def __post_init__(self) -> None:
+        if list(self.operands) != self.function.arg_names[: len(self.operands)]:
+            raise ValueError(f"kernel {self.name}: the operands are not its first parameters")
+
+    @property
+    def name(self) -> str:
+        return str(self.function.fn.__name__)
+
+
+@dataclass
+class Launch:
+    """`arguments` holds the scalars and constants by name; `options` are the compiler's.
+
+    `wrappers` turn the tensors at some places into what the kernel takes, such as descriptors.
+    """
+
+    kernel: Kernel
+    device: torch.device
+    programs: int
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any]
+    wrappers: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
+    _run: Callable[..., None] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self._names = self.kernel.function.arg_names[len(self.kernel.operands) :]
+        self._values = tuple(self.arguments[name] for name in self._names)
+        self._index = self.device.index
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if self._run is None:
+            self._first_call(tensors)
+        elif torch._C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self.device):
+                self(*tensors)
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            self._run(*self._wrap(tensors), *self._values, stream=stream)
+
+    def compile(self, tensors: Sequence[Tensor | None]) -> Any:
+        """Check the arguments, and compile for any values of the scalars."""
+        scalars = self._check(tensors)
+        return self.kernel.function.warmup(
+            *self._wrap(tensors), *scalars, grid=(1,), enable_fp_fusion=True, **self.options
+        )
+
+    def _first_call(self, tensors: Sequence[Tensor | None]) -> None:
+        if interpreting():
+            self._check(tensors)
+            self.kernel.function[(self.programs,)](*tensors, *self._values)
+            return
+        with torch.cuda.device(self.device):
+            self._run = self.compile(tensors)[(self.programs, 1, 1)]
+        self(*tensors)
+
+    def _wrap(self, tensors: Sequence[Any]) -> list[Any]:
+        wrapped = list(tensors)
+        for place, wrapper in self.wrappers:
+            wrapped[place] = wrapper(tensors[place])
+        return wrapped
+
+    def _check(self, tensors: Sequence[Tensor | None]) -> list[Any]:
+        """Return the scalars and constants to compile with."""
+        for (name, operand), x in zip(self.kernel.operands.items(), tensors, strict=True):
+            if reason := operand.why_not(x, self.device):
+                raise ValueError(f"kernel {self.kernel.name}, tensor {name}: {reason}")
+        return [
+            value if name.isupper() else self._stand_in(name, value)
+            for name, value in zip(self._names, self._values, strict=True)
+        ]
+
+    def _stand_in(self, name: str, value: Any) -> Any:
+        """A value of the same type that Triton draws no conclusions from.
+
+        It would otherwise compile again for integers that are 1, multiples of 16 or large, and
+        inside tuples `do_not_specialize` does not stop that.
+        """
+        if isinstance(value, tuple):
+            return tuple(self._stand_in(name, item) for item in value)
+        if isinstance(value, Wide):
+            return 2**40 + 3
+        if isinstance(value, int):
+            if not -(2**31) <= value < 2**31:
+                raise ValueError(f"kernel {self.kernel.name}, {name}: {value} exceeds 32 bits")
+            return 3
+        return value

@@ -1,0 +1,234 @@
+"""The host's half of `_kernels.shared`: the arguments that every attention kernel takes.
+
+The records here are passed to kernels as plain tuples, in this order of fields.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._backends.gpu import MAX_LENGTH, gpu_of
+from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._core.call import Tensors
+from heedful._core.masks import compact_mask, document_bounds
+from heedful._core.problem import (
+    FLOATS,
+    INTEGERS,
+    Problem,
+    assert_lengths_fit,
+    lse_shape,
+    output_layout,
+)
+
+_MASK = Operand((torch.uint8, *FLOATS), (4,), optional=True)
+_INDEX = Operand(INTEGERS, (0, 1, 2, 4), contiguous=True, optional=True)
+_FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
+COMMON_OPERANDS = {
+    "lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
+    "mask": _MASK,
+    "summary": _INDEX,
+    "prefixes": _INDEX,
+    "document_starts": _INDEX,
+    "document_stops": _INDEX,
+    "alibi": _FACTORS,
+    "sinks": _FACTORS,
+    "cu_seqlens_q": _INDEX,
+    "cu_seqlens_k": _INDEX,
+}
+_NO_OPTIONS = (None,) * (len(COMMON_OPERANDS) - 1)
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    group: int
+    q_len: int  # all tokens, if packed
+    k_len: int
+
+
+class Order(NamedTuple):
+    tile_rows: int
+    row_tiles: int
+    band: int
+    tiles: int
+
+
+class Limits(NamedTuple):
+    left: int
+    right: int
+    top_left: int
+    prefix: int | None
+    prefix_stride: int | None
+    documents_stride: int | None
+
+
+class Scoring(NamedTuple):
+    """score = unit * (rescale * tanh(prescale * product) - slope / unit * distance + mask)"""
+
+    unit: float
+    prescale: float | None
+    softcap: float | None
+    rescale: float | None
+    alibi_stride: int | None
+
+
+def cdiv(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def power_of_two_from(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def axis_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
+    """Strides by (batch, head, token), with 0 for an axis that is absent or has one entry."""
+    live = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+    return (0, live[1], live[0]) if len(shape) == 3 else (live[0], live[1], live[2])
+
+
+def count_row_tiles(problem: Problem, tile_rows: int) -> int:
+    if problem.packed:
+        return len(problem.tensors.q) // tile_rows + problem.batch + 2
+    return cdiv(problem.q_len, tile_rows)
+
+
+def count_heads(problem: Problem) -> int:
+    return problem.heads * (1 if problem.packed else problem.batch)
+
+
+def tiles_are_equal(problem: Problem) -> bool:
+    unbounded = problem.variant.left is None and problem.variant.right is None
+    plain = problem.tensors.mask is None and problem.tensors.documents is None
+    return unbounded and plain and not problem.packed
+
+
+class Tiling:
+    """One problem cut into tiles: the kernel's common scalars, and each call's common tensors."""
+
+    def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
+        tensors = problem.tensors
+        self.order = _order(problem, tile_rows)
+        self.out_shape, self.out_strides = output_layout(tensors.q, problem.v_dim)
+        self._lse_shape = lse_shape(tensors.q) if problem.variant.return_lse else None
+        self._variant = problem.variant
+        self._has_options = any(x is not None for x in tensors[3:])
+        self._mask = None if tensors.mask is None else _DenseMask(problem, tile_rows, block_n)
+        token_axis = 0 if problem.packed else 2
+        q_len, k_len = tensors.q.shape[token_axis], tensors.k.shape[token_axis]
+        group = problem.heads // problem.kv_heads
+        lse_strides = Wide(0 if problem.packed else problem.heads * q_len), Wide(q_len), Wide(1)
+        self.arguments: dict[str, Any] = {
+            "sizes": tuple(Sizes(problem.batch, problem.heads, group, q_len, k_len)),
+            "order": tuple(self.order),
+            "limits": tuple(_limits(problem)),
+            "scoring": tuple(_scoring(problem)),
+            "mask_strides": self._mask and self._mask.strides,
+            "summary_strides": self._mask and self._mask.summary_strides,
+            "lse_strides": self._lse_shape and lse_strides,
+        }
+
+    def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None]:
+        out = q.new_empty_strided(self.out_shape, self.out_strides)
+        if self._lse_shape is None:
+            return out, None
+        return out, q.new_empty(self._lse_shape, dtype=torch.float32)
+
+    def options(self, tensors: Tensors) -> tuple[Tensor | None, ...]:
+        """The common operands after `lse`."""
+        if not self._has_options:
+            return _NO_OPTIONS
+        mask, documents = tensors.mask, tensors.documents
+        if mask is not None or documents is not None:
+            # These two are sized by the stated maximum lengths, and must not be overrun.
+            assert_lengths_fit(tensors, self._variant)
+        prefix, *others = (
+            None if x is None else x.contiguous() for x in (tensors.prefix, *tensors[6:])
+        )
+        return (
+            *((None, None) if self._mask is None or mask is None else self._mask.summarise(mask)),
+            prefix,
+            *((None, None) if documents is None else document_bounds(documents)),
+            *others,
+        )
+
+
+class _DenseMask:
+    def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
+        assert problem.tensors.mask is not None
+        mask = compact_mask(problem.tensors.mask)
+        batch, heads, rows, keys = self._shape = tuple(mask.shape)
+        self._view_strides = mask.stride()
+        key_stride = 0 if keys < problem.k_len else 1 if keys == 1 else mask.stride(3)
+        self.strides = (
+            *map(Wide, axis_strides(self._shape, mask.stride())),
+            None if key_stride == 1 else Wide(key_stride),
+        )
+        row_tiles, width = cdiv(rows, tile_rows), 2 * (cdiv(problem.k_len, block_n) + 1)
+        self._summary_shape = (batch, heads, row_tiles, width)
+        strides = (heads * row_tiles * width, row_tiles * width, width, 1)
+        self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
+        arguments = {
+            "shape": (heads, rows, problem.k_len),
+            "strides": self.strides,
+            "BLOCK_M": tile_rows,
+            "BLOCK_N": block_n,
+        }
+        programs = batch * heads * row_tiles
+        self._launch = Launch(_summary_kernel(), problem.device, programs, arguments, {"num_warps": 8})
+
+    def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        mask = mask.as_strided(self._shape, self._view_strides)
+        if mask.dtype == torch.bool:
+            mask = mask.view(torch.uint8)
+        summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
+        self._launch(mask, summary)
+        return mask, summary
+
+
+@functools.cache
+def _summary_kernel() -> Kernel:
+    from heedful._kernels.portable.summary import summarise_mask
+
+    return Kernel(summarise_mask, {"mask": _MASK, "summary": _INDEX})
+
+
+def _order(problem: Problem, tile_rows: int) -> Order:
+    row_tiles, heads = count_row_tiles(problem, tile_rows), count_heads(problem)
+    band = 1
+    if not tiles_are_equal(problem):
+        head_bytes = max(problem.k_len, 1) * (problem.dim + problem.v_dim) * problem.dtype.itemsize
+        group = problem.heads // problem.kv_heads
+        fitting = max(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
+        # Equal bands: a narrow last one would leave its long tiles for the end.
+        band = group * cdiv(heads // group, cdiv(heads // group, fitting))
+    return Order(tile_rows, row_tiles, band, row_tiles * heads)
+
+
+def _limits(problem: Problem) -> Limits:
+    variant, prefixes, documents = problem.variant, problem.tensors.prefix, problem.tensors.documents
+    left, right = (
+        MAX_LENGTH if side is None else min(side, MAX_LENGTH)
+        for side in (variant.left, variant.right)
+    )
+    return Limits(
+        left,
+        right,
+        int(variant.top_left),
+        None if variant.shared_prefix is None else min(variant.shared_prefix, MAX_LENGTH),
+        None if prefixes is None else int(prefixes.numel() > 1),
+        None if documents is None else problem.k_len * (len(documents) > 1),
+    )
+
+
+def _scoring(problem: Problem) -> Scoring:
+    softcap, mask, alibi = problem.variant.softcap, problem.tensors.mask, problem.tensors.alibi
+    unit, prescale, rescale = problem.scale, None, None
+    if softcap is not None:
+        unit, prescale = softcap, problem.scale / softcap
+    # A mask may hold the largest floats, which no other unit has room for.
+    if (mask is not None and mask.is_floating_point()) or not 1e-9 < unit < 1e9:
+        unit, rescale = 1.0, unit
+    alibi_stride = None if alibi is None else problem.heads * (alibi.numel() > problem.heads)
+    return Scoring(unit, prescale, softcap, rescale, alibi_stride)

@@ -1,0 +1,105 @@
+"""Back end `torch`: PyTorch's own operations, in blocks. It serves every call on every device."""
+
+import contextlib
+import functools
+
+import torch
+from torch import Tensor
+
+from heedful._backends import Plan, Result
+from heedful._backends.torch import cpu, formula, packed
+from heedful._backends.torch.rules import make_rules
+from heedful._core.call import Tensors, Variant
+from heedful._core.problem import (
+    Problem,
+    lse_shape,
+    needs_gradients,
+    output_layout,
+    wide_dtype,
+)
+
+
+def why_not(problem: Problem) -> str | None:
+    return None
+
+
+def plan(problem: Problem) -> Plan:
+    variant = problem.variant
+    inference = variant.dropout == 0 and not needs_gradients(problem.tensors)
+    if problem.is_empty or not inference or problem.device.type != "cpu":
+        return functools.partial(attend_by_formula, variant=variant)
+    if problem.packed:
+        return functools.partial(_attend_by_sequence, variant=variant)
+    causal = cpu.whole_call_is_causal(problem)
+    if causal is None:
+        return functools.partial(_attend_by_block, variant=variant)
+    scale = problem.scale
+    _, strides = output_layout(problem.tensors.q, problem.v_dim)
+
+    def attend_whole(tensors: Tensors) -> Result:
+        out, lse = cpu.fused(tensors.q, tensors.k, tensors.v, scale, causal)
+        if not cpu.is_trusted(lse):
+            return _attend_by_block(tensors, variant)
+        if out.stride() != strides:
+            out = _allocate(tensors)[0].copy_(out)
+        return out, lse.contiguous() if variant.return_lse else None
+
+    return attend_whole
+
+
+def attend_by_formula(tensors: Tensors, variant: Variant) -> Result:
+    """Differentiable and traceable."""
+    with _without_autocast(tensors.q):
+        if tensors.cu_seqlens_q is not None:
+            out, lse = packed.attend_padded(tensors, variant)
+        else:
+            rules = make_rules(tensors, variant)
+            out, lse = formula.attend(*tensors[:3], rules, slice(0, rules.q_len))
+    out = _allocate(tensors)[0].copy_(out)
+    return out, lse.contiguous() if variant.return_lse else None
+
+
+def weights(tensors: Tensors, variant: Variant) -> Result:
+    q, k = tensors[:2]
+    with _without_autocast(q):
+        rules = make_rules(tensors, variant)
+        result, lse = formula.weigh(q, k, rules, slice(0, rules.q_len), slice(0, rules.k_len))
+    return result.to(q.dtype).contiguous(), lse if variant.return_lse else None
+
+
+def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    shares, lse = formula.softmax(torch.stack(lses), 0)
+    shares = (shares.mT if outputs[0].dim() == 3 else shares)[..., None]
+    # A part with no keys counts for nothing, whatever its output holds.
+    merged = (torch.stack(outputs).masked_fill(shares == 0, 0) * shares).sum(0)
+    return merged.to(outputs[0].dtype), lse
+
+
+def _attend_by_block(tensors: Tensors, variant: Variant) -> Result:
+    out, lse = _allocate(tensors)
+    with _without_autocast(tensors.q):
+        cpu.attend(*tensors[:3], make_rules(tensors, variant), out, lse)
+    return out, lse if variant.return_lse else None
+
+
+def _attend_by_sequence(tensors: Tensors, variant: Variant) -> Result:
+    out, lse = _allocate(tensors)
+    out.zero_()
+    lse.copy_(packed.lse_without_keys(tensors))
+    with _without_autocast(tensors.q):
+        for tokens, one in packed.sequences(tensors):
+            results = packed.as_batch(out[tokens]), lse[None, :, tokens]
+            cpu.attend(*one[:3], make_rules(one, variant), *results)
+    return out, lse if variant.return_lse else None
+
+
+def _allocate(tensors: Tensors) -> tuple[Tensor, Tensor]:
+    q = tensors.q
+    out = q.new_empty_strided(*output_layout(q, tensors.v.shape[-1]))
+    return out, q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype))
+
+
+def _without_autocast(q: Tensor) -> contextlib.AbstractContextManager[object]:
+    if torch._C._is_any_autocast_enabled():
+        return torch.autocast(q.device.type, enabled=False)
+    return contextlib.nullcontext()

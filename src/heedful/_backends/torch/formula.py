@@ -1,0 +1,98 @@
+"""Attention by its formula, a few rows at a time. Differentiable, traceable, and for any device."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from heedful._backends.torch.rules import Keys, Rules
+from heedful._core.problem import wide_dtype
+
+CPU_BLOCK_SCORES = 2**22
+DEVICE_BLOCK_SCORES = 2**26
+MOST_ROWS = 1024
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, keys: Keys | None = None
+) -> tuple[Tensor, Tensor]:
+    """Output and log-sum-exp of some rows, in the wide dtype. `keys` must cover what they see."""
+    wide = wide_dtype(q.dtype)
+    if keys is None:
+        k, v = k.to(wide), v.to(wide)
+    parts = split_rows(rows, _rows_per_block(q, rules))
+    # Recomputing each block in the backward pass keeps the memory of training linear too.
+    recompute = (
+        len(parts) > 1
+        and torch.is_grad_enabled()
+        and type(q) is Tensor
+        and not torch._C._are_functorch_transforms_active()
+    )
+    results = []
+    for part in parts:
+        arguments = (q, k, v, rules, part, rules.reach(part) if keys is None else keys)
+        if recompute:
+            results.append(checkpoint(_attend_block, *arguments, use_reentrant=False))
+        else:
+            results.append(_attend_block(*arguments))
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs, 2), torch.cat(lses, 2)
+
+
+def split_rows(rows: slice, size: int) -> list[slice]:
+    starts = range(rows.start, rows.stop, size)
+    return [slice(start, min(start + size, rows.stop)) for start in starts] or [rows]
+
+
+def weigh(q: Tensor, k: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[Tensor, Tensor]:
+    """A block's probabilities, after dropout, and its log-sum-exp."""
+    wide = wide_dtype(q.dtype)
+    scores = _grouped_product(q[:, :, rows].to(wide), k[:, :, keys].to(wide).mT) * rules.scale
+    if (softcap := rules.variant.softcap) is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if (bias := rules.bias(rows, keys, wide)) is not None:
+        scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
+    if (visible := rules.visible(rows, keys)) is not None:
+        scores = torch.where(visible, scores, -math.inf)
+    if rules.sinks is not None:
+        scores = torch.cat([scores, rules.sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    weights, lse = softmax(scores, 3)
+    if rules.sinks is not None:
+        weights = weights[..., :-1]
+    if rules.variant.dropout > 0:
+        weights = torch.nn.functional.dropout(weights, rules.variant.dropout)
+    return weights, lse
+
+
+def softmax(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Also the log-sum-exp. A row of minus infinity gives zeros, and zero gradients."""
+    if scores.shape[axis] == 0:
+        return scores, scores.sum(axis) - math.inf
+    top = scores.detach().amax(axis, keepdim=True)
+    empty = top == -math.inf
+    exponentials = (scores - top.masked_fill(empty, 0)).exp()
+    total = exponentials.sum(axis, keepdim=True).masked_fill(empty, 1)
+    return exponentials / total, (top + total.log()).squeeze(axis)
+
+
+def _attend_block(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, keys: Keys
+) -> tuple[Tensor, Tensor]:
+    weights, lse = weigh(q, k, rules, rows, keys)
+    out = _grouped_product(weights, v[:, :, keys].to(weights.dtype))
+    # A row that sees no key is zero even if a value that it does not see is NaN.
+    return out.masked_fill(weights.detach().sum(3, keepdim=True) == 0, 0), lse
+
+
+def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+    """A matrix product per head, with each GQA group folded into the rows."""
+    batch, heads, rows, inner = by_head.shape
+    kv_heads = by_kv_head.shape[1]
+    folded = by_head.reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
+    return (folded @ by_kv_head).reshape(batch, heads, rows, by_kv_head.shape[3])
+
+
+def _rows_per_block(q: Tensor, rules: Rules) -> int:
+    budget = CPU_BLOCK_SCORES if q.is_cpu else DEVICE_BLOCK_SCORES
+    return max(1, min(MOST_ROWS, budget // max(1, q.shape[0] * q.shape[1] * rules.k_len)))

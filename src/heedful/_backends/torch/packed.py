@@ -1,0 +1,80 @@
+"""Packed sequences as ordinary batches: one at a time, or padded to the longest."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from heedful._backends.torch import formula
+from heedful._backends.torch.rules import item_of, make_rules, mask_block
+from heedful._core.call import Tensors, Variant
+from heedful._core.masks import compact_mask
+from heedful._core.problem import assert_lengths_fit, wide_dtype
+
+
+def as_batch(tokens: Tensor) -> Tensor:
+    return tokens.transpose(0, 1)[None]
+
+
+def lse_without_keys(tensors: Tensors) -> Tensor:
+    """[heads, 1]: what the tokens outside every sequence get."""
+    q = tensors.q
+    if tensors.sinks is None:
+        return q.new_full((q.shape[1], 1), -math.inf, dtype=wide_dtype(q.dtype))
+    return tensors.sinks[:, None].to(wide_dtype(q.dtype))
+
+
+def sequences(tensors: Tensors) -> Iterator[tuple[slice, Tensors]]:
+    """Each sequence that has queries and keys: its tokens, and itself as a batch of one."""
+    q, k, v, mask, prefix, documents, alibi, sinks, cu_seqlens_q, cu_seqlens_k = tensors
+    assert cu_seqlens_q is not None and cu_seqlens_k is not None
+    spans = (itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k))
+    for item, (q_span, k_span) in enumerate(zip(*spans, strict=True)):
+        rows, keys = slice(0, q_span[1] - q_span[0]), slice(0, k_span[1] - k_span[0])
+        if rows.stop == 0 or keys.stop == 0:
+            continue
+        yield (
+            slice(*q_span),
+            Tensors(
+                as_batch(q[slice(*q_span)]),
+                as_batch(k[slice(*k_span)]),
+                as_batch(v[slice(*k_span)]),
+                None if mask is None else mask_block(item_of(compact_mask(mask), item), rows, keys),
+                None if prefix is None else item_of(prefix.reshape(-1), item),
+                None if documents is None else item_of(documents, item)[:, keys],
+                None if alibi is None else item_of(torch.atleast_2d(alibi), item),
+                sinks,
+            ),
+        )
+
+
+def attend_padded(tensors: Tensors, variant: Variant) -> tuple[Tensor, Tensor]:
+    """Differentiable, and reads no boundary on the host."""
+    assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
+    assert_lengths_fit(tensors, variant)
+    q_bounds, k_bounds = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
+    q = _pad(tensors.q, q_bounds, variant.max_seqlen_q)
+    k = _pad(tensors.k, k_bounds, variant.max_seqlen_k)
+    v = _pad(tensors.v, k_bounds, variant.max_seqlen_k)
+    rules = make_rules(tensors._replace(q=q, k=k), variant, (q_bounds.diff(), k_bounds.diff()))
+    out, lse = formula.attend(q, k, v, rules, slice(0, variant.max_seqlen_q))
+
+    tokens = torch.arange(len(tensors.q), device=q.device)
+    item = torch.searchsorted(q_bounds.contiguous(), tokens, right=True) - 1
+    inside = (item >= 0) & (item < len(q))
+    place = torch.where(inside, item * variant.max_seqlen_q + tokens - q_bounds[item], -1)
+    out, lse = (_with_zero_row(x.transpose(1, 2).flatten(0, 1))[place] for x in (out, lse))
+    return out, torch.where(inside, lse.T, lse_without_keys(tensors))
+
+
+def _pad(tokens: Tensor, boundaries: Tensor, length: int) -> Tensor:
+    index = boundaries[:-1, None] + torch.arange(length, device=tokens.device)
+    index = torch.where(index < boundaries[1:, None], index, -1)
+    return _with_zero_row(tokens)[index].transpose(1, 2)
+
+
+def _with_zero_row(x: Tensor) -> Tensor:
+    """Index -1 then reads zeros."""
+    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])

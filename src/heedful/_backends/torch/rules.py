@@ -1,0 +1,144 @@
+"""A call's options, in the form that gives the scores of any block of rows and keys."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from heedful._core.call import Tensors, Variant
+from heedful._core.masks import compact_mask, document_bounds
+from heedful._core.problem import default_scale, wide_dtype
+
+Keys = slice | Tensor
+Interval = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Tensors have a leading batch dimension, which may be 1."""
+
+    variant: Variant
+    scale: float
+    q_len: int
+    k_len: int
+    keys: Tensor  # [k_len]
+    positions: Tensor  # [batch, q_len]
+    intervals: tuple[Interval, ...]  # a row sees their union, or every key if there are none
+    mask: Tensor | None
+    slopes: Tensor | None
+    sinks: Tensor | None
+    sliding: bool  # whether the window's sides alone bound what a row sees
+
+    def reach(self, rows: slice) -> slice:
+        """The keys that these rows can see, as far as is known without reading a tensor."""
+        if not self.sliding:
+            return slice(0, self.k_len)
+        left, right = self.variant.left, self.variant.right
+        offset = corner_offset(self.variant, self.q_len, self.k_len)
+        start = 0 if left is None else min(max(rows.start + offset - left, 0), self.k_len)
+        stop = self.k_len if right is None else min(max(rows.stop + offset + right, 0), self.k_len)
+        return slice(start, stop)
+
+    def visible(self, rows: slice, keys: Keys) -> Tensor | None:
+        """By intervals and a boolean mask; None if they hide nothing."""
+        visible = None
+        at = self.keys[keys]
+        for start, stop in self.intervals:
+            inside = (at >= start[:, None, rows, None]) & (at < stop[:, None, rows, None])
+            visible = inside if visible is None else visible | inside
+        if self.mask is not None and self.mask.dtype == torch.bool:
+            allowed = mask_block(self.mask, rows, keys)
+            visible = allowed if visible is None else visible & allowed
+        return visible
+
+    def bias(self, rows: slice, keys: Keys, dtype: torch.dtype) -> Tensor | None:
+        """ALiBi and an additive mask; None if there is neither."""
+        bias = None
+        if self.slopes is not None:
+            distances = (self.positions[:, None, rows, None] - self.keys[keys]).abs()
+            bias = -self.slopes[:, :, None, None] * distances
+        if self.mask is not None and self.mask.dtype != torch.bool:
+            added = mask_block(self.mask, rows, keys).to(dtype)
+            bias = added if bias is None else bias + added
+        return bias
+
+    def differs_by_item(self) -> bool:
+        """Whether the batch's items may see different keys."""
+        tensors = [self.mask, *sum(self.intervals, ())]
+        return any(x is not None and len(x) > 1 for x in tensors)
+
+    def of_item(self, item: int) -> Self:
+        return replace(
+            self,
+            positions=item_of(self.positions, item),
+            intervals=tuple((item_of(a, item), item_of(b, item)) for a, b in self.intervals),
+            mask=None if self.mask is None else item_of(self.mask, item),
+            slopes=None if self.slopes is None else item_of(self.slopes, item),
+        )
+
+
+def make_rules(tensors: Tensors, variant: Variant, lengths: Interval | None = None) -> Rules:
+    """`lengths` holds each item's real numbers of queries and keys, if the batch is padded."""
+    q, k = tensors[:2]
+    q_len, k_len, wide = q.shape[2], k.shape[2], wide_dtype(q.dtype)
+    rows = torch.arange(q_len, device=q.device)[None]
+    if lengths is None:
+        positions = rows + corner_offset(variant, q_len, k_len)
+        ceiling = torch.full_like(positions, k_len)
+    else:
+        real_q, real_k = lengths[0][:, None], lengths[1][:, None]
+        positions = rows + (real_k - real_q)
+        ceiling = torch.where(rows < real_q, real_k, 0)
+    has_prefix = tensors.prefix is not None or variant.shared_prefix is not None
+    bounded = variant.left is not None or variant.right is not None
+    restricted = bounded or lengths is not None or tensors.documents is not None
+    return Rules(
+        variant,
+        default_scale(q.shape[3]) if variant.scale is None else variant.scale,
+        q_len,
+        k_len,
+        torch.arange(k_len, device=q.device),
+        positions,
+        _intervals(tensors, variant, positions, ceiling) if restricted and k_len > 0 else (),
+        None if tensors.mask is None else compact_mask(tensors.mask),
+        None if tensors.alibi is None else torch.atleast_2d(tensors.alibi).to(wide),
+        None if tensors.sinks is None else tensors.sinks.to(wide),
+        sliding=lengths is None and not has_prefix,
+    )
+
+
+def corner_offset(variant: Variant, q_len: int, k_len: int) -> int:
+    return 0 if variant.top_left else k_len - q_len
+
+
+def item_of(x: Tensor, item: int) -> Tensor:
+    return x if len(x) == 1 else x[item : item + 1]
+
+
+def mask_block(mask: Tensor, rows: slice, keys: Keys) -> Tensor:
+    block = mask if mask.shape[2] == 1 else mask[:, :, rows]
+    return block if mask.shape[3] == 1 else block[..., keys]
+
+
+def _intervals(
+    tensors: Tensors, variant: Variant, positions: Tensor, ceiling: Tensor
+) -> tuple[Interval, ...]:
+    k_len = tensors.k.shape[2]
+    everything = tensors.q.shape[2] + k_len
+    floor = torch.zeros_like(positions)
+    if tensors.documents is not None:
+        tokens = positions.clamp(0, k_len - 1)
+        floor, ends = (x.take_along_dim(tokens, 1) for x in document_bounds(tensors.documents))
+        ceiling = torch.where(positions < 0, 0, ceiling.minimum(ends))
+    left, right, prefix = (
+        min(math.inf if x is None else x, everything)
+        for x in (variant.left, variant.right, variant.shared_prefix)
+    )
+    intervals = [(floor.maximum(positions - left), ceiling.minimum(positions + right + 1))]
+    if tensors.prefix is not None:
+        intervals.append((floor, ceiling.minimum(tensors.prefix.reshape(-1, 1))))
+    elif variant.shared_prefix is not None:
+        intervals.append((floor, ceiling.clamp(max=prefix)))
+    return tuple(intervals)

@@ -1,0 +1,1 @@
+"""What a call means, apart from any back end."""

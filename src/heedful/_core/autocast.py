@@ -1,0 +1,22 @@
+"""Autocast, applied as PyTorch applies it to its own attention."""
+
+import torch
+from torch import Tensor
+
+from heedful._core.call import Tensors
+
+
+def autocast(tensors: Tensors) -> Tensors:
+    """Cast q, k and v. A mask is left as it is, since back ends read it in any dtype."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    device_type = tensors.q.device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    q, k, v, *options = tensors
+    return Tensors(_cast(q, dtype), _cast(k, dtype), _cast(v, dtype), *options)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x

@@ -1,0 +1,138 @@
+"""A call as two flat records, and the checks on its plain Python arguments."""
+
+import math
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Window = tuple[int | None, int | None]
+
+
+class Tensors(NamedTuple):
+    """Every tensor of a call."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    prefix: Tensor | None = None
+    documents: Tensor | None = None
+    alibi: Tensor | None = None
+    sinks: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+
+
+class Variant(NamedTuple):
+    """Everything else. Causal is a window whose right side is 0."""
+
+    left: int | None = None
+    right: int | None = None
+    top_left: bool = False
+    scale: float | None = None
+    dropout: float = 0.0
+    shared_prefix: int | None = None
+    softcap: float | None = None
+    return_lse: bool = False
+    max_seqlen_q: int = 0
+    max_seqlen_k: int = 0
+
+
+def parse_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    prefix: int | Tensor | None = None,
+    documents: Tensor | None = None,
+    alibi: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> tuple[Tensors, Variant]:
+    """Sort the public arguments into the two records. `Problem` checks the tensors' contents."""
+    left, right = (None, None) if window is None else _window(window)
+    if flag("causal", causal):
+        right = 0
+    shared_prefix = None
+    if prefix is not None:
+        if not causal:
+            raise ValueError("prefix: expected causal=True with a prefix, found causal=False")
+        if not isinstance(prefix, Tensor):
+            prefix, shared_prefix = None, count("prefix", prefix)
+    if softcap is not None:
+        softcap = number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap: expected a positive number or None, found {softcap}")
+    tensors = Tensors(q, k, v, mask, prefix, documents, alibi, sinks)
+    check_are_tensors(tensors)
+    return tensors, Variant(
+        left,
+        right,
+        False,
+        None if scale is None else number("scale", scale),
+        probability("dropout", dropout),
+        shared_prefix,
+        softcap,
+        flag("return_lse", return_lse),
+    )
+
+
+def check_are_tensors(tensors: Tensors) -> None:
+    for place, value in enumerate(tensors):
+        if value is not None or place < 3:
+            tensor(Tensors._fields[place], value)
+
+
+def tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, found {type(value).__name__}")
+    if value.is_nested or value.layout is not torch.strided:
+        raise TypeError(f"{name}: expected a dense tensor, found a nested or sparse one")
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}: expected True or False, found {type(value).__name__}")
+    return value
+
+
+def count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name}: expected an integer, found {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name}: expected an integer of 0 or more, found {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name}: expected a number, found {type(value).__name__}")
+    result = float(value)
+    if not -math.inf < result < math.inf:
+        raise ValueError(f"{name}: expected a finite number, found {result}")
+    return result
+
+
+def probability(name: str, value: object) -> float:
+    result = number(name, value)
+    if not 0 <= result <= 1:
+        raise ValueError(f"{name}: expected a probability from 0 to 1, found {result}")
+    return result
+
+
+def _window(window: object) -> Window:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window: expected a (left, right) pair, found {window!r}")
+    left, right = window
+    return (
+        None if left is None else count("window's left side (None is unbounded)", left),
+        None if right is None else count("window's right side (None is unbounded)", right),
+    )

@@ -1,0 +1,22 @@
+"""Masks and document ids in the forms that back ends read."""
+
+import torch
+from torch import Tensor
+
+
+def compact_mask(mask: Tensor) -> Tensor:
+    """A 4-D view in which every broadcast dimension has size 1, also after `expand`."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    for axis in range(4):
+        if mask.stride(axis) == 0 and mask.shape[axis] > 1 and not mask.requires_grad:
+            mask = mask.narrow(axis, 0, 1)
+    return mask
+
+
+def document_bounds(documents: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token, where its run of equal ids starts and stops, as int32."""
+    runs = (documents != documents.roll(1, -1)).cumsum(-1, dtype=torch.int32).contiguous()
+    return (
+        torch.searchsorted(runs, runs, out_int32=True),
+        torch.searchsorted(runs, runs, out_int32=True, right=True),
+    )

@@ -1,0 +1,1 @@
+"""Device code only. The back ends choose configurations and launch it."""

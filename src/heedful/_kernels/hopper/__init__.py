@@ -1,0 +1,1 @@
+"""Gluon kernels for compute capability 9.0."""

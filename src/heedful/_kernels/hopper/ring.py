@@ -1,0 +1,72 @@
+"""Shared-memory buffers that one warp fills and others read, with their barriers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from heedful._kernels.hopper.versions import aggregate, tma_load
+
+
+@aggregate
+class Ring:
+    """Item n lives in slot n % slots. Writer and readers each count the items that they pass."""
+
+    buffers: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+    @gluon.constexpr_function
+    def __init__(self, buffers, filled, emptied):
+        self.buffers = buffers
+        self.filled = filled
+        self.emptied = emptied
+
+    @gluon.jit
+    def load(self, item, descriptor, coordinates):
+        """Wait until the item's slot is free, then start a TMA copy into it."""
+        slot, lap = _place(item, self.filled.shape[0])
+        # A new barrier reports its previous phase as complete, so the first lap does not wait.
+        mbarrier.wait(self.emptied.index(slot), lap ^ 1)
+        mbarrier.expect(self.filled.index(slot), descriptor.block_type.nbytes)
+        tma_load(descriptor, coordinates, self.filled.index(slot), self.buffers.index(slot))
+
+    @gluon.jit
+    def wait(self, item):
+        """Wait until the item has arrived, and return it as a matrix."""
+        slot, lap = _place(item, self.filled.shape[0])
+        mbarrier.wait(self.filled.index(slot), lap)
+        return as_matrix(self.buffers.index(slot))
+
+    @gluon.jit
+    def release(self, item):
+        slot, _lap = _place(item, self.filled.shape[0])
+        mbarrier.arrive(self.emptied.index(slot))
+
+
+@gluon.jit
+def as_matrix(buffer):
+    return buffer.reshape([buffer.shape[buffer.rank - 2], buffer.shape[buffer.rank - 1]])
+
+
+@gluon.jit
+def _place(item, SLOTS: gl.constexpr):
+    item = item.to(gl.uint32)
+    return (item % SLOTS).to(gl.int32), (item // SLOTS & 1).to(gl.int32)
+
+
+@gluon.jit
+def make_ring(descriptor, SLOTS: gl.constexpr, readers, MOST_READERS: gl.constexpr):
+    shape: gl.constexpr = [SLOTS] + descriptor.block_type.shape  # noqa: RUF005 (Gluon has no *)
+    buffers = gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+    return Ring(buffers, make_barriers(SLOTS, 1, 1), make_barriers(SLOTS, readers, MOST_READERS))
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, arrivals, MOST_ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    # `init` takes only a constant.
+    for candidate in gl.static_range(1, MOST_ARRIVALS + 1):
+        if arrivals == candidate:
+            for index in gl.static_range(COUNT):
+                mbarrier.init(barriers.index(index), count=candidate)
+    return barriers

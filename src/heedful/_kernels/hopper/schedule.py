@@ -1,0 +1,87 @@
+"""The scheduler warp: it picks each tile, plans its walk, and tells the other warps."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from heedful._kernels.hopper.ring import make_barriers
+from heedful._kernels.hopper.versions import aggregate
+from heedful._kernels.shared.dense_mask import summary_offset
+from heedful._kernels.shared.tiles import locate_tile
+from heedful._kernels.shared.visibility import plan_walk
+
+FIELDS = gl.constexpr(13)
+NO_MORE_TILES = gl.constexpr(-1)
+
+
+@aggregate
+class Mailbox:
+    """Holds one tile's ticket: (sequence, head, first row, walk)."""
+
+    fields: gl.shared_memory_descriptor
+    posted: gl.shared_memory_descriptor
+    taken: gl.shared_memory_descriptor
+
+    @gluon.constexpr_function
+    def __init__(self, fields, posted, taken):
+        self.fields = fields
+        self.posted = posted
+        self.taken = taken
+
+    @gluon.jit
+    def wait_until_free(self, number):
+        mbarrier.wait(self.taken.index(0), (number & 1) ^ 1)
+
+    @gluon.jit
+    def post(self, values):
+        layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+        for index in gl.static_range(len(values)):
+            self.fields.index(index).store(gl.full([1], values[index], gl.int32, layout))
+        mbarrier.arrive(self.posted.index(0))
+
+    @gluon.jit
+    def read(self, number):
+        mbarrier.wait(self.posted.index(0), number & 1)
+        layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+        values = ()
+        for index in gl.static_range(FIELDS):
+            values += (gl.sum(self.fields.index(index).load(layout), 0),)
+        return values[2:7], values[0], values[1], values[7:13]
+
+    @gluon.jit
+    def release(self, when=True):
+        mbarrier.arrive(self.taken.index(0), pred=when)
+
+
+@gluon.jit
+def make_mailbox(readers, MOST_READERS: gl.constexpr):
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    fields = gl.allocate_shared_memory(gl.int32, [FIELDS, 1], layout)
+    return Mailbox(fields, make_barriers(1, 1, 1), make_barriers(1, readers, MOST_READERS))
+
+
+@gluon.jit
+def schedule_tiles(mailbox, counter, counting, sizes, order, boundaries, rules, dense, BLOCK_N):
+    """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
+    cu_seqlens_q, cu_seqlens_k = boundaries
+    _mask, _mask_strides, summary, summary_strides = dense
+    tile_rows, _row_tiles, _band, tiles = order
+    tile = gl.program_id(0)
+    posted = 0
+    while tile < tiles:
+        sequence, head, first_row = locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k)
+        if first_row < sequence[2]:
+            last_row = first_row + tile_rows - 1
+            if summary is not None:
+                at = summary_offset(summary_strides, sequence[0], head, first_row // tile_rows)
+                walk = plan_walk(first_row, last_row, sequence, rules, summary + at, BLOCK_N)
+            else:
+                walk = plan_walk(first_row, last_row, sequence, rules, None, BLOCK_N)
+            mailbox.post((head, first_row) + sequence + walk)  # noqa: RUF005 (Gluon has no *)
+            posted += 1
+            mailbox.wait_until_free(posted)
+        if counting != 0:
+            tile = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        else:
+            tile += gl.num_programs(0)
+    mailbox.post((NO_MORE_TILES,))

@@ -1,0 +1,1 @@
+"""Triton kernels for any NVIDIA or AMD GPU."""

@@ -1,0 +1,119 @@
+"""Attention forward in plain Triton: one program for each tile of query rows."""
+
+import triton
+import triton.language as tl
+
+from heedful._kernels.shared.dense_mask import apply_mask, load_mask, summary_offset
+from heedful._kernels.shared.scores import change_scores, load_slope
+from heedful._kernels.shared.softmax import normalise, softmax_finish, softmax_start, softmax_step
+from heedful._kernels.shared.tiles import locate_tile, row_offsets
+from heedful._kernels.shared.visibility import (
+    hide_invisible,
+    plan_walk,
+    row_positions,
+    visible_keys,
+    walk_step,
+)
+
+
+@triton.jit
+def portable_forward(
+    q, k, v, out, lse,
+    mask, summary, prefixes, document_starts, document_stops, alibi, sinks,
+    cu_seqlens_q, cu_seqlens_k,
+    sizes, order, limits, scoring, mask_strides, summary_strides, lse_strides,
+    q_strides, k_strides, v_strides, out_strides,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
+    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
+):  # fmt: skip
+    sequence, head, first_row = locate_tile(
+        tl.program_id(0), sizes, order, cu_seqlens_q, cu_seqlens_k
+    )
+    batch, q_start, q_len, k_start, k_len = sequence
+    if first_row >= q_len:
+        return
+    rules = (limits, prefixes, document_starts, document_stops)
+    if summary is not None:
+        summary += summary_offset(summary_strides, batch, head, first_row // BLOCK_M)
+    walk = plan_walk(first_row, first_row + BLOCK_M - 1, sequence, rules, summary, BLOCK_N)
+
+    rows = first_row + tl.arange(0, BLOCK_M)
+    columns = tl.arange(0, BLOCK_N)
+    positions = row_positions(rows, sequence, rules)
+    intervals = visible_keys(rows, sequence, rules)
+    slope = load_slope(alibi, scoring, batch, head)
+    unit = scoring[0]
+
+    kv_head = head // sizes[2]
+    q_tile = _tile(q, q_strides, batch, head, q_start + rows, BLOCK_D, ALIGN)
+    k_tile = _tile(k, k_strides, batch, kv_head, k_start + columns, BLOCK_D, ALIGN)
+    v_tile = _tile(v, v_strides, batch, kv_head, k_start + columns, BLOCK_V, ALIGN)
+    queries = _load(q_tile, rows < q_len, DIM, PRECISION)
+
+    state = softmax_start(rows)
+    accumulator = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
+    for step in range(walk[0]):
+        first_key, is_edge, reads_mask = walk_step(step, walk, rules, summary, BLOCK_N)
+        in_range = columns < k_len - first_key
+        keys = _load(_advance(k_tile, k_strides, first_key, ALIGN), in_range, DIM, PRECISION)
+        scores = tl.dot(queries, keys.T, input_precision=PRECISION)
+        scores = change_scores(scores, scoring, slope, positions - first_key, columns, FAST_TANH)
+        if mask is not None:  # noqa: SIM102 (decided when compiling, unlike the next test)
+            if reads_mask:
+                mask_rows = tl.minimum(rows, q_len - 1)
+                tile = load_mask(
+                    mask, mask_strides, batch, head, mask_rows, first_key, columns, k_len
+                )
+                scores = apply_mask(scores, tile)
+        if is_edge:
+            scores = hide_invisible(scores, first_key + columns, intervals)
+        weights, decay, state = softmax_step(scores, state, unit, keys.dtype != tl.float32)
+        values = _load(_advance(v_tile, v_strides, first_key, ALIGN), in_range, V_DIM, PRECISION)
+        weights = _round(weights.to(values.dtype), PRECISION)
+        accumulator *= decay[:, None]
+        accumulator = tl.dot(weights, values, accumulator, input_precision=PRECISION)
+
+    factor, row_lse = softmax_finish(state, unit, sinks, head)
+    out_tile = _tile(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
+    tl.store(out_tile, normalise(accumulator, factor), _inside(out_tile, rows < q_len, V_DIM))
+    if lse is not None:
+        tl.store(lse + row_offsets(lse_strides, sequence, head, rows), row_lse, rows < q_len)
+
+
+@triton.jit
+def _tile(tensor, strides, batch, head, tokens, WIDTH: tl.constexpr, ALIGN: tl.constexpr):
+    """Pointers to [tokens, WIDTH]. Strides count in ALIGN elements, which allows vector loads."""
+    batch_stride, head_stride, token_stride, dim_stride = strides
+    starts = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    starts += tokens.to(tl.int64) * token_stride
+    dims = tl.arange(0, WIDTH)
+    if dim_stride is not None:
+        dims = dims.to(tl.int64) * dim_stride
+    return tensor + (starts * ALIGN)[:, None] + dims[None, :]
+
+
+@triton.jit
+def _advance(tile, strides, tokens, ALIGN: tl.constexpr):
+    return tile + tokens.to(tl.int64) * strides[2] * ALIGN
+
+
+@triton.jit
+def _inside(tile, token_in_range, DIM: tl.constexpr):
+    inside = token_in_range[:, None]
+    if tile.shape[1] != DIM:
+        inside &= (tl.arange(0, tile.shape[1]) < DIM)[None, :]
+    return inside
+
+
+@triton.jit
+def _load(tile, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
+    return _round(tl.load(tile, _inside(tile, token_in_range, DIM), other=0.0), PRECISION)
+
+
+@triton.jit
+def _round(x, PRECISION: tl.constexpr):
+    if PRECISION == "tf32":
+        # Tensor cores cut the extra bits off, and that bias would add up over the keys.
+        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
+    return x

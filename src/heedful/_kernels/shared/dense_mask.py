@@ -1,0 +1,48 @@
+"""Reading a dense mask and its summary.
+
+The summary has a row of int32 pairs for each tile of query rows. Pair i holds how many of the
+key blocks before block i are not empty, and the i-th such block: twice its number, plus one if
+its mask must be read.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def summary_offset(strides, batch, head, row_tile):
+    batch_stride, head_stride, row_stride = strides
+    offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    return offset + row_tile.to(tl.int64) * row_stride
+
+
+@triton.jit
+def load_mask(mask, strides, batch, head, rows, first_key, columns, k_len):
+    """Load one tile. `rows` must be in range; keys past `k_len` read as zero."""
+    batch_stride, head_stride, row_stride, key_stride = strides
+    starts = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    starts += rows.to(tl.int64) * row_stride
+    in_range = (columns < k_len - first_key)[None, :]
+    if key_stride is not None:
+        keys = (first_key + columns).to(tl.int64) * key_stride
+        tile = tl.load(mask + starts[:, None] + keys[None, :], in_range, other=0)
+    else:
+        # Alignment depends on the length, so it is a branch here and not another compilation.
+        WIDTH: tl.constexpr = 128 // mask.dtype.element_ty.primitive_bitwidth
+        starts += first_key
+        aligned = ((batch_stride | head_stride | row_stride) & (WIDTH - 1)) == 0
+        if aligned & (first_key + columns.shape[0] <= k_len):
+            tile = tl.load(mask + (starts // WIDTH * WIDTH)[:, None] + columns[None, :])
+        else:
+            tile = tl.load(mask + starts[:, None] + columns[None, :], in_range, other=0)
+    return tile
+
+
+@triton.jit
+def apply_mask(scores, tile):
+    if tile.dtype.is_int():
+        return tl.where(tile != 0, scores, float("-inf"))
+    else:
+        # Minus infinity hides a NaN key too, as it does when its whole block is skipped.
+        bias = tile.to(tl.float32)
+        return tl.where(bias == float("-inf"), bias, scores + bias)

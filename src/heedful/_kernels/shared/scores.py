@@ -1,0 +1,50 @@
+"""From dot products to scores: scale, softcap and ALiBi.
+
+A score is kept divided by a positive `unit`, which the softmax folds into its exponent. So a
+plain call spends no instruction on the scale.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_slope(alibi, scoring, batch, head):
+    unit, _prescale, _softcap, _rescale, alibi_stride = scoring
+    slope = 0.0
+    if alibi is not None:
+        slope = tl.load(alibi + batch.to(tl.int64) * alibi_stride + head).to(tl.float32) / unit
+    return slope
+
+
+@triton.jit
+def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.constexpr):
+    """`distances` is each row's position less the block's first key."""
+    _unit, prescale, softcap, rescale, alibi_stride = scoring
+    scores = products
+    if prescale is not None:
+        scores *= prescale
+    if softcap is not None:
+        scores = _tanh(scores, FAST_TANH)
+    if rescale is not None:
+        scores *= rescale
+    if alibi_stride is not None:
+        gaps = distances.to(tl.float32)[:, None] - columns.to(tl.float32)[None, :]
+        scores -= slope * tl.abs(gaps)
+    return scores
+
+
+@triton.jit
+def _tanh(x, FAST: tl.constexpr):
+    if FAST:
+        # NVIDIA's instruction is good to 11 bits or more, which is all that 16-bit inputs carry.
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        # The exponential form cancels near zero, where the Taylor series converges quickly.
+        square = x * x
+        series = 62 / 2835 - square * (1382 / 155925)
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
+        decay = tl.exp(-2 * tl.abs(x))
+        magnitude = (1 - decay) / (1 + decay)
+        far = tl.where(x < 0, -magnitude, magnitude)
+        return tl.where(square < 0.1, x + x * square * series, far)

@@ -1,0 +1,67 @@
+"""Which query rows a tile number stands for."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k):
+    """Return (sequence, head, first row); a sequence is (batch, q_start, q_len, k_start, k_len).
+
+    Heads go in bands whose keys fit in L2. Within a band the last rows, which see the most keys
+    under a causal mask, go first, so that short tiles fill the end of the launch.
+    """
+    batch_size, heads, _group, q_len, k_len = sizes
+    tile_rows, row_tiles, band, _tiles = order
+    all_heads = batch_size * heads if cu_seqlens_q is None else heads
+    band_start = tile // (row_tiles * band) * band
+    within = tile - band_start * row_tiles
+    width = tl.minimum(band, all_heads - band_start)
+    head = band_start + within % width
+    row_tile = row_tiles - 1 - within // width
+    if cu_seqlens_q is None:
+        sequence = (head // heads, 0, q_len, 0, k_len)
+        head = head % heads
+    else:
+        sequence, row_tile = _find_sequence(row_tile, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k)
+    return sequence, head, row_tile * tile_rows
+
+
+@triton.jit
+def _find_sequence(slot, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k):
+    """Map a slot to a packed sequence and a tile of it, which may lie past the sequence's end.
+
+    Segment s owns the slots from start(s) // tile_rows + s, which always leaves it enough and
+    needs no prefix sum. The tokens before the first boundary and after the last are two more
+    segments, with no keys, so that their outputs are written too.
+    """
+    batch_size, _heads, _group, q_tokens, k_tokens = sizes
+    segment = 0
+    beyond = batch_size + 2
+    while beyond - segment > 1:
+        middle = (segment + beyond) // 2
+        reached = _boundary(cu_seqlens_q, middle - 1, q_tokens) // tile_rows + middle <= slot
+        segment = tl.where(reached, middle, segment)
+        beyond = tl.where(reached, beyond, middle)
+    before = tl.maximum(segment - 1, 0)
+    after = tl.minimum(segment, batch_size)
+    q_start = tl.where(segment == 0, 0, _boundary(cu_seqlens_q, before, q_tokens))
+    q_stop = tl.where(segment > batch_size, q_tokens, _boundary(cu_seqlens_q, after, q_tokens))
+    k_start = _boundary(cu_seqlens_k, before, k_tokens)
+    k_len = tl.maximum(_boundary(cu_seqlens_k, after, k_tokens) - k_start, 0)
+    sequence = (tl.minimum(before, batch_size - 1), q_start, q_stop - q_start, k_start, k_len)
+    return sequence, slot - (q_start // tile_rows + segment)
+
+
+@triton.jit
+def _boundary(cu_seqlens, index, tokens):
+    # Clamped, so that wrong boundaries cannot lead outside the tensors.
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), tokens).to(tl.int32)
+
+
+@triton.jit
+def row_offsets(strides, sequence, head, rows):
+    """Where a tile's rows lie in a tensor that is laid out by query token."""
+    batch, q_start, _q_len, _k_start, _k_len = sequence
+    first = batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+    return first + (q_start + rows).to(tl.int64) * strides[2]

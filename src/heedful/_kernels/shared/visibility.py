@@ -1,0 +1,99 @@
+"""Which keys a row sees, and the walk of a tile over the key blocks that any of its rows sees.
+
+Causal, window and documents leave a row one interval of keys. A prefix adds a second, the lead.
+Both ends of both intervals only rise from row to row, so a tile's first and last rows decide
+which blocks are skipped, which are full, and which are edges that need a test per score.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def row_positions(rows, sequence, rules):
+    _batch, _q_start, q_len, _k_start, k_len = sequence
+    top_left = rules[0][2]
+    return tl.minimum(rows, q_len - 1) + tl.where(top_left != 0, 0, k_len - q_len)
+
+
+@triton.jit
+def visible_keys(rows, sequence, rules):
+    """Return (start, stop, lead start, lead stop) for one row or a vector of rows."""
+    batch, _q_start, _q_len, _k_start, k_len = sequence
+    limits, prefixes, document_starts, document_stops = rules
+    left, right, _top_left, prefix, prefix_stride, documents_stride = limits
+    positions = row_positions(rows, sequence, rules)
+    floor = positions * 0
+    ceiling = floor + k_len
+    if document_starts is not None:
+        tokens = batch.to(tl.int64) * documents_stride + positions
+        floor = tl.load(document_starts + tokens, positions >= 0, other=0)
+        ceiling = tl.minimum(tl.load(document_stops + tokens, positions >= 0, other=0), k_len)
+    start = tl.minimum(tl.maximum(positions - left, floor), ceiling)
+    stop = tl.maximum(tl.minimum(positions + right + 1, ceiling), floor)
+    if prefixes is not None:
+        prefix = tl.load(prefixes + batch * prefix_stride)
+    lead_stop = floor
+    if prefixes is not None or limits[3] is not None:
+        lead_stop = tl.maximum(tl.minimum(prefix, ceiling), 0).to(tl.int32)
+    return start, stop, floor, lead_stop
+
+
+@triton.jit
+def hide_invisible(scores, keys, intervals):
+    start, stop, lead_start, lead_stop = intervals
+    visible = _within(keys, start, stop) | _within(keys, lead_start, lead_stop)
+    return tl.where(visible, scores, float("-inf"))
+
+
+@triton.jit
+def _within(keys, start, stop):
+    # Keys before the start wrap round, so one unsigned comparison tests both ends.
+    width = tl.maximum(stop - start, 0).to(tl.uint32)
+    return (keys[None, :] - start[:, None]).to(tl.uint32) < width[:, None]
+
+
+@triton.jit
+def plan_walk(first_row, last_row, sequence, rules, summary, BLOCK_N: tl.constexpr):
+    """Return (steps, lead steps, lead's first block, first block, full start, full stop).
+
+    With a dense mask, `summary` points at this tile's row of the mask summary, and the two
+    first blocks are places in its list of blocks that are not empty.
+    """
+    start, full_stop, lead_start, full_lead_stop = visible_keys(first_row, sequence, rules)
+    full_start, stop, full_lead_start, lead_stop = visible_keys(last_row, sequence, rules)
+    first = start // BLOCK_N
+    last = tl.maximum((stop + BLOCK_N - 1) // BLOCK_N, first)
+    lead_first = first
+    lead_last = first
+    if rules[1] is not None or rules[0][3] is not None:
+        lead_first = lead_start // BLOCK_N
+        lead_end = tl.maximum((lead_stop + BLOCK_N - 1) // BLOCK_N, lead_first)
+        lead_last = tl.minimum(lead_end, first)
+        last = tl.maximum(last, lead_end)
+        joined = full_start <= full_lead_stop
+        full_start = tl.where(joined, full_lead_start, full_start)
+        full_stop = tl.where(joined, tl.maximum(full_stop, full_lead_stop), full_stop)
+    if summary is not None:
+        first = tl.load(summary + 2 * first)
+        last = tl.load(summary + 2 * last)
+        lead_first = tl.load(summary + 2 * lead_first)
+        lead_last = tl.load(summary + 2 * lead_last)
+    lead_steps = lead_last - lead_first
+    return lead_steps + last - first, lead_steps, lead_first, first, full_start, full_stop
+
+
+@triton.jit
+def walk_step(step, walk, rules, summary, BLOCK_N: tl.constexpr):
+    """Return (first key, whether the block is an edge, whether the dense mask must be read)."""
+    _steps, lead_steps, lead_first, first, full_start, full_stop = walk
+    block = first + step
+    if rules[1] is not None or rules[0][3] is not None:
+        block = tl.where(step < lead_steps, lead_first + step, block - lead_steps)
+    reads_mask = False
+    if summary is not None:
+        entry = tl.load(summary + 2 * block + 1)
+        block = entry >> 1
+        reads_mask = (entry & 1) != 0
+    first_key = block * BLOCK_N
+    return first_key, (first_key < full_start) | (first_key + BLOCK_N > full_stop), reads_mask

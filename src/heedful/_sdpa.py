@@ -1,0 +1,154 @@
+"""The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful import _ops
+from heedful._core.autocast import autocast
+from heedful._core.call import Tensors, Variant, flag, number, probability, tensor
+from heedful._core.problem import check_head_counts, check_mask
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function of this name, with its meaning: `is_causal` aligns to the top left.
+
+    Tiles that `attn_mask` hides are skipped.
+    """
+    q_shape = tensor("query", query).shape
+    k_shape = tensor("key", key).shape
+    v_shape = tensor("value", value).shape
+    causal, grouped, top_left = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa), True
+    if attn_mask is not None and type(tensor("attn_mask", attn_mask)).__name__ == "CausalBias":
+        if causal:
+            raise ValueError("is_causal: expected False with a CausalBias, found True")
+        attn_mask, causal, top_left = None, True, _aligns_top_left(attn_mask)
+    if isinstance(scale, Tensor):
+        scale = float(scale)
+    variant = Variant(
+        None,
+        0 if causal else None,
+        top_left,
+        None if scale is None else number("scale", scale),
+        probability("dropout_p", dropout_p),
+    )
+    tensors = autocast(Tensors(query, key, value, attn_mask))
+    if (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (grouped or q_shape[1] == k_shape[1])
+    ):
+        return _ops.attention(tensors, variant)[0]
+    return _attend_broadcast(*tensors[:4], variant, grouped)
+
+
+def _aligns_top_left(bias: Any) -> bool:
+    return bool(bias.variant.name == "UPPER_LEFT")
+
+
+def _attend_broadcast(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, variant: Variant, grouped: bool
+) -> Tensor:
+    for name, x in (("query", q), ("key", k), ("value", v)):
+        if x.dim() < 2:
+            raise ValueError(f"{name}: expected 2 or more dimensions, found shape {list(x.shape)}")
+    rank = max(q.dim(), k.dim(), v.dim())
+    padded_rank = max(rank, 4)
+    q, k, v = (x[(None,) * (padded_rank - x.dim())] for x in (q, k, v))
+    if grouped:
+        k, v = _share_head_count(q.shape[-3], k, v)
+    batch = _broadcast([x.shape[:-3] for x in (q, k, v)], "batch dimensions")
+    (kv_heads,) = _broadcast([k.shape[-3:-2], v.shape[-3:-2]], "numbers of heads")
+    heads = q.shape[-3]
+    if not grouped:
+        (heads,) = _broadcast([(heads,), (kv_heads,)], "numbers of heads (without enable_gqa)")
+    shape = (*batch, heads, q.shape[-2])
+    if mask is not None:
+        check_mask("attn_mask", mask, (*shape, k.shape[-2])[-rank:])
+        mask = mask[(None,) * (padded_rank - mask.dim())]
+    q = q.expand(*batch, heads, -1, -1)
+    k, v = k.expand(*batch, kv_heads, -1, -1), v.expand(*batch, kv_heads, -1, -1)
+    return _attend_batches(q, k, v, mask, variant).reshape((*shape, v.shape[-1])[-rank:])
+
+
+def _share_head_count(heads: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """PyTorch lets keys and values be grouped differently, and only then is one repeated."""
+    k_heads, v_heads = k.shape[-3], v.shape[-3]
+    check_head_counts("key", heads, k_heads)
+    check_head_counts("value", heads, v_heads)
+    if k_heads == v_heads or k_heads == 1 or v_heads == 1:
+        return k, v
+    common = math.lcm(k_heads, v_heads)
+    return k.repeat_interleave(common // k_heads, -3), v.repeat_interleave(common // v_heads, -3)
+
+
+def _broadcast(shapes: list[Any], what: str) -> tuple[int, ...]:
+    result = []
+    for sizes in zip(*shapes, strict=True):
+        real = [size for size in sizes if size != 1] or [1]
+        if any(size != real[0] for size in real):
+            found = " and ".join(str(list(shape)) for shape in shapes)
+            raise ValueError(f"query, key, value: expected {what} that broadcast, found {found}")
+        result.append(real[0])
+    return tuple(result)
+
+
+def _attend_batches(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, variant: Variant
+) -> Tensor:
+    """Several batch dimensions become one, unless that would copy what is broadcast."""
+    inputs = [q, k, v] if mask is None else [q, k, v, mask.expand(*q.shape[:-3], -1, -1, -1)]
+    if q.dim() == 4 or q.numel() == 0 or not any(_is_partly_broadcast(x) for x in inputs):
+        return _ops.attention(Tensors(*[x.flatten(0, -4) for x in inputs]), variant)[0]
+    masks = [None] * len(q) if mask is None else inputs[3]
+    items = zip(q, k, v, masks, strict=True)
+    return torch.cat([_attend_batches(*item, variant) for item in items])
+
+
+def _is_partly_broadcast(x: Tensor) -> bool:
+    axes = range(x.dim() - 3)
+    broadcast = [x.stride(axis) == 0 for axis in axes if x.shape[axis] > 1]
+    return any(broadcast) and not all(broadcast)
+
+
+class _Patch:
+    """Counts the open blocks, so that threads may leave theirs in any order."""
+
+    lock = threading.Lock()
+    depth = 0
+    original = torch.nn.functional.scaled_dot_product_attention
+
+
+@contextlib.contextmanager
+def patch_sdpa() -> Iterator[None]:
+    """Make `torch.nn.functional.scaled_dot_product_attention` ours inside the block.
+
+    It holds for all threads. Code that imported the function by name keeps PyTorch's.
+    """
+    with _Patch.lock:
+        if _Patch.depth == 0:
+            _Patch.original = torch.nn.functional.scaled_dot_product_attention
+            torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
+        _Patch.depth += 1
+    try:
+        yield
+    finally:
+        with _Patch.lock:
+            _Patch.depth -= 1
+            if _Patch.depth == 0:
+                torch.nn.functional.scaled_dot_product_attention = _Patch.original

@@ -1,0 +1,89 @@
+import contextlib
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import heedful
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self.name == "triton" and self.device == "cpu"
+
+    def randn(self, *shape, dtype=torch.float16):
+        return torch.randn(shape, device=self.device).to(dtype)
+
+    def tensor(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    @property
+    def half(self):
+        """bfloat16 wherever it runs."""
+        return torch.float16 if self.interpreted else torch.bfloat16
+
+    @property
+    def finest(self):
+        return torch.float16 if self.name == "hopper" else torch.float32
+
+
+BACKENDS = {
+    "torch": Backend("torch", "cpu"),
+    "torch-gpu": Backend("torch", "cuda"),
+    "triton": Backend("triton", "cuda" if HAS_GPU else "cpu"),
+    "hopper": Backend("hopper", "cuda"),
+}
+
+
+def unavailable(what, reason):
+    """Skip, unless HEEDFUL_TEST_REQUIRE says that this was set up."""
+    if what in os.environ.get("HEEDFUL_TEST_REQUIRE", "").split(","):
+        pytest.fail(f"{what} is required here, but {reason}")
+    pytest.skip(f"{what}: {reason}")
+
+
+def require_module(name):
+    if importlib.util.find_spec(name) is None:
+        unavailable(name, "it is not installed")
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Runs the test once on each back end, forced."""
+    backend = BACKENDS[request.param]
+    if backend.device == "cuda" and not HAS_GPU:
+        unavailable(request.param, "it needs a GPU")
+    probe = backend.randn(1, 1, 1, 64)
+    with heedful.use_backend(backend.name):
+        try:
+            heedful.explain(probe, probe, probe)
+        except heedful.UnsupportedError as refusal:
+            unavailable(request.param, str(refusal))
+        yield backend
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def skip_if_refused():
+    """For calls beyond a back end's limits, which test_dispatch.py pins down."""
+    try:
+        yield
+    except heedful.UnsupportedError as refusal:
+        pytest.skip(str(refusal))

@@ -1,0 +1,137 @@
+"""Inputs for the tests, and the comparison with float64."""
+
+import itertools
+import math
+
+import torch
+
+import heedful
+from heedful._core.reference import error_and_limit, reference
+
+
+def inputs(backend, q_len, k_len, dim=64, v_dim=None, heads=(4, 2), batch=2, dtype=torch.float16):
+    return (
+        backend.randn(batch, heads[0], q_len, dim, dtype=dtype),
+        backend.randn(batch, heads[1], k_len, dim, dtype=dtype),
+        backend.randn(batch, heads[1], k_len, v_dim or dim, dtype=dtype),
+    )
+
+
+def ramp(backend, q_len, k_len, dim=8, heads=1, dtype=None):
+    """Equal scores, and value j in row j: the output is the mean of the visible keys' indices."""
+    q, k, v = inputs(backend, q_len, k_len, dim, None, (heads, heads), 1, dtype or backend.finest)
+    return q.zero_(), k, v.copy_(torch.arange(k_len)[:, None])
+
+
+def assert_close(result, truth, plain):
+    assert result.shape == truth.shape
+    error, limit = error_and_limit(result, truth, plain)
+    assert error <= limit
+
+
+def assert_lse_close(lse, truth):
+    assert lse.dtype in (torch.float32, torch.float64)
+    torch.testing.assert_close(lse.double(), truth, atol=2e-4, rtol=2e-5, equal_nan=True)
+
+
+def check(q, k, v, **options):
+    out, lse = heedful.attention(q, k, v, return_lse=True, **options)
+    truth, true_lse = reference(q, k, v, **options)
+    assert out.dtype == q.dtype
+    assert_close(out, truth, reference(q, k, v, dtype=q.dtype, **options)[0])
+    assert_lse_close(lse, true_lse)
+    return out
+
+
+def boundaries(backend, lengths, first=0):
+    return backend.tensor(list(itertools.accumulate(lengths, initial=first)), torch.int32)
+
+
+def packed_reference(q, k, v, cu_q, cu_k, dtype=torch.float64, **options):
+    """`reference` on one sequence at a time. Options are sized for the padded batch."""
+    out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=dtype)
+    lse = q.new_full((q.shape[1], q.shape[0]), -math.inf, dtype=dtype)
+    if options.get("sinks") is not None:
+        lse[:] = options["sinks"][:, None]
+    count = len(cu_q) - 1
+    for item in range(count):
+        rows, keys = slice(*cu_q[item : item + 2].tolist()), slice(*cu_k[item : item + 2].tolist())
+        parts = [x.transpose(0, 1)[None] for x in (q[rows], k[keys], v[keys])]
+        q_len, k_len, own = parts[0].shape[2], parts[1].shape[2], dict(options)
+        for name, rank in (("prefix", 1), ("documents", 2), ("alibi", 2), ("mask", 4)):
+            x = own.get(name)
+            if torch.is_tensor(x) and x.dim() == rank and len(x) == count:
+                own[name] = x[item : item + 1]
+        if "documents" in own:
+            own["documents"] = own["documents"][:, :k_len]
+        if "mask" in own:
+            own["mask"] = torch.atleast_2d(own["mask"])[..., : max(q_len, 1), :k_len]
+        one, one_lse = reference(*parts, dtype=dtype, **own)
+        out[rows], lse[:, rows] = one[0].transpose(0, 1), one_lse[0]
+    return out, lse
+
+
+def check_packed(q, k, v, cu_q, cu_k, **options):
+    longest = (int(cu.diff().max()) for cu in (cu_q, cu_k))
+    out, lse = heedful.varlen_attention(q, k, v, cu_q, cu_k, *longest, return_lse=True, **options)
+    truth, true_lse = packed_reference(q, k, v, cu_q, cu_k, **options)
+    assert_close(out, truth, packed_reference(q, k, v, cu_q, cu_k, q.dtype, **options)[0])
+    assert_lse_close(lse, true_lse)
+    return out
+
+
+def random_documents(backend, batch, length):
+    return backend.tensor((torch.rand(batch, length) < 4 / (length + 4)).cumsum(1) * -7)
+
+
+def blocky_mask(backend, *shape):
+    """Empty, full and mixed tiles at every tile size, and a row with no key."""
+    *lead, q_len, k_len = shape
+    density = torch.randint(3, (*lead, q_len // 128 + 1, k_len // 128 + 1)) / 2
+    density = density.repeat_interleave(128, -1).repeat_interleave(128, -2)[..., :q_len, :k_len]
+    mask = torch.rand(shape) < density
+    if q_len > 1:
+        mask[..., q_len // 2, :] = False
+    return backend.tensor(mask)
+
+
+def additive(mask, dtype=torch.float32):
+    """Zero in most places, so that some tiles are full."""
+    bias = torch.zeros(mask.shape, device=mask.device)
+    bias[..., :40].normal_()
+    return bias.masked_fill(~mask, -math.inf).to(dtype)
+
+
+# Each takes (backend, batch, heads, q_len, k_len).
+OPTIONS = {
+    "plain": lambda be, b, h, m, n: {},
+    "causal": lambda be, b, h, m, n: {"causal": True},
+    "window": lambda be, b, h, m, n: {"window": (70, 9)},
+    "window-left": lambda be, b, h, m, n: {"window": (130, None)},
+    "causal-window": lambda be, b, h, m, n: {"causal": True, "window": (33, 5)},
+    "prefix": lambda be, b, h, m, n: {"causal": True, "prefix": 140},
+    "prefixes-window": lambda be, b, h, m, n: {
+        "causal": True,
+        "window": (20, None),
+        "prefix": be.tensor(torch.randint(n // 2 + 1, (b,))),
+    },
+    "documents": lambda be, b, h, m, n: {"documents": random_documents(be, b, n)},
+    "alibi": lambda be, b, h, m, n: {"alibi": be.tensor(torch.rand(h) / 4)},
+    "alibi-by-item": lambda be, b, h, m, n: {"alibi": be.tensor(torch.rand(b, h) / 4)},
+    "softcap": lambda be, b, h, m, n: {"softcap": 1.5},
+    "sinks": lambda be, b, h, m, n: {"sinks": 3 * be.randn(h)},
+    "scale": lambda be, b, h, m, n: {"scale": 0.4},
+    "negative-scale": lambda be, b, h, m, n: {"scale": -0.1},
+    "mask": lambda be, b, h, m, n: {"mask": blocky_mask(be, b, h, m, n)},
+    "shared-mask": lambda be, b, h, m, n: {"mask": blocky_mask(be, m, n)},
+    "key-mask": lambda be, b, h, m, n: {"mask": blocky_mask(be, b, 1, 1, n)},
+    "bias": lambda be, b, h, m, n: {"mask": additive(blocky_mask(be, 1, h, m, n))},
+}
+EVERYTHING = ("prefixes-window", "documents", "alibi-by-item", "softcap", "sinks", "scale", "bias")
+
+
+def make_options(names, backend, batch, heads, q_len, k_len):
+    options = {}
+    for name in names:
+        options |= OPTIONS[name](backend, batch, heads, q_len, k_len)
+    return options
