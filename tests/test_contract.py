@@ -189,7 +189,9 @@ def test_huge_window_and_prefix(backend):
 def test_an_id_that_returns_starts_a_new_document(backend):
     q, k, v = inputs(backend, 6, 6, batch=1)
     again, distinct = backend.tensor([[[4, 4, 9, 9, 4, 4]], [[0, 0, 1, 1, 2, 2]]])
-    assert torch.equal(heedful.attention(q, k, v, documents=again), check(q, k, v, documents=distinct))
+    assert torch.equal(
+        heedful.attention(q, k, v, documents=again), check(q, k, v, documents=distinct)
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -7,7 +7,17 @@ from torch import Tensor
 
 from heedful import _dispatch, _ops
 from heedful._core.autocast import autocast
-from heedful._core.call import Tensors, Variant, Window, count, parse_call, tensor
+from heedful._core.call import (
+    Settings,
+    Tensors,
+    Variant,
+    Window,
+    check_are_tensors,
+    count,
+    parse_variant,
+    split_options,
+    tensor,
+)
 from heedful._core.problem import check_call, check_parts
 
 
@@ -69,11 +79,11 @@ def attention(
         dropout: The probability of dropping each weight.
         return_lse: Also return each row's log-sum-exp, `[B, Hq, Lq]`, which `merge` takes.
     """
-    tensors, variant = parse_call(
+    tensors, settings = split_options(
         q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
         return_lse,
     )  # fmt: skip
-    out, lse = _ops.attention(autocast(tensors), variant)
+    out, lse = _ops.attention(tensors, parse_variant, settings)
     return out if lse is None else (out, lse)
 
 
@@ -95,10 +105,13 @@ def varlen_attention(
     sized as for a batch padded to the two maximum lengths. Tokens outside every sequence give
     zeros, and `lse` is `[heads, tokens]`.
     """
-    tensors, variant = _parse("varlen_attention", q, k, v, {**options, "return_lse": return_lse})
+    tensors, settings = _split("varlen_attention", q, k, v, return_lse, options)
     boundaries = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
-    lengths = count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)
-    out, lse = _ops.attention(Tensors(*tensors[:-2], *boundaries), Variant(*variant[:-2], *lengths))
+    out, lse = _ops.attention(
+        Tensors(*tensors[:-2], *boundaries),
+        parse_variant,
+        (*settings, count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)),
+    )
     return out if lse is None else (out, lse)
 
 
@@ -110,7 +123,7 @@ def attention_weights(
     For debugging and word timestamps: plain PyTorch operations compute the whole matrix, whichever
     back end is forced.
     """
-    call = _parse("attention_weights", q, k, k, {**options, "return_lse": return_lse})
+    call = _parse(*_split("attention_weights", q, k, k, return_lse, options))
     weights, lse = _ops.attention_weights(*call)
     return weights if lse is None else (weights, lse)
 
@@ -133,18 +146,22 @@ def explain(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
 ) -> _dispatch.Explanation:
     """Which back end serves this call of `attention` (`.backend`), and why no other does."""
-    call = _parse("explain", q, k, v, {**options, "return_lse": return_lse})
+    call = _parse(*_split("explain", q, k, v, return_lse, options))
     return _dispatch.choose(check_call(*call), _dispatch.forced.backend)
 
 
-_OPTION_NAMES = (*_Options.__annotations__, "return_lse")
+_OPTION_NAMES = tuple(_Options.__annotations__)
 
 
-def _parse(
-    function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
-) -> tuple[Tensors, Variant]:
+def _split(
+    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+) -> tuple[Tensors, Settings]:
     for name in options:
         if name not in _OPTION_NAMES:
             raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
-    tensors, variant = parse_call(q, k, v, **options)
-    return autocast(tensors), variant
+    return split_options(q, k, v, return_lse=return_lse, **options)
+
+
+def _parse(tensors: Tensors, settings: Settings) -> tuple[Tensors, Variant]:
+    check_are_tensors(tensors)
+    return autocast(tensors), parse_variant(*settings)

@@ -1,22 +1,24 @@
 """From a call to a plan: looked up by signature, and on a miss chosen among the back ends."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from heedful._backends import Plan, Result, hopper, triton
 from heedful._backends import torch as torch_backend
-from heedful._backends.gpu import interpreting
-from heedful._core.call import Tensors, Variant
+from heedful._backends.gpu import is_interpreted
+from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import DEBUG, Problem, check_boundaries, check_call
 
 BACKENDS = {"hopper": hopper, "triton": triton, "torch": torch_backend}  # best first
 MAX_PLANS = 4096
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _plans: dict[Hashable, Plan] = {}
 
 
@@ -57,7 +59,7 @@ class Explanation:
 
 def choose(problem: Problem, required: str | None) -> Explanation:
     reasons = {name: backend.why_not(problem) for name, backend in BACKENDS.items()}
-    if required is None and reasons["triton"] is None and interpreting():
+    if required is None and reasons["triton"] is None and is_interpreted(problem):
         reasons["triton"] = "runs in Triton's interpreter, so it serves only when forced"
     chosen = required or next(name for name, reason in reasons.items() if reason is None)
     if refusal := reasons.pop(chosen):
@@ -67,50 +69,75 @@ def choose(problem: Problem, required: str | None) -> Explanation:
     return Explanation(chosen, {name: reason or second for name, reason in reasons.items()})
 
 
-def run(tensors: Tensors, variant: Variant, backend: str | None) -> Result:
-    """Serve a call on real tensors that needs no gradients."""
-    signature = (
-        variant,
-        backend,
-        tensors.q.dtype is torch.float32 and tensors.q.is_cuda and triton.allows_tf32(),
-        *[
-            None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-            for x in tensors
-        ],
-    )
-    plan = _plans.get(signature)
+def signature_of(tensors: Tensors) -> list[Hashable] | None:
+    """What a plan depends on, or None if these are not plain tensors that need no gradients."""
+    signature: list[Hashable] = []
+    for x in tensors:
+        if x is None:
+            signature.append(None)
+        elif (
+            type(x) not in _PLAIN_TYPES
+            or x.is_neg()
+            or (x.requires_grad and torch.is_grad_enabled())
+        ):
+            return None
+        else:
+            try:
+                signature += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
+            except RuntimeError:  # sparse or nested
+                return None
+    return signature
+
+
+def run(
+    tensors: Tensors,
+    signature: list[Hashable],
+    parse: Callable[..., Variant],
+    settings: Settings,
+    backend: str | None,
+) -> Result:
+    """Serve a call. It is parsed and checked only if none like it came before."""
+    q = tensors[0]
+    tf32 = q is not None and q.dtype is torch.float32 and q.is_cuda and triton.allows_tf32()
+    key = (parse, settings, backend, tf32, *signature)
+    try:
+        plan = _plans[key]
+    except (KeyError, TypeError):  # a setting that cannot be hashed will not parse either
+        plan = None
     if plan is None:
-        plan = _make_plan(tensors, variant, backend)
+        plan = _make_plan(tensors, parse(*settings), backend)
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
-        _plans[signature] = plan
-    if tensors.cu_seqlens_q is not None:
-        _check_readable_boundaries(tensors, variant)
-    result = plan(tensors)
-    if DEBUG and _is_readable(result[0]) and result[0].isnan().any():
-        sources = [
-            name
-            for name, x in zip(tensors._fields, tensors, strict=True)
-            if x is not None and x.isnan().any()
-        ]
-        raise FloatingPointError(f"the output holds NaN; inputs that do: {sources or 'none'}")
-    return result
+        _plans[key] = plan
+    return plan(tensors)
 
 
 def run_with_gradients(tensors: Tensors, variant: Variant, backend: str | None) -> Result:
     """Serve a call with operations that autograd and tracers can follow."""
     choose(check_call(tensors, variant), backend)
-    if tensors.cu_seqlens_q is not None:
-        _check_readable_boundaries(tensors, variant)
+    _check_readable_boundaries(tensors, variant)
     return torch_backend.attend_by_formula(tensors, variant)
 
 
 def _make_plan(tensors: Tensors, variant: Variant, backend: str | None) -> Plan:
+    check_are_tensors(tensors)
     problem = check_call(tensors, variant)
     chosen = choose(problem, backend).backend
     # With no scores to compute there is nothing to launch.
     plan: Plan = BACKENDS["torch" if problem.is_empty else chosen].plan(problem)
+    if DEBUG or (problem.packed and tensors.q.is_cpu):
+        return functools.partial(_run_with_checks, plan, variant)
     return plan
+
+
+def _run_with_checks(plan: Plan, variant: Variant, tensors: Tensors) -> Result:
+    _check_readable_boundaries(tensors, variant)
+    out, lse = plan(tensors)
+    if DEBUG and _is_readable(out) and out.isnan().any():
+        named = zip(tensors._fields, tensors, strict=True)
+        sources = [name for name, x in named if x is not None and x.isnan().any()]
+        raise FloatingPointError(f"the output holds NaN; inputs that do: {sources or 'none'}")
+    return out, lse
 
 
 def _check_readable_boundaries(tensors: Tensors, variant: Variant) -> None:

@@ -1,14 +1,17 @@
 """The `torch.library` operators, through which compilers and tracers see a call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from heedful import _dispatch
 from heedful._backends import Result
 from heedful._backends import torch as torch_backend
-from heedful._core.call import Tensors, Variant
+from heedful._core.autocast import autocast
+from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
 from heedful._core.problem import check_call, lse_shape, needs_gradients, output_layout, wide_dtype
 
 # The fields of `Tensors`, then those of `Variant`.
@@ -19,7 +22,6 @@ _CALL = (
     "SymInt? shared_prefix, float? softcap, bool return_lse, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k"
 )
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _library = torch.library.Library("heedful", "DEF")
 _library.define(
@@ -30,15 +32,16 @@ _library.define(f"attention_weights({_CALL}) -> (Tensor, Tensor)")
 _library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 
 
-def attention(tensors: Tensors, variant: Variant) -> Result:
+def attention(tensors: Tensors, parse: Callable[..., Variant], settings: Settings) -> Result:
     backend = _dispatch.forced.backend
-    if torch.compiler.is_compiling() or _is_watched(tensors):
-        out, lse = torch.ops.heedful.attention.default(*tensors, *variant, backend)
-        return out, lse if variant.return_lse else None
-    # The dispatcher would add a third to the host time of a call that nothing is watching.
-    if needs_gradients(tensors):
-        return _dispatch.run_with_gradients(tensors, variant, backend)
-    return _dispatch.run(tensors, variant, backend)
+    tensors = autocast(tensors)
+    # The operator would double the host time of a call that nothing is watching.
+    if not _is_watched() and (signature := _dispatch.signature_of(tensors)) is not None:
+        return _dispatch.run(tensors, signature, parse, settings, backend)
+    check_are_tensors(tensors)
+    variant = parse(*settings)
+    out, lse = torch.ops.heedful.attention.default(*tensors, *variant, backend)
+    return out, lse if variant.return_lse else None
 
 
 def attention_weights(tensors: Tensors, variant: Variant) -> Result:
@@ -51,15 +54,14 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _is_watched(tensors: Tensors) -> bool:
-    for x in tensors:
-        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_neg()):
-            return True
+def _is_watched() -> bool:
     return bool(
-        torch._C._len_torch_dispatch_stack()
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 
@@ -75,8 +77,12 @@ def _as_pair(result: Result) -> tuple[Tensor, Tensor]:
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, variant = _unflatten(arguments[:-1])
     with torch.no_grad():
-        return _as_pair(_dispatch.run(*_unflatten(arguments[:-1]), arguments[-1]))
+        signature = _dispatch.signature_of(tensors)
+        if signature is None:
+            raise TypeError(f"q, k, v: expected plain tensors, found {type(tensors.q).__name__}")
+        return _as_pair(_dispatch.run(tensors, signature, Variant, variant, arguments[-1]))
 
 
 def _attention_autograd(*arguments: Any) -> Any:

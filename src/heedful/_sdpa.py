@@ -11,7 +11,7 @@ from torch import Tensor
 
 from heedful import _ops
 from heedful._core.autocast import autocast
-from heedful._core.call import Tensors, Variant, flag, number, probability, tensor
+from heedful._core.call import Settings, Tensors, Variant, flag, number, probability, tensor
 from heedful._core.problem import check_head_counts, check_mask
 
 
@@ -32,29 +32,34 @@ def scaled_dot_product_attention(
     q_shape = tensor("query", query).shape
     k_shape = tensor("key", key).shape
     v_shape = tensor("value", value).shape
-    causal, grouped, top_left = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa), True
+    top_left = True
     if attn_mask is not None and type(tensor("attn_mask", attn_mask)).__name__ == "CausalBias":
-        if causal:
+        if is_causal:
             raise ValueError("is_causal: expected False with a CausalBias, found True")
-        attn_mask, causal, top_left = None, True, _aligns_top_left(attn_mask)
-    if isinstance(scale, Tensor):
+        attn_mask, is_causal, top_left = None, True, _aligns_top_left(attn_mask)
+    if scale is not None and isinstance(scale, Tensor):
         scale = float(scale)
-    variant = Variant(
-        None,
-        0 if causal else None,
-        top_left,
-        None if scale is None else number("scale", scale),
-        probability("dropout_p", dropout_p),
+    tensors, settings = (
+        Tensors(query, key, value, attn_mask),
+        (dropout_p, is_causal, scale, top_left),
     )
-    tensors = autocast(Tensors(query, key, value, attn_mask))
     if (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
         and q_shape[0] == k_shape[0] == v_shape[0]
         and k_shape[1] == v_shape[1]
-        and (grouped or q_shape[1] == k_shape[1])
+        and (enable_gqa is True or q_shape[1] == k_shape[1])
     ):
-        return _ops.attention(tensors, variant)[0]
-    return _attend_broadcast(*tensors[:4], variant, grouped)
+        return _ops.attention(tensors, _parse_variant, settings)[0]
+    return _attend_broadcast(*autocast(tensors)[:4], settings, flag("enable_gqa", enable_gqa))
+
+
+def _parse_variant(dropout: float, causal: bool, scale: float | None, top_left: bool) -> Variant:
+    return Variant(
+        right=0 if flag("is_causal", causal) else None,
+        top_left=top_left,
+        scale=None if scale is None else number("scale", scale),
+        dropout=probability("dropout_p", dropout),
+    )
 
 
 def _aligns_top_left(bias: Any) -> bool:
@@ -62,7 +67,7 @@ def _aligns_top_left(bias: Any) -> bool:
 
 
 def _attend_broadcast(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, variant: Variant, grouped: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Settings, grouped: bool
 ) -> Tensor:
     for name, x in (("query", q), ("key", k), ("value", v)):
         if x.dim() < 2:
@@ -83,7 +88,7 @@ def _attend_broadcast(
         mask = mask[(None,) * (padded_rank - mask.dim())]
     q = q.expand(*batch, heads, -1, -1)
     k, v = k.expand(*batch, kv_heads, -1, -1), v.expand(*batch, kv_heads, -1, -1)
-    return _attend_batches(q, k, v, mask, variant).reshape((*shape, v.shape[-1])[-rank:])
+    return _attend_batches(q, k, v, mask, settings).reshape((*shape, v.shape[-1])[-rank:])
 
 
 def _share_head_count(heads: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,15 +114,16 @@ def _broadcast(shapes: list[Any], what: str) -> tuple[int, ...]:
 
 
 def _attend_batches(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, variant: Variant
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Settings
 ) -> Tensor:
     """Several batch dimensions become one, unless that would copy what is broadcast."""
     inputs = [q, k, v] if mask is None else [q, k, v, mask.expand(*q.shape[:-3], -1, -1, -1)]
     if q.dim() == 4 or q.numel() == 0 or not any(_is_partly_broadcast(x) for x in inputs):
-        return _ops.attention(Tensors(*[x.flatten(0, -4) for x in inputs]), variant)[0]
+        tensors = Tensors(*[x.flatten(0, -4) for x in inputs])
+        return _ops.attention(tensors, _parse_variant, settings)[0]
     masks = [None] * len(q) if mask is None else inputs[3]
     items = zip(q, k, v, masks, strict=True)
-    return torch.cat([_attend_batches(*item, variant) for item in items])
+    return torch.cat([_attend_batches(*item, settings) for item in items])
 
 
 def _is_partly_broadcast(x: Tensor) -> bool:

@@ -50,6 +50,10 @@ def gpu_of(problem: Problem) -> Gpu:
     return gpu
 
 
+def is_interpreted(problem: Problem) -> bool:
+    return gpu_of(problem).vendor == "interpreter"
+
+
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

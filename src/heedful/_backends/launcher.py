@@ -5,7 +5,7 @@ but the tensors, checks them on its first call, and from then on goes straight t
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -44,10 +44,14 @@ class Operand:
         return None
 
 
+# By parameter. A parameter may be a tuple of tensors, which is cheaper to pass than its items.
+Operands = Mapping[str, "Operand | Operands"]
+
+
 @dataclass(frozen=True)
 class Kernel:
     function: Any
-    operands: Mapping[str, Operand]
+    operands: Operands
 
     def __post_init__(self) -> None:
         if list(self.operands) != self.function.arg_names[: len(self.operands)]:
@@ -58,67 +62,97 @@ class Kernel:
         return str(self.function.fn.__name__)
 
 
-@dataclass
 class Launch:
-    """`arguments` holds the scalars and constants by name; `options` are the compiler's.
+    """`arguments` holds the scalars and CONSTANTS by name; `options` are the compiler's.
 
     `wrappers` turn the tensors at some places into what the kernel takes, such as descriptors.
     """
 
-    kernel: Kernel
-    device: torch.device
-    programs: int
-    arguments: Mapping[str, Any]
-    options: Mapping[str, Any]
-    wrappers: Sequence[tuple[int, Callable[[Tensor], Any]]] = ()
-    _run: Callable[..., None] | None = field(default=None, init=False)
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: torch.device,
+        programs: int,
+        arguments: Mapping[str, Any],
+        options: Mapping[str, Any],
+        wrappers: Sequence[tuple[int, Callable[[Tensor], Any]]] = (),
+    ) -> None:
+        from triton import knobs
 
-    def __post_init__(self) -> None:
-        self._names = self.kernel.function.arg_names[len(self.kernel.operands) :]
-        self._values = tuple(self.arguments[name] for name in self._names)
-        self._index = self.device.index
+        self.kernel, self.device, self.programs = kernel, device, programs
+        self._options, self._wrappers = options, wrappers
+        self._names = kernel.function.arg_names[len(kernel.operands) :]
+        self._values = tuple(arguments[name] for name in self._names)
+        self._index = device.index
+        self._profiler_hooks = knobs.runtime.launch_enter_hook
+        self._binary: Any = None
 
-    def __call__(self, *tensors: Tensor | None) -> None:
-        if self._run is None:
+    def __call__(self, *tensors: Any) -> None:
+        if self._binary is None:
             self._first_call(tensors)
         elif torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self.device):
                 self(*tensors)
         else:
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
-            self._run(*self._wrap(tensors), *self._values, stream=stream)
+            try:
+                self._launch(tensors)
+            except RuntimeError as error:
+                if "invalid device context" not in str(error):
+                    raise
+                # A new thread has no CUDA context to encode descriptors in until it makes a call.
+                torch.cuda.current_stream().query()
+                self._launch(tensors)
 
-    def compile(self, tensors: Sequence[Tensor | None]) -> Any:
+    def compile(self, tensors: Sequence[Any]) -> Any:
         """Check the arguments, and compile for any values of the scalars."""
         scalars = self._check(tensors)
         return self.kernel.function.warmup(
-            *self._wrap(tensors), *scalars, grid=(1,), enable_fp_fusion=True, **self.options
+            *self._wrap(tensors), *scalars, grid=(1,), enable_fp_fusion=True, **self._options
         )
 
-    def _first_call(self, tensors: Sequence[Tensor | None]) -> None:
+    def _first_call(self, tensors: Sequence[Any]) -> None:
         if interpreting():
             self._check(tensors)
             self.kernel.function[(self.programs,)](*tensors, *self._values)
             return
         with torch.cuda.device(self.device):
-            self._run = self.compile(tensors)[(self.programs, 1, 1)]
+            binary = self.compile(tensors)
+            self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
+        self._binary = binary
         self(*tensors)
+
+    def _launch(self, tensors: Sequence[Any]) -> None:
+        binary = self._binary
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if self._profiler_hooks.calls:
+            self._run_with_hooks(*self._wrap(tensors), *self._values, stream=stream)
+        else:
+            # The entry that Inductor uses. Calling an empty chain of hooks costs 2.5 us.
+            binary.run(
+                self.programs, 1, 1, stream, binary.function, binary.packed_metadata,
+                None, None, None, *self._wrap(tensors), *self._values,
+            )  # fmt: skip
 
     def _wrap(self, tensors: Sequence[Any]) -> list[Any]:
         wrapped = list(tensors)
-        for place, wrapper in self.wrappers:
+        for place, wrapper in self._wrappers:
             wrapped[place] = wrapper(tensors[place])
         return wrapped
 
-    def _check(self, tensors: Sequence[Tensor | None]) -> list[Any]:
+    def _check(self, tensors: Sequence[Any]) -> list[Any]:
         """Return the scalars and constants to compile with."""
-        for (name, operand), x in zip(self.kernel.operands.items(), tensors, strict=True):
-            if reason := operand.why_not(x, self.device):
-                raise ValueError(f"kernel {self.kernel.name}, tensor {name}: {reason}")
+        self._check_tensors(self.kernel.operands, tensors)
         return [
             value if name.isupper() else self._stand_in(name, value)
             for name, value in zip(self._names, self._values, strict=True)
         ]
+
+    def _check_tensors(self, operands: Operands, tensors: Sequence[Any]) -> None:
+        for (name, operand), x in zip(operands.items(), tensors, strict=True):
+            if not isinstance(operand, Operand):
+                self._check_tensors(operand, x)
+            elif reason := operand.why_not(x, self.device):
+                raise ValueError(f"kernel {self.kernel.name}, tensor {name}: {reason}")
 
     def _stand_in(self, name: str, value: Any) -> Any:
         """A value of the same type that Triton draws no conclusions from.

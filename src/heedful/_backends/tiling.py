@@ -3,16 +3,17 @@
 The records here are passed to kernels as plain tuples, in this order of fields.
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
-from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.launcher import Operand, Wide
+from heedful._backends.mask_summary import MASK, SUMMARY, MaskSummary
+from heedful._backends.shapes import cdiv
 from heedful._core.call import Tensors
-from heedful._core.masks import compact_mask, document_bounds
+from heedful._core.masks import document_bounds
 from heedful._core.problem import (
     FLOATS,
     INTEGERS,
@@ -22,22 +23,23 @@ from heedful._core.problem import (
     output_layout,
 )
 
-_MASK = Operand((torch.uint8, *FLOATS), (4,), optional=True)
-_INDEX = Operand(INTEGERS, (0, 1, 2, 4), contiguous=True, optional=True)
+_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 _FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
 COMMON_OPERANDS = {
     "lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
-    "mask": _MASK,
-    "summary": _INDEX,
-    "prefixes": _INDEX,
-    "document_starts": _INDEX,
-    "document_stops": _INDEX,
-    "alibi": _FACTORS,
-    "sinks": _FACTORS,
-    "cu_seqlens_q": _INDEX,
-    "cu_seqlens_k": _INDEX,
+    "extras": {
+        "mask": MASK,
+        "summary": SUMMARY,
+        "prefixes": _INDEX,
+        "document_starts": _INDEX,
+        "document_stops": _INDEX,
+        "alibi": _FACTORS,
+        "sinks": _FACTORS,
+        "cu_seqlens_q": _INDEX,
+        "cu_seqlens_k": _INDEX,
+    },
 }
-_NO_OPTIONS = (None,) * (len(COMMON_OPERANDS) - 1)
+_NO_EXTRAS = (None,) * 9
 
 
 class Sizes(NamedTuple):
@@ -74,20 +76,6 @@ class Scoring(NamedTuple):
     alibi_stride: int | None
 
 
-def cdiv(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-def power_of_two_from(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
-
-
-def axis_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
-    """Strides by (batch, head, token), with 0 for an axis that is absent or has one entry."""
-    live = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
-    return (0, live[1], live[0]) if len(shape) == 3 else (live[0], live[1], live[2])
-
-
 def count_row_tiles(problem: Problem, tile_rows: int) -> int:
     if problem.packed:
         return len(problem.tensors.q) // tile_rows + problem.batch + 2
@@ -114,20 +102,20 @@ class Tiling:
         self._lse_shape = lse_shape(tensors.q) if problem.variant.return_lse else None
         self._variant = problem.variant
         self._has_options = any(x is not None for x in tensors[3:])
-        self._mask = None if tensors.mask is None else _DenseMask(problem, tile_rows, block_n)
+        self._mask = None if tensors.mask is None else MaskSummary(problem, tile_rows, block_n)
         token_axis = 0 if problem.packed else 2
         q_len, k_len = tensors.q.shape[token_axis], tensors.k.shape[token_axis]
         group = problem.heads // problem.kv_heads
         lse_strides = Wide(0 if problem.packed else problem.heads * q_len), Wide(q_len), Wide(1)
-        self.arguments: dict[str, Any] = {
-            "sizes": tuple(Sizes(problem.batch, problem.heads, group, q_len, k_len)),
-            "order": tuple(self.order),
-            "limits": tuple(_limits(problem)),
-            "scoring": tuple(_scoring(problem)),
-            "mask_strides": self._mask and self._mask.strides,
-            "summary_strides": self._mask and self._mask.summary_strides,
-            "lse_strides": self._lse_shape and lse_strides,
-        }
+        self.scalars = (
+            tuple(Sizes(problem.batch, problem.heads, group, q_len, k_len)),
+            tuple(self.order),
+            tuple(_limits(problem)),
+            tuple(_scoring(problem)),
+            self._mask and self._mask.strides,
+            self._mask and self._mask.summary_strides,
+            self._lse_shape and lse_strides,
+        )
 
     def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None]:
         out = q.new_empty_strided(self.out_shape, self.out_strides)
@@ -135,10 +123,10 @@ class Tiling:
             return out, None
         return out, q.new_empty(self._lse_shape, dtype=torch.float32)
 
-    def options(self, tensors: Tensors) -> tuple[Tensor | None, ...]:
-        """The common operands after `lse`."""
+    def extras(self, tensors: Tensors) -> tuple[Tensor | None, ...]:
+        """The operand `extras`."""
         if not self._has_options:
-            return _NO_OPTIONS
+            return _NO_EXTRAS
         mask, documents = tensors.mask, tensors.documents
         if mask is not None or documents is not None:
             # These two are sized by the stated maximum lengths, and must not be overrun.
@@ -154,46 +142,6 @@ class Tiling:
         )
 
 
-class _DenseMask:
-    def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
-        assert problem.tensors.mask is not None
-        mask = compact_mask(problem.tensors.mask)
-        batch, heads, rows, keys = self._shape = tuple(mask.shape)
-        self._view_strides = mask.stride()
-        key_stride = 0 if keys < problem.k_len else 1 if keys == 1 else mask.stride(3)
-        self.strides = (
-            *map(Wide, axis_strides(self._shape, mask.stride())),
-            None if key_stride == 1 else Wide(key_stride),
-        )
-        row_tiles, width = cdiv(rows, tile_rows), 2 * (cdiv(problem.k_len, block_n) + 1)
-        self._summary_shape = (batch, heads, row_tiles, width)
-        strides = (heads * row_tiles * width, row_tiles * width, width, 1)
-        self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
-        arguments = {
-            "shape": (heads, rows, problem.k_len),
-            "strides": self.strides,
-            "BLOCK_M": tile_rows,
-            "BLOCK_N": block_n,
-        }
-        programs = batch * heads * row_tiles
-        self._launch = Launch(_summary_kernel(), problem.device, programs, arguments, {"num_warps": 8})
-
-    def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
-        mask = mask.as_strided(self._shape, self._view_strides)
-        if mask.dtype == torch.bool:
-            mask = mask.view(torch.uint8)
-        summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
-        self._launch(mask, summary)
-        return mask, summary
-
-
-@functools.cache
-def _summary_kernel() -> Kernel:
-    from heedful._kernels.portable.summary import summarise_mask
-
-    return Kernel(summarise_mask, {"mask": _MASK, "summary": _INDEX})
-
-
 def _order(problem: Problem, tile_rows: int) -> Order:
     row_tiles, heads = count_row_tiles(problem, tile_rows), count_heads(problem)
     band = 1
@@ -207,7 +155,11 @@ def _order(problem: Problem, tile_rows: int) -> Order:
 
 
 def _limits(problem: Problem) -> Limits:
-    variant, prefixes, documents = problem.variant, problem.tensors.prefix, problem.tensors.documents
+    variant, prefixes, documents = (
+        problem.variant,
+        problem.tensors.prefix,
+        problem.tensors.documents,
+    )
     left, right = (
         MAX_LENGTH if side is None else min(side, MAX_LENGTH)
         for side in (variant.left, variant.right)

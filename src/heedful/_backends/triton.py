@@ -2,15 +2,16 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from heedful._backends import Plan, Result
 from heedful._backends.gpu import Gpu, gpu_of, why_no_kernel
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
-from heedful._backends.tiling import COMMON_OPERANDS, Tiling, axis_strides, power_of_two_from
+from heedful._backends.shapes import axis_strides, power_of_two_from
+from heedful._backends.tiling import COMMON_OPERANDS, Tiling
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 
@@ -47,21 +48,21 @@ def why_not(problem: Problem) -> str | None:
 def plan(problem: Problem) -> Plan:
     gpu = gpu_of(problem)
     block_d, block_v = power_of_two_from(problem.dim, 16), power_of_two_from(problem.v_dim, 16)
-    config = choose_config(gpu, problem.dtype, block_d, block_v)
+    config = _choose_config(problem, block_d, block_v)
     tiling = Tiling(problem, config.block_m, config.block_n)
 
     layouts = [(tuple(x.shape), x.stride()) for x in problem.tensors[:3]]
     layouts.append((tiling.out_shape, tiling.out_strides))
     outer = [axis_strides(shape, strides) for shape, strides in layouts]
-    inner = [None if shape[-1] == 1 or steps[-1] == 1 else Wide(steps[-1]) for shape, steps in layouts]
+    inner = [
+        None if shape[-1] == 1 or steps[-1] == 1 else Wide(steps[-1]) for shape, steps in layouts
+    ]
     # The head dims take part so that the alignment of ordinary layouts is the same at any length.
     align = math.gcd(16 // problem.dtype.itemsize, problem.dim, problem.v_dim, *sum(outer, ()))
-    strides = {
-        f"{name}_strides": (*(Wide(stride // align) for stride in outer[place]), inner[place])
-        for place, name in enumerate(("q", "k", "v", "out"))
-    }
-    is_ampere = gpu.vendor == "nvidia" and gpu.capability >= (8, 0)
-    tf32 = is_ampere and problem.dtype == torch.float32 and allows_tf32()
+    strides = tuple(
+        (*(Wide(stride // align) for stride in axes), dim_stride)
+        for axes, dim_stride in zip(outer, inner, strict=True)
+    )
     constants = {
         "DIM": problem.dim,
         "V_DIM": problem.v_dim,
@@ -70,20 +71,20 @@ def plan(problem: Problem) -> Plan:
         "BLOCK_N": config.block_n,
         "BLOCK_D": block_d,
         "BLOCK_V": block_v,
-        "PRECISION": OVERRIDE.get("precision") or ("tf32" if tf32 else "ieee"),
+        "PRECISION": OVERRIDE.get("precision") or _precision(gpu, problem.dtype),
         "FAST_TANH": gpu.vendor == "nvidia" and problem.dtype != torch.float32,
     }
     launch = Launch(
         _kernel(),
         problem.device,
         tiling.order.tiles,
-        tiling.arguments | strides | constants,
+        {"tiling": tiling.scalars, "strides": strides} | constants,
         {"num_warps": config.warps, "num_stages": config.stages},
     )
 
     def run(tensors: Tensors) -> Result:
         out, lse = tiling.allocate(tensors.q)
-        launch(tensors.q, tensors.k, tensors.v, out, lse, *tiling.options(tensors))
+        launch(tensors.q, tensors.k, tensors.v, out, lse, tiling.extras(tensors))
         return out, lse
 
     return run
@@ -93,22 +94,56 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def choose_config(gpu: Gpu, dtype: torch.dtype, block_d: int, block_v: int) -> Config:
-    """The first candidate that fits. Lengths play no part, so a new one compiles nothing."""
+def _precision(gpu: Gpu, dtype: torch.dtype) -> str:
+    if dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
+        return "ieee"
+    # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
+    return "tf32" if allows_tf32() else "tf32x3"
+
+
+def _choose_config(problem: Problem, block_d: int, block_v: int) -> Config:
+    """The best that fits in shared memory. Lengths play no part, so a new one compiles nothing."""
     if "config" in OVERRIDE:
         return Config(*OVERRIDE["config"])
+    gpu, mask = gpu_of(problem), problem.tensors.mask
     width = max(block_d, block_v)
-    if dtype == torch.float32:
-        candidates = [Config(64, 32, 4, 2)] if width <= 64 else [Config(32, 32, 4, 2)] if width <= 128 else [Config(16, 16, 4, 2)]
+    if gpu.vendor == "interpreter":
+        return Config(64, 64, 4, 1)
+    if problem.dtype == torch.float32:
+        best = Config(128, 32, 8, 2) if width <= 128 else Config(32, 32, 8, 2)
     elif width <= 64:
-        candidates = [Config(128, 64, 4, 3)]
+        best = Config(128 if mask is None else 64, 64, 4, 3)
     elif width <= 128:
-        candidates = [Config(128, 64, 8, 3)]
-    elif width <= 256:
-        candidates = [Config(128, 64, 8, 2)]
+        # On Hopper two small programs share an SM, and one's softmax overlaps the other's products.
+        paired = gpu.capability == (9, 0) and gpu.vendor == "nvidia" and mask is None
+        best = Config(64, 64, 4, 3) if paired else Config(128, 64, 8, 3)
     else:
-        candidates = [Config(32, 32, 8, 2)]
-    return candidates[0]
+        best = Config(128, 64, 8, 2) if width <= 256 else Config(32, 32, 8, 2)
+
+    halves = 2 if _precision(gpu, problem.dtype) == "tf32x3" else 1
+    mask_bytes = 0 if mask is None else mask.dtype.itemsize
+    for config in _shrinking(best):
+        queries = halves * config.block_m * width
+        keys_and_values = (config.stages + 2 * (halves - 1)) * config.block_n * (block_d + block_v)
+        scratch = config.block_m * config.block_n * max(mask_bytes, problem.dtype.itemsize)
+        if (queries + keys_and_values) * problem.dtype.itemsize + scratch <= gpu.shared_bytes:
+            break
+    return config
+
+
+def _shrinking(config: Config) -> Iterator[Config]:
+    yield config
+    for rows, keys, stages in [
+        (128, 64, 2),
+        (64, 64, 2),
+        (64, 32, 2),
+        (32, 32, 2),
+        (32, 16, 2),
+        (16, 16, 2),
+        (16, 16, 1),
+    ]:
+        if rows <= config.block_m and keys <= config.block_n:
+            yield Config(rows, keys, config.warps if rows == config.block_m else 4, stages)
 
 
 @functools.cache

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from heedful._core.call import Tensors
+from heedful._core.call import Tensors, check_are_tensors
 
 
 def autocast(tensors: Tensors) -> Tensors:
     """Cast q, k and v. A mask is left as it is, since back ends read it in any dtype."""
     if not torch._C._is_any_autocast_enabled():
         return tensors
+    check_are_tensors(tensors)
     device_type = tensors.q.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return tensors

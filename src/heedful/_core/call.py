@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 Window = tuple[int | None, int | None]
+# A public function's other arguments as it received them. They are parsed only when they are new.
+Settings = tuple[Any, ...]
 
 
 class Tensors(NamedTuple):
@@ -40,7 +42,41 @@ class Variant(NamedTuple):
     max_seqlen_k: int = 0
 
 
-def parse_call(
+def parse_variant(
+    causal: bool = False,
+    window: Window | None = None,
+    prefix: int | None = None,
+    has_prefix: bool = False,
+    softcap: float | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+) -> Variant:
+    """Check the public functions' arguments that are not tensors."""
+    left, right = (None, None) if window is None else _window(window)
+    if flag("causal", causal):
+        right = 0
+    elif has_prefix:
+        raise ValueError("prefix: expected causal=True with a prefix, found causal=False")
+    if softcap is not None and number("softcap", softcap) <= 0:
+        raise ValueError(f"softcap: expected a positive number or None, found {softcap}")
+    return Variant(
+        left,
+        right,
+        False,
+        None if scale is None else number("scale", scale),
+        probability("dropout", dropout),
+        None if prefix is None else count("prefix", prefix),
+        None if softcap is None else float(softcap),
+        flag("return_lse", return_lse),
+        max_seqlen_q,
+        max_seqlen_k,
+    )
+
+
+def split_options(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -55,32 +91,13 @@ def parse_call(
     scale: float | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
-) -> tuple[Tensors, Variant]:
-    """Sort the public arguments into the two records. `Problem` checks the tensors' contents."""
-    left, right = (None, None) if window is None else _window(window)
-    if flag("causal", causal):
-        right = 0
-    shared_prefix = None
-    if prefix is not None:
-        if not causal:
-            raise ValueError("prefix: expected causal=True with a prefix, found causal=False")
-        if not isinstance(prefix, Tensor):
-            prefix, shared_prefix = None, count("prefix", prefix)
-    if softcap is not None:
-        softcap = number("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap: expected a positive number or None, found {softcap}")
-    tensors = Tensors(q, k, v, mask, prefix, documents, alibi, sinks)
-    check_are_tensors(tensors)
-    return tensors, Variant(
-        left,
-        right,
-        False,
-        None if scale is None else number("scale", scale),
-        probability("dropout", dropout),
-        shared_prefix,
-        softcap,
-        flag("return_lse", return_lse),
+) -> tuple[Tensors, Settings]:
+    """Sort the public arguments, unchecked, into tensors and the settings for `parse_variant`."""
+    prefixes, shared = (prefix, None) if isinstance(prefix, Tensor) else (None, prefix)
+    sides = tuple(window) if isinstance(window, list) else window
+    return (
+        Tensors(q, k, v, mask, prefixes, documents, alibi, sinks),
+        (causal, sides, shared, prefix is not None, softcap, scale, dropout, return_lse),
     )
 
 
@@ -129,7 +146,7 @@ def probability(name: str, value: object) -> float:
 
 
 def _window(window: object) -> Window:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
+    if not isinstance(window, tuple) or len(window) != 2:
         raise TypeError(f"window: expected a (left, right) pair, found {window!r}")
     left, right = window
     return (

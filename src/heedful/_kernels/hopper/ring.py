@@ -35,17 +35,13 @@ class Ring:
         """Wait until the item has arrived, and return it as a matrix."""
         slot, lap = _place(item, self.filled.shape[0])
         mbarrier.wait(self.filled.index(slot), lap)
-        return as_matrix(self.buffers.index(slot))
+        buffer = self.buffers.index(slot)
+        return buffer.reshape([buffer.shape[buffer.rank - 2], buffer.shape[buffer.rank - 1]])
 
     @gluon.jit
     def release(self, item):
         slot, _lap = _place(item, self.filled.shape[0])
         mbarrier.arrive(self.emptied.index(slot))
-
-
-@gluon.jit
-def as_matrix(buffer):
-    return buffer.reshape([buffer.shape[buffer.rank - 2], buffer.shape[buffer.rank - 1]])
 
 
 @gluon.jit
@@ -56,7 +52,7 @@ def _place(item, SLOTS: gl.constexpr):
 
 @gluon.jit
 def make_ring(descriptor, SLOTS: gl.constexpr, readers, MOST_READERS: gl.constexpr):
-    shape: gl.constexpr = [SLOTS] + descriptor.block_type.shape  # noqa: RUF005 (Gluon has no *)
+    shape: gl.constexpr = [SLOTS] + descriptor.block_type.shape
     buffers = gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
     return Ring(buffers, make_barriers(SLOTS, 1, 1), make_barriers(SLOTS, readers, MOST_READERS))
 

@@ -8,10 +8,11 @@ from heedful._kernels.hopper.ring import make_barriers
 from heedful._kernels.hopper.versions import aggregate
 from heedful._kernels.shared.dense_mask import summary_offset
 from heedful._kernels.shared.tiles import locate_tile
-from heedful._kernels.shared.visibility import plan_walk
+from heedful._kernels.shared.visibility import plan_walk, walk_step
 
 FIELDS = gl.constexpr(13)
 NO_MORE_TILES = gl.constexpr(-1)
+MASKED_TILE_ROWS = gl.constexpr(128)  # with a dense mask there are always two warpgroups
 
 
 @aggregate
@@ -61,11 +62,14 @@ def make_mailbox(readers, MOST_READERS: gl.constexpr):
 
 
 @gluon.jit
-def schedule_tiles(mailbox, counter, counting, sizes, order, boundaries, rules, dense, BLOCK_N):
+def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
-    cu_seqlens_q, cu_seqlens_k = boundaries
+    counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k = queue
     _mask, _mask_strides, summary, summary_strides = dense
     tile_rows, _row_tiles, _band, tiles = order
+    # The launch may overlap the end of the kernel before it. No warp touches global memory until
+    # it has a ticket, so this one wait covers them all.
+    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
     tile = gl.program_id(0)
     posted = 0
     while tile < tiles:
@@ -77,7 +81,7 @@ def schedule_tiles(mailbox, counter, counting, sizes, order, boundaries, rules, 
                 walk = plan_walk(first_row, last_row, sequence, rules, summary + at, BLOCK_N)
             else:
                 walk = plan_walk(first_row, last_row, sequence, rules, None, BLOCK_N)
-            mailbox.post((head, first_row) + sequence + walk)  # noqa: RUF005 (Gluon has no *)
+            mailbox.post((head, first_row) + sequence + walk)
             posted += 1
             mailbox.wait_until_free(posted)
         if counting != 0:
@@ -85,3 +89,13 @@ def schedule_tiles(mailbox, counter, counting, sizes, order, boundaries, rules, 
         else:
             tile += gl.num_programs(0)
     mailbox.post((NO_MORE_TILES,))
+
+
+@gluon.jit
+def ticket_block(step, ticket, rules, dense, BLOCK_N: gl.constexpr):
+    """The block of keys at one step of a ticket's walk."""
+    sequence, head, first_row, walk = ticket
+    _mask, _mask_strides, summary, summary_strides = dense
+    if summary is not None:
+        summary += summary_offset(summary_strides, sequence[0], head, first_row // MASKED_TILE_ROWS)
+    return walk_step(step, walk, rules, summary, BLOCK_N)

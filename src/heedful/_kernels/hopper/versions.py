@@ -7,4 +7,3 @@ from triton.language import core
 # New names first: Triton 3.9 keeps the old ones as stubs that raise.
 aggregate = getattr(gluon, "aggregate", None) or core._aggregate
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global

@@ -18,18 +18,15 @@ from heedful._kernels.shared.visibility import (
 
 @triton.jit
 def portable_forward(
-    q, k, v, out, lse,
-    mask, summary, prefixes, document_starts, document_stops, alibi, sinks,
-    cu_seqlens_q, cu_seqlens_k,
-    sizes, order, limits, scoring, mask_strides, summary_strides, lse_strides,
-    q_strides, k_strides, v_strides, out_strides,
+    q, k, v, out, lse, extras, tiling, strides,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
 ):  # fmt: skip
-    sequence, head, first_row = locate_tile(
-        tl.program_id(0), sizes, order, cu_seqlens_q, cu_seqlens_k
-    )
+    mask, summary, prefixes, document_starts, document_stops, alibi, sinks, cu_q, cu_k = extras
+    sizes, order, limits, scoring, mask_strides, summary_strides, lse_strides = tiling
+    q_strides, k_strides, v_strides, out_strides = strides
+    sequence, head, first_row = locate_tile(tl.program_id(0), sizes, order, cu_q, cu_k)
     batch, q_start, q_len, k_start, k_len = sequence
     if first_row >= q_len:
         return
@@ -52,31 +49,38 @@ def portable_forward(
     queries = _load(q_tile, rows < q_len, DIM, PRECISION)
 
     state = softmax_start(rows)
+    total = tl.zeros([BLOCK_M], tl.float32)
     accumulator = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
-    for step in range(walk[0]):
-        first_key, is_edge, reads_mask = walk_step(step, walk, rules, summary, BLOCK_N)
-        in_range = columns < k_len - first_key
-        keys = _load(_advance(k_tile, k_strides, first_key, ALIGN), in_range, DIM, PRECISION)
-        scores = tl.dot(queries, keys.T, input_precision=PRECISION)
-        scores = change_scores(scores, scoring, slope, positions - first_key, columns, FAST_TANH)
-        if mask is not None:  # noqa: SIM102 (decided when compiling, unlike the next test)
-            if reads_mask:
-                mask_rows = tl.minimum(rows, q_len - 1)
-                tile = load_mask(
-                    mask, mask_strides, batch, head, mask_rows, first_key, columns, k_len
-                )
-                scores = apply_mask(scores, tile)
-        if is_edge:
-            scores = hide_invisible(scores, first_key + columns, intervals)
-        weights, decay, state = softmax_step(scores, state, unit, keys.dtype != tl.float32)
-        values = _load(_advance(v_tile, v_strides, first_key, ALIGN), in_range, V_DIM, PRECISION)
-        weights = _round(weights.to(values.dtype), PRECISION)
-        accumulator *= decay[:, None]
-        accumulator = tl.dot(weights, values, accumulator, input_precision=PRECISION)
+    # Without this test, ptxas may serialise the products for the sake of an empty loop.
+    if walk[0] > 0:
+        for step in range(walk[0]):
+            block = walk_step(step, walk, rules, summary, BLOCK_N)
+            key, _cut_below, _cut_above, reads_mask = block
+            if mask is not None:
+                # Loaded before the product, or Triton lays the softmax out like this load.
+                tile = tl.zeros([BLOCK_M, BLOCK_N], mask.dtype.element_ty)
+                if reads_mask:
+                    shape = (q_len, k_len)
+                    tile = load_mask(mask, mask_strides, shape, batch, head, rows, key, columns)
+            in_range = columns < k_len - key
+            keys = _load(_advance(k_tile, k_strides, key, ALIGN), in_range, DIM, PRECISION)
+            scores = tl.dot(queries, keys.T, input_precision=PRECISION)
+            scores = change_scores(scores, scoring, slope, positions - key, columns, FAST_TANH)
+            if mask is not None:
+                if reads_mask:
+                    scores = apply_mask(scores, tile)
+            scores = hide_invisible(scores, block, columns, intervals)
+            weights, decay, state = softmax_step(scores, state, unit, keys.dtype != tl.float32)
+            total = total * decay + tl.sum(weights, 1)
+            values = _load(_advance(v_tile, v_strides, key, ALIGN), in_range, V_DIM, PRECISION)
+            weights = _round(weights.to(values.dtype), PRECISION)
+            accumulator *= decay[:, None]
+            accumulator = tl.dot(weights, values, accumulator, input_precision=PRECISION)
 
-    factor, row_lse = softmax_finish(state, unit, sinks, head)
+    factor, row_lse = softmax_finish(state, total, unit, sinks, head)
     out_tile = _tile(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
-    tl.store(out_tile, normalise(accumulator, factor), _inside(out_tile, rows < q_len, V_DIM))
+    result = normalise(accumulator, factor[:, None])
+    tl.store(out_tile, result, _inside(out_tile, rows < q_len, V_DIM))
     if lse is not None:
         tl.store(lse + row_offsets(lse_strides, sequence, head, rows), row_lse, rows < q_len)
 

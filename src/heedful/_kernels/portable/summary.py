@@ -5,34 +5,60 @@ import triton.language as tl
 
 from heedful._kernels.shared.dense_mask import load_mask
 
+CHUNK = tl.constexpr(256)
+
 
 @triton.jit
-def summarise_mask(mask, summary, shape, strides, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    heads, row_count, k_len = shape
-    row_tiles = tl.cdiv(row_count, BLOCK_M)
-    blocks = tl.cdiv(k_len, BLOCK_N)
-    program = tl.program_id(0)
-    batch = program // row_tiles // heads
-    head = program // row_tiles % heads
-    rows = tl.minimum(program % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M), row_count - 1)
-    columns = tl.arange(0, BLOCK_N)
-    pairs = summary + program.to(tl.int64) * 2 * (blocks + 1)
+def summarise_mask(
+    mask, summary, sizes, strides, span, listing, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    """Each program sorts `span` blocks of a row of tiles, and with `listing` then lists that row.
 
+    A small mask takes one launch that does both. A large one is sorted by many programs, and
+    listed by a second launch with a span of 0.
+    """
+    heads, q_len, k_len = sizes
+    row_tiles = tl.cdiv(q_len, BLOCK_M)
+    blocks = tl.cdiv(k_len, BLOCK_N)
+    parts = tl.where(listing != 0, 1, tl.cdiv(blocks, tl.maximum(span, 1)))
+    row = tl.program_id(0) // parts
+    first_block = tl.program_id(0) % parts * span
+    pairs = summary + row.to(tl.int64) * 2 * (blocks + 1)
+
+    batch, head = row // row_tiles // heads, row // row_tiles % heads
+    rows = row % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.arange(0, BLOCK_N)
+    for block in range(first_block, tl.minimum(first_block + span, blocks)):
+        key = block * BLOCK_N
+        tile = load_mask(mask, strides, (q_len, k_len), batch, head, rows, key, columns)
+        tl.store(pairs + 2 * block, _kind(tile, columns < k_len - key))
+    if listing != 0:
+        _list_blocks(pairs, blocks)
+
+
+@triton.jit
+def _kind(tile, in_range):
+    """Bit 1: some key is visible. Bit 0: the mask changes some score."""
+    if tile.dtype.is_int():
+        visible, changed = tile != 0, tile == 0
+    else:
+        visible, changed = tile != float("-inf"), tile != 0
+    # Both counts share one reduction; a tile has fewer than 2 ** 15 entries.
+    counts = visible.to(tl.int32) + (changed.to(tl.int32) << 16)
+    counts = tl.sum(tl.where(in_range[None, :], counts, 0))
+    return 2 * tl.minimum(counts & 0xFFFF, 1) + tl.minimum(counts >> 16, 1)
+
+
+@triton.jit
+def _list_blocks(pairs, blocks):
+    """Replace the kinds, which wait in the first place of each pair, by the summary."""
     listed = 0
-    for block in range(blocks):
-        first_key = block * BLOCK_N
-        tile = load_mask(mask, strides, batch, head, rows, first_key, columns, k_len)
-        if tile.dtype.is_int():
-            visible = tile != 0
-            changed = tile == 0
-        else:
-            visible = tile != float("-inf")
-            changed = tile != 0
-        # Both counts share one reduction; a tile has fewer than 2 ** 15 entries.
-        counts = visible.to(tl.int32) + (changed.to(tl.int32) << 16)
-        counts = tl.sum(tl.where((columns < k_len - first_key)[None, :], counts, 0))
-        any_visible = (counts & 0xFFFF) != 0
-        tl.store(pairs + 2 * block, listed)
-        tl.store(pairs + 2 * listed + 1, 2 * block + (counts >> 16 != 0), any_visible)
-        listed += any_visible.to(tl.int32)
-    tl.store(pairs + 2 * blocks, listed)
+    for first in range(0, blocks + 1, CHUNK):
+        block = first + tl.arange(0, CHUNK)
+        tl.debug_barrier()  # one thread wrote the kinds, and all read them
+        kinds = tl.load(pairs + 2 * block, block < blocks, other=0)
+        visible = kinds >> 1
+        before = listed + tl.cumsum(visible, 0) - visible
+        listed += tl.sum(visible)
+        tl.store(pairs + 2 * block, before, block <= blocks)
+        tl.store(pairs + 2 * before + 1, 2 * block + (kinds & 1), visible != 0)

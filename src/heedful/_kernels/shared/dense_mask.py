@@ -17,11 +17,12 @@ def summary_offset(strides, batch, head, row_tile):
 
 
 @triton.jit
-def load_mask(mask, strides, batch, head, rows, first_key, columns, k_len):
-    """Load one tile. `rows` must be in range; keys past `k_len` read as zero."""
+def load_mask(mask, strides, shape, batch, head, rows, first_key, columns):
+    """Load one tile. Rows past the end repeat the last one, and keys past the end read as zero."""
+    q_len, k_len = shape
     batch_stride, head_stride, row_stride, key_stride = strides
     starts = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    starts += rows.to(tl.int64) * row_stride
+    starts += tl.minimum(rows, q_len - 1).to(tl.int64) * row_stride
     in_range = (columns < k_len - first_key)[None, :]
     if key_stride is not None:
         keys = (first_key + columns).to(tl.int64) * key_stride

@@ -7,6 +7,8 @@ plain call spends no instruction on the scale.
 import triton
 import triton.language as tl
 
+from heedful._kernels.shared.tiles import split_columns
+
 
 @triton.jit
 def load_slope(alibi, scoring, batch, head):
@@ -29,7 +31,8 @@ def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.co
     if rescale is not None:
         scores *= rescale
     if alibi_stride is not None:
-        gaps = distances.to(tl.float32)[:, None] - columns.to(tl.float32)[None, :]
+        by_thread, constant = split_columns(columns)
+        gaps = (distances[:, None] - by_thread).to(tl.float32) - constant.to(tl.float32)
         scores -= slope * tl.abs(gaps)
     return scores
 
@@ -38,7 +41,9 @@ def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.co
 def _tanh(x, FAST: tl.constexpr):
     if FAST:
         # NVIDIA's instruction is good to 11 bits or more, which is all that 16-bit inputs carry.
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
     else:
         # The exponential form cancels near zero, where the Taylor series converges quickly.
         square = x * x

@@ -1,7 +1,7 @@
-"""Online softmax. The state of a row is (top, total, excess).
+"""Online softmax. The state of a row is (top, excess).
 
-`top` is the highest score so far. A score s has the weight 2 ** ((s - top) * gain + excess), and
-`total` is the sum of the weights.
+`top` is the highest score so far, and a score s has the weight 2 ** ((s - top) * gain + excess).
+Kernels sum the weights themselves, in whichever order suits their layout.
 """
 
 import triton
@@ -16,13 +16,13 @@ LARGEST_FUSED_EXPONENT = tl.constexpr(2.0**26)
 @triton.jit
 def softmax_start(rows):
     zeros = (rows * 0).to(tl.float32)
-    return zeros - float("inf"), zeros, zeros
+    return zeros - float("inf"), zeros
 
 
 @triton.jit
 def softmax_step(scores, state, unit, FUSED: tl.constexpr):
     """Return the block's weights, the factor by which earlier weights decay, and the new state."""
-    top, total, excess = state
+    top, excess = state
     gain = unit * LOG2_E
     new_top = tl.maximum(top, tl.max(scores, 1))
     anchor = _anchor(new_top)
@@ -34,19 +34,20 @@ def softmax_step(scores, state, unit, FUSED: tl.constexpr):
         row_gain = tl.where(tl.abs(anchor * gain) < LARGEST_FUSED_EXPONENT, gain, exact_gain)
         shift = anchor * row_gain
         new_excess = tl.fma(anchor, row_gain, -shift)
-        gains, shifts = tl.broadcast(row_gain[:, None], scores)[0], -shift[:, None]
-        weights = tl.exp2(tl.fma(scores, gains, tl.broadcast(shifts, scores)[0]))
+        gains = tl.broadcast(row_gain[:, None], scores)[0]
+        shifts = tl.broadcast(-shift[:, None], scores)[0]
+        weights = tl.exp2(tl.fma(scores, gains, shifts))
     else:
         new_excess = excess
         weights = tl.exp2((scores - anchor[:, None]) * gain)
     decay = tl.exp2((top - anchor) * gain + (new_excess - excess))
-    return weights, decay, (new_top, total * decay + tl.sum(weights, 1), new_excess)
+    return weights, decay, (new_top, new_excess)
 
 
 @triton.jit
-def softmax_finish(state, unit, sinks, head):
+def softmax_finish(state, total, unit, sinks, head):
     """Return the factor that normalises each row, 0 if it saw no key, and its log-sum-exp."""
-    top, total, excess = state
+    top, excess = state
     peak = _anchor(top) * unit
     lse = peak + (tl.log2(total) - excess) * LN_2
     denominator = total
@@ -60,8 +61,9 @@ def softmax_finish(state, unit, sinks, head):
 
 @triton.jit
 def normalise(accumulator, factor):
+    """`factor` is a column."""
     # A select, because the accumulator of a row with no keys may hold 0 * NaN.
-    return tl.where(factor[:, None] == 0, 0.0, accumulator * factor[:, None])
+    return tl.where(factor == 0, 0.0, accumulator * factor)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Which query rows a tile number stands for."""
+"""Which query rows a tile number stands for, and where they lie."""
 
 import triton
 import triton.language as tl
@@ -65,3 +65,13 @@ def row_offsets(strides, sequence, head, rows):
     batch, q_start, _q_len, _k_start, _k_len = sequence
     first = batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
     return first + (q_start + rows).to(tl.int64) * strides[2]
+
+
+@triton.jit
+def split_columns(columns):
+    """Two rows that add up to `columns`.
+
+    In NVIDIA's tensor-core layouts the first is one value per thread and the second is the same
+    for all threads. Kept apart, the second becomes constants in the code and takes no registers.
+    """
+    return (columns & 6)[None, :], (columns & -7)[None, :]

@@ -8,6 +8,8 @@ which blocks are skipped, which are full, and which are edges that need a test p
 import triton
 import triton.language as tl
 
+from heedful._kernels.shared.tiles import split_columns
+
 
 @triton.jit
 def row_positions(rows, sequence, rules):
@@ -18,7 +20,10 @@ def row_positions(rows, sequence, rules):
 
 @triton.jit
 def visible_keys(rows, sequence, rules):
-    """Return (start, stop, lead start, lead stop) for one row or a vector of rows."""
+    """Return (start, stop, lead start, lead stop) for one row or a vector of rows.
+
+    A row sees the keys below `stop` that lie at or after `start`, or in the lead.
+    """
     batch, _q_start, _q_len, _k_start, k_len = sequence
     limits, prefixes, document_starts, document_stops = rules
     left, right, _top_left, prefix, prefix_stride, documents_stride = limits
@@ -36,21 +41,28 @@ def visible_keys(rows, sequence, rules):
     lead_stop = floor
     if prefixes is not None or limits[3] is not None:
         lead_stop = tl.maximum(tl.minimum(prefix, ceiling), 0).to(tl.int32)
+        stop = tl.maximum(stop, lead_stop)
     return start, stop, floor, lead_stop
 
 
 @triton.jit
-def hide_invisible(scores, keys, intervals):
+def hide_invisible(scores, block, columns, intervals):
+    first_key, cut_below, cut_above, _reads_mask = block
     start, stop, lead_start, lead_stop = intervals
-    visible = _within(keys, start, stop) | _within(keys, lead_start, lead_stop)
-    return tl.where(visible, scores, float("-inf"))
+    if cut_below:
+        hidden = _before(columns, start - first_key)
+        before_lead = _before(columns, lead_start - first_key)
+        hidden &= before_lead | ~_before(columns, lead_stop - first_key)
+        scores = tl.where(hidden, float("-inf"), scores)
+    if cut_above:
+        scores = tl.where(_before(columns, stop - first_key), scores, float("-inf"))
+    return scores
 
 
 @triton.jit
-def _within(keys, start, stop):
-    # Keys before the start wrap round, so one unsigned comparison tests both ends.
-    width = tl.maximum(stop - start, 0).to(tl.uint32)
-    return (keys[None, :] - start[:, None]).to(tl.uint32) < width[:, None]
+def _before(columns, limits):
+    by_thread, constant = split_columns(columns)
+    return constant < limits[:, None] - by_thread
 
 
 @triton.jit
@@ -68,12 +80,8 @@ def plan_walk(first_row, last_row, sequence, rules, summary, BLOCK_N: tl.constex
     lead_last = first
     if rules[1] is not None or rules[0][3] is not None:
         lead_first = lead_start // BLOCK_N
-        lead_end = tl.maximum((lead_stop + BLOCK_N - 1) // BLOCK_N, lead_first)
-        lead_last = tl.minimum(lead_end, first)
-        last = tl.maximum(last, lead_end)
-        joined = full_start <= full_lead_stop
-        full_start = tl.where(joined, full_lead_start, full_start)
-        full_stop = tl.where(joined, tl.maximum(full_stop, full_lead_stop), full_stop)
+        lead_last = tl.minimum(tl.maximum((lead_stop + BLOCK_N - 1) // BLOCK_N, lead_first), first)
+        full_start = tl.where(full_start <= full_lead_stop, full_lead_start, full_start)
     if summary is not None:
         first = tl.load(summary + 2 * first)
         last = tl.load(summary + 2 * last)
@@ -85,7 +93,7 @@ def plan_walk(first_row, last_row, sequence, rules, summary, BLOCK_N: tl.constex
 
 @triton.jit
 def walk_step(step, walk, rules, summary, BLOCK_N: tl.constexpr):
-    """Return (first key, whether the block is an edge, whether the dense mask must be read)."""
+    """Return the block: (first key, whether it is cut below and above, whether it is mixed)."""
     _steps, lead_steps, lead_first, first, full_start, full_stop = walk
     block = first + step
     if rules[1] is not None or rules[0][3] is not None:
@@ -96,4 +104,4 @@ def walk_step(step, walk, rules, summary, BLOCK_N: tl.constexpr):
         block = entry >> 1
         reads_mask = (entry & 1) != 0
     first_key = block * BLOCK_N
-    return first_key, (first_key < full_start) | (first_key + BLOCK_N > full_stop), reads_mask
+    return first_key, first_key < full_start, first_key + BLOCK_N > full_stop, reads_mask

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Kernels are also compiled with these Triton releases, the oldest and newest supported.
+OTHER_TRITONS := 3.6.0 3.9.0
+
+.PHONY: bench test lint
+
+bench: .venv/installed
+	$(BIN)/heedful bench $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e . numpy
+	touch $@
+
+.venv/installed-dev: .venv/installed Makefile
+	$(BIN)/pip install -q -e '.[dev]'
+ifeq ($(shell uname -s),Linux)
+	for version in $(OTHER_TRITONS); do \
+		$(BIN)/pip install -q --no-deps --upgrade --target .venv/triton/$$version triton==$$version \
+		|| exit; \
+	done
+endif
+	touch $@

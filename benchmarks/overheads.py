@@ -1,0 +1,62 @@
+"""What a call costs on a GPU besides its kernel: compilation, host time and memory."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
+
+import heedful
+
+
+def inputs(heads: int, length: int) -> torch.Tensor:
+    return torch.randn(3, 1, heads, length, 128, device="cuda", dtype=torch.bfloat16)
+
+
+def seconds(call: Callable[[], object], repetitions: int, wait: bool) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repetitions):
+        call()
+    if wait:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repetitions
+
+
+def report(cache: str) -> None:
+    q, k, v = inputs(8, 128)
+    first = seconds(lambda: heedful.attention(q, k, v), 1, wait=True)
+    print(f"first call on {heedful.explain(q, k, v).backend}, empty cache: {first:.1f} s")
+
+    compiled = len(os.listdir(cache))
+    for length in range(1, 200 * 41, 41):
+        heedful.attention(*inputs(8, length), causal=length % 2 == 0)
+    print(f"kernels compiled for 200 more lengths: {len(os.listdir(cache)) - compiled}")
+
+    calls = {
+        "PyTorch's SDPA": lambda: pytorch_sdpa(q, k, v),
+        "the drop-in": lambda: heedful.scaled_dot_product_attention(q, k, v),
+        "attention": lambda: heedful.attention(q, k, v),
+    }
+    rounds = [[seconds(call, 200, wait=False) for call in calls.values()] for _ in range(25)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    for name, median in zip(calls, medians, strict=True):
+        print(f"host time of {name}: {median * 1e6:.1f} us, {median / medians[0]:.2f} of SDPA's")
+
+    long = inputs(8, 65536)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = heedful.attention(*long, causal=True)
+    extra = torch.cuda.max_memory_allocated() - before - out.nbytes
+    print(
+        f"memory at 65,536 tokens beyond {long.nbytes:,} bytes of input and the output: {extra:,}"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ["TRITON_CACHE_DIR"] = empty_cache
+        report(empty_cache)

@@ -1,0 +1,3 @@
+from heedful._cli import main
+
+raise SystemExit(main())

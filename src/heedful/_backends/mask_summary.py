@@ -1,0 +1,72 @@
+"""The launches that summarise a dense mask, so that attention can skip its empty tiles."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.shapes import axis_strides, cdiv
+from heedful._core.masks import compact_mask
+from heedful._core.problem import FLOATS, Problem
+
+MASK = Operand((torch.uint8, *FLOATS), (4,), optional=True)
+SUMMARY = Operand((torch.int32,), (4,), contiguous=True, optional=True)
+_BLOCKS_FOR_ONE_LAUNCH = 4
+
+
+class MaskSummary:
+    """Summarises the masks of one signature, in tiles of [tile_rows, block_n]."""
+
+    def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
+        assert problem.tensors.mask is not None
+        mask = compact_mask(problem.tensors.mask)
+        batch, heads, rows, keys = self._shape = tuple(mask.shape)
+        self._view_strides = mask.stride()
+        key_stride = 0 if keys < problem.k_len else 1 if keys == 1 else mask.stride(3)
+        self.strides = (
+            *map(Wide, axis_strides(self._shape, mask.stride())),
+            None if key_stride == 1 else Wide(key_stride),
+        )
+        row_tiles, blocks = cdiv(rows, tile_rows), cdiv(problem.k_len, block_n)
+        width = 2 * (blocks + 1)
+        self._summary_shape = (batch, heads, row_tiles, width)
+        strides = (heads * row_tiles * width, row_tiles * width, width, 1)
+        self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
+        arguments = {
+            "sizes": (heads, rows, problem.k_len),
+            "strides": self.strides,
+            "BLOCK_M": tile_rows,
+            "BLOCK_N": block_n,
+        }
+        tile_rows_in_all = batch * heads * row_tiles
+        if blocks <= _BLOCKS_FOR_ONE_LAUNCH:
+            passes = [(1, blocks, 1)]
+        else:
+            passes = [(blocks, 1, 0), (1, 0, 1)]
+        self._launches = [
+            Launch(
+                summary_kernel(),
+                problem.device,
+                tile_rows_in_all * parts,
+                arguments | {"span": span, "listing": listing},
+                {"num_warps": 8},
+            )
+            for parts, span, listing in passes
+        ]
+
+    def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        mask = mask.as_strided(self._shape, self._view_strides)
+        if mask.dtype == torch.bool:
+            mask = mask.view(torch.uint8)
+        summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
+        for launch in self._launches:
+            launch(mask, summary)
+        return mask, summary
+
+
+@functools.cache
+def summary_kernel() -> Kernel:
+    from heedful._kernels.portable.summary import summarise_mask
+
+    return Kernel(summarise_mask, {"mask": MASK, "summary": SUMMARY})

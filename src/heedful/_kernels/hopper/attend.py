@@ -1,0 +1,165 @@
+"""The warpgroups of the forward kernel: products, softmax and output for 64 rows each."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from heedful._kernels.hopper.schedule import NO_MORE_TILES, ticket_block
+from heedful._kernels.hopper.warpgroup import (
+    ROWS,
+    await_turn,
+    by_row,
+    pack,
+    pass_turn,
+    product_layout,
+    thread_sums,
+    unpack,
+    vector_layout,
+)
+from heedful._kernels.shared.dense_mask import apply_mask, load_mask
+from heedful._kernels.shared.scores import change_scores, load_slope
+from heedful._kernels.shared.softmax import normalise, softmax_finish, softmax_start, softmax_step
+from heedful._kernels.shared.tiles import row_offsets
+from heedful._kernels.shared.visibility import hide_invisible, row_positions, visible_keys
+
+
+@gluon.jit
+def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.constexpr):
+    mailbox, _rings, active, _rules, _dense = shared
+    scoring, _alibi, sinks = softmax
+    V: gl.constexpr = CONFIG.block_v
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.block_n))
+    if active > PART:
+        if active == PART + 1:
+            pass_turn(PART, active)
+        tickets = 0
+        query_item = PART
+        item = 0
+        ticket = mailbox.read(tickets)
+        while ticket[1] != NO_MORE_TILES:
+            mailbox.release()
+            sequence, head, tile_row, walk = ticket
+            first_row = tile_row + PART * ROWS
+            rows = first_row + gl.arange(0, ROWS, BY_ROW)
+            state = softmax_start(rows)
+            total = gl.zeros([ROWS], gl.float32, BY_ROW)
+            accumulator = gl.zeros([ROWS, V], gl.float32, product_layout(V))
+            if walk[0] > 0:
+                accumulator, total, state = _walk(
+                    shared, softmax, ticket, rows, query_item, item, accumulator, PART, CONFIG
+                )
+                query_item += CONFIG.warpgroups
+                item += walk[0]
+            factor, lse = softmax_finish(state, total, scoring[0], sinks, head)
+            _store(results, ticket, first_row, accumulator, factor, lse, CONFIG.v_dim)
+            tickets += 1
+            ticket = mailbox.read(tickets)
+        if PART == 0:
+            await_turn(PART)  # leaves no arrival pending
+
+
+@gluon.jit
+def _walk(
+    shared, softmax, ticket, rows, query_item, item, accumulator,
+    PART: gl.constexpr, CONFIG: gl.constexpr,
+):  # fmt: skip
+    """Each step starts its block's QK product together with the previous block's PV product."""
+    _mailbox, rings, active, rules, dense = shared
+    queries, keys, values = rings
+    scoring, alibi, _sinks = softmax
+    sequence, head, tile_row, walk = ticket
+    N: gl.constexpr = CONFIG.block_n
+    DTYPE: gl.constexpr = keys.buffers.dtype
+    slope = load_slope(alibi, scoring, sequence[0], head)
+    positions, intervals = row_positions(rows, sequence, rules), visible_keys(rows, sequence, rules)
+    setting = (sequence, head, tile_row + PART * ROWS, positions, intervals, slope, scoring, dense)
+    blank = gl.zeros([ROWS, N], gl.float32, product_layout(N))
+
+    block = ticket_block(0, ticket, rules, dense, N)
+    if CONFIG.queries_in_registers:
+        q = queries.wait(query_item).load(gl.DotOperandLayout(0, product_layout(N), 2))
+    else:
+        q = queries.wait(query_item)
+    qk = warpgroup_mma(q, keys.wait(item).permute((1, 0)), blank, use_acc=False, is_async=True)
+    products = warpgroup_mma_wait(0, deps=[qk])
+    keys.release(item)
+    if CONFIG.queries_in_registers:
+        queries.release(query_item)
+    weights, decay, state = _weigh(products, softmax_start(rows), block, setting)
+    sums = thread_sums(weights)
+    pairs = pack(weights, DTYPE)
+
+    for step in range(1, walk[0]):
+        block = ticket_block(step, ticket, rules, dense, N)
+        operand = unpack(pairs, DTYPE, accumulator)
+        k = keys.wait(item + 1).permute((1, 0))
+        await_turn(PART)
+        qk = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+        pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
+        pass_turn(PART, active)
+        products = warpgroup_mma_wait(1, deps=[qk])
+        keys.release(item + 1)
+        if CONFIG.softmax_during_pv:
+            weights, decay, state = _weigh(products, state, block, setting)
+            sums = sums * by_row(decay, sums) + thread_sums(weights)
+            # Already complete. Its branch stops ptxas from moving the next wait above the softmax.
+            values.wait(item)
+        accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
+        values.release(item)
+        if not CONFIG.softmax_during_pv:
+            weights, decay, state = _weigh(products, state, block, setting)
+            sums = sums * by_row(decay, sums) + thread_sums(weights)
+        pairs = pack(weights, DTYPE)
+        accumulator *= by_row(decay, accumulator)
+        item += 1
+
+    if not CONFIG.queries_in_registers:
+        queries.release(query_item)
+    operand = unpack(pairs, DTYPE, accumulator)
+    pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
+    total = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
+    accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
+    values.release(item)
+    return accumulator, total, state
+
+
+@gluon.jit
+def _weigh(products, state, block, setting):
+    sequence, head, first_row, positions, intervals, slope, scoring, dense = setting
+    first_key, _cut_below, _cut_above, reads_mask = block
+    mask, mask_strides, _summary, _summary_strides = dense
+    LAYOUT: gl.constexpr = products.type.layout
+    N: gl.constexpr = products.shape[1]
+    columns = gl.arange(0, N, gl.SliceLayout(0, LAYOUT))
+    scores = change_scores(products, scoring, slope, positions - first_key, columns, True)
+    if mask is not None:
+        if reads_mask:
+            batch, _q_start, q_len, _k_start, k_len = sequence
+            VECTORS: gl.constexpr = vector_layout(LAYOUT, mask.dtype.element_ty)
+            rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
+            keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
+            tile = load_mask(mask, mask_strides, (q_len, k_len), batch, head, rows, first_key, keys)
+            scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
+    scores = hide_invisible(scores, block, columns, intervals)
+    return softmax_step(scores, state, scoring[0], True)
+
+
+@gluon.jit
+def _store(results, ticket, first_row, accumulator, factor, row_lse, V_DIM: gl.constexpr):
+    """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us."""
+    out, out_strides, lse, lse_strides = results
+    sequence, head, _tile_row, _walk = ticket
+    q_len = sequence[2]
+    DTYPE: gl.constexpr = out.dtype.element_ty
+    VECTORS: gl.constexpr = vector_layout(accumulator.type.layout, DTYPE)
+    result = normalise(accumulator, by_row(factor, accumulator)).to(DTYPE)
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
+    dims = gl.arange(0, accumulator.shape[1], gl.SliceLayout(0, VECTORS))
+    starts = row_offsets(out_strides, sequence, head, rows) * 8  # strides count in vectors
+    inside = (rows < q_len)[:, None] & (dims < V_DIM)[None, :]
+    gl.store(out + starts[:, None] + dims[None, :], gl.convert_layout(result, VECTORS), inside)
+    if lse is not None:
+        lse_rows = first_row + gl.arange(0, ROWS, row_lse.type.layout)
+        gl.store(
+            lse + row_offsets(lse_strides, sequence, head, lse_rows), row_lse, lse_rows < q_len
+        )

@@ -1,0 +1,67 @@
+"""A warpgroup's tools: register layouts, the weights' way to the tensor cores, and taking turns."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+ROWS = gl.constexpr(64)
+# Named barriers from here up are free: Triton takes two, and one for each partition.
+FIRST_TURN_BARRIER = gl.constexpr(12)
+
+
+@gluon.constexpr_function
+def product_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def vector_layout(layout, dtype):
+    """The same rows in each thread, with 16 adjacent bytes of them: for global memory."""
+    return gl.DotOperandLayout(0, layout, 128 // dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def by_row(vector, matrix):
+    """`vector` as a column that broadcasts over `matrix`. No data moves."""
+    layout: gl.constexpr = gl.SliceLayout(1, matrix.type.layout)
+    return gl.convert_layout(vector, layout, assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def thread_sums(weights):
+    """[rows, 4]: each thread's share of a row's sum. Adding up the shares can wait for the end."""
+    return gl.sum(gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def pack(weights, DTYPE: gl.constexpr):
+    """Round to 16 bits, two in an int32.
+
+    LLVM splits 16-bit pairs that cross a loop's back edge, and rejoins them between the products.
+    """
+    even, odd = gl.split(weights.reshape([ROWS, weights.shape[1] // 2, 2]))
+    KIND: gl.constexpr = "bf16x2" if gl.bfloat16 == DTYPE else "f16x2"
+    CODE: gl.constexpr = "cvt.rn." + KIND + ".f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CODE, "=r,f,f", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpack(pairs, DTYPE: gl.constexpr, accumulator):
+    """As the left operand of a product into `accumulator`. No instruction is needed."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(DTYPE, bitcast=True)
+    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator.type.layout, 2)
+    return gl.convert_layout(
+        halves.reshape([ROWS, pairs.shape[1] * 2]), layout, assert_trivial=True
+    )
+
+
+@gluon.jit
+def await_turn(PART: gl.constexpr):
+    """Warpgroups start their products in turn, so that one's softmax overlaps another's products."""
+    barrier = gl.to_tensor(FIRST_TURN_BARRIER + PART)
+    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_turn(PART: gl.constexpr, active):
+    barrier = FIRST_TURN_BARRIER + gl.where(active > PART + 1, PART + 1, 0)
+    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,r", [barrier], gl.int32, False, 1)

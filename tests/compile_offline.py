@@ -1,0 +1,106 @@
+"""Compile the kernels that real calls would launch, for GPUs that are not here.
+
+test_compilation.py runs this in a process of its own, once for each Triton release. It prints one
+JSON record for each compiled kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import heedful
+from heedful._backends import gpu, launcher
+
+GPUS = {
+    "sm75": gpu.Gpu("nvidia", (7, 5), 40, 65536, 4 << 20),
+    "sm80": gpu.Gpu("nvidia", (8, 0), 108, 166912, 40 << 20),
+    "sm86": gpu.Gpu("nvidia", (8, 6), 82, 101376, 6 << 20),
+    "sm90": gpu.Gpu("nvidia", (9, 0), 132, 232448, 50 << 20),
+    "gfx942": gpu.Gpu("amd", (9, 4), 304, 65536, 4 << 20),
+}
+
+
+class AbsentDriver:
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_device(self):
+        return self.name
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        if self.name.startswith("gfx"):
+            return GPUTarget("hip", self.name, 64)
+        return GPUTarget("cuda", int(self.name[2:]), 32)
+
+
+def machine_code(binary):
+    if "amdgcn" in binary.asm:
+        return binary.asm["amdgcn"]
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        return subprocess.check_output(command, text=True)
+
+
+def call(dtype, dim, v_dim, kind, length):
+    q = torch.zeros(2, 4, length, dim, dtype=getattr(torch, dtype))
+    v = q.new_zeros(2, 4, length, v_dim)
+    if kind == "causal":
+        heedful.attention(q, q, v, causal=True)
+    elif kind == "mask":
+        heedful.attention(q, q, v, mask=torch.ones(length, length, dtype=torch.bool))
+    else:
+        q, v = q.flatten(0, 1).transpose(0, 1), v.flatten(0, 1).transpose(0, 1)
+        cu = torch.tensor([0, 0, length])
+        heedful.varlen_attention(
+            *(q, q, v, cu, cu, length, length),
+            mask=torch.zeros(length, length),
+            causal=True,
+            window=(9, 0),
+            prefix=torch.tensor([1, 2]),
+            documents=torch.zeros(2, length, dtype=torch.long),
+            alibi=torch.ones(8),
+            softcap=5.0,
+            sinks=torch.ones(8),
+            return_lse=True,
+        )
+
+
+def compile_case(target, backend, *case):
+    binaries = {}
+
+    def compile_only(launch, *tensors):
+        binary = launch.compile(tensors)
+        binaries[binary.hash] = binary
+
+    launcher.Launch.__call__ = compile_only
+    gpu.describe = lambda device: GPUS[target]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    heedful._dispatch._plans.clear()
+    with heedful.use_backend(backend):
+        for length in (512, 1, 77, 1500):
+            call(*case, length)
+    for binary in binaries.values():
+        code = machine_code(binary)
+        yield {
+            "kernel": binary.name,
+            "shared_bytes": binary.metadata.shared,
+            "shared_limit": GPUS[target].shared_bytes,
+            "products": len(re.findall(r"HMMA|HGMMA|v_mfma", code)),
+            "waits": code.count("WARPGROUP.DEPBAR"),
+        }
+
+
+if __name__ == "__main__":
+    cases = json.loads(sys.argv[1])
+    print(json.dumps([triton.__version__, [list(compile_case(*case)) for case in cases]]))

@@ -1,0 +1,59 @@
+"""The kernels compile, fit and use the matrix units, on every supported Triton. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import require_module, unavailable
+
+# `make test` installs these releases beside the one that came with PyTorch.
+RELEASES = ["installed", "3.6.0", "3.9.0"]
+CASES = {
+    "hopper": [
+        ("sm90", "hopper", "bfloat16", 64, 64, "causal"),
+        ("sm90", "hopper", "float16", 128, 128, "causal"),
+        ("sm90", "hopper", "bfloat16", 256, 256, "mask"),
+        ("sm90", "hopper", "bfloat16", 72, 128, "everything"),
+    ],
+    "triton": [
+        ("sm90", "triton", "bfloat16", 128, 128, "causal"),
+        ("sm90", "triton", "float16", 64, 64, "mask"),
+        ("sm90", "triton", "float32", 128, 128, "causal"),
+        ("sm80", "triton", "bfloat16", 128, 128, "everything"),
+        ("sm80", "triton", "float16", 5, 3, "causal"),
+        ("sm80", "triton", "float32", 512, 512, "mask"),
+        ("sm86", "triton", "bfloat16", 192, 128, "causal"),
+        ("gfx942", "triton", "bfloat16", 192, 128, "everything"),
+    ],
+}
+
+
+@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("release", RELEASES)
+def test_kernels_compile(release, family):
+    require_module("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    if release != "installed":
+        folder = Path(sys.prefix, "triton", release)
+        if not folder.is_dir():
+            unavailable("other-tritons", f"there is no {folder}")
+        environment["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
+    script = Path(__file__).with_name("compile_offline.py")
+    command = [sys.executable, script, json.dumps(CASES[family])]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    version, compiled = json.loads(result.stdout)
+    assert release in ("installed", version)
+    for case, kernels in zip(CASES[family], compiled, strict=True):
+        # One binary for each kernel, although the calls had four lengths.
+        assert len(kernels) == (1 if case[-1] == "causal" else 2), case
+        assert all(x["shared_bytes"] <= x["shared_limit"] for x in kernels), (case, kernels)
+        forward = kernels[-1]
+        assert forward["products"] > 0, case
+        if case[2] != "float32":
+            # ptxas puts a wait after every product when it gives up on overlapping them.
+            assert forward["waits"] < forward["products"] / 2, (case, forward)

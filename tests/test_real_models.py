@@ -1,0 +1,93 @@
+"""Pretrained models on real input. The first run downloads 420 MB from huggingface.co."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import HAS_GPU, require_module, unavailable
+
+import heedful
+
+SPEECH = Path(__file__).with_name("data") / "speech.flac"
+TRANSCRIBE = Path(__file__).parents[1] / "examples" / "transcribe.py"
+DEVICE = "cuda" if HAS_GPU else "cpu"
+
+
+def download(name):
+    require_module("transformers")
+    from huggingface_hub import snapshot_download
+
+    from heedful.integrations.transformers import register
+
+    register()
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        unavailable("models", f"{name} cannot be downloaded: {error}")
+
+
+def transcribe(*arguments):
+    return subprocess.run([sys.executable, TRANSCRIBE, *arguments], capture_output=True, text=True)
+
+
+def test_whisper_transcribes_as_sdpa_does():
+    model = download("openai/whisper-tiny")
+    ours, sdpa = (
+        transcribe(SPEECH, "--model", model, "--attention", x) for x in ("heedful", "sdpa")
+    )
+    assert "rather selfish" in ours.stdout, ours.stderr
+    assert ours.stdout == sdpa.stdout
+
+
+def test_smollm_gives_the_same_greedy_tokens_on_a_left_padded_batch():
+    name = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    prompts = ["Name a planet.", "In two sentences, why does ice float on water?", "Hi"]
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    ).to(DEVICE)
+    assert not batch.attention_mask.all()
+    ours, sdpa = (
+        AutoModelForCausalLM.from_pretrained(name, attn_implementation=x, dtype=torch.float32)
+        .to(DEVICE)
+        .generate(**batch, max_new_tokens=24, do_sample=False)
+        for x in ("heedful", "sdpa")
+    )
+    assert torch.equal(ours, sdpa)
+
+
+@torch.no_grad()
+def encoder_errors(encoder, features, dtype):
+    """The relative errors against float32 of `hopper` and of SDPA."""
+    encoder.set_attn_implementation("sdpa")
+    truth = encoder(features).last_hidden_state
+    rounded = copy.deepcopy(encoder).to(dtype)
+    errors = []
+    for attention in ("heedful", "sdpa"):
+        rounded.set_attn_implementation(attention)
+        with heedful.use_backend("hopper"):
+            out = rounded(features.to(dtype)).last_hidden_state
+        errors.append(((out - truth).norm() / truth.norm()).item())
+    return errors
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_whisper_encoder_is_as_accurate_as_with_sdpa(backend, dtype):
+    name = download("openai/whisper-tiny")
+    import soundfile
+    from transformers import WhisperFeatureExtractor, WhisperModel
+
+    audio, rate = soundfile.read(SPEECH)
+    features = WhisperFeatureExtractor.from_pretrained(name)(
+        audio, sampling_rate=rate, return_tensors="pt"
+    )
+    encoder = WhisperModel.from_pretrained(name, dtype=torch.float32).encoder.cuda()
+    ours, sdpa = encoder_errors(encoder, features.input_features.cuda(), dtype)
+    assert ours <= 2 * sdpa
