@@ -63,10 +63,12 @@ def test_dynamic_lengths_compile_once():
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
+    frames = set()
     for length in (11, 30, 200):
         tensors = inputs(CPU, length, length + 6, 8)
         assert torch.equal(compiled(*tensors), call(*tensors))
-    assert counter.frame_count == 1
+        frames.add(counter.frame_count)
+    assert len(frames) == 1
 
 
 def test_two_dropouts_stay_two_under_compile():

@@ -23,7 +23,8 @@ _plans: dict[Hashable, Plan] = {}
 
 
 class _Choice(threading.local):
-    backend: str | None = None
+    def __init__(self) -> None:
+        self.backend: str | None = None
 
 
 forced = _Choice()
@@ -104,12 +105,14 @@ def run(
         plan = _plans[key]
     except (KeyError, TypeError):  # a setting that cannot be hashed will not parse either
         plan = None
-    if plan is None:
-        plan = _make_plan(tensors, parse(*settings), backend)
-        if len(_plans) >= MAX_PLANS:
-            _plans.clear()
-        _plans[key] = plan
-    return plan(tensors)
+    if plan is not None:
+        return plan(tensors)
+    plan = _make_plan(tensors, parse(*settings), backend)
+    result = plan(tensors)  # other threads see a plan only once it has worked
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+    return result
 
 
 def run_with_gradients(tensors: Tensors, variant: Variant, backend: str | None) -> Result:

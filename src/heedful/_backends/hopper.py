@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -25,7 +26,7 @@ DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
 WARPGROUP_ROWS = 64
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
-STEP_COST = {2: 0.75, 3: 1.0}
+STEP_COST = {2: 0.74, 3: 1.0}
 OVERRIDE = {}
 
 
@@ -39,7 +40,9 @@ class Config:
     block_v: int
     v_dim: int
     stages: int
-    softmax_during_pv: bool
+    during_pv: Literal[
+        "nothing", "maximum", "softmax"
+    ]  # what overlaps a warpgroup's own PV product
     queries_in_registers: bool
 
 
@@ -53,7 +56,7 @@ def why_not(problem: Problem) -> str | None:
         return f"takes float16 and bfloat16, not {problem.dtype}"
     if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
         return f"takes head dims that are multiples of {VECTOR}, up to {MAX_DIM}"
-    for name, x in zip("qkv", problem.tensors, strict=False):
+    for name, x in zip("qkv", problem.tensors[:3], strict=True):
         if not problem.is_empty and not is_describable(x):
             return f"needs contiguous rows that start at multiples of 16 bytes, which {name} lacks"
     return None
@@ -112,7 +115,7 @@ def _choose_config(problem: Problem) -> Config:
         block_v=block_v,
         v_dim=problem.v_dim,
         stages=2,
-        softmax_during_pv=width > 64 and roomy,
+        during_pv="nothing" if not roomy else "maximum" if width == 64 else "softmax",
         queries_in_registers=width == 128 and roomy,
     )
 

@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._backends.gpu import interpreting
+from heedful._backends import gpu
+
+
+class DoesNotFitError(RuntimeError):
+    """The compiled kernel needs more shared memory than the device has."""
 
 
 class Wide(int):
@@ -106,12 +110,19 @@ class Launch:
     def compile(self, tensors: Sequence[Any]) -> Any:
         """Check the arguments, and compile for any values of the scalars."""
         scalars = self._check(tensors)
-        return self.kernel.function.warmup(
+        binary = self.kernel.function.warmup(
             *self._wrap(tensors), *scalars, grid=(1,), enable_fp_fusion=True, **self._options
         )
+        target = gpu.describe(self.device)
+        if target is not None and binary.metadata.shared > target.shared_bytes:
+            raise DoesNotFitError(
+                f"kernel {self.kernel.name} needs {binary.metadata.shared:,} bytes of shared "
+                f"memory, and {self.device} has {target.shared_bytes:,}"
+            )
+        return binary
 
     def _first_call(self, tensors: Sequence[Any]) -> None:
-        if interpreting():
+        if gpu.interpreting():
             self._check(tensors)
             self.kernel.function[(self.programs,)](*tensors, *self._values)
             return

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
-from heedful._backends.launcher import Operand, Wide
+from heedful._backends.launcher import Operand, Operands, Wide
 from heedful._backends.mask_summary import MASK, SUMMARY, MaskSummary
 from heedful._backends.shapes import cdiv
 from heedful._core.call import Tensors
@@ -25,7 +25,7 @@ from heedful._core.problem import (
 
 _INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 _FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
-COMMON_OPERANDS = {
+COMMON_OPERANDS: Operands = {
     "lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
     "extras": {
         "mask": MASK,

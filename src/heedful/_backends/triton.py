@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from heedful._backends import Plan, Result
 from heedful._backends.gpu import Gpu, gpu_of, why_no_kernel
-from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.launcher import DoesNotFitError, Kernel, Launch, Operand, Wide
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import COMMON_OPERANDS, Tiling
 from heedful._core.call import Tensors
@@ -17,7 +16,7 @@ from heedful._core.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_DIM = 512
-OVERRIDE = {}
+MIN_BLOCK = 16  # the smallest side of a `tl.dot`
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,15 @@ class Config:
     block_n: int
     warps: int
     stages: int
+
+
+_SMALLER = [
+    Config(128, 64, 8, 2),
+    Config(64, 64, 4, 2),
+    Config(64, 32, 4, 2),
+    Config(32, 32, 4, 2),
+    Config(32, 16, 2, 2),
+]
 
 
 def why_not(problem: Problem) -> str | None:
@@ -46,9 +54,27 @@ def why_not(problem: Problem) -> str | None:
 
 
 def plan(problem: Problem) -> Plan:
+    """Only the compiler knows what fits in shared memory, so the first call may step down."""
+    untried = [functools.partial(_plan_with, problem, config) for config in _candidates(problem)]
+    current = untried.pop(0)()
+
+    def run(tensors: Tensors) -> Result:
+        nonlocal current
+        while untried:
+            try:
+                result = current(tensors)
+            except DoesNotFitError:
+                current = untried.pop(0)()
+            else:
+                untried.clear()  # they hold the problem's tensors
+                return result
+        return current(tensors)
+
+    return run
+
+
+def _plan_with(problem: Problem, config: Config) -> Plan:
     gpu = gpu_of(problem)
-    block_d, block_v = power_of_two_from(problem.dim, 16), power_of_two_from(problem.v_dim, 16)
-    config = _choose_config(problem, block_d, block_v)
     tiling = Tiling(problem, config.block_m, config.block_n)
 
     layouts = [(tuple(x.shape), x.stride()) for x in problem.tensors[:3]]
@@ -69,9 +95,9 @@ def plan(problem: Problem) -> Plan:
         "ALIGN": align,
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
-        "BLOCK_D": block_d,
-        "BLOCK_V": block_v,
-        "PRECISION": OVERRIDE.get("precision") or _precision(gpu, problem.dtype),
+        "BLOCK_D": power_of_two_from(problem.dim, MIN_BLOCK),
+        "BLOCK_V": power_of_two_from(problem.v_dim, MIN_BLOCK),
+        "PRECISION": _precision(gpu, problem.dtype),
         "FAST_TANH": gpu.vendor == "nvidia" and problem.dtype != torch.float32,
     }
     launch = Launch(
@@ -101,49 +127,43 @@ def _precision(gpu: Gpu, dtype: torch.dtype) -> str:
     return "tf32" if allows_tf32() else "tf32x3"
 
 
-def _choose_config(problem: Problem, block_d: int, block_v: int) -> Config:
-    """The best that fits in shared memory. Lengths play no part, so a new one compiles nothing."""
-    if "config" in OVERRIDE:
-        return Config(*OVERRIDE["config"])
-    gpu, mask = gpu_of(problem), problem.tensors.mask
-    width = max(block_d, block_v)
+def _candidates(problem: Problem) -> list[Config]:
+    """The best first, then ever smaller. Lengths play no part, so a new one compiles nothing."""
+    gpu = gpu_of(problem)
+    widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
+    best = _best_config(gpu, problem, max(widths))
+    smaller = [
+        config
+        for config in _SMALLER
+        if config.block_m <= best.block_m and config.block_n <= best.block_n
+    ]
+    # Triton 3.6 cannot share a 16 by 16 product between AMD waves.
+    smallest = Config(16, 16, 1 if gpu.vendor == "amd" else 4, 1)
+
+    def may_fit(config: Config) -> bool:
+        buffers = max(config.stages - 1, 1) * config.block_n * sum(widths)
+        return (config.block_m * widths[0] + buffers) * problem.dtype.itemsize <= gpu.shared_bytes
+
+    return [*filter(may_fit, dict.fromkeys([best, *smaller])), smallest]
+
+
+def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
+    """Measured on an H100."""
     if gpu.vendor == "interpreter":
         return Config(64, 64, 4, 1)
     if problem.dtype == torch.float32:
-        best = Config(128, 32, 8, 2) if width <= 128 else Config(32, 32, 8, 2)
-    elif width <= 64:
-        best = Config(128 if mask is None else 64, 64, 4, 3)
-    elif width <= 128:
-        # On Hopper two small programs share an SM, and one's softmax overlaps the other's products.
-        paired = gpu.capability == (9, 0) and gpu.vendor == "nvidia" and mask is None
-        best = Config(64, 64, 4, 3) if paired else Config(128, 64, 8, 3)
-    else:
-        best = Config(128, 64, 8, 2) if width <= 256 else Config(32, 32, 8, 2)
-
-    halves = 2 if _precision(gpu, problem.dtype) == "tf32x3" else 1
-    mask_bytes = 0 if mask is None else mask.dtype.itemsize
-    for config in _shrinking(best):
-        queries = halves * config.block_m * width
-        keys_and_values = (config.stages + 2 * (halves - 1)) * config.block_n * (block_d + block_v)
-        scratch = config.block_m * config.block_n * max(mask_bytes, problem.dtype.itemsize)
-        if (queries + keys_and_values) * problem.dtype.itemsize + scratch <= gpu.shared_bytes:
-            break
-    return config
-
-
-def _shrinking(config: Config) -> Iterator[Config]:
-    yield config
-    for rows, keys, stages in [
-        (128, 64, 2),
-        (64, 64, 2),
-        (64, 32, 2),
-        (32, 32, 2),
-        (32, 16, 2),
-        (16, 16, 2),
-        (16, 16, 1),
-    ]:
-        if rows <= config.block_m and keys <= config.block_n:
-            yield Config(rows, keys, config.warps if rows == config.block_m else 4, stages)
+        return (
+            Config(128, 64 if width <= 64 else 32, 8, 2) if width <= 128 else Config(32, 32, 8, 2)
+        )
+    stages = 3 if gpu.vendor == "nvidia" else 2
+    if width <= 64:
+        return Config(128, 64, 4, stages)
+    if width <= 128 and gpu.vendor == "nvidia" and gpu.capability == (9, 0):
+        # Two of these share an SM, and one's softmax overlaps the other's products.
+        return Config(64, 64, 4, 3 if problem.tensors.mask is None else 2)
+    if width <= 128:
+        return Config(128, 64, 8, stages)
+    return Config(128, 64, 8, 2) if width <= 256 else Config(64, 32, 8, 2)
 
 
 @functools.cache
@@ -151,5 +171,6 @@ def _kernel() -> Kernel:
     from heedful._kernels.portable.forward import portable_forward
 
     tensor = Operand(DTYPES, (3, 4))
-    operands = dict.fromkeys(("q", "k", "v", "out"), tensor) | COMMON_OPERANDS
-    return Kernel(portable_forward, operands)
+    return Kernel(
+        portable_forward, {**dict.fromkeys(("q", "k", "v", "out"), tensor), **COMMON_OPERANDS}
+    )

@@ -6,9 +6,10 @@ from torch import Tensor
 
 def compact_mask(mask: Tensor) -> Tensor:
     """A 4-D view in which every broadcast dimension has size 1, also after `expand`."""
-    mask = mask[(None,) * (4 - mask.dim())]
-    for axis in range(4):
-        if mask.stride(axis) == 0 and mask.shape[axis] > 1 and not mask.requires_grad:
+    if mask.dim() < 4:
+        mask = mask[(None,) * (4 - mask.dim())]
+    for axis, stride in enumerate(mask.stride()):
+        if stride == 0 and mask.shape[axis] > 1 and not mask.requires_grad:
             mask = mask.narrow(axis, 0, 1)
     return mask
 

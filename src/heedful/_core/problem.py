@@ -71,7 +71,7 @@ def needs_gradients(tensors: Tensors) -> bool:
 
 def output_layout(q: Tensor, v_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Shape and strides. Heads and tokens keep the query's order, which saves models a copy."""
-    width = torch.sym_max(v_dim, 1)
+    width = v_dim or 1
     if q.dim() == 3:
         tokens, heads, _ = q.shape
         return (tokens, heads, v_dim), (heads * width, width, 1)

@@ -10,6 +10,7 @@ from heedful._backends import Plan, Result
 from heedful._backends.torch import cpu, formula, packed
 from heedful._backends.torch.rules import make_rules
 from heedful._core.call import Tensors, Variant
+from heedful._core.masks import compact_mask
 from heedful._core.problem import (
     Problem,
     lse_shape,
@@ -37,9 +38,16 @@ def plan(problem: Problem) -> Plan:
     _, strides = output_layout(problem.tensors.q, problem.v_dim)
 
     def attend_whole(tensors: Tensors) -> Result:
-        out, lse = cpu.fused(tensors.q, tensors.k, tensors.v, scale, causal)
-        if not cpu.is_trusted(lse):
-            return _attend_by_block(tensors, variant)
+        q, k, v, mask = tensors[:4]
+        if mask is not None:
+            mask = compact_mask(mask)
+            if cpu.prefers_blocks(mask, q, k.shape[2]):
+                return _attend_by_block(tensors, variant)
+            mask = cpu.as_bias(mask, q.dtype)
+        out, lse = cpu.fused(q, k, v, scale, causal, mask)
+        if (doubtful := cpu.doubtful_rows(lse)) is not None:
+            with _without_autocast(q):
+                cpu.repair(q, k, v, make_rules(tensors, variant), 0, doubtful, out, lse)
         if out.stride() != strides:
             out = _allocate(tensors)[0].copy_(out)
         return out, lse.contiguous() if variant.return_lse else None

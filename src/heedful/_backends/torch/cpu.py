@@ -6,7 +6,7 @@ formula serves them again.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,13 +18,15 @@ from heedful._core.problem import Problem, wide_dtype
 BLOCK_ROWS = 192  # the fewest for which PyTorch's kernel takes 64 rows at a time
 BIAS_ENTRIES = 2**23
 SCORES_WORTH_SKIPPING = 2**17
-REPAIR_ROWS = 32
+ROWS_WORTH_GATHERING = 32
+SAMPLED_ROWS = 8
+SAMPLED_KEYS = 64
 
 
 def whole_call_is_causal(problem: Problem) -> bool | None:
-    """`is_causal` if PyTorch's kernel serves the call in one piece with no mask, otherwise None."""
+    """`is_causal` if PyTorch's kernel serves the call in one piece, otherwise None."""
     variant = problem.variant
-    if any(x is not None for x in problem.tensors[3:]) or variant.shared_prefix is not None:
+    if any(x is not None for x in problem.tensors[4:]) or variant.shared_prefix is not None:
         return None
     if variant.softcap is not None or problem.dim != problem.v_dim:
         return None
@@ -34,6 +36,33 @@ def whole_call_is_causal(problem: Problem) -> bool | None:
     if variant.right is None or variant.right + offset >= problem.k_len - 1:
         return False
     return True if variant.right + offset == 0 else None
+
+
+def prefers_blocks(mask: Tensor, q: Tensor, k_len: int) -> bool:
+    """Whether a mask is too large to convert whole, or a sample of its rows hides many keys."""
+    if mask.dtype != q.dtype and mask.numel() > BIAS_ENTRIES:
+        return True
+    if q.shape[2] * k_len < SCORES_WORTH_SKIPPING:
+        return False
+    if mask.shape[3] < SAMPLED_KEYS:
+        return True
+    runs = mask[:, :, :: max(1, mask.shape[2] // SAMPLED_ROWS)].unfold(
+        3, SAMPLED_KEYS, SAMPLED_KEYS
+    )
+    return bool(_any_visible(runs, 4).float().mean() < 0.85)
+
+
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch's kernel takes an additive mask, in the query's dtype or the wide one."""
+    if mask.dtype == torch.bool:
+        return torch.where(mask, torch.zeros((), dtype=dtype), -math.inf)
+    return mask if mask.dtype == dtype else mask.to(wide_dtype(dtype))
+
+
+def _any_visible(mask: Tensor, axis: int) -> Tensor:
+    if mask.dtype == torch.bool:
+        return mask.view(torch.uint8).amax(axis) != 0  # vectorised, unlike `any`
+    return mask.amax(axis) != -math.inf
 
 
 def fused(
@@ -55,15 +84,34 @@ def fused(
     return out, lse
 
 
-def is_trusted(lse: Tensor) -> bool:
-    return not math.isnan((lse / lse).sum().item())
+def doubtful_rows(lse: Tensor) -> Tensor | None:
+    """The [batch, rows] that PyTorch's kernel may have got wrong, or None if there are none."""
+    ones = lse / lse
+    return ones.isnan().any(1) if math.isnan(ones.sum().item()) else None
+
+
+def repair(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, first_row: int, doubtful: Tensor,
+    out: Tensor, lse: Tensor,
+) -> None:  # fmt: skip
+    """Serve the doubtful rows of `out` and `lse`, which start at `first_row`, by the formula."""
+    for item in doubtful.any(1).nonzero()[:, 0].tolist():
+        one, own_rules = slice(item, item + 1), rules.of_item(item)
+        places = doubtful[item].nonzero()[:, 0]
+        for part in formula.split_rows(slice(int(places[0]), int(places[-1]) + 1), BLOCK_ROWS):
+            if doubtful[item, part].any():
+                rows = slice(first_row + part.start, first_row + part.stop)
+                keys = _seen_keys(own_rules, rows)
+                results = formula.attend(q[one], k[one], v[one], own_rules, rows, keys)
+                out[one, :, part], lse[one, :, part] = results
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules, out: Tensor, lse: Tensor) -> None:
     """Fill `out` and `lse`."""
+    blocks: Iterable[tuple[slice, Keys]]
     if rules.q_len * rules.k_len < SCORES_WORTH_SKIPPING:
         every_row = slice(0, rules.q_len)
-        blocks = iter([(every_row, rules.reach(every_row))])
+        blocks = [(every_row, rules.reach(every_row))]
     elif rules.differs_by_item():
         for item in range(len(q)):
             one = slice(item, item + 1)
@@ -97,21 +145,17 @@ def _visible_blocks(rules: Rules) -> Iterator[tuple[slice, Keys]]:
 
 def _seen_keys(rules: Rules, rows: slice) -> Keys:
     seen = torch.full((rules.k_len,), not rules.intervals)
-    for start, stop in rules.intervals:
-        seen[max(int(start[:, rows].min()), 0) : max(int(stop[:, rows].max()), 0)] = True
+    for starts, stops in rules.intervals:
+        seen[max(int(starts[:, rows].min()), 0) : max(int(stops[:, rows].max()), 0)] = True
     if rules.mask is not None:
         reach = rules.reach(rows)
-        block = mask_block(rules.mask, rows, reach)
-        if block.dtype == torch.bool:
-            seen[reach] &= block.view(torch.uint8).amax((0, 1, 2)) != 0
-        else:
-            seen[reach] &= block.amax((0, 1, 2)) != -math.inf
+        seen[reach] &= _any_visible(mask_block(rules.mask, rows, reach), 2).any((0, 1))
     keys = seen.nonzero()[:, 0]
     if len(keys) == 0:
         return slice(0, 0)
     start, stop = int(keys[0]), int(keys[-1]) + 1
     # Gathering copies K and V, which pays only if it leaves out many keys for many rows.
-    gather = 4 * len(keys) < 3 * (stop - start) and rows.stop - rows.start >= REPAIR_ROWS
+    gather = 4 * len(keys) < 3 * (stop - start) and rows.stop - rows.start >= ROWS_WORTH_GATHERING
     return keys if gather else slice(start, stop)
 
 
@@ -123,23 +167,20 @@ def _attend_block(
         return formula.attend(q, k, v, rules, rows, keys)
     bias = _additive_mask(rules, rows, keys, q.dtype)
     out, lse = fused(q[:, :, rows], k[:, :, keys], v[:, :, keys], rules.scale, bias=bias)
-    doubtful = None if is_trusted(lse) else (lse / lse).isnan().any((0, 1))
+    doubtful = doubtful_rows(lse)
     if rules.sinks is not None:
         out = out * torch.sigmoid(lse - rules.sinks[:, None])[..., None]
         lse = torch.logaddexp(lse, rules.sinks[:, None])
     if doubtful is not None:
-        for part in formula.split_rows(slice(0, len(doubtful)), REPAIR_ROWS):
-            if doubtful[part].any():
-                again = slice(rows.start + part.start, rows.start + part.stop)
-                out[:, :, part], lse[:, :, part] = formula.attend(q, k, v, rules, again, keys)
+        repair(q, k, v, rules, rows.start, doubtful, out, lse)
     return out, lse
 
 
 def _additive_mask(rules: Rules, rows: slice, keys: Keys, dtype: torch.dtype) -> Tensor | None:
-    # PyTorch's kernel takes the query's dtype or float32; the former saves a copy where exact.
-    exact = rules.slopes is None and (rules.mask is None or rules.mask.dtype in (torch.bool, dtype))
+    # The query's dtype saves a copy where it is exact.
+    exact = rules.slopes is None and (rules.mask is None or rules.mask.dtype == dtype)
     bias = rules.bias(rows, keys, dtype if exact else wide_dtype(dtype))
     visible = rules.visible(rows, keys)
     if visible is None:
         return bias
-    return torch.where(visible, torch.zeros((), dtype=dtype) if bias is None else bias, -math.inf)
+    return as_bias(visible, dtype) if bias is None else torch.where(visible, bias, -math.inf)

@@ -18,7 +18,13 @@ from heedful._kernels.hopper.warpgroup import (
 )
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask
 from heedful._kernels.shared.scores import change_scores, load_slope
-from heedful._kernels.shared.softmax import normalise, softmax_finish, softmax_start, softmax_step
+from heedful._kernels.shared.softmax import (
+    normalise,
+    softmax_advance,
+    softmax_finish,
+    softmax_start,
+    softmax_weights,
+)
 from heedful._kernels.shared.tiles import row_offsets
 from heedful._kernels.shared.visibility import hide_invisible, row_positions, visible_keys
 
@@ -38,7 +44,7 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
         ticket = mailbox.read(tickets)
         while ticket[1] != NO_MORE_TILES:
             mailbox.release()
-            sequence, head, tile_row, walk = ticket
+            _sequence, head, tile_row, walk = ticket
             first_row = tile_row + PART * ROWS
             rows = first_row + gl.arange(0, ROWS, BY_ROW)
             state = softmax_start(rows)
@@ -70,6 +76,7 @@ def _walk(
     sequence, head, tile_row, walk = ticket
     N: gl.constexpr = CONFIG.block_n
     DTYPE: gl.constexpr = keys.buffers.dtype
+    DURING_PV: gl.constexpr = CONFIG.during_pv
     slope = load_slope(alibi, scoring, sequence[0], head)
     positions, intervals = row_positions(rows, sequence, rules), visible_keys(rows, sequence, rules)
     setting = (sequence, head, tile_row + PART * ROWS, positions, intervals, slope, scoring, dense)
@@ -85,7 +92,8 @@ def _walk(
     keys.release(item)
     if CONFIG.queries_in_registers:
         queries.release(query_item)
-    weights, decay, state = _weigh(products, softmax_start(rows), block, setting)
+    scores, terms, decay, state = _score(products, softmax_start(rows), block, setting)
+    weights = softmax_weights(scores, terms, True)
     sums = thread_sums(weights)
     pairs = pack(weights, DTYPE)
 
@@ -98,17 +106,22 @@ def _walk(
         pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
         pass_turn(PART, active)
         products = warpgroup_mma_wait(1, deps=[qk])
-        keys.release(item + 1)
-        if CONFIG.softmax_during_pv:
-            weights, decay, state = _weigh(products, state, block, setting)
-            sums = sums * by_row(decay, sums) + thread_sums(weights)
-            # Already complete. Its branch stops ptxas from moving the next wait above the softmax.
+        if DURING_PV == "softmax":
+            keys.release(item + 1)
+        if DURING_PV != "nothing":
+            scores, terms, decay, state = _score(products, state, block, setting)
+            if DURING_PV == "softmax":
+                weights, sums = _weigh(scores, terms, decay, sums)
+            # Already complete. Its branch stops ptxas from moving the next wait above this work.
             values.wait(item)
         accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
+        if DURING_PV != "softmax":
+            keys.release(item + 1)
         values.release(item)
-        if not CONFIG.softmax_during_pv:
-            weights, decay, state = _weigh(products, state, block, setting)
-            sums = sums * by_row(decay, sums) + thread_sums(weights)
+        if DURING_PV == "nothing":
+            scores, terms, decay, state = _score(products, state, block, setting)
+        if DURING_PV != "softmax":
+            weights, sums = _weigh(scores, terms, decay, sums)
         pairs = pack(weights, DTYPE)
         accumulator *= by_row(decay, accumulator)
         item += 1
@@ -124,7 +137,8 @@ def _walk(
 
 
 @gluon.jit
-def _weigh(products, state, block, setting):
+def _score(products, state, block, setting):
+    """Return the block's scores, and what `softmax_advance` makes of them."""
     sequence, head, first_row, positions, intervals, slope, scoring, dense = setting
     first_key, _cut_below, _cut_above, reads_mask = block
     mask, mask_strides, _summary, _summary_strides = dense
@@ -141,7 +155,14 @@ def _weigh(products, state, block, setting):
             tile = load_mask(mask, mask_strides, (q_len, k_len), batch, head, rows, first_key, keys)
             scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
     scores = hide_invisible(scores, block, columns, intervals)
-    return softmax_step(scores, state, scoring[0], True)
+    terms, decay, state = softmax_advance(scores, state, scoring[0], True)
+    return scores, terms, decay, state
+
+
+@gluon.jit
+def _weigh(scores, terms, decay, sums):
+    weights = softmax_weights(scores, terms, True)
+    return weights, sums * by_row(decay, sums) + thread_sums(weights)
 
 
 @gluon.jit

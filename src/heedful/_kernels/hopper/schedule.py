@@ -67,9 +67,10 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
     counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k = queue
     _mask, _mask_strides, summary, summary_strides = dense
     tile_rows, _row_tiles, _band, tiles = order
-    # The launch may overlap the end of the kernel before it. No warp touches global memory until
-    # it has a ticket, so this one wait covers them all.
-    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
+    # This launch may overlap the end of the kernel before it, and lets the next do likewise. No
+    # warp touches global memory until it has a ticket, so this one wait covers them all.
+    CHAIN: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+    gl.inline_asm_elementwise(CHAIN, "=r", [], gl.int32, False, 1)
     tile = gl.program_id(0)
     posted = 0
     while tile < tiles:

@@ -5,7 +5,13 @@ import triton.language as tl
 
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask, summary_offset
 from heedful._kernels.shared.scores import change_scores, load_slope
-from heedful._kernels.shared.softmax import normalise, softmax_finish, softmax_start, softmax_step
+from heedful._kernels.shared.softmax import (
+    normalise,
+    softmax_advance,
+    softmax_finish,
+    softmax_start,
+    softmax_weights,
+)
 from heedful._kernels.shared.tiles import locate_tile, row_offsets
 from heedful._kernels.shared.visibility import (
     hide_invisible,
@@ -48,6 +54,7 @@ def portable_forward(
     v_tile = _tile(v, v_strides, batch, kv_head, k_start + columns, BLOCK_V, ALIGN)
     queries = _load(q_tile, rows < q_len, DIM, PRECISION)
 
+    FUSED: tl.constexpr = queries.dtype != tl.float32
     state = softmax_start(rows)
     total = tl.zeros([BLOCK_M], tl.float32)
     accumulator = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
@@ -70,7 +77,8 @@ def portable_forward(
                 if reads_mask:
                     scores = apply_mask(scores, tile)
             scores = hide_invisible(scores, block, columns, intervals)
-            weights, decay, state = softmax_step(scores, state, unit, keys.dtype != tl.float32)
+            terms, decay, state = softmax_advance(scores, state, unit, FUSED)
+            weights = softmax_weights(scores, terms, FUSED)
             total = total * decay + tl.sum(weights, 1)
             values = _load(_advance(v_tile, v_strides, key, ALIGN), in_range, V_DIM, PRECISION)
             weights = _round(weights.to(values.dtype), PRECISION)

@@ -20,12 +20,13 @@ def softmax_start(rows):
 
 
 @triton.jit
-def softmax_step(scores, state, unit, FUSED: tl.constexpr):
-    """Return the block's weights, the factor by which earlier weights decay, and the new state."""
+def softmax_advance(scores, state, unit, FUSED: tl.constexpr):
+    """Return terms for `softmax_weights`, the decay of earlier weights, and the new state."""
     top, excess = state
     gain = unit * LOG2_E
     new_top = tl.maximum(top, tl.max(scores, 1))
     anchor = _anchor(new_top)
+    new_excess = excess
     if FUSED:
         # One multiply-add per score leaves the rounding error of `shift` in the exponent: that is
         # `excess`. For huge scores it would overflow, so such rows use a power of two as their
@@ -34,14 +35,21 @@ def softmax_step(scores, state, unit, FUSED: tl.constexpr):
         row_gain = tl.where(tl.abs(anchor * gain) < LARGEST_FUSED_EXPONENT, gain, exact_gain)
         shift = anchor * row_gain
         new_excess = tl.fma(anchor, row_gain, -shift)
-        gains = tl.broadcast(row_gain[:, None], scores)[0]
-        shifts = tl.broadcast(-shift[:, None], scores)[0]
-        weights = tl.exp2(tl.fma(scores, gains, shifts))
+        terms = (row_gain, shift)
     else:
-        new_excess = excess
-        weights = tl.exp2((scores - anchor[:, None]) * gain)
+        terms = (gain, anchor)
     decay = tl.exp2((top - anchor) * gain + (new_excess - excess))
-    return weights, decay, (new_top, new_excess)
+    return terms, decay, (new_top, new_excess)
+
+
+@triton.jit
+def softmax_weights(scores, terms, FUSED: tl.constexpr):
+    gain, shift = terms
+    if FUSED:
+        gains = tl.broadcast(gain[:, None], scores)[0]
+        return tl.exp2(tl.fma(scores, gains, tl.broadcast(-shift[:, None], scores)[0]))
+    else:
+        return tl.exp2((scores - shift[:, None]) * gain)
 
 
 @triton.jit
