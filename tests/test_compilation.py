@@ -1,4 +1,4 @@
-"""The kernels compile, fit and use the matrix units, on every supported Triton. No GPU is needed."""
+"""The kernels compile, fit and use the matrix units, on each Triton. No GPU is needed."""
 
 import json
 import os
@@ -15,7 +15,7 @@ CASES = {
     "hopper": [
         ("sm90", "hopper", "bfloat16", 64, 64, "causal"),
         ("sm90", "hopper", "float16", 128, 128, "causal"),
-        ("sm90", "hopper", "bfloat16", 256, 256, "mask"),
+        ("sm90", "hopper", "bfloat16", 192, 256, "mask"),
         ("sm90", "hopper", "bfloat16", 72, 128, "everything"),
     ],
     "triton": [
@@ -26,7 +26,9 @@ CASES = {
         ("sm80", "triton", "float16", 5, 3, "causal"),
         ("sm80", "triton", "float32", 512, 512, "mask"),
         ("sm86", "triton", "bfloat16", 192, 128, "causal"),
+        ("sm75", "triton", "float16", 192, 128, "causal"),
         ("gfx942", "triton", "bfloat16", 192, 128, "everything"),
+        ("gfx942", "triton", "float32", 512, 512, "causal"),
     ],
 }
 
@@ -53,6 +55,9 @@ def test_kernels_compile(release, family):
         assert len(kernels) == (1 if case[-1] == "causal" else 2), case
         assert all(x["shared_bytes"] <= x["shared_limit"] for x in kernels), (case, kernels)
         forward = kernels[-1]
+        # Triton has no matrix instructions for sm75, and wide float32 heads avoid NVIDIA's.
+        if case[0] == "sm75" or case[:4] == ("sm80", "triton", "float32", 512):
+            continue
         assert forward["products"] > 0, case
         if case[2] != "float32":
             # ptxas puts a wait after every product when it gives up on overlapping them.

@@ -20,6 +20,9 @@ from support import (
 import heedful
 
 COMBINATIONS = [pytest.param([name], id=name) for name in OPTIONS]
+COMBINATIONS += [
+    pytest.param(["causal", name], id=f"causal-{name}") for name in ("key-mask", "bias")
+]
 COMBINATIONS.append(pytest.param(EVERYTHING, id="everything"))
 
 
@@ -132,6 +135,12 @@ def test_packed_without_sequences_or_tokens(backend):
         out = heedful.varlen_attention(tokens, keys, keys, cu, cu, 0, 0, causal=True)
         assert out.shape == tokens.shape
         assert not out.any()
+
+
+def test_stray_tokens_may_outnumber_the_rows_of_a_mask(backend):
+    q, k, v = backend.randn(3, 2000, 1, 64)
+    cu = boundaries(backend, [5, 3])
+    check_packed(q, k, v, cu, cu, mask=blocky_mask(backend, 2, 1, 5, 5))
 
 
 def test_nothing_past_a_packed_sequence_is_read(backend):

@@ -30,6 +30,7 @@ def test_explain_gives_every_other_back_end_a_reason():
     assert explanation.backend == "torch"
     assert str(explanation).startswith("back end: torch\n  not hopper: needs")
     assert "\n  not triton: " in str(explanation)
+    assert "no gradients" in str(heedful.explain(Q.clone().requires_grad_(), Q, Q))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +144,7 @@ def test_bad_boundaries(arguments, error, message):
         (lambda: heedful.scaled_dot_product_attention(Q, Q[:, :2], Q[:, :2]), "enable_gqa"),
         (lambda: heedful.scaled_dot_product_attention(Q[0, 0, 0], Q, Q), "query: expected 2 or"),
         (lambda: heedful.scaled_dot_product_attention(Q[0], Q[0], Q[0], Q), "attn_mask"),
+        (lambda: heedful.scaled_dot_product_attention(Q, Q[..., :3], Q), "key: expected"),
         (lambda: heedful.scaled_dot_product_attention(Q, Q, Q, dropout_p=-1), "dropout_p"),
     ],
 )

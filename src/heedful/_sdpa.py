@@ -14,6 +14,8 @@ from heedful._core.autocast import autocast
 from heedful._core.call import Settings, Tensors, Variant, flag, number, probability, tensor
 from heedful._core.problem import check_head_counts, check_mask
 
+_PYTORCH_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask"}
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -49,8 +51,18 @@ def scaled_dot_product_attention(
         and k_shape[1] == v_shape[1]
         and (enable_gqa is True or q_shape[1] == k_shape[1])
     ):
-        return _ops.attention(tensors, _parse_variant, settings)[0]
+        return _attend(tensors, settings)
     return _attend_broadcast(*autocast(tensors)[:4], settings, flag("enable_gqa", enable_gqa))
+
+
+def _attend(tensors: Tensors, settings: Settings) -> Tensor:
+    try:
+        return _ops.attention(tensors, _parse_variant, settings)[0]
+    except (TypeError, ValueError) as error:
+        name, colon, complaint = str(error).partition(":")
+        if name not in _PYTORCH_NAMES:
+            raise
+        raise type(error)(_PYTORCH_NAMES[name] + colon + complaint) from None
 
 
 def _parse_variant(dropout: float, causal: bool, scale: float | None, top_left: bool) -> Variant:
@@ -120,7 +132,7 @@ def _attend_batches(
     inputs = [q, k, v] if mask is None else [q, k, v, mask.expand(*q.shape[:-3], -1, -1, -1)]
     if q.dim() == 4 or q.numel() == 0 or not any(_is_partly_broadcast(x) for x in inputs):
         tensors = Tensors(*[x.flatten(0, -4) for x in inputs])
-        return _ops.attention(tensors, _parse_variant, settings)[0]
+        return _attend(tensors, settings)
     masks = [None] * len(q) if mask is None else inputs[3]
     items = zip(q, k, v, masks, strict=True)
     return torch.cat([_attend_batches(*item, settings) for item in items])

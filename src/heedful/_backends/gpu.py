@@ -24,7 +24,7 @@ class Gpu:
 
 
 def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 @functools.cache
@@ -60,14 +60,14 @@ def _has_triton() -> bool:
 
 
 def why_no_kernel(problem: Problem) -> str | None:
-    if describe(problem.device) is None:
-        return f"needs a GPU, and the tensors are on {problem.device}"
-    if not _has_triton():
-        return "needs the triton package, which is not installed"
     if needs_gradients(problem.tensors):
         return "computes no gradients, and an input requires them"
     if problem.variant.dropout > 0:
         return "has no dropout"
+    if describe(problem.device) is None:
+        return f"needs a GPU, and the tensors are on {problem.device}"
+    if not _has_triton():
+        return "needs the triton package, which is not installed"
     q, k = problem.tensors[:2]
     if max(q.shape[0 if problem.packed else 2], k.shape[0 if problem.packed else 2]) > MAX_LENGTH:
         return f"takes at most {MAX_LENGTH:,} tokens in a row"

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
 
@@ -27,7 +26,8 @@ MAX_DIM = 256
 WARPGROUP_ROWS = 64
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
 STEP_COST = {2: 0.74, 3: 1.0}
-OVERRIDE = {}
+# The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
+WINDOW_OVERHANG = {2: 128, 3: 320}
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,10 @@ class Config:
     block_n: int
     block_d: int
     block_v: int
+    dim: int
     v_dim: int
     stages: int
-    during_pv: Literal[
-        "nothing", "maximum", "softmax"
-    ]  # what overlaps a warpgroup's own PV product
+    scores_during_pv: bool  # whether masking and row maxima overlap the warpgroup's own PV product
     queries_in_registers: bool
 
 
@@ -64,14 +63,8 @@ def why_not(problem: Problem) -> str | None:
 
 def plan(problem: Problem) -> Plan:
     config = _choose_config(problem)
-    over = dict(OVERRIDE)
-    act = over.pop("active", None)
-    pdl = over.pop("pdl", True)
-    config = replace(config, **over)
     processors = gpu_of(problem).processors
-    active = act or min(
-        range(2, config.warpgroups + 1), key=functools.partial(_estimate_time, problem)
-    )
+    active = min(range(2, config.warpgroups + 1), key=functools.partial(_estimate_time, problem))
     tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
     out_strides = axis_strides(tiling.out_shape, tiling.out_strides)
@@ -82,7 +75,7 @@ def plan(problem: Problem) -> Plan:
         problem.device,
         min(tiling.order.tiles, processors),
         {"tiling": tiling.scalars, "own": own, "CONFIG": config},
-        {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": pdl},
+        {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
         [
             (0, Descriptor(q, WARPGROUP_ROWS, config.block_d)),
             (1, Descriptor(k, config.block_n, config.block_d)),
@@ -113,9 +106,10 @@ def _choose_config(problem: Problem) -> Config:
         block_n=64 if width == 256 else 128,
         block_d=block_d,
         block_v=block_v,
+        dim=problem.dim,
         v_dim=problem.v_dim,
         stages=2,
-        during_pv="nothing" if not roomy else "maximum" if width == 64 else "softmax",
+        scores_during_pv=roomy or width == 64,
         queries_in_registers=width == 128 and roomy,
     )
 
@@ -126,10 +120,9 @@ def _estimate_time(problem: Problem, active: int) -> float:
     waves = count_heads(problem) * count_row_tiles(problem, rows) / gpu_of(problem).processors
     # Unequal tiles pack well, until the longest one alone decides.
     waves = math.ceil(waves) if tiles_are_equal(problem) else max(waves, 1.5)
-    left, right = problem.variant.left, problem.variant.right
-    keys = (
-        problem.k_len if left is None or right is None else min(problem.k_len, left + right + rows)
-    )
+    keys, left, right = problem.k_len, problem.variant.left, problem.variant.right
+    if left is not None and right is not None:
+        keys = min(keys, left + right + WINDOW_OVERHANG[active])
     return waves * keys * STEP_COST[active]
 
 

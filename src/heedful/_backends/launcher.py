@@ -135,7 +135,7 @@ class Launch:
     def _launch(self, tensors: Sequence[Any]) -> None:
         binary = self._binary
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        if self._profiler_hooks.calls:
+        if getattr(self._profiler_hooks, "calls", True):
             self._run_with_hooks(*self._wrap(tensors), *self._values, stream=stream)
         else:
             # The entry that Inductor uses. Calling an empty chain of hooks costs 2.5 us.

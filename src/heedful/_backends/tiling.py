@@ -25,21 +25,22 @@ from heedful._core.problem import (
 
 _INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 _FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
+_EXTRAS = {
+    "mask": MASK,
+    "summary": SUMMARY,
+    "prefixes": _INDEX,
+    "document_starts": _INDEX,
+    "document_stops": _INDEX,
+    "alibi": _FACTORS,
+    "sinks": _FACTORS,
+    "cu_seqlens_q": _INDEX,
+    "cu_seqlens_k": _INDEX,
+}
 COMMON_OPERANDS: Operands = {
     "lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
-    "extras": {
-        "mask": MASK,
-        "summary": SUMMARY,
-        "prefixes": _INDEX,
-        "document_starts": _INDEX,
-        "document_stops": _INDEX,
-        "alibi": _FACTORS,
-        "sinks": _FACTORS,
-        "cu_seqlens_q": _INDEX,
-        "cu_seqlens_k": _INDEX,
-    },
+    "extras": _EXTRAS,
 }
-_NO_EXTRAS = (None,) * 9
+_NO_EXTRAS = (None,) * len(_EXTRAS)
 
 
 class Sizes(NamedTuple):
@@ -146,7 +147,7 @@ def _order(problem: Problem, tile_rows: int) -> Order:
     row_tiles, heads = count_row_tiles(problem, tile_rows), count_heads(problem)
     band = 1
     if not tiles_are_equal(problem):
-        head_bytes = max(problem.k_len, 1) * (problem.dim + problem.v_dim) * problem.dtype.itemsize
+        head_bytes = problem.k_len * (problem.dim + problem.v_dim) * problem.dtype.itemsize
         group = problem.heads // problem.kv_heads
         fitting = max(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
         # Equal bands: a narrow last one would leave its long tiles for the end.
@@ -155,11 +156,8 @@ def _order(problem: Problem, tile_rows: int) -> Order:
 
 
 def _limits(problem: Problem) -> Limits:
-    variant, prefixes, documents = (
-        problem.variant,
-        problem.tensors.prefix,
-        problem.tensors.documents,
-    )
+    variant, tensors = problem.variant, problem.tensors
+    prefixes, documents = tensors.prefix, tensors.documents
     left, right = (
         MAX_LENGTH if side is None else min(side, MAX_LENGTH)
         for side in (variant.left, variant.right)

@@ -97,7 +97,7 @@ def _plan_with(problem: Problem, config: Config) -> Plan:
         "BLOCK_N": config.block_n,
         "BLOCK_D": power_of_two_from(problem.dim, MIN_BLOCK),
         "BLOCK_V": power_of_two_from(problem.v_dim, MIN_BLOCK),
-        "PRECISION": _precision(gpu, problem.dtype),
+        "PRECISION": _precision(problem),
         "FAST_TANH": gpu.vendor == "nvidia" and problem.dtype != torch.float32,
     }
     launch = Launch(
@@ -120,11 +120,15 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _precision(gpu: Gpu, dtype: torch.dtype) -> str:
-    if dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
+def _precision(problem: Problem) -> str:
+    gpu = gpu_of(problem)
+    if problem.dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
         return "ieee"
-    # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
-    return "tf32" if allows_tf32() else "tf32x3"
+    if allows_tf32():
+        return "tf32"
+    # Three TF32 products make one of float32's accuracy, three times as fast as scalar code. But
+    # tensor cores round their sums towards zero, and over wider heads that bias shows.
+    return "tf32x3" if max(problem.dim, problem.v_dim) <= 128 else "ieee"
 
 
 def _candidates(problem: Problem) -> list[Config]:
@@ -152,9 +156,9 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
     if gpu.vendor == "interpreter":
         return Config(64, 64, 4, 1)
     if problem.dtype == torch.float32:
-        return (
-            Config(128, 64 if width <= 64 else 32, 8, 2) if width <= 128 else Config(32, 32, 8, 2)
-        )
+        if width <= 128:
+            return Config(128, 64 if width <= 64 else 32, 8, 2)
+        return Config(16, 32, 8, 2)
     stages = 3 if gpu.vendor == "nvidia" else 2
     if width <= 64:
         return Config(128, 64, 4, stages)

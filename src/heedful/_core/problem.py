@@ -47,7 +47,9 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return self.batch == 0 or any(x.numel() == 0 for x in self.tensors[:3])
+        return 0 in (self.batch, self.q_len, self.k_len) or any(
+            x.numel() == 0 for x in self.tensors[:3]
+        )
 
 
 def default_scale(dim: int) -> float:

@@ -76,19 +76,16 @@ def _walk(
     sequence, head, tile_row, walk = ticket
     N: gl.constexpr = CONFIG.block_n
     DTYPE: gl.constexpr = keys.buffers.dtype
-    DURING_PV: gl.constexpr = CONFIG.during_pv
     slope = load_slope(alibi, scoring, sequence[0], head)
     positions, intervals = row_positions(rows, sequence, rules), visible_keys(rows, sequence, rules)
     setting = (sequence, head, tile_row + PART * ROWS, positions, intervals, slope, scoring, dense)
-    blank = gl.zeros([ROWS, N], gl.float32, product_layout(N))
 
     block = ticket_block(0, ticket, rules, dense, N)
     if CONFIG.queries_in_registers:
         q = queries.wait(query_item).load(gl.DotOperandLayout(0, product_layout(N), 2))
     else:
         q = queries.wait(query_item)
-    qk = warpgroup_mma(q, keys.wait(item).permute((1, 0)), blank, use_acc=False, is_async=True)
-    products = warpgroup_mma_wait(0, deps=[qk])
+    products = warpgroup_mma_wait(0, deps=[_start_qk(q, keys.wait(item), CONFIG.dim)])
     keys.release(item)
     if CONFIG.queries_in_registers:
         queries.release(query_item)
@@ -100,28 +97,23 @@ def _walk(
     for step in range(1, walk[0]):
         block = ticket_block(step, ticket, rules, dense, N)
         operand = unpack(pairs, DTYPE, accumulator)
-        k = keys.wait(item + 1).permute((1, 0))
+        k = keys.wait(item + 1)
         await_turn(PART)
-        qk = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+        qk = _start_qk(q, k, CONFIG.dim)
         pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
         pass_turn(PART, active)
         products = warpgroup_mma_wait(1, deps=[qk])
-        if DURING_PV == "softmax":
-            keys.release(item + 1)
-        if DURING_PV != "nothing":
+        if CONFIG.scores_during_pv:
             scores, terms, decay, state = _score(products, state, block, setting)
-            if DURING_PV == "softmax":
-                weights, sums = _weigh(scores, terms, decay, sums)
-            # Already complete. Its branch stops ptxas from moving the next wait above this work.
+            # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
         accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
-        if DURING_PV != "softmax":
-            keys.release(item + 1)
+        keys.release(item + 1)
         values.release(item)
-        if DURING_PV == "nothing":
+        if not CONFIG.scores_during_pv:
             scores, terms, decay, state = _score(products, state, block, setting)
-        if DURING_PV != "softmax":
-            weights, sums = _weigh(scores, terms, decay, sums)
+        weights = softmax_weights(scores, terms, True)
+        sums = sums * by_row(decay, sums) + thread_sums(weights)
         pairs = pack(weights, DTYPE)
         accumulator *= by_row(decay, accumulator)
         item += 1
@@ -134,6 +126,20 @@ def _walk(
     accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
     values.release(item)
     return accumulator, total, state
+
+
+@gluon.jit
+def _start_qk(q, k, DIM: gl.constexpr):
+    N: gl.constexpr = k.shape[0]
+    qk = gl.zeros([ROWS, N], gl.float32, product_layout(N))
+    if DIM > 128 and DIM <= 192:
+        # The buffers are 256 wide, but their last quarter is padding.
+        for third in gl.static_range(3):
+            q_part, k_part = q.slice(64 * third, 64, dim=1), k.slice(64 * third, 64, dim=1)
+            qk = warpgroup_mma(q_part, k_part.permute((1, 0)), qk, use_acc=third > 0, is_async=True)
+    else:
+        qk = warpgroup_mma(q, k.permute((1, 0)), qk, use_acc=False, is_async=True)
+    return qk
 
 
 @gluon.jit
@@ -160,12 +166,6 @@ def _score(products, state, block, setting):
 
 
 @gluon.jit
-def _weigh(scores, terms, decay, sums):
-    weights = softmax_weights(scores, terms, True)
-    return weights, sums * by_row(decay, sums) + thread_sums(weights)
-
-
-@gluon.jit
 def _store(results, ticket, first_row, accumulator, factor, row_lse, V_DIM: gl.constexpr):
     """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us."""
     out, out_strides, lse, lse_strides = results
@@ -181,6 +181,5 @@ def _store(results, ticket, first_row, accumulator, factor, row_lse, V_DIM: gl.c
     gl.store(out + starts[:, None] + dims[None, :], gl.convert_layout(result, VECTORS), inside)
     if lse is not None:
         lse_rows = first_row + gl.arange(0, ROWS, row_lse.type.layout)
-        gl.store(
-            lse + row_offsets(lse_strides, sequence, head, lse_rows), row_lse, lse_rows < q_len
-        )
+        offsets = row_offsets(lse_strides, sequence, head, lse_rows)
+        gl.store(lse + offsets, row_lse, lse_rows < q_len)

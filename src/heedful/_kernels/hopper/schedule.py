@@ -78,7 +78,7 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
         if first_row < sequence[2]:
             last_row = first_row + tile_rows - 1
             if summary is not None:
-                at = summary_offset(summary_strides, sequence[0], head, first_row // tile_rows)
+                at = summary_offset(summary_strides, sequence, head, first_row // tile_rows)
                 walk = plan_walk(first_row, last_row, sequence, rules, summary + at, BLOCK_N)
             else:
                 walk = plan_walk(first_row, last_row, sequence, rules, None, BLOCK_N)
@@ -98,5 +98,5 @@ def ticket_block(step, ticket, rules, dense, BLOCK_N: gl.constexpr):
     sequence, head, first_row, walk = ticket
     _mask, _mask_strides, summary, summary_strides = dense
     if summary is not None:
-        summary += summary_offset(summary_strides, sequence[0], head, first_row // MASKED_TILE_ROWS)
+        summary += summary_offset(summary_strides, sequence, head, first_row // MASKED_TILE_ROWS)
     return walk_step(step, walk, rules, summary, BLOCK_N)

@@ -56,7 +56,7 @@ def unpack(pairs, DTYPE: gl.constexpr, accumulator):
 
 @gluon.jit
 def await_turn(PART: gl.constexpr):
-    """Warpgroups start their products in turn, so that one's softmax overlaps another's products."""
+    """Warpgroups start their products in turn, so that these overlap the others' softmax."""
     barrier = gl.to_tensor(FIRST_TURN_BARRIER + PART)
     gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
 

@@ -38,7 +38,7 @@ def portable_forward(
         return
     rules = (limits, prefixes, document_starts, document_stops)
     if summary is not None:
-        summary += summary_offset(summary_strides, batch, head, first_row // BLOCK_M)
+        summary += summary_offset(summary_strides, sequence, head, first_row // BLOCK_M)
     walk = plan_walk(first_row, first_row + BLOCK_M - 1, sequence, rules, summary, BLOCK_N)
 
     rows = first_row + tl.arange(0, BLOCK_M)

@@ -10,8 +10,11 @@ import triton.language as tl
 
 
 @triton.jit
-def summary_offset(strides, batch, head, row_tile):
+def summary_offset(strides, sequence, head, row_tile):
+    batch, _q_start, _q_len, _k_start, k_len = sequence
     batch_stride, head_stride, row_stride = strides
+    # Packed tokens outside every sequence have no keys, and may outnumber the mask's rows.
+    row_tile = tl.where(k_len > 0, row_tile, 0)
     offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
     return offset + row_tile.to(tl.int64) * row_stride
 
