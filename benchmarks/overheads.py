@@ -1,5 +1,6 @@
 """What a call costs on a GPU besides its kernel: compilation, host time and memory."""
 
+import functools
 import os
 import statistics
 import tempfile
@@ -26,6 +27,16 @@ def seconds(call: Callable[[], object], repetitions: int, wait: bool) -> float:
     return (time.perf_counter() - start) / repetitions
 
 
+def host_times(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> list[float]:
+    """Of PyTorch's function and of the drop-in, taken in turn."""
+    calls = [
+        functools.partial(function, q, k, v, is_causal=causal)
+        for function in (pytorch_sdpa, heedful.scaled_dot_product_attention)
+    ]
+    rounds = [[seconds(call, 200, wait=False) for call in calls] for _ in range(25)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def report(cache: str) -> None:
     q, k, v = inputs(8, 128)
     first = seconds(lambda: heedful.attention(q, k, v), 1, wait=True)
@@ -36,15 +47,12 @@ def report(cache: str) -> None:
         heedful.attention(*inputs(8, length), causal=length % 2 == 0)
     print(f"kernels compiled for 200 more lengths: {len(os.listdir(cache)) - compiled}")
 
-    calls = {
-        "PyTorch's SDPA": lambda: pytorch_sdpa(q, k, v),
-        "the drop-in": lambda: heedful.scaled_dot_product_attention(q, k, v),
-        "attention": lambda: heedful.attention(q, k, v),
-    }
-    rounds = [[seconds(call, 200, wait=False) for call in calls.values()] for _ in range(25)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    for name, median in zip(calls, medians, strict=True):
-        print(f"host time of {name}: {median * 1e6:.1f} us, {median / medians[0]:.2f} of SDPA's")
+    for heads, length, causal in [(8, 128, False), (8, 1024, True), (32, 1024, True)]:
+        theirs, ours = host_times(*inputs(heads, length), causal)
+        print(
+            f"host time, {heads} heads, {length} tokens, causal={causal}: {ours * 1e6:.1f} us, "
+            f"{ours / theirs:.2f} times SDPA's {theirs * 1e6:.1f} us"
+        )
 
     long = inputs(8, 65536)
     torch.cuda.reset_peak_memory_stats()

@@ -6,7 +6,7 @@ from pathlib import Path
 import soundfile
 import torch
 from scipy.signal import resample_poly
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
 from heedful.integrations.transformers import register
 
@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-tiny", help="a hub name or a folder")
     parser.add_argument("--attention", default="heedful", choices=("heedful", "sdpa", "eager"))
     arguments = parser.parse_args()
+    logging.set_verbosity_error()  # Whisper's own settings draw several warnings
     if not arguments.audio.is_file():
         parser.error(f"there is no file {arguments.audio}")
     try:

@@ -25,6 +25,9 @@ GPUS = {
     "gfx942": gpu.Gpu("amd", (9, 4), 304, 65536, 4 << 20),
 }
 
+# A float32 matrix leaving the tensor cores' layout for one of another kind.
+MOVED_SCORES = r"convert_layout .*x\d\d+xf32, #mma\d*> -> tensor<\w+, #(?!mma)"
+
 
 class AbsentDriver:
     def __init__(self, name):
@@ -81,7 +84,7 @@ def compile_case(target, backend, *case):
 
     def compile_only(launch, *tensors):
         binary = launch.compile(tensors)
-        binaries[binary.hash] = binary
+        binaries.setdefault(binary.hash, (length, binary))
 
     launcher.Launch.__call__ = compile_only
     gpu.describe = lambda device: GPUS[target]
@@ -90,13 +93,15 @@ def compile_case(target, backend, *case):
     with heedful.use_backend(backend):
         for length in (512, 1, 77, 1500):
             call(*case, length)
-    for binary in binaries.values():
+    for length, binary in binaries.values():
         code = machine_code(binary)
         yield {
             "kernel": binary.name,
+            "needed_by_first_call": length == 512,
             "shared_bytes": binary.metadata.shared,
             "shared_limit": GPUS[target].shared_bytes,
             "products": len(re.findall(r"HMMA|HGMMA|v_mfma", code)),
+            "moved_scores": len(re.findall(MOVED_SCORES, binary.asm["ttgir"])),
             "waits": code.count("WARPGROUP.DEPBAR"),
         }
 

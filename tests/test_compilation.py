@@ -20,6 +20,7 @@ CASES = {
     ],
     "triton": [
         ("sm90", "triton", "bfloat16", 128, 128, "causal"),
+        ("sm90", "triton", "float16", 64, 64, "causal"),
         ("sm90", "triton", "float16", 64, 64, "mask"),
         ("sm90", "triton", "float32", 128, 128, "causal"),
         ("sm80", "triton", "bfloat16", 128, 128, "everything"),
@@ -51,14 +52,14 @@ def test_kernels_compile(release, family):
     version, compiled = json.loads(result.stdout)
     assert release in ("installed", version)
     for case, kernels in zip(CASES[family], compiled, strict=True):
-        # One binary for each kernel, although the calls had four lengths.
-        assert len(kernels) == (1 if case[-1] == "causal" else 2), case
+        assert all(x["needed_by_first_call"] for x in kernels), (case, kernels)
         assert all(x["shared_bytes"] <= x["shared_limit"] for x in kernels), (case, kernels)
         forward = kernels[-1]
-        # Triton has no matrix instructions for sm75, and wide float32 heads avoid NVIDIA's.
-        if case[0] == "sm75" or case[:4] == ("sm80", "triton", "float32", 512):
+        if case[0] == "sm75":  # for which Triton has no matrix instructions
             continue
         assert forward["products"] > 0, case
         if case[2] != "float32":
             # ptxas puts a wait after every product when it gives up on overlapping them.
             assert forward["waits"] < forward["products"] / 2, (case, forward)
+            # Small changes in branching make Triton lay the softmax out badly, at a cost of 30%.
+            assert forward["moved_scores"] == 0, (case, forward)

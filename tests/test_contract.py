@@ -94,6 +94,12 @@ def test_strides(backend, layout):
             check(*tensors, causal=True)
 
 
+def test_strided_dims_of_wide_float32_heads(backend):
+    tensors = inputs(backend, 40, 70, 136, heads=(1, 1), batch=1, dtype=torch.float32)
+    with skip_if_refused():
+        check(*map(LAYOUTS["every-other-dim"], tensors))
+
+
 def test_output_keeps_the_order_of_the_query(backend):
     q, k, v = inputs(backend, 9, 9)
     assert heedful.attention(q, k, v).is_contiguous()
@@ -178,6 +184,13 @@ def test_large_scores_pick_the_best_key(backend, size):
     q, _, v = inputs(backend, 200, 200, heads=(1, 1), batch=1, dtype=dtype)
     q = q.sign() * size
     torch.testing.assert_close(heedful.attention(q, q, v, scale=0.3), v)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_float32_sums_over_many_keys(backend, dim):
+    q, k, v = inputs(backend, 40, 9000, dim, heads=(1, 1), batch=1, dtype=torch.float32)
+    with skip_if_refused():
+        check(q, k, v + 3)
 
 
 def test_scale_of_zero_gives_the_mean(backend):

@@ -76,6 +76,18 @@ def test_runs_in_order_on_the_current_stream(backend):
     assert torch.equal(out, expected)
 
 
+def test_streams_run_side_by_side(backend):
+    q, k, v = inputs(backend, 1100, 1100, heads=(16, 4))
+    expected = check(q, k, v, causal=True)
+    torch.cuda.synchronize()
+    outs = []
+    for stream in [torch.cuda.Stream() for _ in range(3)] * 10:
+        with torch.cuda.stream(stream):
+            outs.append(heedful.attention(q, k, v, causal=True))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected) for out in outs)
+
+
 def test_never_waits_for_the_device(backend):
     q, k, v = inputs(backend, 400, 400, heads=(2, 1))
     options = make_options(EVERYTHING, backend, 2, 2, 400, 400)

@@ -114,3 +114,12 @@ def test_patches_may_end_in_any_order():
     assert F.scaled_dot_product_attention is sdpa
     other.__exit__(None, None, None)
     assert F.scaled_dot_product_attention is original
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_what_is_not_a_dense_tensor_is_refused():
+    q = torch.randn(1, 2, 3, 8)
+    nested = [torch.nested.nested_tensor(list(q), layout=x) for x in (torch.strided, torch.jagged)]
+    for value in (None, q.numpy(), q.to_sparse(), *nested):
+        with pytest.raises(TypeError, match="value: expected a"):
+            sdpa(q, q, value)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -97,7 +97,10 @@ def run(
     settings: Settings,
     backend: str | None,
 ) -> Result:
-    """Serve a call. It is parsed and checked only if none like it came before."""
+    """Serve a call. It is parsed and checked only if none like it came before.
+
+    The operator's settings are parsed already, so its `parse` is `Variant` itself.
+    """
     q = tensors[0]
     tf32 = q is not None and q.dtype is torch.float32 and q.is_cuda and triton.allows_tf32()
     key = (parse, settings, backend, tf32, *signature)
@@ -107,7 +110,7 @@ def run(
         plan = None
     if plan is not None:
         return plan(tensors)
-    plan = _make_plan(tensors, parse(*settings), backend)
+    plan = _make_plan(tensors, parse(*settings), backend, through_operator=parse is Variant)
     result = plan(tensors)  # other threads see a plan only once it has worked
     if len(_plans) >= MAX_PLANS:
         _plans.clear()
@@ -122,9 +125,11 @@ def run_with_gradients(tensors: Tensors, variant: Variant, backend: str | None) 
     return torch_backend.attend_by_formula(tensors, variant)
 
 
-def _make_plan(tensors: Tensors, variant: Variant, backend: str | None) -> Plan:
+def _make_plan(
+    tensors: Tensors, variant: Variant, backend: str | None, through_operator: bool
+) -> Plan:
     check_are_tensors(tensors)
-    problem = check_call(tensors, variant)
+    problem = replace(check_call(tensors, variant), through_operator=through_operator)
     chosen = choose(problem, backend).backend
     # With no scores to compute there is nothing to launch.
     plan: Plan = BACKENDS["torch" if problem.is_empty else chosen].plan(problem)

@@ -31,9 +31,11 @@ def scaled_dot_product_attention(
 
     Tiles that `attn_mask` hides are skipped.
     """
-    q_shape = tensor("query", query).shape
-    k_shape = tensor("key", key).shape
-    v_shape = tensor("value", value).shape
+    try:
+        q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    except (AttributeError, RuntimeError):
+        _check_inputs(query, key, value)
+        raise
     top_left = True
     if attn_mask is not None and type(tensor("attn_mask", attn_mask)).__name__ == "CausalBias":
         if is_causal:
@@ -52,7 +54,14 @@ def scaled_dot_product_attention(
         and (enable_gqa is True or q_shape[1] == k_shape[1])
     ):
         return _attend(tensors, settings)
+    _check_inputs(query, key, value)
     return _attend_broadcast(*autocast(tensors)[:4], settings, flag("enable_gqa", enable_gqa))
+
+
+def _check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if tensor(name, x).dim() < 2:
+            raise ValueError(f"{name}: expected 2 or more dimensions, found shape {list(x.shape)}")
 
 
 def _attend(tensors: Tensors, settings: Settings) -> Tensor:
@@ -81,9 +90,6 @@ def _aligns_top_left(bias: Any) -> bool:
 def _attend_broadcast(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Settings, grouped: bool
 ) -> Tensor:
-    for name, x in (("query", q), ("key", k), ("value", v)):
-        if x.dim() < 2:
-            raise ValueError(f"{name}: expected 2 or more dimensions, found shape {list(x.shape)}")
     rank = max(q.dim(), k.dim(), v.dim())
     padded_rank = max(rank, 4)
     q, k, v = (x[(None,) * (padded_rank - x.dim())] for x in (q, k, v))

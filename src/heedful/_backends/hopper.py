@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from heedful._backends import Plan, Result
+from heedful._backends.counters import new_counter, stream_counter
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
 from heedful._backends.gpu import gpu_of, why_no_kernel
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
@@ -83,12 +84,14 @@ def plan(problem: Problem) -> Plan:
         ],
     )
 
+    # torch.compile's CUDA graphs refuse memory that is kept from a warm-up call.
+    keeps = problem.device.type == "cuda" and not problem.through_operator
+    get_counter = stream_counter if keeps else new_counter
+
     def run(tensors: Tensors) -> Result:
         q = tensors.q
         out, lse = tiling.allocate(q)
-        # Each call has its own counter, so streams and graphs cannot share one by accident.
-        # Without counting it is never touched, and any pointer will do.
-        counter = q.new_zeros(2) if counting else out
+        counter = get_counter(q) if counting else out  # unused then, so any pointer will do
         launch(q, tensors.k, tensors.v, out, counter, lse, tiling.extras(tensors))
         return out, lse
 

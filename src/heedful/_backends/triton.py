@@ -16,6 +16,8 @@ from heedful._core.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_DIM = 512
+# Tensor cores round their sums towards zero. Over more dims than this, float32 scores show it.
+FLOAT32_SLICE = 64
 MIN_BLOCK = 16  # the smallest side of a `tl.dot`
 
 
@@ -89,13 +91,14 @@ def _plan_with(problem: Problem, config: Config) -> Plan:
         (*(Wide(stride // align) for stride in axes), dim_stride)
         for axes, dim_stride in zip(outer, inner, strict=True)
     )
+    block_d = power_of_two_from(problem.dim, MIN_BLOCK)
     constants = {
         "DIM": problem.dim,
         "V_DIM": problem.v_dim,
         "ALIGN": align,
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
-        "BLOCK_D": power_of_two_from(problem.dim, MIN_BLOCK),
+        "BLOCK_D": min(block_d, FLOAT32_SLICE) if problem.dtype == torch.float32 else block_d,
         "BLOCK_V": power_of_two_from(problem.v_dim, MIN_BLOCK),
         "PRECISION": _precision(problem),
         "FAST_TANH": gpu.vendor == "nvidia" and problem.dtype != torch.float32,
@@ -124,11 +127,8 @@ def _precision(problem: Problem) -> str:
     gpu = gpu_of(problem)
     if problem.dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
         return "ieee"
-    if allows_tf32():
-        return "tf32"
-    # Three TF32 products make one of float32's accuracy, three times as fast as scalar code. But
-    # tensor cores round their sums towards zero, and over wider heads that bias shows.
-    return "tf32x3" if max(problem.dim, problem.v_dim) <= 128 else "ieee"
+    # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
+    return "tf32" if allows_tf32() else "tf32x3"
 
 
 def _candidates(problem: Problem) -> list[Config]:
@@ -158,7 +158,7 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
     if problem.dtype == torch.float32:
         if width <= 128:
             return Config(128, 64 if width <= 64 else 32, 8, 2)
-        return Config(16, 32, 8, 2)
+        return Config(32 if width <= 256 else 16, 32, 8, 2)
     stages = 3 if gpu.vendor == "nvidia" else 2
     if width <= 64:
         return Config(128, 64, 4, stages)

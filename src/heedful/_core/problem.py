@@ -28,6 +28,7 @@ class Problem:
     k_len: int
     dim: int
     v_dim: int
+    through_operator: bool = False
 
     @property
     def packed(self) -> bool:

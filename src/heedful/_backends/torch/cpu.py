@@ -18,6 +18,7 @@ from heedful._core.problem import Problem, wide_dtype
 BLOCK_ROWS = 192  # the fewest for which PyTorch's kernel takes 64 rows at a time
 BIAS_ENTRIES = 2**23
 SCORES_WORTH_SKIPPING = 2**17
+SHARE_WORTH_SKIPPING = 0.85  # visible; blocks cost about 15% more than one whole call
 ROWS_WORTH_GATHERING = 32
 SAMPLED_ROWS = 8
 SAMPLED_KEYS = 64
@@ -46,10 +47,9 @@ def prefers_blocks(mask: Tensor, q: Tensor, k_len: int) -> bool:
         return False
     if mask.shape[3] < SAMPLED_KEYS:
         return True
-    runs = mask[:, :, :: max(1, mask.shape[2] // SAMPLED_ROWS)].unfold(
-        3, SAMPLED_KEYS, SAMPLED_KEYS
-    )
-    return bool(_any_visible(runs, 4).float().mean() < 0.85)
+    sample = mask[:, :, :: max(1, mask.shape[2] // SAMPLED_ROWS)]
+    runs = sample.unfold(3, SAMPLED_KEYS, SAMPLED_KEYS)
+    return bool(_any_visible(runs, 4).float().mean() < SHARE_WORTH_SKIPPING)
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:

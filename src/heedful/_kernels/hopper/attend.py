@@ -146,7 +146,7 @@ def _start_qk(q, k, DIM: gl.constexpr):
 def _score(products, state, block, setting):
     """Return the block's scores, and what `softmax_advance` makes of them."""
     sequence, head, first_row, positions, intervals, slope, scoring, dense = setting
-    first_key, _cut_below, _cut_above, reads_mask = block
+    first_key, cut_below, cut_above, reads_mask = block
     mask, mask_strides, _summary, _summary_strides = dense
     LAYOUT: gl.constexpr = products.type.layout
     N: gl.constexpr = products.shape[1]
@@ -160,7 +160,8 @@ def _score(products, state, block, setting):
             keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
             tile = load_mask(mask, mask_strides, (q_len, k_len), batch, head, rows, first_key, keys)
             scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
-    scores = hide_invisible(scores, block, columns, intervals)
+    if cut_below | cut_above:  # a full block, the common kind, passes with one branch
+        scores = hide_invisible(scores, block, columns, intervals)
     terms, decay, state = softmax_advance(scores, state, scoring[0], True)
     return scores, terms, decay, state
 

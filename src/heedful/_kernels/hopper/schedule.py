@@ -86,7 +86,10 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
             posted += 1
             mailbox.wait_until_free(posted)
         if counting != 0:
-            tile = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+            drawn = gl.atomic_add(counter, 1, sem="relaxed")
+            if drawn == tiles - 1:
+                gl.store(counter, 0)  # that was the last draw: leave it ready for another launch
+            tile = gl.num_programs(0) + drawn
         else:
             tile += gl.num_programs(0)
     mailbox.post((NO_MORE_TILES,))

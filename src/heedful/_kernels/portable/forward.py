@@ -52,9 +52,9 @@ def portable_forward(
     q_tile = _tile(q, q_strides, batch, head, q_start + rows, BLOCK_D, ALIGN)
     k_tile = _tile(k, k_strides, batch, kv_head, k_start + columns, BLOCK_D, ALIGN)
     v_tile = _tile(v, v_strides, batch, kv_head, k_start + columns, BLOCK_V, ALIGN)
-    queries = _load(q_tile, rows < q_len, DIM, PRECISION)
+    queries = _load_slices(q_tile, q_strides, rows < q_len, DIM, PRECISION)
 
-    FUSED: tl.constexpr = queries.dtype != tl.float32
+    HALF: tl.constexpr = q.dtype.element_ty != tl.float32
     state = softmax_start(rows)
     total = tl.zeros([BLOCK_M], tl.float32)
     accumulator = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
@@ -70,20 +70,28 @@ def portable_forward(
                     shape = (q_len, k_len)
                     tile = load_mask(mask, mask_strides, shape, batch, head, rows, key, columns)
             in_range = columns < k_len - key
-            keys = _load(_advance(k_tile, k_strides, key, ALIGN), in_range, DIM, PRECISION)
-            scores = tl.dot(queries, keys.T, input_precision=PRECISION)
+            k_block = _advance(k_tile, k_strides, key, ALIGN)
+            keys = _load_slices(k_block, k_strides, in_range, DIM, PRECISION)
+            scores = tl.dot(queries[0], keys[0].T, input_precision=PRECISION)
+            for index in tl.static_range(1, len(queries)):
+                scores += tl.dot(queries[index], keys[index].T, input_precision=PRECISION)
             scores = change_scores(scores, scoring, slope, positions - key, columns, FAST_TANH)
             if mask is not None:
                 if reads_mask:
                     scores = apply_mask(scores, tile)
             scores = hide_invisible(scores, block, columns, intervals)
-            terms, decay, state = softmax_advance(scores, state, unit, FUSED)
-            weights = softmax_weights(scores, terms, FUSED)
+            terms, decay, state = softmax_advance(scores, state, unit, HALF)
+            weights = softmax_weights(scores, terms, HALF)
             total = total * decay + tl.sum(weights, 1)
             values = _load(_advance(v_tile, v_strides, key, ALIGN), in_range, V_DIM, PRECISION)
             weights = _round(weights.to(values.dtype), PRECISION)
-            accumulator *= decay[:, None]
-            accumulator = tl.dot(weights, values, accumulator, input_precision=PRECISION)
+            decays = tl.broadcast(decay[:, None], accumulator)[0]
+            if HALF:
+                accumulator = tl.dot(weights, values, accumulator * decays)
+            else:
+                # One chain of sums over all keys would lose bits that float32 results show.
+                share = tl.dot(weights, values, input_precision=PRECISION)
+                accumulator = tl.fma(accumulator, decays, share)
 
     factor, row_lse = softmax_finish(state, total, unit, sinks, head)
     out_tile = _tile(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
@@ -113,7 +121,7 @@ def _advance(tile, strides, tokens, ALIGN: tl.constexpr):
 @triton.jit
 def _inside(tile, token_in_range, DIM: tl.constexpr):
     inside = token_in_range[:, None]
-    if tile.shape[1] != DIM:
+    if tile.shape[1] > DIM:
         inside &= (tl.arange(0, tile.shape[1]) < DIM)[None, :]
     return inside
 
@@ -121,6 +129,17 @@ def _inside(tile, token_in_range, DIM: tl.constexpr):
 @triton.jit
 def _load(tile, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
     return _round(tl.load(tile, _inside(tile, token_in_range, DIM), other=0.0), PRECISION)
+
+
+@triton.jit
+def _load_slices(tile, strides, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
+    """The whole head dim, as a tuple of slices that are each as wide as `tile`."""
+    WIDTH: tl.constexpr = tile.shape[1]
+    slices = ()
+    for first in tl.static_range(0, DIM, WIDTH):
+        offset = first if strides[3] is None else first * strides[3]
+        slices += (_load(tile + offset, token_in_range, DIM - first, PRECISION),)
+    return slices
 
 
 @triton.jit

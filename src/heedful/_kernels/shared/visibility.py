@@ -49,15 +49,13 @@ def visible_keys(rows, sequence, rules):
 def hide_invisible(scores, block, columns, intervals):
     first_key, cut_below, cut_above, _reads_mask = block
     start, stop, lead_start, lead_stop = intervals
-    # The outer test lets a full block, the common kind, pass with one branch.
-    if cut_below | cut_above:
-        if cut_below:
-            hidden = _before(columns, start - first_key)
-            before_lead = _before(columns, lead_start - first_key)
-            hidden &= before_lead | ~_before(columns, lead_stop - first_key)
-            scores = tl.where(hidden, float("-inf"), scores)
-        if cut_above:
-            scores = tl.where(_before(columns, stop - first_key), scores, float("-inf"))
+    if cut_below:
+        hidden = _before(columns, start - first_key)
+        before_lead = _before(columns, lead_start - first_key)
+        hidden &= before_lead | ~_before(columns, lead_stop - first_key)
+        scores = tl.where(hidden, float("-inf"), scores)
+    if cut_above:
+        scores = tl.where(_before(columns, stop - first_key), scores, float("-inf"))
     return scores
 
 
