@@ -1,5 +1,7 @@
 """torch.compile, torch.export and the operators beneath them."""
 
+import shutil
+
 import pytest
 import torch
 from conftest import BACKENDS
@@ -48,6 +50,7 @@ def test_gradients_compile_whole():
     torch.testing.assert_close(*(torch.autograd.grad(loss, tensors) for loss in losses))
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor_keeps_transposed_layouts():
     def block(x):
         q, k, v = (x * 2).transpose(2, 3)

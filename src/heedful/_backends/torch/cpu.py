@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Keys, Rules, corner_offset, mask_block
@@ -29,7 +30,7 @@ def whole_call_is_causal(problem: Problem) -> bool | None:
     variant = problem.variant
     if any(x is not None for x in problem.tensors[4:]) or variant.shared_prefix is not None:
         return None
-    if variant.softcap is not None or problem.dim != problem.v_dim:
+    if variant.softcap is not None:
         return None
     offset = corner_offset(variant, problem.q_len, problem.k_len)
     if variant.left is not None and variant.left < problem.q_len - 1 + offset:
@@ -68,6 +69,12 @@ def _any_visible(mask: Tensor, axis: int) -> Tensor:
 def fused(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    if q.shape[3] != (v_dim := v.shape[3]):
+        # The kernel takes one head dim, and zeros change no product.
+        width = max(q.shape[3], v_dim)
+        q, k, v = (x if x.shape[3] == width else pad(x, (0, width - x.shape[3])) for x in (q, k, v))
+        out, lse = fused(q, k, v, scale, causal, bias)
+        return out[..., :v_dim], lse
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1:
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     batch, heads, rows, dim = q.shape
@@ -163,7 +170,7 @@ def _attend_block(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, keys: Keys
 ) -> tuple[Tensor, Tensor]:
     no_keys = isinstance(keys, slice) and keys.start >= keys.stop
-    if no_keys or rules.variant.softcap is not None or q.shape[3] != v.shape[3]:
+    if no_keys or rules.variant.softcap is not None:
         return formula.attend(q, k, v, rules, rows, keys)
     bias = _additive_mask(rules, rows, keys, q.dtype)
     out, lse = fused(q[:, :, rows], k[:, :, keys], v[:, :, keys], rules.scale, bias=bias)
