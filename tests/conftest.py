@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import importlib.util
 import os
@@ -87,3 +88,10 @@ def skip_if_refused():
         yield
     except heedful.UnsupportedError as refusal:
         pytest.skip(str(refusal))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip; `-rs` would print one for each test."""
+    reasons = (report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in collections.Counter(reasons).most_common():
+        terminalreporter.line(f"{reason} ({count})")
