@@ -35,7 +35,7 @@ _library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 def attention(tensors: Tensors, parse: Callable[..., Variant], settings: Settings) -> Result:
     backend = _dispatch.forced.backend
     tensors = autocast(tensors)
-    # The operator would double the host time of a call that nothing is watching.
+    # A call that nothing is watching saves the host time of the operator and of parsing.
     if not _is_watched() and (signature := _dispatch.signature_of(tensors)) is not None:
         return _dispatch.run(tensors, signature, parse, settings, backend)
     check_are_tensors(tensors)

@@ -55,6 +55,7 @@ def scaled_dot_product_attention(
     ):
         return _attend(tensors, settings)
     _check_inputs(query, key, value)
+    # Cast first: a cast after broadcasting would copy what is expanded.
     return _attend_broadcast(*autocast(tensors)[:4], settings, flag("enable_gqa", enable_gqa))
 
 

@@ -5,7 +5,6 @@ tolerance.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,12 +84,6 @@ def error_and_limit(result: Tensor, truth: Tensor, plain: Tensor) -> tuple[float
     units = 1 if result.dtype.itemsize == 2 else 8
     floor = units * torch.finfo(result.dtype).eps * _finite(truth).abs().max()
     return error.item(), (2 * _finite(plain - truth).abs().max() + floor).item()
-
-
-def judge(out: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[float, float]:
-    """`error_and_limit` for an output of `attention`."""
-    truth, plain = (reference(q, k, v, dtype=d, **options)[0] for d in (torch.float64, q.dtype))
-    return error_and_limit(out, truth, plain)
 
 
 def _finite(x: Tensor) -> Tensor:

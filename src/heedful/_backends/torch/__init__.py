@@ -11,13 +11,7 @@ from heedful._backends.torch import cpu, formula, packed
 from heedful._backends.torch.rules import make_rules
 from heedful._core.call import Tensors, Variant
 from heedful._core.masks import compact_mask
-from heedful._core.problem import (
-    Problem,
-    lse_shape,
-    needs_gradients,
-    output_layout,
-    wide_dtype,
-)
+from heedful._core.problem import Problem, lse_shape, output_layout, wide_dtype
 
 
 def why_not(problem: Problem) -> str | None:
@@ -26,8 +20,7 @@ def why_not(problem: Problem) -> str | None:
 
 def plan(problem: Problem) -> Plan:
     variant = problem.variant
-    inference = variant.dropout == 0 and not needs_gradients(problem.tensors)
-    if problem.is_empty or not inference or problem.device.type != "cpu":
+    if problem.is_empty or variant.dropout > 0 or problem.device.type != "cpu":
         return functools.partial(attend_by_formula, variant=variant)
     if problem.packed:
         return functools.partial(_attend_by_sequence, variant=variant)
