@@ -55,7 +55,33 @@ def machine_code(binary):
         return subprocess.check_output(command, text=True)
 
 
+def every_option(q_len, k_len):
+    return {
+        "mask": torch.zeros(q_len, k_len),
+        "causal": True,
+        "window": (9, 0),
+        "prefix": torch.tensor([1, 2]),
+        "documents": torch.zeros(2, k_len, dtype=torch.long),
+        "alibi": torch.ones(8),
+        "softcap": 5.0,
+        "sinks": torch.ones(8),
+        "return_lse": True,
+    }
+
+
+def call_cache(dtype, dim, v_dim, form, length):
+    form = dict(form)
+    tokens, options = form.pop("tokens", 1), form.pop("options", False)
+    q = torch.zeros(2, 8, tokens, dim, dtype=getattr(torch, dtype))
+    cache = heedful.KVCache(2, 2, length + tokens, dim, dtype=q.dtype, value_dim=v_dim, **form)
+    given = every_option(tokens, cache.capacity) | {"counts": [1, 1]} if options else {}
+    heedful.cached_attention(q, cache, q[:, :2], q.new_zeros(2, 2, tokens, v_dim), **given)
+
+
 def call(dtype, dim, v_dim, kind, length):
+    if isinstance(kind, dict):
+        call_cache(dtype, dim, v_dim, kind, length)
+        return
     q = torch.zeros(2, 4, length, dim, dtype=getattr(torch, dtype))
     v = q.new_zeros(2, 4, length, v_dim)
     if kind == "causal":
@@ -65,18 +91,7 @@ def call(dtype, dim, v_dim, kind, length):
     else:
         q, v = q.flatten(0, 1).transpose(0, 1), v.flatten(0, 1).transpose(0, 1)
         cu = torch.tensor([0, 0, length])
-        heedful.varlen_attention(
-            *(q, q, v, cu, cu, length, length),
-            mask=torch.zeros(length, length),
-            causal=True,
-            window=(9, 0),
-            prefix=torch.tensor([1, 2]),
-            documents=torch.zeros(2, length, dtype=torch.long),
-            alibi=torch.ones(8),
-            softcap=5.0,
-            sinks=torch.ones(8),
-            return_lse=True,
-        )
+        heedful.varlen_attention(q, q, v, cu, cu, length, length, **every_option(length, length))
 
 
 def compile_case(target, backend, *case):
@@ -87,6 +102,7 @@ def compile_case(target, backend, *case):
         binaries.setdefault(binary.hash, (length, binary))
 
     launcher.Launch.__call__ = compile_only
+    launcher.Launch.prepare = lambda launch, tensors: None
     gpu.describe = lambda device: GPUS[target]
     triton.runtime.driver.set_active(AbsentDriver(target))
     heedful._dispatch._plans.clear()
@@ -102,6 +118,7 @@ def compile_case(target, backend, *case):
             "shared_limit": GPUS[target].shared_bytes,
             "products": len(re.findall(r"HMMA|HGMMA|v_mfma", code)),
             "moved_scores": len(re.findall(MOVED_SCORES, binary.asm["ttgir"])),
+            "spills": code.count("STL"),
             "waits": code.count("WARPGROUP.DEPBAR"),
         }
 

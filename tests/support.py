@@ -135,3 +135,52 @@ def make_options(names, backend, batch, heads, q_len, k_len):
     for name in names:
         options |= OPTIONS[name](backend, batch, heads, q_len, k_len)
     return options
+
+
+def filled_cache(backend, lengths, capacity, dim=64, heads=2, dtype=torch.float16, **form):
+    """Random tokens, with NaN in every slot and scale past the lengths."""
+    cache = heedful.KVCache(
+        len(lengths), heads, capacity, dim, dtype=dtype, device=backend.device, **form
+    )
+    for x in cache._tensors():
+        x.fill_(math.nan if x.is_floating_point() else -1)
+    k = backend.randn(len(lengths), heads, max(lengths), dim, dtype=dtype)
+    v = backend.randn(*k.shape[:3], form.get("value_dim", dim), dtype=dtype)
+    cache.append(k, v, lengths)
+    return cache
+
+
+def ragged_reference(q, k, v, lengths, counts=None, dtype=torch.float64, **options):
+    """`reference` on the first `lengths` keys and `counts` queries of each row."""
+    counts = [q.shape[2]] * len(q) if counts is None else counts
+    bounds = [torch.tensor([0, *itertools.accumulate(map(int, x))]) for x in (counts, lengths)]
+    real, live = (
+        torch.arange(x.shape[2], device=q.device) < sizes.diff().to(q.device)[:, None]
+        for x, sizes in zip((q, k), bounds, strict=True)
+    )
+    tokens = q.transpose(1, 2)[real], k.transpose(1, 2)[live], v.transpose(1, 2)[live]
+    packed, packed_lse = packed_reference(*tokens, *bounds, dtype, **options)
+    out = packed.new_zeros(*q.shape[:3], v.shape[3])
+    lse = packed_lse.new_full(q.shape[:3], -math.inf)
+    if options.get("sinks") is not None:
+        lse[:] = options["sinks"][:, None]
+    out.transpose(1, 2)[real], lse.transpose(1, 2)[real] = packed, packed_lse.T
+    return out, lse
+
+
+def assert_ragged_close(out, q, k, v, lengths, counts=None, lse=None, **options):
+    truth, true_lse = ragged_reference(q, k, v, lengths, counts, **options)
+    assert out.dtype == q.dtype
+    assert_close(out, truth, ragged_reference(q, k, v, lengths, counts, q.dtype, **options)[0])
+    if lse is not None:
+        assert_lse_close(lse, true_lse)
+
+
+def check_cached(q, cache, counts=None, invariant=False, **options):
+    """Judge a call by the cache's own dequantized values."""
+    out, lse = heedful.cached_attention(
+        q, cache, counts=counts, invariant=invariant, return_lse=True, **options
+    )
+    options = {"causal": True} | options
+    assert_ragged_close(out, q, *cache.dequantize(), cache.lengths.tolist(), counts, lse, **options)
+    return out

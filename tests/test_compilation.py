@@ -31,6 +31,16 @@ CASES = {
         ("gfx942", "triton", "bfloat16", 192, 128, "everything"),
         ("gfx942", "triton", "float32", 512, 512, "causal"),
     ],
+    "caches": [
+        ("sm90", "hopper", "bfloat16", 128, 128, {}),
+        ("sm90", "hopper", "bfloat16", 128, 128, {"quant": "int4", "page_size": 16}),
+        ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
+        ("sm90", "triton", "bfloat16", 128, 128, {"quant": "int8", "tokens": 40}),
+        ("sm80", "triton", "bfloat16", 64, 64, {"quant": "fp8", "options": True}),
+        ("sm86", "triton", "float16", 256, 256, {"page_size": 16}),
+        ("sm75", "triton", "float16", 64, 64, {"quant": "fp8"}),
+        ("gfx942", "triton", "bfloat16", 128, 128, {"quant": ("int4", "fp8"), "page_size": 16}),
+    ],
 }
 
 
@@ -58,7 +68,9 @@ def test_kernels_compile(release, family):
         if case[0] == "sm75":  # for which Triton has no matrix instructions
             continue
         assert forward["products"] > 0, case
-        if case[2] != "float32":
+        if forward["kernel"] == "hopper_decode":
+            assert forward["spills"] == 0, case
+        if case[2] != "float32" and family != "caches":
             # ptxas puts a wait after every product when it gives up on overlapping them.
             assert forward["waits"] < forward["products"] / 2, (case, forward)
             # Small changes in branching make Triton lay the softmax out badly, at a cost of 30%.

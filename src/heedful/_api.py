@@ -1,12 +1,15 @@
 """The public functions. docs/api.md defines what their options mean."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from heedful import _dispatch, _ops
+from heedful import _cache_ops, _dispatch, _ops
+from heedful._cache import KVCache, PerRow
 from heedful._core.autocast import autocast
+from heedful._core.cache_problem import check_cached_call
 from heedful._core.call import (
     Settings,
     Tensors,
@@ -14,6 +17,7 @@ from heedful._core.call import (
     Window,
     check_are_tensors,
     count,
+    flag,
     parse_variant,
     split_options,
     tensor,
@@ -115,6 +119,47 @@ def varlen_attention(
     return out if lse is None else (out, lse)
 
 
+def cached_attention(
+    q: Tensor,
+    cache: KVCache,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    counts: PerRow | None = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    **options: Unpack[_Options],
+) -> Any:
+    """`attention` over each row's live keys, and causal unless `causal=False`.
+
+    Args:
+        q: `[batch, heads, n, dim]`. A row's last real query lines up with its last key.
+        cache: The keys and values.
+        k: With `v`, tokens to append first. The bits are those of `cache.append`, then this call.
+        v: Their values.
+        counts: How many of each row's queries, and of its new tokens, are real. The other
+            queries give zeros.
+        invariant: Make a row's bits independent of the other rows and of the capacity.
+        return_lse: Also return each row's log-sum-exp.
+        options: Those of `attention`, with the capacity as the number of keys.
+    """
+    tensors, settings = _split_cached("cached_attention", q, cache, return_lse, options)
+    (store, reading), known = cache._counts(counts, "q", q)
+    before = None
+    if k is not None or v is not None:
+        new = tensor("k", k), tensor("v", v)
+        if counts is not None and new[0].shape[2:3] != q.shape[2:3]:
+            raise ValueError(
+                f"k: with counts, expected as many tokens as q's shape {list(q.shape)} has, "
+                f"found shape {list(new[0].shape)}"
+            )
+        before = functools.partial(cache._append, *new, (store, reading), known)
+    if invariant is not False:
+        reading = reading._replace(invariant=flag("invariant", invariant))
+    out, lse = _cache_ops.attend(tensors, (store, reading), parse_variant, settings, before)
+    return out if lse is None else (out, lse)
+
+
 def attention_weights(
     q: Tensor, k: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
 ) -> Any:
@@ -143,11 +188,24 @@ def merge(
 
 
 def explain(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
+    q: Tensor,
+    k: Tensor | KVCache,
+    v: Tensor | None = None,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[_Options],
 ) -> _dispatch.Explanation:
-    """Which back end serves this call of `attention` (`.backend`), and why no other does."""
-    call = _parse(*_split("explain", q, k, v, return_lse, options))
-    return _dispatch.choose(check_call(*call), _dispatch.forced.backend)
+    """Which back end serves this call (`.backend`), and why no other does.
+
+    It is a call of `attention`, or with a cache in place of `k` and `v`, of `cached_attention`.
+    """
+    if isinstance(k, KVCache) and v is None:
+        tensors, settings = _split_cached("explain", q, k, return_lse, options)
+        problem = check_cached_call(tensors, parse_variant(*settings), (k._store, k._reading))
+    else:
+        k, v = tensor("k", k), tensor("v", v)
+        problem = check_call(*_parse(*_split("explain", q, k, v, return_lse, options)))
+    return _dispatch.choose(problem, _dispatch.forced.backend)
 
 
 _OPTION_NAMES = tuple(_Options.__annotations__)
@@ -160,6 +218,18 @@ def _split(
         if name not in _OPTION_NAMES:
             raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
     return split_options(q, k, v, return_lse=return_lse, **options)
+
+
+def _split_cached(
+    function: str, q: Tensor, cache: KVCache, return_lse: bool, options: _Options
+) -> tuple[Tensors, Settings]:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache: expected a KVCache, found {type(cache).__name__}")
+    q = cache._cast(tensor("q", q))
+    if q.dtype != cache.dtype:
+        raise TypeError(f"q: expected the cache's dtype, {cache.dtype}, found {q.dtype}")
+    options.setdefault("causal", True)
+    return _split(function, q, cache._k, cache._v, return_lse, options)
 
 
 def _parse(tensors: Tensors, settings: Settings) -> tuple[Tensors, Variant]:

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -19,7 +21,7 @@ BACKENDS = {"hopper": hopper, "triton": triton, "torch": torch_backend}  # best 
 MAX_PLANS = 4096
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_plans: dict[Hashable, Plan] = {}
+_plans: dict[Hashable, Callable[..., Any]] = {}
 
 
 class _Choice(threading.local):
@@ -62,15 +64,21 @@ def choose(problem: Problem, required: str | None) -> Explanation:
     reasons = {name: backend.why_not(problem) for name, backend in BACKENDS.items()}
     if required is None and reasons["triton"] is None and is_interpreted(problem):
         reasons["triton"] = "runs in Triton's interpreter, so it serves only when forced"
-    chosen = required or next(name for name, reason in reasons.items() if reason is None)
+    chosen = required or next((name for name in reasons if reasons[name] is None), "torch")
     if refusal := reasons.pop(chosen):
-        able = " or ".join(name for name, reason in reasons.items() if reason is None)
+        able = " or ".join(name for name, reason in reasons.items() if reason is None) or "no other"
         raise UnsupportedError(f"back end {chosen} {refusal}; {able} can serve this call")
     second = f"could serve, but {chosen} is {'forced' if required else 'preferred'}"
     return Explanation(chosen, {name: reason or second for name, reason in reasons.items()})
 
 
-def signature_of(tensors: Tensors) -> list[Hashable] | None:
+def backend_for(problem: Problem, required: str | None) -> ModuleType:
+    chosen = choose(problem, required).backend
+    # With no scores to compute there is nothing to launch.
+    return BACKENDS["torch" if problem.is_empty else chosen]
+
+
+def signature_of(tensors: Sequence[torch.Tensor | None]) -> list[Hashable] | None:
     """What a plan depends on, or None if these are not plain tensors that need no gradients."""
     signature: list[Hashable] = []
     for x in tensors:
@@ -90,6 +98,27 @@ def signature_of(tensors: Tensors) -> list[Hashable] | None:
     return signature
 
 
+def plain_signature(tensors: Sequence[torch.Tensor | None]) -> list[Hashable]:
+    """For an operator's own body, which has no other way to go."""
+    if (signature := signature_of(tensors)) is None:
+        raise TypeError(f"q, k, v: expected plain tensors, found {type(tensors[0]).__name__}")
+    return signature
+
+
+def find_plan(key: Hashable) -> Callable[..., Any] | None:
+    try:
+        return _plans[key]
+    except (KeyError, TypeError):  # a setting that cannot be hashed will not parse either
+        return None
+
+
+def keep_plan(key: Hashable, plan: Callable[..., Any]) -> None:
+    """Call this once the plan has worked, since other threads see it from then on."""
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+
+
 def run(
     tensors: Tensors,
     signature: list[Hashable],
@@ -104,17 +133,12 @@ def run(
     q = tensors[0]
     tf32 = q is not None and q.dtype is torch.float32 and q.is_cuda and triton.allows_tf32()
     key = (parse, settings, backend, tf32, *signature)
-    try:
-        plan = _plans[key]
-    except (KeyError, TypeError):  # a setting that cannot be hashed will not parse either
-        plan = None
+    plan: Plan | None = find_plan(key)
     if plan is not None:
         return plan(tensors)
     plan = _make_plan(tensors, parse(*settings), backend, through_operator=parse is Variant)
-    result = plan(tensors)  # other threads see a plan only once it has worked
-    if len(_plans) >= MAX_PLANS:
-        _plans.clear()
-    _plans[key] = plan
+    result = plan(tensors)
+    keep_plan(key, plan)
     return result
 
 
@@ -130,9 +154,7 @@ def _make_plan(
 ) -> Plan:
     check_are_tensors(tensors)
     problem = replace(check_call(tensors, variant), through_operator=through_operator)
-    chosen = choose(problem, backend).backend
-    # With no scores to compute there is nothing to launch.
-    plan: Plan = BACKENDS["torch" if problem.is_empty else chosen].plan(problem)
+    plan: Plan = backend_for(problem, backend).plan(problem)
     if DEBUG or (problem.packed and tensors.q.is_cpu):
         return functools.partial(_run_with_checks, plan, variant)
     return plan
@@ -141,19 +163,23 @@ def _make_plan(
 def _run_with_checks(plan: Plan, variant: Variant, tensors: Tensors) -> Result:
     _check_readable_boundaries(tensors, variant)
     out, lse = plan(tensors)
-    if DEBUG and _is_readable(out) and out.isnan().any():
-        named = zip(tensors._fields, tensors, strict=True)
-        sources = [name for name, x in named if x is not None and x.isnan().any()]
-        raise FloatingPointError(f"the output holds NaN; inputs that do: {sources or 'none'}")
+    check_for_nan(out, tensors)
     return out, lse
 
 
+def check_for_nan(out: torch.Tensor, tensors: Tensors) -> None:
+    if DEBUG and is_readable(out) and out.isnan().any():
+        named = zip(tensors._fields, tensors, strict=True)
+        sources = [name for name, x in named if x is not None and x.isnan().any()]
+        raise FloatingPointError(f"the output holds NaN; inputs that do: {sources or 'none'}")
+
+
 def _check_readable_boundaries(tensors: Tensors, variant: Variant) -> None:
-    if tensors.cu_seqlens_q is not None and _is_readable(tensors.cu_seqlens_q):
+    if tensors.cu_seqlens_q is not None and is_readable(tensors.cu_seqlens_q):
         check_boundaries(tensors, variant)
 
 
-def _is_readable(x: torch.Tensor) -> bool:
+def is_readable(x: torch.Tensor) -> bool:
     """Whether reading the values is possible, and either free or asked for."""
     if type(x) is not torch.Tensor:
         return False

@@ -1,9 +1,19 @@
-"""Tile counters for persistent kernels, which find theirs at zero and leave it at zero."""
+"""Counters that kernels find at zero and leave at zero, so that no launch has to clear them."""
+
+import threading
 
 import torch
 from torch import Tensor
 
 _by_stream: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+STREAM_TICKETS = 2**13
+RESERVED_TICKETS = 2**18
+_tickets_by_stream: dict[tuple[int, int], Tensor] = {}
+_reserves: dict[int, Tensor] = {}  # by device: what no captured launch has taken yet
+_stocked: set[int] = set()  # the devices where that is at least half
+_taken: list[Tensor] = []  # graphs hold bare addresses, and nothing says when one is dropped
+_lock = threading.Lock()
 
 
 def new_counter(like: Tensor) -> Tensor:
@@ -21,3 +31,46 @@ def stream_counter(like: Tensor) -> Tensor:
     if (counter := _by_stream.get(key)) is None:
         counter = _by_stream[key] = new_counter(like)
     return counter
+
+
+def tickets(device: torch.device, count: int, may_keep: bool) -> Tensor:
+    """At least `count` int32 zeros. Without `may_keep`, no new memory outlives the call."""
+    index = device.index
+    if device.type == "cuda" and index == torch._C._cuda_getDevice() and count <= STREAM_TICKETS:
+        if torch._C._cuda_isCurrentStreamCapturing():
+            found = _take_reserved(index, count)
+        else:
+            key = (index, torch._C._cuda_getCurrentRawStream(index))
+            found = _tickets_by_stream.get(key)
+            if may_keep and (found is None or index not in _stocked):
+                reserve_tickets(device)
+                found = _tickets_by_stream.setdefault(key, _zeros(STREAM_TICKETS, device))
+        if found is not None:
+            return found
+    return _zeros(count, device)
+
+
+def reserve_tickets(device: torch.device) -> None:
+    """Set zeros aside for CUDA graphs, where clearing them would add a node to every replay."""
+    capturing = device.type != "cuda" or torch.cuda.is_current_stream_capturing()
+    if not capturing and device.index not in _stocked:
+        with _lock:
+            _reserves[device.index] = _zeros(RESERVED_TICKETS, device)
+            _stocked.add(device.index)
+
+
+def _take_reserved(index: int, count: int) -> Tensor | None:
+    with _lock:
+        if (reserve := _reserves.pop(index, None)) is None:
+            return None
+        count += -count % 4  # keeps the rest aligned
+        if len(reserve) - count >= STREAM_TICKETS:
+            _reserves[index] = reserve[count:]
+        if len(reserve) - count < RESERVED_TICKETS // 2:
+            _stocked.discard(index)
+        _taken.append(reserve)
+        return reserve
+
+
+def _zeros(count: int, device: torch.device) -> Tensor:
+    return torch.zeros(count, dtype=torch.int32, device=device)

@@ -121,16 +121,21 @@ class Launch:
             )
         return binary
 
+    def prepare(self, tensors: Sequence[Any]) -> None:
+        """Do now whatever the first call could fail at."""
+        if self._binary is None and not gpu.interpreting():
+            with torch.cuda.device(self.device):
+                binary = self.compile(tensors)
+                self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
+            self._binary = binary
+
     def _first_call(self, tensors: Sequence[Any]) -> None:
         if gpu.interpreting():
             self._check(tensors)
             self.kernel.function[(self.programs,)](*tensors, *self._values)
-            return
-        with torch.cuda.device(self.device):
-            binary = self.compile(tensors)
-            self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
-        self._binary = binary
-        self(*tensors)
+        else:
+            self.prepare(tensors)
+            self(*tensors)
 
     def _launch(self, tensors: Sequence[Any]) -> None:
         binary = self._binary

@@ -15,19 +15,32 @@ SUMMARY = Operand((torch.int32,), (4,), contiguous=True, optional=True)
 _BLOCKS_FOR_ONE_LAUNCH = 4
 
 
+class MaskView:
+    """The masks of one signature as kernels read them: in four dimensions, none expanded."""
+
+    def __init__(self, problem: Problem) -> None:
+        assert problem.tensors.mask is not None
+        mask = compact_mask(problem.tensors.mask)
+        self.shape, self._view_strides = tuple(mask.shape), mask.stride()
+        keys = self.shape[3]
+        key_stride = 0 if keys < problem.k_len else 1 if keys == 1 else mask.stride(3)
+        self.strides = (
+            *map(Wide, axis_strides(self.shape, mask.stride())),
+            None if key_stride == 1 else Wide(key_stride),
+        )
+
+    def of(self, mask: Tensor) -> Tensor:
+        mask = mask.as_strided(self.shape, self._view_strides)
+        return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+
+
 class MaskSummary:
     """Summarises the masks of one signature, in tiles of [tile_rows, block_n]."""
 
     def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
-        assert problem.tensors.mask is not None
-        mask = compact_mask(problem.tensors.mask)
-        batch, heads, rows, keys = self._shape = tuple(mask.shape)
-        self._view_strides = mask.stride()
-        key_stride = 0 if keys < problem.k_len else 1 if keys == 1 else mask.stride(3)
-        self.strides = (
-            *map(Wide, axis_strides(self._shape, mask.stride())),
-            None if key_stride == 1 else Wide(key_stride),
-        )
+        self._view = MaskView(problem)
+        self.strides = self._view.strides
+        batch, heads, rows, _ = self._view.shape
         row_tiles, blocks = cdiv(rows, tile_rows), cdiv(problem.k_len, block_n)
         width = 2 * (blocks + 1)
         self._summary_shape = (batch, heads, row_tiles, width)
@@ -56,9 +69,7 @@ class MaskSummary:
         ]
 
     def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
-        mask = mask.as_strided(self._shape, self._view_strides)
-        if mask.dtype == torch.bool:
-            mask = mask.view(torch.uint8)
+        mask = self._view.of(mask)
         summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
         for launch in self._launches:
             launch(mask, summary)

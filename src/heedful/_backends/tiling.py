@@ -23,18 +23,18 @@ from heedful._core.problem import (
     output_layout,
 )
 
-_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
-_FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
+OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
+FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
 _EXTRAS = {
     "mask": MASK,
     "summary": SUMMARY,
-    "prefixes": _INDEX,
-    "document_starts": _INDEX,
-    "document_stops": _INDEX,
-    "alibi": _FACTORS,
-    "sinks": _FACTORS,
-    "cu_seqlens_q": _INDEX,
-    "cu_seqlens_k": _INDEX,
+    "prefixes": OPTION_INDEX,
+    "document_starts": OPTION_INDEX,
+    "document_stops": OPTION_INDEX,
+    "alibi": FACTORS,
+    "sinks": FACTORS,
+    "cu_seqlens_q": OPTION_INDEX,
+    "cu_seqlens_k": OPTION_INDEX,
 }
 COMMON_OPERANDS: Operands = {
     "lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
@@ -111,8 +111,8 @@ class Tiling:
         self.scalars = (
             tuple(Sizes(problem.batch, problem.heads, group, q_len, k_len)),
             tuple(self.order),
-            tuple(_limits(problem)),
-            tuple(_scoring(problem)),
+            tuple(limits_of(problem)),
+            tuple(scoring_of(problem)),
             self._mask and self._mask.strides,
             self._mask and self._mask.summary_strides,
             self._lse_shape and lse_strides,
@@ -155,7 +155,7 @@ def _order(problem: Problem, tile_rows: int) -> Order:
     return Order(tile_rows, row_tiles, band, row_tiles * heads)
 
 
-def _limits(problem: Problem) -> Limits:
+def limits_of(problem: Problem) -> Limits:
     variant, tensors = problem.variant, problem.tensors
     prefixes, documents = tensors.prefix, tensors.documents
     left, right = (
@@ -172,7 +172,7 @@ def _limits(problem: Problem) -> Limits:
     )
 
 
-def _scoring(problem: Problem) -> Scoring:
+def scoring_of(problem: Problem) -> Scoring:
     softcap, mask, alibi = problem.variant.softcap, problem.tensors.mask, problem.tensors.alibi
     unit, prescale, rescale = problem.scale, None, None
     if softcap is not None:

@@ -129,6 +129,12 @@ def count(name: str, value: Any) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 
 
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) < 1:
+        raise ValueError(f"{name}: expected an integer of 1 or more, found {value}")
+    return count(name, value)
+
+
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise TypeError(f"{name}: expected a number, found {type(value).__name__}")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from heedful._core.call import Tensors, Variant
+from heedful._core.store import Reading, Store
 
 DEBUG = os.environ.get("HEEDFUL_DEBUG") == "1"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -17,7 +18,10 @@ INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 @dataclass(frozen=True)
 class Problem:
-    """For packed sequences, `q_len` and `k_len` are the stated maximum lengths."""
+    """For packed sequences, `q_len` and `k_len` are the stated maximum lengths.
+
+    Over a cache, `k` and `v` are its data tensors and `k_len` is its capacity.
+    """
 
     tensors: Tensors
     variant: Variant
@@ -29,6 +33,7 @@ class Problem:
     dim: int
     v_dim: int
     through_operator: bool = False
+    cache: tuple[Store, Reading] | None = None
 
     @property
     def packed(self) -> bool:
@@ -62,7 +67,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def needs_gradients(tensors: Tensors) -> bool:
+def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
     if forward_ad._current_level >= 0:
         return True
     if torch.is_grad_enabled():
@@ -99,7 +104,7 @@ def check_call(tensors: Tensors, variant: Variant) -> Problem:
     problem = Problem(
         tensors, variant, batch, q.shape[1], k.shape[1], q_len, k_len, q.shape[-1], v.shape[-1]
     )
-    _check_options(problem)
+    check_options(problem)
     return problem
 
 
@@ -146,7 +151,7 @@ def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
             f"found {len(outputs)} and {len(lses)}"
         )
     first = outputs[0]
-    _check_dtype("outputs", first, FLOATS)
+    check_dtype("outputs", first, FLOATS)
     if first.dim() not in (3, 4):
         raise ValueError(
             "outputs: expected [batch, heads, length, dim] or [tokens, heads, dim], "
@@ -157,23 +162,23 @@ def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
         ("lses", lses, lse_shape(first), (torch.float32, torch.float64)),
     ):
         for place, part in enumerate(parts):
-            _check_shape(f"{name}[{place}]", part, [shape])
-            _check_dtype(f"{name}[{place}]", part, dtypes)
-            _check_device(f"{name}[{place}]", part, first.device)
+            check_shape(f"{name}[{place}]", part, [shape])
+            check_dtype(f"{name}[{place}]", part, dtypes)
+            check_device(f"{name}[{place}]", part, first.device)
 
 
 def _check_inputs(tensors: Tensors) -> None:
     q, k, v = tensors[:3]
     packed = tensors.cu_seqlens_q is not None
     rank, layout = (3, "[tokens, heads, dim]") if packed else (4, "[batch, heads, length, dim]")
-    _check_dtype("q", q, FLOATS)
+    check_dtype("q", q, FLOATS)
     for name, x in (("q", q), ("k", k), ("v", v)):
-        _check_dtype(name, x, (q.dtype,))
+        check_dtype(name, x, (q.dtype,))
         if x.dim() != rank:
             raise ValueError(f"{name}: expected {layout}, found shape {list(x.shape)}")
     for name, option in zip(tensors._fields, tensors, strict=True):
         if option is not None:
-            _check_device(name, option, q.device)
+            check_device(name, option, q.device)
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(f"k: expected q's head dim, {q.shape[-1]}, found {k.shape[-1]}")
     if not packed and k.shape[0] != q.shape[0]:
@@ -195,14 +200,14 @@ def check_head_counts(name: str, heads: int, kv_heads: int) -> None:
 
 def _count_sequences(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> int:
     for name, boundaries in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        _check_dtype(name, boundaries, (torch.int32, torch.int64))
+        check_dtype(name, boundaries, (torch.int32, torch.int64))
         if boundaries.dim() != 1 or boundaries.shape[0] == 0:
             raise ValueError(f"{name}: expected shape [batch + 1], found {list(boundaries.shape)}")
-    _check_shape("cu_seqlens_k", cu_seqlens_k, [cu_seqlens_q.shape])
+    check_shape("cu_seqlens_k", cu_seqlens_k, [cu_seqlens_q.shape])
     return cu_seqlens_q.shape[0] - 1
 
 
-def _check_options(problem: Problem) -> None:
+def check_options(problem: Problem) -> None:
     batch, heads, k_len = problem.batch, problem.heads, problem.k_len
     tensors = problem.tensors
     for name, x, dtypes, shapes in (
@@ -212,14 +217,14 @@ def _check_options(problem: Problem) -> None:
         ("sinks", tensors.sinks, FLOATS, [(heads,)]),
     ):
         if x is not None:
-            _check_dtype(name, x, dtypes)
-            _check_shape(name, x, shapes)
+            check_dtype(name, x, dtypes)
+            check_shape(name, x, shapes)
     if tensors.mask is not None:
         check_mask("mask", tensors.mask, (batch, heads, problem.q_len, k_len))
 
 
 def check_mask(name: str, mask: Tensor, scores: Sequence[int]) -> None:
-    _check_dtype(name, mask, (torch.bool, *FLOATS))
+    check_dtype(name, mask, (torch.bool, *FLOATS))
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
         raise ValueError(
@@ -227,17 +232,17 @@ def check_mask(name: str, mask: Tensor, scores: Sequence[int]) -> None:
         )
 
 
-def _check_dtype(name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+def check_dtype(name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
     if x.dtype not in dtypes:
         raise TypeError(f"{name}: expected {' or '.join(map(str, dtypes))}, found {x.dtype}")
 
 
-def _check_device(name: str, x: Tensor, device: torch.device) -> None:
+def check_device(name: str, x: Tensor, device: torch.device) -> None:
     if x.device != device:
         raise ValueError(f"{name}: expected device {device}, found {x.device}")
 
 
-def _check_shape(name: str, x: Tensor, shapes: Sequence[Sequence[int]]) -> None:
+def check_shape(name: str, x: Tensor, shapes: Sequence[Sequence[int]]) -> None:
     if not any(len(shape) == x.dim() and tuple(x.shape) == tuple(shape) for shape in shapes):
         expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
         raise ValueError(f"{name}: expected shape {expected}, found {list(x.shape)}")

@@ -6,20 +6,30 @@ import functools
 import torch
 from torch import Tensor
 
-from heedful._backends import Plan, Result
-from heedful._backends.torch import cpu, formula, packed
+from heedful._backends import AppendPlan, Plan, Result
+from heedful._backends.torch import append, cached, cpu, formula, packed
 from heedful._backends.torch.rules import make_rules
 from heedful._core.call import Tensors, Variant
 from heedful._core.masks import compact_mask
 from heedful._core.problem import Problem, lse_shape, output_layout, wide_dtype
+from heedful._core.store import Addition, Reading, Store
 
 
 def why_not(problem: Problem) -> str | None:
+    if problem.cache is not None and problem.cache[1].invariant and problem.device.type != "cpu":
+        return "gives invariant bits only on the CPU"
     return None
+
+
+def plan_append(problem: Problem, new: Addition) -> AppendPlan:
+    assert problem.cache is not None
+    return functools.partial(append.append, reading=problem.cache[1])
 
 
 def plan(problem: Problem) -> Plan:
     variant = problem.variant
+    if problem.cache is not None:
+        return functools.partial(_attend_cached, variant, problem.cache[1], problem.scale)
     if problem.is_empty or variant.dropout > 0 or problem.device.type != "cpu":
         return functools.partial(attend_by_formula, variant=variant)
     if problem.packed:
@@ -94,9 +104,20 @@ def _attend_by_sequence(tensors: Tensors, variant: Variant) -> Result:
     return out, lse if variant.return_lse else None
 
 
-def _allocate(tensors: Tensors) -> tuple[Tensor, Tensor]:
+def _attend_cached(
+    variant: Variant, reading: Reading, scale: float, tensors: Tensors, store: Store
+) -> Result:
+    out, lse = _allocate(tensors, reading.v_dim)
+    with _without_autocast(tensors.q):
+        cached.attend(tensors, store, variant, reading, out, lse)
+        if reading.keeps_parts:
+            return out, cached.sums_of_parts(tensors, store, reading, scale).contiguous()
+    return out, lse if variant.return_lse else None
+
+
+def _allocate(tensors: Tensors, v_dim: int | None = None) -> tuple[Tensor, Tensor]:
     q = tensors.q
-    out = q.new_empty_strided(*output_layout(q, tensors.v.shape[-1]))
+    out = q.new_empty_strided(*output_layout(q, v_dim or tensors.v.shape[-1]))
     return out, q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype))
 
 

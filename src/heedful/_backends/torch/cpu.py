@@ -21,6 +21,7 @@ BIAS_ENTRIES = 2**23
 SCORES_WORTH_SKIPPING = 2**17
 SHARE_WORTH_SKIPPING = 0.85  # visible; blocks cost about 15% more than one whole call
 ROWS_WORTH_GATHERING = 32
+ROWS_WORTH_COPYING_BIAS = 17
 SAMPLED_ROWS = 8
 SAMPLED_KEYS = 64
 
@@ -80,9 +81,17 @@ def fused(
     batch, heads, rows, dim = q.shape
     kv_heads = k.shape[1]
     same_bias = bias is None or (bias.shape[1] == 1 and bias.shape[2] == 1)
-    fold = heads > kv_heads and rows < BLOCK_ROWS and same_bias and not causal
+    fold = (
+        heads > kv_heads
+        and rows < (BLOCK_ROWS if same_bias else ROWS_WORTH_COPYING_BIAS)
+        and not causal
+    )
     if fold:
         q = q.reshape(batch, kv_heads, -1, dim)
+        if bias is not None and not same_bias:
+            folded = heads // kv_heads * rows
+            bias = bias.expand(-1, max(bias.shape[1], heads // kv_heads), rows, -1)
+            bias = bias.reshape(len(bias), -1, folded, bias.shape[3])
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, causal, attn_mask=bias, scale=scale
     )

@@ -21,7 +21,7 @@ def attend(
     wide = wide_dtype(q.dtype)
     if keys is None:
         k, v = k.to(wide), v.to(wide)
-    parts = split_rows(rows, _rows_per_block(q, rules))
+    parts = split_rows(rows, rows_per_block(q, rules))
     # Recomputing each block in the backward pass keeps the memory of training linear too.
     recompute = (
         len(parts) > 1
@@ -48,10 +48,17 @@ def split_rows(rows: slice, size: int) -> list[slice]:
 def weigh(q: Tensor, k: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[Tensor, Tensor]:
     """A block's probabilities, after dropout, and its log-sum-exp."""
     wide = wide_dtype(q.dtype)
-    scores = _grouped_product(q[:, :, rows].to(wide), k[:, :, keys].to(wide).mT) * rules.scale
+    products = grouped_product(q[:, :, rows].to(wide), k[:, :, keys].to(wide).mT)
+    return weigh_products(products, rules, rows, keys)
+
+
+def weigh_products(
+    products: Tensor, rules: Rules, rows: slice, keys: Keys
+) -> tuple[Tensor, Tensor]:
+    scores = products * rules.scale
     if (softcap := rules.variant.softcap) is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    if (bias := rules.bias(rows, keys, wide)) is not None:
+    if (bias := rules.bias(rows, keys, scores.dtype)) is not None:
         scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
     if (visible := rules.visible(rows, keys)) is not None:
         scores = torch.where(visible, scores, -math.inf)
@@ -80,12 +87,15 @@ def _attend_block(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, keys: Keys
 ) -> tuple[Tensor, Tensor]:
     weights, lse = weigh(q, k, rules, rows, keys)
-    out = _grouped_product(weights, v[:, :, keys].to(weights.dtype))
-    # A row that sees no key is zero even if a value that it does not see is NaN.
-    return out.masked_fill(weights.detach().sum(3, keepdim=True) == 0, 0), lse
+    return zero_unseeing(grouped_product(weights, v[:, :, keys].to(weights.dtype)), weights), lse
 
 
-def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+def zero_unseeing(out: Tensor, weights: Tensor) -> Tensor:
+    """A row that sees no key is zero even if a value that it does not see is NaN."""
+    return out.masked_fill(weights.detach().sum(3, keepdim=True) == 0, 0)
+
+
+def grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
     """A matrix product per head, with each GQA group folded into the rows."""
     batch, heads, rows, inner = by_head.shape
     kv_heads = by_kv_head.shape[1]
@@ -93,6 +103,6 @@ def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
     return (folded @ by_kv_head).reshape(batch, heads, rows, by_kv_head.shape[3])
 
 
-def _rows_per_block(q: Tensor, rules: Rules) -> int:
+def rows_per_block(q: Tensor, rules: Rules) -> int:
     budget = CPU_BLOCK_SCORES if q.is_cpu else DEVICE_BLOCK_SCORES
     return max(1, min(MOST_ROWS, budget // max(1, q.shape[0] * q.shape[1] * rules.k_len)))

@@ -55,21 +55,28 @@ def attend_padded(tensors: Tensors, variant: Variant) -> tuple[Tensor, Tensor]:
     assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
     assert_lengths_fit(tensors, variant)
     q_bounds, k_bounds = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
-    q = _pad(tensors.q, q_bounds, variant.max_seqlen_q)
-    k = _pad(tensors.k, k_bounds, variant.max_seqlen_k)
-    v = _pad(tensors.v, k_bounds, variant.max_seqlen_k)
+    q = pad(tensors.q, q_bounds, variant.max_seqlen_q)
+    k = pad(tensors.k, k_bounds, variant.max_seqlen_k)
+    v = pad(tensors.v, k_bounds, variant.max_seqlen_k)
     rules = make_rules(tensors._replace(q=q, k=k), variant, (q_bounds.diff(), k_bounds.diff()))
     out, lse = formula.attend(q, k, v, rules, slice(0, variant.max_seqlen_q))
-
-    tokens = torch.arange(len(tensors.q), device=q.device)
-    item = torch.searchsorted(q_bounds.contiguous(), tokens, right=True) - 1
-    inside = (item >= 0) & (item < len(q))
-    place = torch.where(inside, item * variant.max_seqlen_q + tokens - q_bounds[item], -1)
-    out, lse = (_with_zero_row(x.transpose(1, 2).flatten(0, 1))[place] for x in (out, lse))
-    return out, torch.where(inside, lse.T, lse_without_keys(tensors))
+    tokens = len(tensors.q)
+    return unpad(out, q_bounds, tokens, 0.0), unpad(
+        lse, q_bounds, tokens, lse_without_keys(tensors).T
+    ).T
 
 
-def _pad(tokens: Tensor, boundaries: Tensor, length: int) -> Tensor:
+def unpad(batch: Tensor, boundaries: Tensor, count: int, fill: float | Tensor) -> Tensor:
+    """From `[batch, heads, length, ...]` to `[count, heads, ...]`. Other tokens get `fill`."""
+    tokens = torch.arange(count, device=batch.device)
+    item = torch.searchsorted(boundaries.contiguous(), tokens, right=True) - 1
+    inside = (item >= 0) & (item < len(batch))
+    place = torch.where(inside, item * batch.shape[2] + tokens - boundaries[item], -1)
+    rows = _with_zero_row(batch.transpose(1, 2).flatten(0, 1))[place]
+    return torch.where(inside.view(-1, *[1] * (rows.dim() - 1)), rows, fill)
+
+
+def pad(tokens: Tensor, boundaries: Tensor, length: int) -> Tensor:
     index = boundaries[:-1, None] + torch.arange(length, device=tokens.device)
     index = torch.where(index < boundaries[1:, None], index, -1)
     return _with_zero_row(tokens)[index].transpose(1, 2)

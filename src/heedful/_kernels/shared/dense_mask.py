@@ -43,6 +43,32 @@ def load_mask(mask, strides, shape, batch, head, rows, first_key, columns):
 
 
 @triton.jit
+def trim_hidden(mask, strides, shape, batch, head, rows, columns, low, high):
+    """Narrow a range of keys by the blocks at its ends that no row sees, such as padding."""
+    STEP: tl.constexpr = columns.shape[0]
+    hidden = low < high
+    while hidden:
+        hidden = _hides_all(load_mask(mask, strides, shape, batch, head, rows, low, columns))
+        low += tl.where(hidden, STEP, 0)
+        hidden &= low < high
+    hidden = high - low > STEP
+    while hidden:
+        last = low + (high - low - 1) // STEP * STEP
+        hidden = _hides_all(load_mask(mask, strides, shape, batch, head, rows, last, columns))
+        high = tl.where(hidden, last, high)
+        hidden &= high - low > STEP
+    return low, high
+
+
+@triton.jit
+def _hides_all(tile):
+    if tile.dtype.is_int():
+        return tl.max((tile != 0).to(tl.int32)) == 0
+    else:
+        return tl.max((tile != float("-inf")).to(tl.int32)) == 0
+
+
+@triton.jit
 def apply_mask(scores, tile):
     if tile.dtype.is_int():
         return tl.where(tile != 0, scores, float("-inf"))

@@ -25,7 +25,7 @@ def softmax_advance(scores, state, unit, FUSED: tl.constexpr):
     top, excess = state
     gain = unit * LOG2_E
     new_top = tl.maximum(top, tl.max(scores, 1))
-    anchor = _anchor(new_top)
+    anchor = anchor_of(new_top)
     new_excess = excess
     if FUSED:
         # One multiply-add per score leaves the rounding error of `shift` in the exponent: that is
@@ -56,13 +56,13 @@ def softmax_weights(scores, terms, FUSED: tl.constexpr):
 def softmax_finish(state, total, unit, sinks, head):
     """Return the factor that normalises each row, 0 if it saw no key, and its log-sum-exp."""
     top, excess = state
-    peak = _anchor(top) * unit
+    peak = anchor_of(top) * unit
     lse = peak + (tl.log2(total) - excess) * LN_2
     denominator = total
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32)
         denominator += tl.exp2((sink - peak) * LOG2_E + excess)
-        larger = _anchor(tl.maximum(lse, sink))
+        larger = anchor_of(tl.maximum(lse, sink))
         lse = larger + tl.log(tl.exp(lse - larger) + tl.exp(sink - larger))
     return tl.where(total == 0, 0.0, 1 / denominator), lse
 
@@ -75,6 +75,6 @@ def normalise(accumulator, factor):
 
 
 @triton.jit
-def _anchor(top):
+def anchor_of(top):
     """What to subtract from a row's scores: with no key so far, anything finite."""
     return tl.where(top == float("-inf"), 0.0, top)

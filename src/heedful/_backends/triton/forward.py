@@ -1,4 +1,4 @@
-"""Back end `triton`: portable kernels for NVIDIA and AMD GPUs."""
+"""Plans for the portable forward kernel."""
 
 import functools
 import math
@@ -7,18 +7,17 @@ from dataclasses import dataclass
 import torch
 
 from heedful._backends import Plan, Result
-from heedful._backends.gpu import Gpu, gpu_of, why_no_kernel
-from heedful._backends.launcher import DoesNotFitError, Kernel, Launch, Operand, Wide
+from heedful._backends.gpu import Gpu, gpu_of
+from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import COMMON_OPERANDS, Tiling
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_DIM = 512
 # Tensor cores round their sums towards zero. Over more dims than this, float32 scores show it.
 FLOAT32_SLICE = 64
-MIN_BLOCK = 16  # the smallest side of a `tl.dot`
 
 
 @dataclass(frozen=True)
@@ -38,44 +37,7 @@ _SMALLER = [
 ]
 
 
-def why_not(problem: Problem) -> str | None:
-    if reason := why_no_kernel(problem):
-        return reason
-    gpu = gpu_of(problem)
-    if problem.dtype not in DTYPES:
-        return f"takes float16, bfloat16 and float32, not {problem.dtype}"
-    if max(problem.dim, problem.v_dim) > MAX_DIM:
-        return f"takes head dims up to {MAX_DIM}"
-    if gpu.vendor == "nvidia" and gpu.capability < (7, 5):
-        return "needs compute capability 7.5 or later"
-    if problem.dtype == torch.bfloat16 and gpu.vendor == "nvidia" and gpu.capability < (8, 0):
-        return "needs compute capability 8.0 or later for bfloat16"
-    if problem.dtype == torch.bfloat16 and gpu.vendor == "interpreter":
-        return "runs in Triton's interpreter, whose bfloat16 products are wrong"
-    return None
-
-
-def plan(problem: Problem) -> Plan:
-    """Only the compiler knows what fits in shared memory, so the first call may step down."""
-    untried = [functools.partial(_plan_with, problem, config) for config in _candidates(problem)]
-    current = untried.pop(0)()
-
-    def run(tensors: Tensors) -> Result:
-        nonlocal current
-        while untried:
-            try:
-                result = current(tensors)
-            except DoesNotFitError:
-                current = untried.pop(0)()
-            else:
-                untried.clear()  # they hold the problem's tensors
-                return result
-        return current(tensors)
-
-    return run
-
-
-def _plan_with(problem: Problem, config: Config) -> Plan:
+def plan_with(problem: Problem, config: Config) -> Plan:
     gpu = gpu_of(problem)
     tiling = Tiling(problem, config.block_m, config.block_n)
 
@@ -131,7 +93,7 @@ def _precision(problem: Problem) -> str:
     return "tf32" if allows_tf32() else "tf32x3"
 
 
-def _candidates(problem: Problem) -> list[Config]:
+def configs(problem: Problem) -> list[Config]:
     """The best first, then ever smaller. Lengths play no part, so a new one compiles nothing."""
     gpu = gpu_of(problem)
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]

@@ -1,4 +1,4 @@
-"""Back end `hopper`: Gluon kernels for compute capability 9.0."""
+"""Plans for the Gluon forward kernel."""
 
 import functools
 import math
@@ -8,8 +8,8 @@ import torch
 
 from heedful._backends import Plan, Result
 from heedful._backends.counters import new_counter, stream_counter
-from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
-from heedful._backends.gpu import gpu_of, why_no_kernel
+from heedful._backends.descriptors import VECTOR, Descriptor
+from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import (
@@ -23,7 +23,6 @@ from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
-MAX_DIM = 256
 WARPGROUP_ROWS = 64
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
 STEP_COST = {2: 0.74, 3: 1.0}
@@ -44,22 +43,6 @@ class Config:
     stages: int
     scores_during_pv: bool  # whether masking and row maxima overlap the warpgroup's own PV product
     queries_in_registers: bool
-
-
-def why_not(problem: Problem) -> str | None:
-    if reason := why_no_kernel(problem):
-        return reason
-    gpu = gpu_of(problem)
-    if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
-        return "needs an NVIDIA GPU of compute capability 9.0"
-    if problem.dtype not in DTYPES:
-        return f"takes float16 and bfloat16, not {problem.dtype}"
-    if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
-        return f"takes head dims that are multiples of {VECTOR}, up to {MAX_DIM}"
-    for name, x in zip("qkv", problem.tensors[:3], strict=True):
-        if not problem.is_empty and not is_describable(x):
-            return f"needs contiguous rows that start at multiples of 16 bytes, which {name} lacks"
-    return None
 
 
 def plan(problem: Problem) -> Plan:

@@ -1,0 +1,36 @@
+"""Back end `hopper`: Gluon kernels for compute capability 9.0."""
+
+from heedful._backends import Plan, split_k, triton
+from heedful._backends.descriptors import VECTOR, is_describable
+from heedful._backends.gpu import gpu_of, why_no_kernel
+from heedful._backends.hopper import decode, forward
+from heedful._backends.hopper.forward import DTYPES
+from heedful._backends.triton import plan_append
+from heedful._core.problem import Problem
+
+__all__ = ["plan", "plan_append", "why_not"]
+
+MAX_DIM = 256
+
+
+def why_not(problem: Problem) -> str | None:
+    if reason := why_no_kernel(problem):
+        return reason
+    gpu = gpu_of(problem)
+    if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
+        return "needs an NVIDIA GPU of compute capability 9.0"
+    if problem.dtype not in DTYPES:
+        return f"takes float16 and bfloat16, not {problem.dtype}"
+    if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
+        return f"takes head dims that are multiples of {VECTOR}, up to {MAX_DIM}"
+    for name, x in zip("qkv", problem.tensors[:3], strict=True):
+        if problem.cache is None and not problem.is_empty and not is_describable(x):
+            return f"needs contiguous rows that start at multiples of 16 bytes, which {name} lacks"
+    return None
+
+
+def plan(problem: Problem) -> Plan:
+    if not split_k.suits(problem):
+        return forward.plan(problem)
+    shape = decode.shape_for(problem)
+    return triton.plan(problem) if shape is None else decode.plan_with(problem, shape)

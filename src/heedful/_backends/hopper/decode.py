@@ -1,0 +1,61 @@
+"""Plans for the Gluon split-K kernel, which serves units of a few rows."""
+
+import functools
+
+from heedful._backends import Plan, layouts, split_k
+from heedful._backends.gpu import gpu_of
+from heedful._backends.launcher import Kernel
+from heedful._backends.split_k import Shape
+from heedful._core.problem import Problem
+
+MOST_ROWS = 16
+MOST_SUMS = 2048  # of a warp: more would spill
+BUFFER_BYTES = 200 * 1024
+COPY_BYTES = 4  # the least that an asynchronous copy moves
+
+
+def shape_for(problem: Problem) -> Shape | None:
+    """Measured on an H100. None if the portable kernel serves the problem better, or alone."""
+    rows = problem.heads // problem.kv_heads * problem.q_len
+    store, reading = split_k.cache_of(problem)
+    block_m, row_bytes, widths = 8 if rows <= 8 else 16, 0, []
+    sides = zip(store.sides(*problem.tensors[1:3]), reading.sides, strict=True)
+    for side, (name, dim) in sides:
+        widths.append(layouts.block_of(dim, name))
+        form, strides = layouts.describe_rows(side, name, widths[-1], gpu_of(problem))
+        for x, layout, steps in zip(
+            side, (form.data, form.scales, form.offsets), strides, strict=True
+        ):
+            if x is not None and layout is not None:
+                if steps[2] is not None or layout.align * x.itemsize < COPY_BYTES:
+                    return None
+                row_bytes += layout.block * x.itemsize
+        if form.scales is not None and not form.use_ptx:
+            return None
+    if rows > MOST_ROWS or block_m * max(widths) > MOST_SUMS:
+        return None
+
+    quantized = reading.k_format is not None
+    if reading.keeps_parts:  # many short programs, so two take turns on a processor
+        block_n, warps, resident = 128, 4, 2
+    elif quantized:
+        block_n, warps, resident = 256 if max(widths) <= 128 else 128, 8, 1
+    else:
+        block_n, warps, resident = 128, 4 if block_m == 8 else 8, 1
+    while 3 * resident * block_n * row_bytes > BUFFER_BYTES and block_n > 64:
+        block_n //= 2
+    warps = min(warps, block_n // 16)
+    return Shape(
+        block_m, block_n, warps, 3, resident, merge_rows=warps * block_m // 8, merge_parts=16
+    )
+
+
+def plan_with(problem: Problem, shape: Shape) -> Plan:
+    return split_k.plan(problem, shape, _kernel())
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._kernels.hopper.decode import hopper_decode
+
+    return Kernel(hopper_decode, split_k.OPERANDS)

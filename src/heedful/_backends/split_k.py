@@ -1,0 +1,243 @@
+"""Plans for the split-K kernel, which serves caches and short queries."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._backends import Plan, Result, layouts
+from heedful._backends.counters import tickets
+from heedful._backends.gpu import MAX_LENGTH, gpu_of
+from heedful._backends.launcher import Kernel, Launch, Operand, Operands
+from heedful._backends.layouts import PLACES, ROWS, Form, Layout
+from heedful._backends.mask_summary import MASK, MaskView
+from heedful._backends.shapes import cdiv
+from heedful._backends.tiling import FACTORS, OPTION_INDEX, limits_of, scoring_of
+from heedful._core.call import Tensors
+from heedful._core.masks import document_bounds
+from heedful._core.problem import FLOATS, Problem, lse_shape, output_layout
+from heedful._core.store import Reading, Store
+
+SHORT_QUERY = 16
+GRAIN = 16  # as in `_kernels/shared/splits.py`
+INVARIANT_SPLITS = 16
+INVARIANT_GRAIN = 256
+MERGE_COST = 1.0
+PREFETCH = True
+OPERANDS: Operands = {
+    "q": Operand(FLOATS, (4,)),
+    "out": Operand(FLOATS, (4,)),
+    "lse": Operand((torch.float32,), (3,), contiguous=True, optional=True),
+    "partials": Operand((torch.float32,), (3,), alignment=16, contiguous=True),
+    "tickets": Operand((torch.int32,), (1,), alignment=16),
+    "keys": ROWS,
+    "values": ROWS,
+    "places": PLACES,
+    "extras": {
+        "mask": MASK,
+        **dict.fromkeys(("prefixes", "document_starts", "document_stops"), OPTION_INDEX),
+        **dict.fromkeys(("alibi", "sinks"), FACTORS),
+    },
+}
+_NO_STORE = Store()
+_NO_EXTRAS = (None,) * 6
+
+
+class Shape(NamedTuple):
+    """The choices that decide speed."""
+
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    resident: int  # programs on each processor
+    merge_rows: int = 4
+    merge_parts: int = 16
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernel is compiled for."""
+
+    q: Layout
+    out: Layout
+    keys: Form
+    values: Form
+    page: int | None
+    kv_heads: int
+    group: int
+    many_tiles: bool
+    grain: int
+    block_m: int
+    block_n: int
+    stages: int
+    scan: int
+    merge_rows: int
+    merge_parts: int
+    partial_width: int
+    keeps_partials: bool
+    fast_tanh: bool
+    overlaps: bool
+    prefetch: bool
+
+
+class Dealing(NamedTuple):
+    splits: int  # of every unit; 0 leaves it to the device
+    even_splits: int  # the most parts of a unit in an even batch; 0 if units do not fill the GPU
+    reach: int  # the most keys that a unit reads
+    merge_cost: float
+
+
+def cache_of(problem: Problem) -> tuple[Store, Reading]:
+    """Plain keys and values are a cache whose slots are all live."""
+    return problem.cache or (_NO_STORE, Reading(problem.k_len, problem.dim, problem.v_dim))
+
+
+def suits(problem: Problem) -> bool:
+    """Whether a call is served by splitting its keys."""
+    if problem.cache is not None:
+        return True
+    sees_only_first_keys = problem.variant.top_left and problem.variant.right is not None
+    short = problem.q_len <= SHORT_QUERY and problem.q_len < problem.k_len
+    return short and not problem.packed and not sees_only_first_keys
+
+
+def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
+    gpu, tensors = gpu_of(problem), problem.tensors
+    store, reading = cache_of(problem)
+    group = problem.heads // problem.kv_heads
+    rows = min(group * problem.q_len, shape.block_m)
+    row_tiles = cdiv(group * problem.q_len, shape.block_m)
+    all_units = problem.batch * problem.kv_heads * row_tiles
+    programs, dealing = _deal(problem, reading, shape, all_units, rows)
+
+    keys, values = store.sides(tensors.k, tensors.v)
+    block_d, block_v = (
+        layouts.block_of(dim, name)
+        for dim, name in ((problem.dim, reading.k_format), (problem.v_dim, reading.v_format))
+    )
+    key_form, key_strides = layouts.describe_rows(keys, reading.k_format, block_d, gpu)
+    value_form, value_strides = layouts.describe_rows(values, reading.v_format, block_v, gpu)
+    out_layout = output_layout(tensors.q, problem.v_dim)
+    q, q_strides = layouts.describe_tensor(tensors.q, block_d)
+    out, out_strides = layouts.describe(*out_layout, problem.dtype.itemsize, block_v)
+    mask = None if tensors.mask is None else MaskView(problem)
+    config = Config(
+        q, out, key_form, value_form,
+        page=None if store.page_table is None else tensors.k.shape[2],
+        kv_heads=problem.kv_heads,
+        group=group,
+        many_tiles=row_tiles > 1 or shape.block_m == 64,
+        grain=1 if reading.keeps_parts else INVARIANT_GRAIN if reading.invariant else GRAIN,
+        block_m=shape.block_m,
+        block_n=shape.block_n,
+        stages=shape.stages,
+        scan=32 if problem.batch <= 32 else 128 * shape.warps,
+        merge_rows=shape.merge_rows,
+        merge_parts=shape.merge_parts,
+        partial_width=block_v + 8,
+        keeps_partials=reading.keeps_parts,
+        fast_tanh=gpu.vendor == "nvidia" and problem.dtype != torch.float32,
+        prefetch=PREFETCH and gpu.vendor == "nvidia",
+        overlaps=layouts.overlaps_launches(gpu),
+    )  # fmt: skip
+    scalars = (
+        (problem.batch, problem.q_len, problem.k_len, reading.added),
+        tuple(dealing),
+        layouts.describe_tables(tensors.k, store.page_table),
+        tuple(limits_of(problem)),
+        tuple(scoring_of(problem)),
+        (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
+    )
+    arguments = {"scalars": scalars, "CONFIG": config}
+    options = layouts.launch_options(gpu, shape.warps) | {"num_stages": 1}
+    if gpu.vendor == "nvidia":
+        options["maxnreg"] = min(2048 // (shape.resident * shape.warps) // 8 * 8, 255)
+    launch = Launch(kernel, problem.device, programs, arguments, options)
+
+    slots = 2 * programs if dealing.splits == 0 else programs
+    if dealing.splits == 1 and not config.keeps_partials:
+        slots = 1
+    partial_shape = (slots, rows, config.partial_width)
+    ticket_count = programs if dealing.splits == 0 else all_units if dealing.splits > 1 else 1
+    lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
+    has_options = any(x is not None for x in tensors[3:])
+    v_dim, unit = problem.v_dim, scoring_of(problem).unit
+    device, may_keep = problem.device, not problem.through_operator
+
+    def run(tensors: Tensors, store: Store = _NO_STORE) -> Result:
+        q = tensors.q
+        out = q.new_empty_strided(*out_layout)
+        lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
+        partials = q.new_empty(partial_shape, dtype=torch.float32)
+        launch(
+            q, out, lse, partials, tickets(device, ticket_count, may_keep),
+            (tensors.k, *store[:2]), (tensors.v, *store[2:4]), store[4:],
+            _extras(tensors, mask) if has_options else _NO_EXTRAS,
+        )  # fmt: skip
+        if not config.keeps_partials:
+            return out, lse
+        by_tile = partials.view(len(q), config.kv_heads, row_tiles, dealing.splits, rows, -1)
+        return out, _by_head(by_tile, config, v_dim, unit)
+
+    return run
+
+
+def _deal(
+    problem: Problem, reading: Reading, shape: Shape, all_units: int, rows: int
+) -> tuple[int, Dealing]:
+    """The number of programs, and how they share the keys."""
+    variant, processors = problem.variant, gpu_of(problem).processors
+    many_tiles = all_units > problem.batch * problem.kv_heads
+    room = processors * shape.resident
+    steps = all_units * (problem.k_len // GRAIN + GRAIN)
+    if reading.splits:
+        splits = reading.splits
+    elif reading.invariant:
+        splits = 1 if many_tiles else INVARIANT_SPLITS
+    else:
+        # The GPU's own scheduler balances many tiles, whatever each one sees.
+        splits = int((many_tiles and all_units >= 2 * room) or steps >= 2**30)
+    if splits:
+        return all_units * splits, Dealing(splits, 0, 0, 0.0)
+
+    # Leaving a little room unused costs less than programs that straddle two equal units.
+    even_splits, whole_units = room // all_units, cdiv(all_units, room)
+    if even_splits * all_units < 0.85 * room:
+        even_splits = 0
+    fewer = cdiv(all_units, whole_units)
+    programs = (
+        fewer if not even_splits and all_units % whole_units == 0 and fewer >= 0.85 * room else room
+    )
+    reach = MAX_LENGTH
+    if (
+        variant.left is not None
+        and variant.shared_prefix is None
+        and problem.tensors.prefix is None
+    ):
+        reach = min(variant.left + problem.q_len + GRAIN, reach)
+    return programs, Dealing(0, even_splits, reach, MERGE_COST * rows / GRAIN)
+
+
+def _by_head(by_tile: Tensor, config: Config, v_dim: int, unit: float) -> Tensor:
+    """The kernel's parts in the form of `Reading.keeps_parts`."""
+    if by_tile.shape[2] > 1:
+        by_tile = by_tile.flip(2)
+    parts = by_tile.permute(0, 3, 1, 2, 4, 5).flatten(3, 4)[:, :, :, : config.group]
+    stats = parts[..., config.out.block :]
+    return torch.cat([parts[..., :v_dim], stats[..., :1] * unit, stats[..., 1:2]], 4).flatten(2, 3)
+
+
+def _extras(tensors: Tensors, mask: MaskView | None) -> tuple[Tensor | None, ...]:
+    prefix, alibi, sinks = (
+        None if x is None else x.contiguous()
+        for x in (tensors.prefix, tensors.alibi, tensors.sinks)
+    )
+    return (
+        None if mask is None or tensors.mask is None else mask.of(tensors.mask),
+        prefix,
+        *((None, None) if tensors.documents is None else document_bounds(tensors.documents)),
+        alibi,
+        sinks,
+    )

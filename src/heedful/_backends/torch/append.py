@@ -1,0 +1,68 @@
+"""Adding tokens to a cache without reading a tensor. The twin of `_kernels/portable/append.py`."""
+
+import torch
+from torch import Tensor
+
+from heedful._core.formats import quantize
+from heedful._core.store import Addition, Reading, Store, find_slots
+
+
+def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) -> None:
+    assert store.lengths is not None
+    batch, _, n, _ = new.k.shape
+    if batch == 0 or n == 0:
+        return
+    sequences, offsets = (torch.arange(size, device=k.device) for size in (batch, n))
+    firsts = store.lengths.to(torch.int64, copy=True)
+    counts = torch.full_like(firsts, n) if store.counts is None else store.counts.long()
+    if new.overflowed is not None:
+        fits = _reserve(k, store, new, reading, firsts, counts)
+        counts = counts * fits
+        new.overflowed.logical_or_(~fits)
+        store.lengths.add_(counts)
+
+    tokens = firsts[:, None] + offsets
+    outer, slots = find_slots(k, store, sequences, tokens.clamp(0, reading.capacity - 1))
+    wanted = offsets < counts[:, None]
+    valid = wanted & (tokens >= 0) & (tokens < reading.capacity) & (outer >= 0) & (outer < len(k))
+    if new.overflowed is not None:
+        new.overflowed.logical_or_((wanted & ~valid).any(1))
+    # Selecting by a mask would wait for the device, so the other tokens repeat a valid one.
+    # If there is none, they write back what is there.
+    valid = valid.flatten()
+    places = torch.arange(len(valid), device=k.device)
+    places = torch.where(valid, places, valid.to(torch.uint8).argmax())
+    outer, slots = outer.flatten()[places].clamp(0, len(k) - 1), slots.flatten()[places]
+    formats = (reading.k_format, reading.v_format)
+    for rows, added, name in zip(store.sides(k, v), new[:2], formats, strict=True):
+        for target, source in zip(
+            rows, quantize(added[places // n, :, places % n], name), strict=True
+        ):
+            if target is not None and source is not None:
+                target[outer, :, slots] = torch.where(
+                    valid.any(), source, target[outer[:1], :, slots[:1]]
+                )
+
+
+def _reserve(
+    k: Tensor, store: Store, new: Addition, reading: Reading, lengths: Tensor, counts: Tensor
+) -> Tensor:
+    """Which sequences have room. They get their new pages, in order of their rows."""
+    stops, table = lengths + counts, store.page_table
+    fits = (lengths >= 0) & (counts >= 0) & (counts <= new.k.shape[2]) & (stops <= reading.capacity)
+    if table is None:
+        return fits
+    held, needed = (-(-x // k.shape[2]) for x in (lengths, stops))
+    if new.free is None or new.free_count is None:
+        last = table.gather(1, (needed - 1).clamp(0, table.shape[1] - 1)[:, None])[:, 0]
+        return fits & ((counts == 0) | ((last >= 0) & (last < len(k))))
+    wants = (needed - held) * fits
+    ends = wants.cumsum(0)
+    fits &= (wants == 0) | (ends <= new.free_count)
+    wants = wants * fits
+    turn = torch.arange(table.shape[1], device=k.device) - held[:, None]
+    popped = new.free_count - 1 - (ends - wants)[:, None] - turn
+    pages = new.free[popped.clamp(0, len(new.free) - 1)]
+    table.copy_(torch.where((turn >= 0) & (turn < wants[:, None]), pages, table))
+    new.free_count.sub_(wants.sum())
+    return fits

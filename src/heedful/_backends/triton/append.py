@@ -1,0 +1,109 @@
+"""Plans for adding tokens to a cache."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heedful._backends import AppendPlan, layouts
+from heedful._backends.gpu import gpu_of
+from heedful._backends.launcher import Kernel, Launch, Operand, Operands
+from heedful._backends.layouts import INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
+from heedful._backends.shapes import cdiv
+from heedful._core.formats import FORMATS, Range, range_of
+from heedful._core.problem import FLOATS, Problem
+from heedful._core.store import Addition, Store
+
+WARPS = 4
+ENTRIES_PER_PROGRAM = 2048
+INTERPRETED_ENTRIES = 2**16  # the interpreter's time goes by programs, not by entries
+
+
+@dataclass(frozen=True)
+class Side:
+    source: Layout
+    form: Form
+    range: Range | None
+
+
+@dataclass(frozen=True)
+class Config:
+    keys: Side
+    values: Side
+    page: int | None
+    rows: int
+    overlaps: bool
+
+
+def plan(problem: Problem, new: Addition) -> AppendPlan:
+    assert problem.cache is not None
+    gpu, (store, reading), (_, k, v) = gpu_of(problem), problem.cache, problem.tensors[:3]
+    sides, source_strides, strides = [], [], []
+    formats = (reading.k_format, reading.v_format)
+    for source, rows, name in zip((new.k, new.v), store.sides(k, v), formats, strict=True):
+        block = layouts.block_of(source.shape[3], name)
+        layout, own_strides = layouts.describe_tensor(source, block)
+        form, stored_strides = layouts.describe_rows(rows, name, block, gpu)
+        sides.append(
+            Side(layout, form, None if name is None else range_of(FORMATS[name], source.dtype))
+        )
+        source_strides.append(own_strides)
+        strides.append(stored_strides)
+    entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else ENTRIES_PER_PROGRAM
+    config = Config(
+        sides[0],
+        sides[1],
+        page=None if store.page_table is None else k.shape[2],
+        rows=entries // max(side.source.block for side in sides),
+        overlaps=layouts.overlaps_launches(gpu),
+    )
+    batch = problem.batch
+    arguments = {
+        "sizes": (batch, problem.heads, problem.q_len, problem.k_len),
+        "tables": layouts.describe_tables(k, store.page_table),
+        "strides": (*source_strides, *strides),
+        "CONFIG": config,
+        "PAGE": config.page,
+        "BLOCK": 256,
+        "OVERLAPS": config.overlaps,
+    }
+    options = layouts.launch_options(gpu, WARPS)
+    programs = cdiv(batch * problem.heads * problem.q_len, config.rows)
+    reserve, write = (
+        Launch(kernel, problem.device, count, arguments, options)
+        for kernel, count in zip(_kernels(), (1, programs), strict=True)
+    )
+
+    def run(k: Tensor, v: Tensor, store: Store, new: Addition) -> None:
+        grants = None if new.overflowed is None else k.new_empty(2 * batch, dtype=torch.int32)
+        operands = (new.k, new.v, (k, *store[:2]), (v, *store[2:4]), store[4:])
+        write_operands = (*operands, grants, new.overflowed, new.free)
+        if grants is not None:
+            write.prepare(write_operands)  # if it cannot be compiled, no length has moved
+            reserve(
+                grants,
+                store.lengths,
+                store.page_table,
+                store.counts,
+                new.overflowed,
+                new.free_count,
+            )
+        write(*write_operands)
+
+    return run
+
+
+@functools.cache
+def _kernels() -> tuple[Kernel, Kernel]:
+    from heedful._kernels.portable.append import reserve_slots, write_rows
+
+    integers = Operand((torch.int32,), (0, 1), contiguous=True, optional=True)
+    flags = Operand((torch.bool,), (1,), contiguous=True, optional=True)
+    reserve = {"grants": integers, "lengths": INDEX, "page_table": PAGE_TABLE, "counts": INDEX}
+    new = dict.fromkeys(("new_keys", "new_values"), Operand(FLOATS, (4,)))
+    write: Operands = {**new, "keys": ROWS, "values": ROWS, "places": PLACES, "grants": integers}
+    return (
+        Kernel(reserve_slots, {**reserve, "overflowed": flags, "free_count": integers}),
+        Kernel(write_rows, {**write, "overflowed": flags, "free": integers}),
+    )

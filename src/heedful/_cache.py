@@ -1,0 +1,362 @@
+"""The KV cache. docs/cache.md is its manual."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from heedful import _cache_ops
+from heedful._backends.counters import reserve_tickets
+from heedful._backends.gpu import MAX_LENGTH
+from heedful._core import formats, pages
+from heedful._core.cache_problem import Cache, check_index, check_page_table
+from heedful._core.call import count, positive, tensor
+from heedful._core.errors import CacheFullError
+from heedful._core.ledger import Ledger
+from heedful._core.problem import FLOATS, check_device, check_dtype
+from heedful._core.store import Addition, Reading, Store, gather
+
+Quant = str | tuple[str | None, str | None] | None
+PerRow = Sequence[int] | Tensor
+
+
+class KVCache:
+    """Keys and values for `cached_attention`. Each row has a length of its own, on the device.
+
+    Args:
+        batch: The number of rows.
+        kv_heads: The number of KV heads.
+        capacity: The most tokens that one row can hold.
+        head_dim: Of the keys, and of the values unless `value_dim` is given.
+        dtype: Of the keys, values and queries. The default is PyTorch's.
+        device: The default is PyTorch's.
+        quant: `"fp8"`, `"int8"` or `"int4"`, or a `(keys, values)` pair of these or None.
+        page_size: A power of two. Rows then take pages from one pool as they grow.
+        pages: The size of that pool. The default lets every row reach `capacity`.
+    """
+
+    def __init__(
+        self,
+        batch: int,
+        kv_heads: int,
+        capacity: int,
+        head_dim: int,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        quant: Quant = None,
+        page_size: int | None = None,
+        pages: int | None = None,
+        value_dim: int | None = None,
+    ) -> None:
+        batch, kv_heads = positive("batch", batch), positive("kv_heads", kv_heads)
+        capacity, head_dim = _capacity(capacity), positive("head_dim", head_dim)
+        value_dim = head_dim if value_dim is None else positive("value_dim", value_dim)
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if dtype not in FLOATS:
+            raise TypeError(
+                f"dtype: expected {' or '.join(map(str, FLOATS))}, found {dtype!r}; "
+                "`quant` chooses a smaller format"
+            )
+        reading = Reading(capacity, head_dim, value_dim, *formats.parse_quant(quant))
+        shape, table, pool = (batch, kv_heads, capacity), None, None
+        if page_size is None and pages is not None:
+            raise ValueError("pages: expected a page_size with it, found None")
+        # Outside inference mode, so that the cache can be changed both inside and outside it.
+        with torch.inference_mode(False):
+            if page_size is not None:
+                if positive("page_size", page_size) & (page_size - 1):
+                    raise ValueError(f"page_size: expected a power of two, found {page_size}")
+                width = -(-capacity // page_size)
+                pages = batch * width if pages is None else positive("pages", pages)
+                shape = (pages, kv_heads, page_size)
+                table = torch.full((batch, width), -1, dtype=torch.int32, device=device)
+                pool = (
+                    torch.arange(pages, dtype=torch.int32, device=device),
+                    table.new_full((), pages),
+                )
+            lengths = torch.zeros(batch, dtype=torch.int32, device=device)
+            keys, values = (
+                formats.allocate(shape, dim, name, dtype, lengths.device)
+                for name, dim in reading.sides
+            )
+        store = Store(*keys[1:], *values[1:], lengths, table)
+        self._adopt(keys.data, values.data, store, reading, dtype, pool)
+
+    @classmethod
+    def wrap(
+        cls, k: Tensor, v: Tensor, lengths: PerRow | None = None, page_table: Tensor | None = None
+    ) -> Self:
+        """A cache in the caller's own tensors, which are not copied.
+
+        Args:
+            k: `[batch, heads, capacity, dim]` with any strides, or with a page table
+                `[pages, heads, page size, dim]`.
+            v: The same, with a head dim of its own.
+            lengths: A tensor on that device is used and updated in place. The default is full rows.
+            page_table: `[batch, pages of a row]`. The cache reads it and never changes it.
+        """
+        for name, x in (("k", k), ("v", v)):
+            check_dtype(name, tensor(name, x), FLOATS if name == "k" else (k.dtype,))
+            check_device(name, x, k.device)
+            if x.dim() != 4 or x.shape[:3] != k.shape[:3] or x.numel() == 0:
+                raise ValueError(
+                    f"{name}: expected [batch or pages, heads, tokens, dim], with no empty axis "
+                    f"and the first three alike in k and v, found shape {list(x.shape)}"
+                )
+        batch, capacity = len(k), k.shape[2]
+        if page_table is not None:
+            check_page_table("page_table", page_table, k)
+            batch, capacity = positive("batch", len(page_table)), capacity * page_table.shape[1]
+        reading = Reading(_capacity(capacity), k.shape[3], v.shape[3])
+        with torch.inference_mode(False):
+            given = [capacity] * batch if lengths is None else lengths
+            # A copy would not follow the caller's changes.
+            if (
+                isinstance(given, Tensor)
+                and not check_index("lengths", given, (batch,), k).is_contiguous()
+            ):
+                raise ValueError(f"lengths: expected stride 1, found {given.stride(0)}")
+            lengths, known = _per_row("lengths", given, batch, capacity, k)
+        cache = cls.__new__(cls)
+        cache._adopt(k, v, Store(lengths=lengths, page_table=page_table), reading, k.dtype, None)
+        cache._ledger = cache._ledger.appended(known or [0] * batch)
+        return cache
+
+    def _adopt(
+        self, k: Tensor, v: Tensor, store: Store, reading: Reading, dtype: torch.dtype,
+        pool: tuple[Tensor, Tensor] | None,
+    ) -> None:  # fmt: skip
+        assert store.lengths is not None
+        self._k, self._v, self._store, self._reading = k, v, store, reading
+        self._lengths, self._dtype, self._pool = store.lengths, dtype, pool
+        batch, table = len(store.lengths), store.page_table
+        with torch.inference_mode(False):
+            self._overflowed = k.new_zeros(batch, dtype=torch.bool)
+        scarce = pool is not None and table is not None and len(k) < table.numel()
+        self._ledger = Ledger(
+            reading.capacity, k.shape[2], len(k) if scarce else None, [0] * batch, [()] * batch
+        )
+        # Appends to every row alike are only counted, for as long as they surely fit.
+        self._room = self._uncounted = 0
+        if not torch.compiler.is_compiling():
+            reserve_tickets(k.device)
+
+    @property
+    def lengths(self) -> Tensor:
+        """`[batch]`, on the device. It stays the same tensor, so a CUDA graph follows it."""
+        return self._lengths
+
+    @property
+    def overflowed(self) -> Tensor:
+        """Boolean `[batch]`: the rows that ran out of room where no error could be raised."""
+        return self._overflowed
+
+    @property
+    def free_pages(self) -> Tensor | None:
+        """A number on the device, or None if the cache has no pool of its own."""
+        return None if self._pool is None else self._pool[1].clone()
+
+    @property
+    def capacity(self) -> int:
+        return self._reading.capacity
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._k.device
+
+    @property
+    def nbytes(self) -> int:
+        """Of the keys, the values and their scales."""
+        return sum(x.nbytes for x in self._tensors())
+
+    def __repr__(self) -> str:
+        sizes = (len(self._lengths), self._k.shape[1], self.capacity, self._reading.dim)
+        quant = tuple(name and formats.FORMATS[name].code for name, _ in self._reading.sides)
+        page_size = None if self._store.page_table is None else self._k.shape[2]
+        return (
+            f"KVCache({', '.join(map(str, sizes))}, dtype={self.dtype}, device='{self.device}', "
+            f"quant={quant if any(quant) else None}, page_size={page_size})"
+        )
+
+    def append(self, k: Tensor, v: Tensor, counts: PerRow | None = None) -> None:
+        """Add `[batch, kv_heads, n, dim]` tokens, or with `counts` the first so many of each row.
+
+        Raises `CacheFullError`, and writes nothing, if the host knows that they do not fit.
+        Otherwise a row without room takes none of them and is marked in `overflowed`.
+        """
+        self._append(k, v, *self._counts(counts, "k", k))
+
+    def truncate(self, lengths: int | PerRow) -> None:
+        """Keep at most so many tokens in each row, and free the pages after them."""
+        batch = len(self._lengths)
+        if isinstance(lengths, Tensor) and lengths.dim() == 0:
+            lengths = lengths.expand(batch)
+        if isinstance(lengths, (Tensor, Sequence)):
+            limits, known = _per_row("lengths", lengths, batch, self.capacity, self._k)
+        else:
+            known = [_at_most("lengths", lengths, self.capacity)] * batch
+            limits = torch.full_like(self._lengths, known[0])
+        self._admit(lambda ledger: ledger.truncated(known) if known else ledger.forgotten())
+        self._lengths.copy_(self._lengths.minimum(limits.clamp(min=0)))
+        self._settle()
+
+    def reorder(self, rows: PerRow) -> None:
+        """Make row `i` what row `rows[i]` was. Rows may repeat, and then share their full pages."""
+        batch = len(self._lengths)
+        sources, known = _per_row("rows", rows, batch, batch - 1, self._k)
+        self._move(slice(None), sources, known)
+
+    def fork(self, source: int, target: int) -> None:
+        """Make row `target` a copy of row `source`. In a paged cache they share its full pages."""
+        known = list(range(len(self._lengths)))
+        source, target = (
+            _at_most(*x, len(known) - 1) for x in (("source", source), ("target", target))
+        )
+        known[target] = source
+        self._move(target, source, known)
+
+    def reset(self, row: int | None = None) -> None:
+        """Empty one row, or all of them, and clear `overflowed` there."""
+        batch = len(self._lengths)
+        rows = slice(None) if row is None else _at_most("row", row, batch - 1)
+        limits = [0 if row in (None, other) else self.capacity for other in range(batch)]
+        self._admit(lambda ledger: ledger.truncated(limits))
+        self._lengths[rows].zero_()
+        self._overflowed[rows].zero_()
+        self._settle()
+
+    def dequantize(self) -> tuple[Tensor, Tensor]:
+        """New `[batch, kv_heads, capacity, dim]` keys and values, zero past the lengths."""
+        sequences = torch.arange(len(self._lengths), device=self.device)
+        tokens = torch.arange(self.capacity, device=self.device).expand(len(sequences), -1)
+        dead = (tokens >= self._lengths[:, None])[:, None, :, None]
+        stored = (
+            gather(x, self._store, sequences, tokens) for x in self._store.sides(self._k, self._v)
+        )
+        k, v = (
+            formats.dequantize(rows, name, dim, self.dtype).masked_fill(dead, 0).contiguous()
+            for rows, (name, dim) in zip(stored, self._reading.sides, strict=True)
+        )
+        return k, v
+
+    def _tensors(self) -> list[Tensor]:
+        return [x for x in (self._k, self._v, *self._store[:4]) if x is not None]
+
+    def _counts(
+        self, counts: PerRow | None, name: str, tokens: Tensor
+    ) -> tuple[Cache, list[int] | None]:
+        """The records for a call with these counts, and the counts if the host knows them."""
+        if counts is None:
+            return (self._store, self._reading), None
+        # A tensor of another shape is refused later.
+        most = tokens.shape[2] if tensor(name, tokens).dim() == 4 else self.capacity
+        on_device, known = _per_row("counts", counts, len(self._lengths), most, self._k)
+        return (self._store._replace(counts=on_device.contiguous()), self._reading), known
+
+    def _cast(self, x: Tensor) -> Tensor:
+        """Under autocast, to the cache's own dtype."""
+        if torch._C._is_any_autocast_enabled() and isinstance(x, Tensor) and x.is_floating_point():
+            return x.to(self._dtype)
+        return x
+
+    def _append(self, k: Tensor, v: Tensor, cache: Cache, known: list[int] | None) -> None:
+        def make_room() -> None:
+            if cache[0].counts is None:
+                self._admit_evenly(k.shape[2])
+            elif known is not None:
+                self._admit(lambda ledger: ledger.appended(known))
+
+        new = Addition(self._cast(k), self._cast(v), self._overflowed, *(self._pool or ()))
+        _cache_ops.append(self._k, self._v, cache, new, make_room)
+
+    def _move(self, target: int | slice, source: int | Tensor, known: list[int] | None) -> None:
+        table = self._store.page_table
+        if table is not None and self._pool is None:
+            raise ValueError("the page table is the caller's, so the cache cannot move its rows")
+        self._admit(lambda ledger: ledger.reordered(known) if known else ledger.forgotten())
+        for x in (
+            self._lengths,
+            self._overflowed,
+            *(self._tensors() if table is None else [table]),
+        ):
+            x[target] = x[source] if isinstance(source, int) else x.index_select(0, source)
+        self._settle()
+
+    def _settle(self) -> None:
+        if self._pool is not None and self._store.page_table is not None:
+            books = (self._store.page_table, self._lengths, self._overflowed, *self._pool)
+            pages.settle(*books, self._tensors(), self._k.shape[2])
+
+    def _admit_evenly(self, tokens: int) -> None:
+        if not self._takes_effect_now():
+            return
+        if tokens <= self._room:
+            self._room -= tokens
+            self._uncounted += tokens
+        else:
+            self._admit(lambda ledger: ledger.appended([tokens] * len(ledger.lengths)))
+
+    def _admit(self, change: Callable[[Ledger], Ledger]) -> None:
+        """Enter a change in the ledger, or raise if the cache has no room for it."""
+        if not self._takes_effect_now():
+            return
+        after = change(self._known())
+        # Graphs and the caller may have moved the lengths, so only the device can confirm an error.
+        if after.complaint() and (complaint := (after := change(self._read())).complaint()):
+            raise CacheFullError(f"the cache is full: {complaint}")
+        self._ledger, self._uncounted = after, 0
+        self._room = 0 if self._k.is_cpu else after.room()
+
+    def _takes_effect_now(self) -> bool:
+        if torch.compiler.is_compiling() or type(self._lengths) is not Tensor or self._k.is_meta:
+            return False
+        return not (self._k.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def _known(self) -> Ledger:
+        if self._k.is_cpu:
+            return self._read()
+        return self._ledger.appended([self._uncounted] * len(self._lengths))
+
+    def _read(self) -> Ledger:
+        ledger = replace(self._ledger, lengths=self._lengths.tolist())
+        if ledger.pages is None or self._store.page_table is None:
+            return ledger
+        return replace(ledger, named=self._store.page_table.tolist()).truncated(ledger.lengths)
+
+
+def _capacity(value: int) -> int:
+    return _at_most("capacity", positive("capacity", value), MAX_LENGTH)
+
+
+def _at_most(name: str, value: object, most: int) -> int:
+    number = count(name, value)
+    if number > most:
+        raise ValueError(f"{name}: expected at most {most:,}, found {number:,}")
+    return number
+
+
+def _per_row(
+    name: str, values: PerRow, batch: int, most: int, like: Tensor
+) -> tuple[Tensor, list[int] | None]:
+    """One integer for each row: on the cache's device, and on the host if it has them for free."""
+    if isinstance(values, Tensor):
+        if values.device == like.device or not values.is_cpu:
+            check_index(name, values, (batch,), like)
+            if not values.is_cpu or torch.compiler.is_compiling():
+                return values, None
+            return values, [_at_most(name, x, most) for x in values.tolist()]
+        values = values.tolist()
+    if not isinstance(values, Sequence) or isinstance(values, str):
+        raise TypeError(f"{name}: expected a list or a tensor, found {type(values).__name__}")
+    if len(values) != batch:
+        raise ValueError(f"{name}: expected {batch} values, one for each row, found {len(values)}")
+    known = [_at_most(name, x, most) for x in values]
+    on_host = torch.tensor(known, dtype=torch.int32, device="cpu")
+    return on_host.to(like.device, non_blocking=True), known

@@ -1,0 +1,178 @@
+"""The way from a call on a cache to a plan: through an operator if it is watched, or directly."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful import _dispatch, _ops
+from heedful._backends import AppendPlan, Plan, Result
+from heedful._core.cache_problem import Cache, check_addition, check_cached_call
+from heedful._core.call import Settings, Tensors, Variant
+from heedful._core.errors import UnsupportedError
+from heedful._core.problem import DEBUG, lse_shape, needs_gradients, output_layout, wide_dtype
+from heedful._core.store import Addition, Reading, Store, check_values
+
+# The fields of `Store`, with a place for a mark on those that an append writes; then of `Reading`.
+_STORE = (
+    "Tensor{}? k_scales, Tensor{}? k_offsets, Tensor{}? v_scales, Tensor{}? v_offsets, "
+    "Tensor{}? lengths, Tensor{}? page_table, Tensor? items, Tensor? starts, Tensor? counts, "
+    "SymInt capacity, SymInt dim, SymInt v_dim, str? k_format, str? v_format, SymInt added, "
+    "bool invariant, int splits, bool keeps_parts"
+)
+_ops.library.define(
+    f"cached_attention({_ops.CALL}, {_STORE.replace('{}', '')}, str? backend) -> (Tensor, Tensor)",
+    tags=_ops.TAGS,
+)
+_ops.library.define(
+    "append(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, Tensor(c!)? overflowed, "
+    "Tensor? free, Tensor(d!)? free_count, "
+    f"{_STORE.format(*(f'({alias}!)' for alias in 'efghij'))}, str? backend) -> ()",
+    tags=_ops.TAGS,
+)
+
+
+def attend(
+    tensors: Tensors,
+    cache: Cache,
+    parse: Callable[..., Variant],
+    settings: Settings,
+    before: Callable[[], None] | None = None,
+) -> Result:
+    """`before` runs once the call is known to be valid, so a refused call writes nothing."""
+    backend = _dispatch.forced.backend
+    if not _ops.is_watched() and (signature := _dispatch.signature_of((*tensors, *cache[0]))):
+        key = (parse, settings, cache[1], backend, *signature)
+        return _attend(key, tensors, cache, parse, settings, backend, before)
+    variant = parse(*settings)
+    check_cached_call(tensors, variant, cache)
+    _refuse_gradients(tensors)
+    if before is not None:
+        before()
+    out, lse = torch.ops.heedful.cached_attention.default(
+        *tensors, *variant, *cache[0], *cache[1], backend
+    )
+    return out, lse if variant.return_lse or cache[1].keeps_parts else None
+
+
+def append(
+    k: Tensor, v: Tensor, cache: Cache, new: Addition, before: Callable[[], None] | None = None
+) -> None:
+    backend = _dispatch.forced.backend
+    if not _ops.is_watched() and (signature := _dispatch.signature_of((k, v, *new, *cache[0]))):
+        _append((cache[1], backend, *signature), k, v, cache, new, backend, before)
+        return
+    check_addition(k, v, cache, new)
+    _refuse_gradients(new[:2])
+    if before is not None:
+        before()
+    torch.ops.heedful.append.default(k, v, *new, *cache[0], *cache[1], backend)
+
+
+def _refuse_gradients(tensors: tuple[Tensor | None, ...]) -> None:
+    if needs_gradients(tensors):
+        raise UnsupportedError(
+            "a cache carries no gradients, and an input requires them: use torch.no_grad()"
+        )
+
+
+def _attend(
+    key: tuple[Any, ...], tensors: Tensors, cache: Cache, parse: Callable[..., Variant],
+    settings: Settings, backend: str | None, before: Callable[[], None] | None = None,
+) -> Result:  # fmt: skip
+    known = _dispatch.find_plan(key)
+    plan = known or _plan_attention(tensors, cache, parse(*settings), backend, parse is Variant)
+    if before is not None:
+        before()
+    result: Result = plan(tensors, cache[0])
+    if known is None:
+        _dispatch.keep_plan(key, plan)
+    return result
+
+
+def _append(
+    key: tuple[Any, ...], k: Tensor, v: Tensor, cache: Cache, new: Addition, backend: str | None,
+    before: Callable[[], None] | None = None,
+) -> None:  # fmt: skip
+    known = _dispatch.find_plan(key)
+    plan = known or _plan_append(k, v, cache, new, backend)
+    if before is not None:
+        before()
+    # A cache that hands out its own pages has checked that it has room.
+    if (k.is_cpu or DEBUG) and new.free is None and _dispatch.is_readable(k):
+        check_values(k, *cache, new.k.shape[2])
+    plan(k, v, cache[0], new)
+    if known is None:
+        _dispatch.keep_plan(key, plan)
+
+
+def _plan_attention(
+    tensors: Tensors, cache: Cache, variant: Variant, backend: str | None, through_operator: bool
+) -> Plan:
+    problem = replace(check_cached_call(tensors, variant, cache), through_operator=through_operator)
+    plan: Plan = _dispatch.backend_for(problem, backend).plan(problem)
+    if DEBUG or tensors.q.is_cpu:
+        return functools.partial(_attend_with_checks, plan, cache[1])
+    return plan
+
+
+def _plan_append(
+    k: Tensor, v: Tensor, cache: Cache, new: Addition, backend: str | None
+) -> AppendPlan:
+    problem = check_addition(k, v, cache, new)
+    plan: AppendPlan = _dispatch.backend_for(problem, backend).plan_append(problem, new)
+    return plan
+
+
+def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: Store) -> Result:
+    if _dispatch.is_readable(tensors.k):
+        check_values(tensors.k, store, reading, 0)
+    out, lse = plan(tensors, store)
+    _dispatch.check_for_nan(out, tensors._replace(k=None, v=None))  # type: ignore[arg-type]
+    return out, lse
+
+
+def _unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
+    split = len(Store._fields)
+    return Store(*arguments[:split]), Reading(*arguments[split:])
+
+
+def _unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]:
+    split = len(Tensors._fields) + len(Variant._fields)
+    return *_ops.unflatten(arguments[:split]), _unflatten_cache(arguments[split:-1])
+
+
+def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, variant, cache = _unflatten_call(arguments)
+    with torch.no_grad():
+        signature = _dispatch.plain_signature((*tensors, *cache[0]))
+        key = (Variant, variant, cache[1], arguments[-1], *signature)
+        return _ops.as_pair(_attend(key, tensors, cache, Variant, variant, arguments[-1]))
+
+
+def _cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, variant, (_, reading) = _unflatten_call(arguments)
+    q, lse = tensors.q, None
+    if reading.keeps_parts:
+        shape = (q.shape[0], reading.splits, q.shape[1], reading.v_dim + 2)
+        lse = q.new_empty(shape, dtype=wide_dtype(q.dtype))
+    elif variant.return_lse:
+        lse = q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype))
+    return _ops.as_pair((q.new_empty_strided(*output_layout(q, reading.v_dim)), lse))
+
+
+def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
+    split = len(Addition._fields)
+    new, cache = Addition(*arguments[:split]), _unflatten_cache(arguments[split:-1])
+    with torch.no_grad():
+        signature = _dispatch.plain_signature((k, v, *new, *cache[0]))
+        _append((cache[1], arguments[-1], *signature), k, v, cache, new, arguments[-1])
+
+
+_ops.library.impl("cached_attention", _cached_attention, "CompositeExplicitAutograd")
+_ops.library.impl("append", _append_operator, "CompositeExplicitAutograd")
+torch.library.register_fake("heedful::cached_attention", _cached_attention_fake, lib=_ops.library)
+torch.library.register_fake("heedful::append", lambda *arguments: None, lib=_ops.library)

@@ -1,0 +1,186 @@
+"""How a quantized cache stores a row, and the conversions in PyTorch operations.
+
+Codes are packed into int16 words, the first in the lowest bits. A code stands for
+`code * scale + shift`, rounded once to the scales' dtype. The two come either as pairs,
+`[..., groups, 2]`, or as scales and int8 offsets, each `[..., groups]`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+KEY_GROUP = 16
+LARGEST_FP8 = 448.0
+
+
+class Format(NamedTuple):
+    code: str  # "fp8" (e4m3), "int8", or "int4" (unsigned)
+    group: int | None = None  # dims that share a scale; None divides the row among the scales
+    offset_unit: float | None = None  # shift = offset * offset_unit * scale; None for pairs
+    nan_codes: bool = False  # our own writers mark NaN in the scale instead
+
+    @property
+    def per_word(self) -> int:
+        return 4 if self.code == "int4" else 2
+
+
+@dataclass(frozen=True)
+class Range:
+    """What keeps a format's scales and values within a dtype."""
+
+    limit: float  # inputs saturate here, so that rounding cannot overflow
+    margin: float  # times a scale, so that rounding it to the dtype never lowers it
+    smallest: float  # added to a scale, so that it is never zero
+
+
+FORMATS = {
+    "fp8": Format("fp8"),
+    "int8": Format("int8"),
+    "int4": Format("int4"),
+    # Keys have a few large channels, so they get most of the bytes that scales may take.
+    "int4-keys": Format("int4", KEY_GROUP, 1 / 8),
+    "fp8-with-nan": Format("fp8", nan_codes=True),
+    "int8-zero-point": Format("int8", offset_unit=-1.0),
+}
+
+
+class Rows(NamedTuple):
+    """Keys or values, by `[item or page, head, slot, ...]`."""
+
+    data: Tensor
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+def parse_quant(quant: object) -> tuple[str | None, str | None]:
+    """The formats of keys and values."""
+    pair = tuple(quant) if isinstance(quant, (tuple, list)) else (quant, quant)
+    if len(pair) != 2 or any(x not in (None, "fp8", "int8", "int4") for x in pair):
+        raise ValueError(
+            f"quant: expected 'fp8', 'int8', 'int4', None, or a (keys, values) pair of these, "
+            f"found {quant!r}"
+        )
+    return "int4-keys" if pair[0] == "int4" else pair[0], pair[1]
+
+
+def range_of(form: Format, dtype: torch.dtype) -> Range:
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return Range(
+        largest * (0.85 if form.code == "int4" else 0.97),
+        1 + torch.finfo(dtype).eps / 2,
+        2.0**-24 if dtype == torch.float16 else 2.0**-120,
+    )
+
+
+def stored_dim(dim: int) -> int:
+    return dim + -dim % KEY_GROUP
+
+
+def allocate(
+    shape: tuple[int, int, int],
+    dim: int,
+    name: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Rows:
+    def zeros(*row: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.zeros(*shape, *row, dtype=dtype, device=device)
+
+    if name is None:
+        return Rows(zeros(dim))
+    form = FORMATS[name]
+    words = zeros(stored_dim(dim) // form.per_word, dtype=torch.int16)
+    if form.group is None:
+        return Rows(words, zeros(1, 2))
+    groups = stored_dim(dim) // form.group
+    groups += -groups % 4  # GPUs copy four bytes or more at a time
+    return Rows(words, zeros(groups), zeros(groups, dtype=torch.int8))
+
+
+def dequantize(rows: Rows, name: str | None, dim: int, dtype: torch.dtype) -> Tensor:
+    words, scales, offsets = rows
+    if name is None or scales is None:
+        return words
+    form = FORMATS[name]
+    codes = _unpack(words, form.code).to(torch.promote_types(scales.dtype, torch.float32))
+    if offsets is None or form.offset_unit is None:
+        scale, shift = scales.unbind(-1)
+    else:
+        scale, shift = scales, offsets.to(scales.dtype) * form.offset_unit * scales
+    codes = codes.unflatten(-1, (-1, form.group or codes.shape[-1] // scale.shape[-1]))
+    scale, shift = (x[..., : codes.shape[-2], None].to(codes.dtype) for x in (scale, shift))
+    return torch.addcmul(shift, codes, scale).flatten(-2)[..., :dim].to(scales.dtype).to(dtype)
+
+
+def quantize(x: Tensor, name: str | None) -> Rows:
+    """The twin of `_kernels/portable/quantize.py`."""
+    if name is None:
+        return Rows(x)
+    form, dtype = FORMATS[name], x.dtype
+    bounds = range_of(form, dtype)
+
+    def round_up(scale: Tensor) -> Tensor:
+        return (scale * bounds.margin + bounds.smallest).to(dtype).float()
+
+    x = pad(x.float(), (0, -x.shape[-1] % KEY_GROUP))
+    x = x.unflatten(-1, (-1, form.group or x.shape[-1]))
+    poison = (x * 0).sum(-1, keepdim=True)  # NaN if the group is not finite
+    x = x.nan_to_num(0, 0, 0).clamp(-bounds.limit, bounds.limit)
+    low, high = x.aminmax(dim=-1, keepdim=True)
+
+    if form.code == "fp8":
+        shift = torch.zeros_like(low)
+        scale = round_up(high.maximum(-low) / LARGEST_FP8)
+    elif form.code == "int8":
+        shift = (low / 2 + high / 2).to(dtype).float()
+        scale = round_up((high - shift).maximum(shift - low) / 127)
+    elif form.offset_unit is None:
+        shift, scale = low, round_up(high / 15 - low / 15)
+    else:
+        low, step = _fit_line(x, low, round_up(high / 15 - low / 15))
+        scale = round_up(step.maximum(low.abs() / (127 * form.offset_unit)))
+        offset = (low / scale / form.offset_unit).round()
+        shift = (offset * form.offset_unit * scale).to(dtype).float()
+
+    words = _pack(_in_steps(x, shift, scale).flatten(-2), form.code)
+    scale = (scale + poison).to(dtype)
+    if form.offset_unit is None:
+        return Rows(words, torch.cat([scale, shift.to(dtype)], -1))
+    spare = (0, -x.shape[-2] % 4)
+    return Rows(words, pad(scale[..., 0], spare), pad(offset[..., 0].to(torch.int8), spare))
+
+
+def _in_steps(x: Tensor, start: Tensor, step: Tensor) -> Tensor:
+    # Halved, since the difference itself may overflow.
+    return (x / 2 - start / 2) * (2 / step)
+
+
+def _fit_line(x: Tensor, low: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The start and step that fit best, by least squares, the codes that `low` and `step` give."""
+    exact = _in_steps(x, low, step)
+    codes = exact.round()
+    centre = codes.mean(-1, keepdim=True)
+    spread, error = codes - centre, exact - codes
+    tilt = (spread * error).sum(-1, keepdim=True) / (spread.square().sum(-1, keepdim=True) + 1)
+    return low + (error.mean(-1, keepdim=True) - tilt * centre) * step, step + tilt * step
+
+
+def _pack(exact: Tensor, code: str) -> Tensor:
+    if code == "fp8":
+        packed = exact.clamp(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)
+    elif code == "int8":
+        packed = exact.round().clamp(-127, 127).to(torch.int8)
+    else:
+        nibbles = exact.round().clamp(0, 15).to(torch.uint8)
+        packed = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+    return packed.contiguous().view(torch.int16)
+
+
+def _unpack(words: Tensor, code: str) -> Tensor:
+    if code == "int4":
+        pairs = words.view(torch.uint8)
+        return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    return words.view(torch.float8_e4m3fn if code == "fp8" else torch.int8)

@@ -1,0 +1,97 @@
+"""A cache as flat records that an operator can take, and where its tokens lie."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._core.formats import Rows
+
+
+class Store(NamedTuple):
+    """What goes with a cache's two data tensors, which travel as a call's `k` and `v`."""
+
+    k_scales: Tensor | None = None
+    k_offsets: Tensor | None = None
+    v_scales: Tensor | None = None
+    v_offsets: Tensor | None = None
+    lengths: Tensor | None = None  # [batch]; without them every slot is live
+    page_table: Tensor | None = None  # [items, pages of an item]
+    items: Tensor | None = None  # [batch]: each sequence's item, if that is not its own number
+    starts: Tensor | None = None  # [batch]: the first live slot
+    counts: Tensor | None = None  # [batch]: how many of the new tokens or queries are real
+
+    def sides(self, k: Tensor, v: Tensor) -> tuple[Rows, Rows]:
+        return Rows(k, self.k_scales, self.k_offsets), Rows(v, self.v_scales, self.v_offsets)
+
+
+class Reading(NamedTuple):
+    """What a store holds, and how to read it."""
+
+    capacity: int
+    dim: int
+    v_dim: int
+    k_format: str | None = None  # names in `FORMATS`
+    v_format: str | None = None
+    added: int = 0  # to every length
+    invariant: bool = False
+    splits: int = 0  # above 0, the keys are cut into so many parts
+    # Return the parts in place of `lse`: [batch, splits, heads, (sums, top score, total weight)].
+    keeps_parts: bool = False
+
+    @property
+    def sides(self) -> tuple[tuple[str | None, int], tuple[str | None, int]]:
+        return (self.k_format, self.dim), (self.v_format, self.v_dim)
+
+
+class Addition(NamedTuple):
+    """New tokens, which go after the lengths. With `overflowed`, the lengths then advance."""
+
+    k: Tensor
+    v: Tensor
+    overflowed: Tensor | None = None  # [batch]: set for the sequences that had no room
+    free: Tensor | None = None  # a stack of pages, if the cache hands them out
+    free_count: Tensor | None = None
+
+
+def find_slots(
+    data: Tensor, store: Store, sequences: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The item or page, and the slot, of `[sequences, n]` tokens. The page may be invalid."""
+    items = sequences if store.items is None else store.items[sequences].long()
+    if store.page_table is None:
+        return items[:, None].expand_as(tokens), tokens
+    items = items.clamp(0, len(store.page_table) - 1)
+    return store.page_table[items[:, None], tokens // data.shape[2]].long(), tokens % data.shape[2]
+
+
+def gather(rows: Rows, store: Store, sequences: Tensor, tokens: Tensor) -> Rows:
+    """A copy of `[sequences, n]` tokens, as `[sequences, heads, n, ...]`."""
+    outer, slots = find_slots(rows.data, store, sequences, tokens)
+    outer = outer.clamp(0, len(rows.data) - 1)
+    return Rows(*(None if x is None else x[outer, :, slots].transpose(1, 2) for x in rows))  # type: ignore[arg-type]
+
+
+def check_values(data: Tensor, store: Store, reading: Reading, new_tokens: int) -> None:
+    """Check the lengths and tables that a call will use. This reads them, so on a GPU it waits."""
+    tables = data if store.page_table is None else store.page_table
+    if store.items is not None:
+        check_range("the cache's rows", store.items, 0, len(tables) - 1)
+    if store.starts is not None:
+        check_range("the left padding", store.starts, 0, reading.capacity)
+    if store.lengths is None:
+        return
+    stops = store.lengths + reading.added
+    if new_tokens:
+        stops = stops + (new_tokens if store.counts is None else store.counts)
+        check_range("the cache's lengths", store.lengths, 0, reading.capacity)
+    check_range("the cache's lengths, new tokens included", stops, 0, reading.capacity)
+    if store.page_table is not None:
+        table = store.page_table if store.items is None else store.page_table[store.items.long()]
+        firsts = torch.arange(table.shape[1], device=table.device) * data.shape[2]
+        check_range("the page table", table[firsts < stops[:, None]], 0, len(data) - 1)
+
+
+def check_range(name: str, values: Tensor, least: int, most: int) -> None:
+    for found in values[(values < least) | (values > most)][:1].tolist():
+        raise ValueError(f"{name}: expected values from {least} to {most}, found {found}")

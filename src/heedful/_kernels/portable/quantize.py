@@ -1,0 +1,92 @@
+"""From rows to words of codes and their scales. The twin of `quantize` in `_core/formats.py`."""
+
+import triton
+import triton.language as tl
+
+LARGEST_FP8 = tl.constexpr(448.0)
+
+
+@triton.jit
+def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr):
+    """Return the words, then the pairs, or the scales and the offsets."""
+    DTYPE: tl.constexpr = rows.dtype
+    ROWS: tl.constexpr = rows.shape[0]
+    WIDTH: tl.constexpr = rows.shape[1]
+    GROUPS: tl.constexpr = 1 if FORM.offset_unit is None else FORM.scales.block
+    x = rows.to(tl.float32).reshape(ROWS, GROUPS, WIDTH // GROUPS)
+    poison = tl.sum(x * 0, 2, keep_dims=True)  # NaN if the group is not finite
+    x = tl.clamp(tl.where(poison == 0, x, 0.0), -RANGE.limit, RANGE.limit)
+    stored = (tl.arange(0, WIDTH // GROUPS) < FORM.data.width * FORM.per_word)[None, None, :]
+    low = tl.min(tl.where(stored, x, RANGE.limit), 2, keep_dims=True)
+    high = tl.max(tl.where(stored, x, -RANGE.limit), 2, keep_dims=True)
+
+    if FORM.code == "fp8":
+        shift = tl.zeros_like(low)
+        scale = _round_up(tl.maximum(high, -low) / LARGEST_FP8, DTYPE, RANGE)
+    elif FORM.code == "int8":
+        shift = (low * 0.5 + high * 0.5).to(DTYPE).to(tl.float32)
+        scale = _round_up(tl.maximum(high - shift, shift - low) / 127, DTYPE, RANGE)
+    else:
+        shift = low
+        scale = _round_up(high / 15 - low / 15, DTYPE, RANGE)
+        if FORM.offset_unit is not None:
+            low, step = _fit_line(x, low, scale)
+            scale = _round_up(
+                tl.maximum(step, tl.abs(low) / (127 * FORM.offset_unit)), DTYPE, RANGE
+            )
+            offset = _round(low / scale / FORM.offset_unit)
+            shift = (offset * FORM.offset_unit * scale).to(DTYPE).to(tl.float32)
+
+    words = _pack(_in_steps(x, shift, scale).reshape(ROWS, WIDTH), FORM)
+    scale = (scale + poison).to(DTYPE).reshape(ROWS, GROUPS)
+    if FORM.offset_unit is None:
+        return words, tl.join(scale, shift.to(DTYPE).reshape(ROWS, 1)).reshape(ROWS, 2)
+    else:
+        return words, scale, offset.to(tl.int8).reshape(ROWS, GROUPS)
+
+
+@triton.jit
+def _round(x):
+    return tl.floor(x + 0.5)
+
+
+@triton.jit
+def _round_up(scale, DTYPE: tl.constexpr, RANGE: tl.constexpr):
+    return (scale * RANGE.margin + RANGE.smallest).to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def _in_steps(x, start, step):
+    # Halved, since the difference itself may overflow.
+    return (x * 0.5 - start * 0.5) * (2 / step)
+
+
+@triton.jit
+def _fit_line(x, low, step):
+    exact = _in_steps(x, low, step)
+    codes = _round(exact)
+    centre = tl.sum(codes, 2, keep_dims=True) / x.shape[2]
+    spread = codes - centre
+    error = exact - codes
+    tilt = tl.sum(spread * error, 2, keep_dims=True) / (
+        tl.sum(spread * spread, 2, keep_dims=True) + 1
+    )
+    mean_error = tl.sum(error, 2, keep_dims=True) / x.shape[2]
+    return low + (mean_error - tilt * centre) * step, step + tilt * step
+
+
+@triton.jit
+def _pack(exact, FORM: tl.constexpr):
+    PER_WORD: tl.constexpr = FORM.per_word
+    if FORM.code == "fp8":
+        # This moves e4m3's exponents, subnormal ones too, onto float32's lowest.
+        bits = (tl.minimum(tl.abs(exact), LARGEST_FP8) * 2.0**-120).to(tl.int32, bitcast=True)
+        codes = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) | tl.where(exact < 0, 0x80, 0)
+    elif FORM.code == "int8":
+        codes = _round(tl.clamp(exact, -127.0, 127.0)).to(tl.int32) & 0xFF
+    else:
+        codes = _round(tl.clamp(exact, 0.0, 15.0)).to(tl.int32)
+    codes = codes.reshape(exact.shape[0], exact.shape[1] // PER_WORD, PER_WORD)
+    return tl.sum(codes << (tl.arange(0, PER_WORD) * (16 // PER_WORD))[None, None, :], 2).to(
+        tl.int16
+    )

@@ -1,0 +1,12 @@
+"""Programmatic dependent launch: a kernel starts while the one before it ends."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def wait_for_previous_kernel(OVERLAPS: tl.constexpr):
+    """Call this before touching global memory. It also lets the next kernel start."""
+    if OVERLAPS:
+        CHAIN: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+        tl.inline_asm_elementwise(CHAIN, "=r,~{memory}", [], tl.int32, False, 1)

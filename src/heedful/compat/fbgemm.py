@@ -1,0 +1,113 @@
+"""FBGEMM's `torch.ops.fbgemm.gqa_attn_splitk`, on caches in FBGEMM's own bytes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from heedful import _cache_ops
+from heedful._backends.torch.cached import scaled_products
+from heedful._core.cache_problem import check_index
+from heedful._core.call import count, flag, number, parse_variant, positive, split_options
+from heedful._core.formats import Rows
+from heedful._core.problem import check_dtype
+from heedful._core.store import Reading, Store
+from heedful.compat._layout import check_alike, heads_first, tokens_first
+
+__all__ = ["gqa_attn_splitk"]
+
+_FP8 = 1  # as `cache_logical_dtype_int`, where 0 is bfloat16 and 2 is INT4
+_HEADER_BYTES = 4  # a float16 scale and shift for each group
+_MOST_SPLITS = 1024
+
+
+@torch.no_grad()
+def gqa_attn_splitk(
+    XQ: Tensor,
+    cache_K: Tensor,
+    cache_V: Tensor,
+    seq_positions: Tensor,
+    qk_scale: float,
+    num_split_ks: int,
+    kv_cache_quant_num_groups: int = 1,
+    use_tensor_cores: bool = True,
+    cache_logical_dtype_int: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention of one query token over the keys 0 to `seq_positions[b]`, inclusive.
+
+    `XQ` is `[B, 1, H, D]` and the caches `[B, T, Hkv, row]`. A uint8 cache holds FP8 rows if
+    `cache_logical_dtype_int` is 1, and otherwise INT4 rows.
+
+    Returns the output, `[B, 1, H, D]`; each split's unnormalised output, `[B, splits, H, D]`; and
+    each split's highest score and sum of exponentials, `[B, 2, splits, H]`. Without
+    `use_tensor_cores` the last two are the probabilities and the unscaled products, `[B, H, T]`.
+    """
+    q, k, v = (
+        heads_first("XQ", XQ),
+        heads_first("cache_K", cache_K),
+        heads_first("cache_V", cache_V),
+    )
+    if q.shape[2] != 1:
+        raise ValueError(f"XQ: expected one token, found shape {list(XQ.shape)}")
+    check_alike("cache_V", v, k)
+    if positive("num_split_ks", num_split_ks) > _MOST_SPLITS:
+        raise ValueError(f"num_split_ks: expected at most {_MOST_SPLITS}, found {num_split_ks}")
+    if count("cache_logical_dtype_int", cache_logical_dtype_int) > 2:
+        raise ValueError(
+            f"cache_logical_dtype_int: expected 0, 1 or 2, found {cache_logical_dtype_int}"
+        )
+    dim, name = q.shape[3], None
+    if k.dtype == torch.uint8:
+        name = "fp8-with-nan" if cache_logical_dtype_int == _FP8 else "int4"
+        check_dtype("XQ", q, (torch.bfloat16, torch.float16, torch.float32))
+    keys, values = (
+        _rows(label, x, dim, name, kv_cache_quant_num_groups)
+        for label, x in (("cache_K", k), ("cache_V", v))
+    )
+    positions = check_index("seq_positions", seq_positions, (len(k),), k).contiguous()
+    store = Store(*keys[1:], *values[1:], positions)
+    reading = Reading(
+        k.shape[2], dim, dim, name, name, added=1, splits=num_split_ks,
+        keeps_parts=flag("use_tensor_cores", use_tensor_cores),
+    )  # fmt: skip
+    tensors, settings = split_options(q, keys.data, values.data, scale=number("qk_scale", qk_scale))
+    out, parts = _cache_ops.attend(tensors, (store, reading), parse_variant, settings)
+    if parts is not None:
+        return (
+            tokens_first(out),
+            parts[..., :dim].contiguous(),
+            parts[..., dim:].movedim(3, 1).contiguous(),
+        )
+    products = scaled_products(tensors, store, reading, 1.0)
+    dead = torch.arange(k.shape[2], device=k.device) > positions[:, None, None]
+    weights = (products * qk_scale).masked_fill(dead, -math.inf).softmax(2).masked_fill(dead, 0)
+    return tokens_first(out), weights, products
+
+
+def _rows(label: str, cache: Tensor, dim: int, name: str | None, groups: int) -> Rows:
+    """Views of the codes, and of the headers before them."""
+    header, size = 0, dim
+    if name is not None:
+        allowed = (1, 2, 4, 8) if name == "int4" else (1,)
+        if groups not in allowed:
+            raise ValueError(
+                f"kv_cache_quant_num_groups: expected one of {allowed}, found {groups}"
+            )
+        if dim % 8 or (groups > 1 and (dim & (dim - 1) or dim < 64)):
+            raise ValueError(
+                "XQ: expected a head dim that is a multiple of 8, and with several groups a power "
+                f"of two from 64, found {dim}"
+            )
+        header = _HEADER_BYTES * groups
+        size = header + (dim // 2 if name == "int4" else dim)
+    if cache.shape[3] != size:
+        raise ValueError(
+            f"{label}: expected rows of {size} entries for this head dim, format and number of "
+            f"groups, found {cache.shape[3]}"
+        )
+    if name is None:
+        return Rows(cache)
+    if cache.stride(3) != 1 or any(x % 2 for x in (*cache.stride()[:3], cache.storage_offset())):
+        raise ValueError(f"{label}: expected contiguous rows at even addresses")
+    pairs = cache[..., :header].view(torch.float16).unflatten(3, (groups, 2))
+    return Rows(cache[..., header:].view(torch.int16), pairs)
