@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Kernels are also compiled with these Triton releases, the oldest and newest supported.
 OTHER_TRITONS := 3.6.0 3.9.0
+# The compatibility layer is tested against this release, which loads with torch 2.14 and 2.15.
+EXECUTORCH := 1.6.0
 
 .PHONY: bench test lint
 
@@ -29,5 +31,6 @@ ifeq ($(shell uname -s),Linux)
 		$(BIN)/pip install -q --no-deps --upgrade --target .venv/triton/$$version triton==$$version \
 		|| exit; \
 	done
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/executorch executorch==$(EXECUTORCH)
 endif
 	touch $@
