@@ -1,11 +1,13 @@
 """The built-in cases, and their inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from heedful._bench.decode import FBGEMM, DecodeCase
 
 
 @dataclass(frozen=True)
@@ -132,15 +134,35 @@ _MASKS = [
     replace(_CAUSAL, documents=(300, 2100, 700, 1500, 90, 1902, 1000, 600)),
     replace(_CAUSAL, prefix=512),
 ]
+_DECODE = [
+    DecodeCase(1, 32, 8, 4096, 128),
+    DecodeCase(1, 32, 8, 32768, 128),
+    DecodeCase(16, 32, 8, 4096, 128),
+    DecodeCase(64, 32, 8, 8192, 128),
+    DecodeCase(32, 8, 1, 8192, 128),
+    DecodeCase(128, 8, 1, 8192, 128),
+    DecodeCase(512, 8, 1, 8192, 128),
+    DecodeCase(1, 20, 20, 1500, 64),  # Whisper's cross-attention
+]
+_PARTLY_FULL = [
+    DecodeCase(1, 32, 8, 256, 128, capacity=32768),
+    DecodeCase(16, 32, 8, 256, 128, capacity=32768),
+    DecodeCase(64, 32, 8, 512, 128, first_length=32768, page_size=16),
+]
 
 
 @dataclass(frozen=True)
 class Section:
-    """One table. On the CPU the peer is always SDPA."""
+    """One table."""
 
     title: str
-    cases: list[Case]
+    cases: Sequence[Case] | Sequence[DecodeCase]
     gpu_peers: tuple[str, ...]
+    cpu_peers: tuple[str, ...] = ("sdpa",)
+
+
+def _against_plain(title: str, cases: list[DecodeCase]) -> Section:
+    return Section(f"decode, {title}, against our plain case", cases, ("plain",), ("plain",))
 
 
 SUITES = {
@@ -156,5 +178,22 @@ SUITES = {
             [replace(case, as_mask=True) for case in _MASKS],
             ("sdpa",),
         ),
+    ],
+    "decode": [
+        Section("decode", _DECODE, ("cudnn", "flash")),
+        *(
+            Section(
+                f"decode, {quant}, against unquantized keys",
+                [replace(case, quant=quant) for case in cases],
+                ("cudnn",),
+            )
+            for quant, cases in [
+                *((quant, _DECODE) for quant in ("fp8", "int8", "int4")),
+                (FBGEMM, _DECODE[4:7]),
+            ]
+        ),
+        _against_plain("paged", [replace(case, page_size=16) for case in _DECODE]),
+        _against_plain("speculative", [replace(case, tokens=4) for case in _DECODE]),
+        _against_plain("partly full", _PARTLY_FULL),
     ],
 }

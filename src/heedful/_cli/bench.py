@@ -13,6 +13,7 @@ from rich.table import Table
 
 from heedful._bench.run import Outcome, run_case
 from heedful._bench.suites import SUITES
+from heedful._bench.timing import copy_rate
 from heedful._dispatch import BACKENDS, use_backend
 
 
@@ -37,17 +38,24 @@ def _run(arguments: argparse.Namespace) -> int:
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     console.print(f"{machine}; torch {torch.__version__}; {str(dtype).removeprefix('torch.')}")
     if not on_gpu:
-        console.print("With no GPU, each case runs with fewer heads and at most 4,096 tokens.")
+        console.print("With no GPU, the larger cases are scaled down.")
+    names = [arguments.suite] if arguments.suite else list(SUITES)
+    copied = None
+    if "decode" in names:
+        copied = copy_rate(device)
+        console.print(f"A large copy reads and writes {copied / 1e9:,.0f} GB/s.")
 
     all_right = True
-    for name in [arguments.suite] if arguments.suite else SUITES:
+    for name in names:
         for section in SUITES[name]:
             cases = section.cases if on_gpu else [case.reduced() for case in section.cases]
-            peers = section.gpu_peers if on_gpu else ("sdpa",)
+            peers = section.gpu_peers if on_gpu else section.cpu_peers
             progress = track(cases, section.title, console=Console(stderr=True), transient=True)
             with use_backend(arguments.backend) if arguments.backend else contextlib.nullcontext():
                 outcomes = [run_case(case, peers, device, dtype) for case in progress]
-            console.print(_table(section.title, outcomes, peers))
+            console.print(
+                _table(section.title, outcomes, peers, copied if name == "decode" else None)
+            )
             for outcome in outcomes:
                 for contender, reason in outcome.failures.items():
                     case = outcome.case
@@ -62,11 +70,15 @@ def _default_dtype(on_gpu: bool) -> str:
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
-def _table(title: str, outcomes: Sequence[Outcome], peers: Sequence[str]) -> Table:
+def _table(
+    title: str, outcomes: Sequence[Outcome], peers: Sequence[str], copied: float | None
+) -> Table:
+    """With `copied`, the device's copy rate, the work is in bytes."""
     table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("B, Hq/Hkv, L, D", "mask", "back end"):
+    rates = ("GB/s", "of copy") if copied else ("TFLOP/s",)
+    for heading in ("B, Hq/Hkv, L, D", "case" if copied else "mask", "back end"):
         table.add_column(heading, no_wrap=True)
-    for heading in ("error / limit", "us", "TFLOP/s"):
+    for heading in ("error / limit", "us", *rates):
         table.add_column(heading, justify="right")
     for peer in peers:
         table.add_column(f"{peer} us", justify="right")
@@ -77,7 +89,10 @@ def _table(title: str, outcomes: Sequence[Outcome], peers: Sequence[str]) -> Tab
         ours = outcome.seconds.get("heedful")
         cells = [outcome.case.shape, outcome.case.variant, outcome.backend]
         cells.append(f"{outcome.error / outcome.limit:.2f}")
-        cells += [_us(ours), f"{outcome.flops / ours / 1e12:.3g}"] if ours else ["WRONG", "-"]
+        if ours:
+            cells += [_us(ours), *_rates(outcome.work / ours, copied)]
+        else:
+            cells += ["WRONG", *["-"] * len(rates)]
         for peer in peers:
             theirs = outcome.seconds.get(peer)
             if ours and theirs:
@@ -88,10 +103,13 @@ def _table(title: str, outcomes: Sequence[Outcome], peers: Sequence[str]) -> Tab
             ]
         table.add_row(*cells)
     means = (f"{statistics.geometric_mean(x):.2f}" if x else "-" for x in speedups.values())
-    table.add_row(
-        "geometric mean", *[""] * 5, *(cell for x in means for cell in ("", x)), style="bold"
-    )
+    last_cells = [""] * (4 + len(rates)) + [cell for x in means for cell in ("", x)]
+    table.add_row("geometric mean", *last_cells, style="bold")
     return table
+
+
+def _rates(rate: float, copied: float | None) -> list[str]:
+    return [f"{rate / 1e9:,.1f}", f"{rate / copied:.0%}"] if copied else [f"{rate / 1e12:.3g}"]
 
 
 def _us(seconds: float) -> str:

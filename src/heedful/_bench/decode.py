@@ -1,0 +1,150 @@
+"""Decode cases, and each contender's way to hold their keys and attend to them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
+
+from heedful._api import cached_attention, explain
+from heedful._cache import KVCache
+from heedful.compat.fbgemm import gqa_attn_splitk
+
+FBGEMM = "FBGEMM's int4"
+
+
+@dataclass(frozen=True)
+class DecodeCase:
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    dim: int
+    quant: str | None = None
+    page_size: int | None = None
+    tokens: int = 1
+    capacity: int | None = None
+    first_length: int | None = None  # of the first row, if it is longer than the others
+
+    @property
+    def shape(self) -> str:
+        return f"{self.batch}, {self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
+
+    @property
+    def variant(self) -> str:
+        names = (
+            self.quant,
+            self.first_length and f"one row of {self.first_length}",
+            self.page_size and f"pages of {self.page_size}",
+            self.tokens > 1 and f"{self.tokens} query tokens",
+            self.capacity and f"capacity {self.capacity}",
+        )
+        return ", ".join(name for name in names if name) or "plain"
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.first_length or self.length] + [self.length] * (self.batch - 1)
+
+    def reduced(self) -> "DecodeCase":
+        return replace(self, batch=max(self.batch // 32, 1))
+
+    def plain(self) -> "DecodeCase":
+        """One query token over as many keys, in full, dense and equal rows."""
+        mean = sum(self.lengths) // self.batch
+        return DecodeCase(self.batch, self.heads, self.kv_heads, mean, self.dim)
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        q = torch.randn(self.batch, self.heads, self.tokens, self.dim, device=device, dtype=dtype)
+        rows = 1 if self.first_length else self.batch  # padding them all would fill a small GPU
+        k, v = (
+            q.new_empty(rows, self.kv_heads, self.lengths[0], self.dim).normal_() for _ in range(2)
+        )
+        return q, k.expand(self.batch, -1, -1, -1), v.expand(self.batch, -1, -1, -1)
+
+
+class Held(NamedTuple):
+    """One copy of a case's keys and values, in a contender's own form."""
+
+    attend: Callable[[], Tensor]
+    values: Callable[[], tuple[Tensor, Tensor]]  # what that form stands for
+    bytes_read: int
+    bytes_held: int
+    backend: str = ""
+
+
+def _heedful(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
+    if case.quant == FBGEMM:
+        return _fbgemm_rows(case, q, k, v)
+    page, capacity = case.page_size, case.capacity or case.lengths[0]
+    pages = page and sum(-(-length // page) for length in case.lengths)
+    cache = KVCache(
+        case.batch, case.kv_heads, capacity, case.dim,
+        dtype=q.dtype, device=q.device, quant=case.quant, page_size=page, pages=pages,
+    )  # fmt: skip
+    if cache._pool is not None:  # scattered, as they are in a server that has run for a while
+        cache._pool[0].copy_(torch.randperm(len(cache._pool[0])))
+    cache.append(k, v, case.lengths)
+    slots = pages * page if pages and page else case.batch * capacity
+    return Held(
+        functools.partial(cached_attention, q, cache),
+        cache.dequantize if case.quant else lambda: (k, v),
+        cache.nbytes // slots * sum(case.lengths),
+        cache.nbytes,
+        explain(q, cache).backend,
+    )
+
+
+def _fbgemm_rows(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
+    """Rows of one group, each with the same scale and shift."""
+    scale, shift = 0.375, -2.8125
+    header = torch.tensor([scale, shift], dtype=torch.float16, device=q.device).view(torch.uint8)
+
+    def codes(x: Tensor) -> Tensor:
+        return ((x - shift) / scale).round().clamp(0, 15)
+
+    def rows(x: Tensor) -> Tensor:
+        nibbles = codes(x).to(torch.uint8).transpose(1, 2)
+        pairs = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+        return torch.cat([header.expand(*pairs.shape[:3], -1), pairs], 3)
+
+    caches = rows(k), rows(v)
+    positions = torch.full((case.batch,), case.length - 1, dtype=torch.int32, device=q.device)
+    splits = max(512 // case.batch, 1)
+    call = functools.partial(
+        gqa_attn_splitk, q.transpose(1, 2), *caches, positions, case.dim**-0.5, splits
+    )
+    size = 2 * caches[0].nbytes
+    return Held(
+        lambda: call()[0].transpose(1, 2),
+        lambda: (codes(k) * scale + shift, codes(v) * scale + shift),
+        size,
+        size,
+        explain(q, k, v).backend,
+    )
+
+
+def _sdpa(backend: SDPBackend | None, case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
+    own = k.clone(), v.clone()
+    call = functools.partial(pytorch_sdpa, q, *own, enable_gqa=case.heads != case.kv_heads)
+
+    def forced() -> Tensor:
+        assert backend is not None
+        with sdpa_kernel(backend):
+            return call()
+
+    size = k.nbytes + v.nbytes
+    return Held(call if backend is None else forced, lambda: own, size, size)
+
+
+# Every contender but ours is given the plain case.
+HOLDERS: dict[str, Callable[[DecodeCase, Tensor, Tensor, Tensor], Held]] = {
+    "heedful": _heedful,
+    "plain": _heedful,
+    "sdpa": functools.partial(_sdpa, None),
+    "cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "flash": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+}
