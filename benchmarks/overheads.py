@@ -27,14 +27,24 @@ def seconds(call: Callable[[], object], repetitions: int, wait: bool) -> float:
     return (time.perf_counter() - start) / repetitions
 
 
-def host_times(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> list[float]:
-    """Of PyTorch's function and of the drop-in, taken in turn."""
-    calls = [
-        functools.partial(function, q, k, v, is_causal=causal)
-        for function in (pytorch_sdpa, heedful.scaled_dot_product_attention)
-    ]
+def host_times(*calls: Callable[[], object]) -> list[float]:
+    """Taken in turn."""
     rounds = [[seconds(call, 200, wait=False) for call in calls] for _ in range(25)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def report_decode() -> None:
+    _, k, v = inputs(8, 1024)
+    q, new_k, new_v = inputs(8, 1)
+    cache = heedful.KVCache(1, 8, 8192, 128, dtype=q.dtype, device=q.device)
+    calls = {
+        "SDPA": lambda: pytorch_sdpa(q, k, v),
+        "the drop-in": lambda: heedful.scaled_dot_product_attention(q, k, v),
+        "cached_attention": lambda: heedful.cached_attention(q, cache),
+        "cached_attention with an append": lambda: heedful.cached_attention(q, cache, new_k, new_v),
+    }
+    for name, time_taken in zip(calls, host_times(*calls.values()), strict=True):
+        print(f"host time, one query token, {name}: {time_taken * 1e6:.1f} us")
 
 
 def report(cache: str) -> None:
@@ -48,7 +58,11 @@ def report(cache: str) -> None:
     print(f"kernels compiled for 200 more lengths: {len(os.listdir(cache)) - compiled}")
 
     for heads, length, causal in [(8, 128, False), (8, 1024, True), (32, 1024, True)]:
-        theirs, ours = host_times(*inputs(heads, length), causal)
+        q, k, v = inputs(heads, length)
+        theirs, ours = host_times(
+            functools.partial(pytorch_sdpa, q, k, v, is_causal=causal),
+            functools.partial(heedful.scaled_dot_product_attention, q, k, v, is_causal=causal),
+        )
         print(
             f"host time, {heads} heads, {length} tokens, causal={causal}: {ours * 1e6:.1f} us, "
             f"{ours / theirs:.2f} times SDPA's {theirs * 1e6:.1f} us"
@@ -68,3 +82,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["TRITON_CACHE_DIR"] = empty_cache
         report(empty_cache)
+        report_decode()

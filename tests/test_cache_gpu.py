@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import HAS_GPU
-from support import check, check_cached, filled_cache, inputs, ramp
+from support import EVERYTHING, check, check_cached, filled_cache, inputs, make_options, ramp
 
 import heedful
 from heedful import KVCache
@@ -65,6 +65,29 @@ def test_beam_search_in_a_graph(backend):
         order.random_(3), k.normal_(), v.normal_()
         graph.replay()
         assert torch.equal(out, step(caches[1]))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_chunks_over_a_dense_cache(backend, dim):
+    cache = filled_cache(backend, [900, 0, 131, 1000], 1000, dim)
+    q = backend.randn(4, 12, 300, dim)
+    check_cached(q, cache)
+    check_cached(q, cache, causal=False)
+    check_cached(q, cache, **make_options(EVERYTHING, backend, 4, 12, 300, 1000))
+    # Tokens before heads, within a wider buffer; then rows that overlap.
+    k, v = backend.randn(2, 5, 1000, 3, dim)[:, :4, 7:, 1:].transpose(2, 3)
+    check_cached(q, KVCache.wrap(k, v, [993, 1, 500, 300]))
+    check_cached(q, KVCache.wrap(*(x[:1].expand_as(x) for x in (k, v)), [993, 1, 500, 300]))
+    check_cached(q, KVCache.wrap(k, v.contiguous(), [993, 1, 500, 300]))
+
+
+@pytest.mark.parametrize("lengths", [[100000], [70000, 40, 30000]], ids=len)
+def test_one_head_in_very_many_parts(backend, lengths):
+    cache = filled_cache(backend, lengths, lengths[0], 128, heads=1)
+    for tokens in (1, 3):
+        q = backend.randn(len(lengths), 5, tokens, 128)
+        first = check_cached(q, cache)
+        assert all(torch.equal(heedful.cached_attention(q, cache), first) for _ in range(200))
 
 
 def test_never_waits_for_the_device(backend):

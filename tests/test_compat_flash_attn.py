@@ -113,7 +113,7 @@ def test_cache_with_batch_index_and_left_padding(backend, theirs, ours):
     check(out, q, *live, [356, 3], lse=lse, **ours)
 
 
-@pytest.mark.parametrize("splits", [0, 1, 5])
+@pytest.mark.parametrize("splits", [0, 1, 5, 49])
 def test_cache_with_a_block_table(backend, splits):
     pools, q, new = (
         backend.randn(2, 5, 256, 2, 64), backend.randn(2, 2, 4, 64), backend.randn(2, 2, 2, 2, 64)
@@ -125,6 +125,15 @@ def test_cache_with_a_block_table(backend, splits):
     rows = pools[:, table].flatten(2, 3)
     assert torch.equal(torch.stack([rows[:, 0, 255:257], rows[:, 1, 400:402]], 1), new)
     check(out, q, *rows, [257, 402], causal=True)
+
+
+def test_cache_with_a_long_chunk(backend):
+    heads = 2 if backend.device == "cpu" else 32
+    caches, (q, k, v) = backend.randn(2, 2, 200, heads, 64), backend.randn(3, 2, 130, heads, 64)
+    lengths = backend.tensor([70, 0], torch.int32)
+    out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, causal=True)
+    assert torch.equal(caches[1, 0, 70:], v[0])
+    check(out, q, *caches, [200, 130], causal=True)
 
 
 def test_cache_lengths_as_a_number_or_none(backend):

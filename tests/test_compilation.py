@@ -35,6 +35,7 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, {}),
         ("sm90", "hopper", "bfloat16", 128, 128, {"quant": "int4", "page_size": 16}),
         ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
+        ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
         ("sm90", "triton", "bfloat16", 128, 128, {"quant": "int8", "tokens": 40}),
         ("sm80", "triton", "bfloat16", 64, 64, {"quant": "fp8", "options": True}),
         ("sm86", "triton", "float16", 256, 256, {"page_size": 16}),

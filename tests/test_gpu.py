@@ -130,7 +130,8 @@ def test_new_lengths_compile_nothing(backend, monkeypatch):
         heedful.attention(q, k, v, mask=backend.randn(length, k.shape[2]) > 0)
         heedful.attention(q, k, v, documents=random_documents(backend, 2, k.shape[2]))
 
-    calls(100)
+    for length in (100, 2, 5, 10):  # one for each height of tile
+        calls(length)
     compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"]))
     for length in [*range(1, 100), *range(128, 6000, 59), 16384]:

@@ -23,8 +23,7 @@ SHORT_QUERY = 16
 GRAIN = 16  # as in `_kernels/shared/splits.py`
 INVARIANT_SPLITS = 16
 INVARIANT_GRAIN = 256
-MERGE_COST = 1.0
-PREFETCH = True
+EVEN_FILL = 0.8  # the least share of the GPU that equal parts must fill
 OPERANDS: Operands = {
     "q": Operand(FLOATS, (4,)),
     "out": Operand(FLOATS, (4,)),
@@ -86,7 +85,7 @@ class Dealing(NamedTuple):
     splits: int  # of every unit; 0 leaves it to the device
     even_splits: int  # the most parts of a unit in an even batch; 0 if units do not fill the GPU
     reach: int  # the most keys that a unit reads
-    merge_cost: float
+    merge_cost: float  # of one part, in steps
 
 
 def cache_of(problem: Problem) -> tuple[Store, Reading]:
@@ -106,6 +105,8 @@ def suits(problem: Problem) -> bool:
 def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
     gpu, tensors = gpu_of(problem), problem.tensors
     store, reading = cache_of(problem)
+    # Kernels rely on a paged cache's blocks starting at multiples of GRAIN.
+    assert store.page_table is None or (store.starts is None and not reading.keeps_parts)
     group = problem.heads // problem.kv_heads
     rows = min(group * problem.q_len, shape.block_m)
     row_tiles = cdiv(group * problem.q_len, shape.block_m)
@@ -139,7 +140,7 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
         partial_width=block_v + 8,
         keeps_partials=reading.keeps_parts,
         fast_tanh=gpu.vendor == "nvidia" and problem.dtype != torch.float32,
-        prefetch=PREFETCH and gpu.vendor == "nvidia",
+        prefetch=gpu.vendor == "nvidia",
         overlaps=layouts.overlaps_launches(gpu),
     )  # fmt: skip
     scalars = (
@@ -160,7 +161,7 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
     if dealing.splits == 1 and not config.keeps_partials:
         slots = 1
     partial_shape = (slots, rows, config.partial_width)
-    ticket_count = programs if dealing.splits == 0 else all_units if dealing.splits > 1 else 1
+    ticket_count = 1 if dealing.splits == 1 else slots
     lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
     has_options = any(x is not None for x in tensors[3:])
     v_dim, unit = problem.v_dim, scoring_of(problem).unit
@@ -204,12 +205,11 @@ def _deal(
 
     # Leaving a little room unused costs less than programs that straddle two equal units.
     even_splits, whole_units = room // all_units, cdiv(all_units, room)
-    if even_splits * all_units < 0.85 * room:
+    if even_splits * all_units < EVEN_FILL * room:
         even_splits = 0
     fewer = cdiv(all_units, whole_units)
-    programs = (
-        fewer if not even_splits and all_units % whole_units == 0 and fewer >= 0.85 * room else room
-    )
+    divides = not even_splits and all_units % whole_units == 0 and fewer >= EVEN_FILL * room
+    programs = fewer if divides else room
     reach = MAX_LENGTH
     if (
         variant.left is not None
@@ -217,7 +217,7 @@ def _deal(
         and problem.tensors.prefix is None
     ):
         reach = min(variant.left + problem.q_len + GRAIN, reach)
-    return programs, Dealing(0, even_splits, reach, MERGE_COST * rows / GRAIN)
+    return programs, Dealing(0, even_splits, reach, rows / GRAIN)
 
 
 def _by_head(by_tile: Tensor, config: Config, v_dim: int, unit: float) -> Tensor:

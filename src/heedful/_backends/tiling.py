@@ -90,7 +90,7 @@ def count_heads(problem: Problem) -> int:
 def tiles_are_equal(problem: Problem) -> bool:
     unbounded = problem.variant.left is None and problem.variant.right is None
     plain = problem.tensors.mask is None and problem.tensors.documents is None
-    return unbounded and plain and not problem.packed
+    return unbounded and plain and not problem.packed and problem.cache is None
 
 
 class Tiling:

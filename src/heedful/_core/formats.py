@@ -14,6 +14,8 @@ from torch.nn.functional import pad
 
 KEY_GROUP = 16
 LARGEST_FP8 = 448.0
+FP8_TRIES = 8
+TRIED_TOKENS = 256  # at a time
 
 
 class Format(NamedTuple):
@@ -133,7 +135,10 @@ def quantize(x: Tensor, name: str | None) -> Rows:
 
     if form.code == "fp8":
         shift = torch.zeros_like(low)
-        scale = round_up(high.maximum(-low) / LARGEST_FP8)
+        peak = high.maximum(-low)
+        stretch = 2 ** (torch.arange(FP8_TRIES, device=x.device) / FP8_TRIES)
+        tries = round_up(peak / LARGEST_FP8 * torch.where(peak < bounds.limit / 2, stretch, 1))
+        scale = torch.cat(list(map(_best_scale, x.split(TRIED_TOKENS), tries.split(TRIED_TOKENS))))
     elif form.code == "int8":
         shift = (low / 2 + high / 2).to(dtype).float()
         scale = round_up((high - shift).maximum(shift - low) / 127)
@@ -156,6 +161,14 @@ def quantize(x: Tensor, name: str | None) -> Rows:
 def _in_steps(x: Tensor, start: Tensor, step: Tensor) -> Tensor:
     # Halved, since the difference itself may overflow.
     return (x / 2 - start / 2) * (2 / step)
+
+
+def _best_scale(x: Tensor, tries: Tensor) -> Tensor:
+    """A row's few large entries make most of its fp8 error, and some scale lands them on codes."""
+    exact = x[..., None, :] * (1 / tries)[..., None]
+    rounded = (exact.view(torch.int32) + 2**19 & -(2**20)).view(torch.float32)
+    errors = (rounded - exact).square().sum(-1) * (tries / tries[..., :1]).square()
+    return tries.gather(-1, errors.argmin(-1, keepdim=True))
 
 
 def _fit_line(x: Tensor, low: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:

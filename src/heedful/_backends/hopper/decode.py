@@ -11,6 +11,7 @@ from heedful._core.problem import Problem
 MOST_ROWS = 16
 MOST_SUMS = 2048  # of a warp: more would spill
 BUFFER_BYTES = 200 * 1024
+BYTES_IN_FLIGHT = 144 * 1024  # more than this hides no more of the memory's latency
 COPY_BYTES = 4  # the least that an asynchronous copy moves
 
 
@@ -18,7 +19,12 @@ def shape_for(problem: Problem) -> Shape | None:
     """Measured on an H100. None if the portable kernel serves the problem better, or alone."""
     rows = problem.heads // problem.kv_heads * problem.q_len
     store, reading = split_k.cache_of(problem)
-    block_m, row_bytes, widths = 8 if rows <= 8 else 16, 0, []
+    quantized = reading.k_format is not None
+    # One sequence with few heads is cut into many parts. Two tiles of half the height and half as
+    # many parts merge sooner, and run side by side, so the second finds its keys in L2.
+    lone = problem.batch == 1 and problem.kv_heads <= 8
+    lone &= not (quantized or reading.invariant or reading.splits)
+    block_m, row_bytes, widths = 8 if rows <= 8 or lone else 16, 0, []
     sides = zip(store.sides(*problem.tensors[1:3]), reading.sides, strict=True)
     for side, (name, dim) in sides:
         widths.append(layouts.block_of(dim, name))
@@ -35,19 +41,17 @@ def shape_for(problem: Problem) -> Shape | None:
     if rows > MOST_ROWS or block_m * max(widths) > MOST_SUMS:
         return None
 
-    quantized = reading.k_format is not None
     if reading.keeps_parts:  # many short programs, so two take turns on a processor
         block_n, warps, resident = 128, 4, 2
     elif quantized:
-        block_n, warps, resident = 256 if max(widths) <= 128 else 128, 8, 1
+        block_n, warps, resident = 256 if row_bytes <= 200 else 128, 8, 1
     else:
         block_n, warps, resident = 128, 4 if block_m == 8 else 8, 1
     while 3 * resident * block_n * row_bytes > BUFFER_BYTES and block_n > 64:
         block_n //= 2
     warps = min(warps, block_n // 16)
-    return Shape(
-        block_m, block_n, warps, 3, resident, merge_rows=warps * block_m // 8, merge_parts=16
-    )
+    stages = 4 if quantized and 4 * resident * block_n * row_bytes <= BYTES_IN_FLIGHT else 3
+    return Shape(block_m, block_n, warps, stages, resident, merge_rows=warps * block_m // 8)
 
 
 def plan_with(problem: Problem, shape: Shape) -> Plan:

@@ -5,10 +5,11 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from heedful._backends import Plan, Result
 from heedful._backends.counters import new_counter, stream_counter
-from heedful._backends.descriptors import VECTOR, Descriptor
+from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
 from heedful._backends.shapes import axis_strides, power_of_two_from
@@ -21,6 +22,7 @@ from heedful._backends.tiling import (
 )
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
+from heedful._core.store import Store
 
 DTYPES = (torch.float16, torch.bfloat16)
 WARPGROUP_ROWS = 64
@@ -52,8 +54,12 @@ def plan(problem: Problem) -> Plan:
     tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
     out_strides = axis_strides(tiling.out_shape, tiling.out_strides)
-    own = tuple(Wide(stride // VECTOR) for stride in out_strides), int(counting)
     q, k, v = problem.tensors[:3]
+    cache = None
+    if problem.cache is not None:
+        cache = _row_distance(k), problem.cache[1].added
+        k, v = _as_packed(k), _as_packed(v)
+    own = tuple(Wide(stride // VECTOR) for stride in out_strides), int(counting), cache
     launch = Launch(
         _kernel(),
         problem.device,
@@ -71,14 +77,49 @@ def plan(problem: Problem) -> Plan:
     keeps = problem.device.type == "cuda" and not problem.through_operator
     get_counter = stream_counter if keeps else new_counter
 
-    def run(tensors: Tensors) -> Result:
+    def run(tensors: Tensors, store: Store | None = None) -> Result:
         q = tensors.q
         out, lse = tiling.allocate(q)
         counter = get_counter(q) if counting else out  # unused then, so any pointer will do
-        launch(q, tensors.k, tensors.v, out, counter, lse, tiling.extras(tensors))
+        extras = tiling.extras(tensors)
+        if store is not None:
+            extras = (*extras[:-1], store.lengths)  # in the place of the keys' boundaries
+        launch(q, tensors.k, tensors.v, out, counter, lse, extras)
         return out, lse
 
     return run
+
+
+def suits_cache(problem: Problem) -> bool:
+    """Whether a call on a cache has the queries to keep this kernel busy, and keys it can read."""
+    if problem.cache is None:
+        return False
+    (store, reading), (q, k, v) = problem.cache, problem.tensors[:3]
+    rows = 2 * WARPGROUP_ROWS
+    # It is twice as fast as the split-K kernel, so half of the SMs are enough.
+    tiles = count_heads(problem) * count_row_tiles(problem, rows)
+    busy = min(problem.q_len, problem.k_len) >= rows and 2 * tiles >= gpu_of(problem).processors
+    only_lengths = store.lengths is not None and sum(x is not None for x in store) == 1
+    if not (busy and only_lengths) or reading.invariant or reading.splits:
+        return False
+    distance = _row_distance(k)
+    evenly_spaced = len(k) == 1 or all(x.stride(0) == distance * x.stride(2) for x in (k, v))
+    return (
+        evenly_spaced
+        and all(is_describable(x) and x.stride(2) > 0 for x in (q, k, v))
+        and problem.batch * distance + problem.k_len < 2**31
+    )
+
+
+def _row_distance(x: Tensor) -> int:
+    """From one row of a cache to the next, in tokens."""
+    return 0 if len(x) == 1 else x.stride(0) // max(x.stride(2), 1)
+
+
+def _as_packed(x: Tensor) -> Tensor:
+    batch, heads, capacity, dim = x.shape
+    tokens = (batch - 1) * _row_distance(x) + capacity
+    return x.as_strided((tokens, heads, dim), (x.stride(2), x.stride(1), 1))
 
 
 def _choose_config(problem: Problem) -> Config:

@@ -16,7 +16,7 @@ from heedful._core.problem import FLOATS, Problem
 from heedful._core.store import Addition, Store
 
 WARPS = 4
-ENTRIES_PER_PROGRAM = 2048
+ENTRIES_PER_PROGRAM = 512  # few, since one token's latency matters more than a prompt's rate
 INTERPRETED_ENTRIES = 2**16  # the interpreter's time goes by programs, not by entries
 
 

@@ -26,6 +26,7 @@ from heedful._kernels.hopper.staging import (
     start_copies,
 )
 from heedful._kernels.shared.dequantize import join_parts, split_parts
+from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.softmax import (
     LOG2_E,
     anchor_of,
@@ -40,7 +41,7 @@ from heedful._kernels.shared.unit_scores import (
     score_block,
     share_of_keys,
 )
-from heedful._kernels.shared.units import locate_rows, serve_units
+from heedful._kernels.shared.units import serve_units
 
 TRIM_KEYS = gl.constexpr(512)
 

@@ -26,7 +26,7 @@ PACKED_SPAN = gl.constexpr(2**30)
 def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.constexpr):
     mask, summary, prefixes, document_starts, document_stops, alibi, sinks, cu_q, cu_k = extras
     sizes, order, limits, scoring, mask_strides, summary_strides, lse_strides = tiling
-    out_strides, counting = own
+    out_strides, counting, cache = own
     GROUPS: gl.constexpr = CONFIG.warpgroups
     N: gl.constexpr = CONFIG.block_n
 
@@ -41,7 +41,7 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
 
     rules = (limits, prefixes, document_starts, document_stops)
     dense = (mask, mask_strides, summary, summary_strides)
-    queue = (counter.to(gl.pointer_type(gl.int32)), counting, sizes, order, cu_q, cu_k)
+    queue = (counter.to(gl.pointer_type(gl.int32)), counting, sizes, order, cu_q, cu_k, cache)
     shared = (mailbox, rings, active, rules, dense)
     softmax = (scoring, alibi, sinks)
     results = (out, out_strides, lse, lse_strides)

@@ -7,6 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from heedful._kernels.hopper.ring import make_barriers
 from heedful._kernels.hopper.versions import aggregate
 from heedful._kernels.shared.dense_mask import summary_offset
+from heedful._kernels.shared.overlap import wait_for_previous_kernel
+from heedful._kernels.shared.splits import live_keys
 from heedful._kernels.shared.tiles import locate_tile
 from heedful._kernels.shared.visibility import plan_walk, walk_step
 
@@ -64,17 +66,17 @@ def make_mailbox(readers, MOST_READERS: gl.constexpr):
 @gluon.jit
 def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
-    counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k = queue
+    counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k, cache = queue
     _mask, _mask_strides, summary, summary_strides = dense
     tile_rows, _row_tiles, _band, tiles = order
-    # This launch may overlap the end of the kernel before it, and lets the next do likewise. No
-    # warp touches global memory until it has a ticket, so this one wait covers them all.
-    CHAIN: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-    gl.inline_asm_elementwise(CHAIN, "=r", [], gl.int32, False, 1)
+    # No warp touches global memory until it has a ticket, so this one wait covers them all.
+    wait_for_previous_kernel(True)
     tile = gl.program_id(0)
     posted = 0
     while tile < tiles:
         sequence, head, first_row = locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k)
+        if cache is not None:
+            sequence = _in_cache(sequence, cu_seqlens_k, cache)
         if first_row < sequence[2]:
             last_row = first_row + tile_rows - 1
             if summary is not None:
@@ -93,6 +95,15 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
         else:
             tile += gl.num_programs(0)
     mailbox.post((NO_MORE_TILES,))
+
+
+@gluon.jit
+def _in_cache(sequence, lengths, cache):
+    """A dense cache's rows are read as packed sequences that start at even distances."""
+    batch, q_start, q_len, _k_start, capacity = sequence
+    distance, added = cache
+    k_len = live_keys(batch, True, (lengths, None), (0, q_len, capacity, added))[1]
+    return batch, q_start, q_len, batch * distance, k_len
 
 
 @gluon.jit

@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from heedful._kernels.hopper.lanes import buffer_layout, pair_layout, relabel, row_layout
+from heedful._kernels.hopper.lanes import buffer_layout, pair_layout, relabel
 from heedful._kernels.hopper.versions import async_load
 from heedful._kernels.shared.dequantize import dequantize, scale_and_shift
+from heedful._kernels.shared.splits import GRAIN
 from heedful._kernels.shared.stored import find_slots, row_tile
 
 
@@ -16,10 +17,14 @@ def _layout_of(form, index):
 
 
 @gluon.constexpr_function
-def _copy_layout(layout, warps):
+def _copy_layout(layout, config, warps):
     # A whole row in one warp instruction would need an address of its own for each copy.
     vector = min(layout.align, layout.block)
-    return row_layout(min(layout.block, 8 * vector), vector, warps)
+    across = min(layout.block // vector, 8)
+    # Blocks start at multiples of GRAIN, so a thread's run of rows then shares one page's address.
+    in_runs = config.page is not None and config.page % GRAIN.value == 0 and across == 8
+    run = min(max(config.block_n * across // (32 * warps), 1), GRAIN.value) if in_runs else 1
+    return gl.BlockedLayout([run, vector], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -50,9 +55,24 @@ def find_block(tensors, paging, head, first, count, FORM: gl.constexpr, CONFIG: 
 
 @gluon.jit
 def _find(paging, head, first, count, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
-    COPY: gl.constexpr = _copy_layout(LAYOUT, gl.num_warps())
-    keys = gl.arange(0, CONFIG.block_n, gl.SliceLayout(1, COPY))
-    return find_slots(paging, head, first, keys, keys < count, CONFIG.page), keys < count
+    N: gl.constexpr = CONFIG.block_n
+    COPY: gl.constexpr = _copy_layout(LAYOUT, CONFIG, gl.num_warps())
+    RUN: gl.constexpr = COPY.size_per_thread[0]
+    keys = gl.arange(0, N, gl.SliceLayout(1, COPY))
+    if RUN == 1:
+        place = find_slots(paging, head, first, keys, keys < count, CONFIG.page)
+    else:
+        leaders = gl.min(keys.reshape([N // RUN, RUN]), 1)
+        page, _head, slot = find_slots(paging, head, first, leaders, leaders < count, CONFIG.page)
+        place = (_along_runs(page, keys), head, (_along_runs(slot[1], keys), keys % RUN))
+    return place, keys < count
+
+
+@gluon.jit
+def _along_runs(by_run, keys):
+    runs = keys.reshape([by_run.shape[0], keys.shape[0] // by_run.shape[0]])
+    KEYS: gl.constexpr = keys.type.layout
+    return relabel(gl.broadcast(by_run[:, None], runs)[0].reshape(keys.shape), KEYS)
 
 
 @gluon.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from heedful._kernels.shared.dequantize import dequantize, join_parts, scale_and_shift, split_parts
+from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.softmax import softmax_advance, softmax_start, softmax_weights
 from heedful._kernels.shared.stored import find_slots, row_tile
 from heedful._kernels.shared.unit_scores import (
@@ -12,7 +13,7 @@ from heedful._kernels.shared.unit_scores import (
     score_block,
     share_of_keys,
 )
-from heedful._kernels.shared.units import locate_rows, serve_units
+from heedful._kernels.shared.units import serve_units
 
 # Sums of float32 products over more dims than this lose bits that results show.
 FLOAT32_SLICE = tl.constexpr(32)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 LARGEST_FP8 = tl.constexpr(448.0)
+FP8_TRIES = tl.constexpr(8)
 
 
 @triton.jit
@@ -22,7 +23,7 @@ def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr):
 
     if FORM.code == "fp8":
         shift = tl.zeros_like(low)
-        scale = _round_up(tl.maximum(high, -low) / LARGEST_FP8, DTYPE, RANGE)
+        scale = _best_scale(x, tl.maximum(high, -low), DTYPE, RANGE)
     elif FORM.code == "int8":
         shift = (low * 0.5 + high * 0.5).to(DTYPE).to(tl.float32)
         scale = _round_up(tl.maximum(high - shift, shift - low) / 127, DTYPE, RANGE)
@@ -59,6 +60,24 @@ def _round_up(scale, DTYPE: tl.constexpr, RANGE: tl.constexpr):
 def _in_steps(x, start, step):
     # Halved, since the difference itself may overflow.
     return (x * 0.5 - start * 0.5) * (2 / step)
+
+
+@triton.jit
+def _best_scale(x, peak, DTYPE: tl.constexpr, RANGE: tl.constexpr):
+    first = _round_up(peak / LARGEST_FP8, DTYPE, RANGE)
+    best = first
+    least = tl.full(peak.shape, float("inf"), tl.float32)
+    for turn in tl.static_range(FP8_TRIES):
+        # Only the first scale is sure not to round the peak up, which could overflow.
+        stretch = tl.where(peak < RANGE.limit / 2, 2.0 ** (turn / FP8_TRIES), 1.0)
+        scale = _round_up(peak / LARGEST_FP8 * stretch, DTYPE, RANGE)
+        exact = x * (1 / scale)
+        rounded = (exact.to(tl.int32, bitcast=True) + 2**19) & -(2**20)
+        miss = rounded.to(tl.float32, bitcast=True) - exact
+        error = tl.sum(miss * miss, 2, keep_dims=True) * (scale / first) * (scale / first)
+        best = tl.where(error < least, scale, best)
+        least = tl.minimum(error, least)
+    return best
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: a kernel starts while the one before it ends."""
+"""Hiding latency on NVIDIA GPUs: starting while the previous kernel ends, and prefetching."""
 
 import triton
 import triton.language as tl
@@ -10,3 +10,9 @@ def wait_for_previous_kernel(OVERLAPS: tl.constexpr):
     if OVERLAPS:
         CHAIN: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
         tl.inline_asm_elementwise(CHAIN, "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(pointers, LEVEL: tl.constexpr):
+    PTX: tl.constexpr = "prefetch.global." + LEVEL + " [$1];"
+    tl.inline_asm_elementwise(PTX, "=r,l", [pointers], tl.int32, False, 1)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask, trim_hidden
+from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.scores import change_scores, load_slope
 from heedful._kernels.shared.splits import GRAIN
-from heedful._kernels.shared.units import locate_rows
 from heedful._kernels.shared.visibility import hide_invisible, row_positions, visible_keys
 
 
