@@ -76,6 +76,23 @@ def backend(request):
         yield backend
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """Triton's interpreter sets itself up again at each call of a helper: a third of its time."""
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        with_setup, ready = InterpretedFunction.__call__, set()
+
+        def call(helper, *arguments, **keywords):
+            if helper.fn in ready:
+                return helper.rewrite()(*arguments, **keywords)
+            ready.add(helper.fn)
+            return with_setup(helper, *arguments, **keywords)
+
+        InterpretedFunction.__call__ = call
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """The kernels compile, fit and use the matrix units, on each Triton. No GPU is needed."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -9,14 +10,21 @@ from pathlib import Path
 import pytest
 from conftest import require_module, unavailable
 
-# `make test` installs these releases beside the one that came with PyTorch.
-RELEASES = ["installed", "3.6.0", "3.9.0"]
+# `make test` installs the oldest and newest releases beside the one that came with PyTorch. Gluon
+# changes with every release, so that one compiles the Gluon kernels too.
+RELEASES = ["3.6.0", "3.9.0"]
 CASES = {
     "hopper": [
         ("sm90", "hopper", "bfloat16", 64, 64, "causal"),
         ("sm90", "hopper", "float16", 128, 128, "causal"),
         ("sm90", "hopper", "bfloat16", 192, 256, "mask"),
         ("sm90", "hopper", "bfloat16", 72, 128, "everything"),
+    ],
+    "hopper-caches": [
+        ("sm90", "hopper", "bfloat16", 128, 128, {"page_size": 16}),
+        ("sm90", "hopper", "bfloat16", 128, 128, {"quant": "int4"}),
+        ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
+        ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
     ],
     "triton": [
         ("sm90", "triton", "bfloat16", 128, 128, "causal"),
@@ -31,11 +39,7 @@ CASES = {
         ("gfx942", "triton", "bfloat16", 192, 128, "everything"),
         ("gfx942", "triton", "float32", 512, 512, "causal"),
     ],
-    "caches": [
-        ("sm90", "hopper", "bfloat16", 128, 128, {}),
-        ("sm90", "hopper", "bfloat16", 128, 128, {"quant": "int4", "page_size": 16}),
-        ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
-        ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
+    "triton-caches": [
         ("sm90", "triton", "bfloat16", 128, 128, {"quant": "int8", "tokens": 40}),
         ("sm80", "triton", "bfloat16", 64, 64, {"quant": "fp8", "options": True}),
         ("sm86", "triton", "float16", 256, 256, {"page_size": 16}),
@@ -45,8 +49,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("family", CASES)
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    ("release", "family"),
+    [*itertools.product(RELEASES, CASES), ("installed", "hopper"), ("installed", "hopper-caches")],
+)
 def test_kernels_compile(release, family):
     require_module("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -71,7 +77,7 @@ def test_kernels_compile(release, family):
         assert forward["products"] > 0, case
         if forward["kernel"] == "hopper_decode":
             assert forward["spills"] == 0, case
-        if case[2] != "float32" and family != "caches":
+        if case[2] != "float32" and forward["kernel"].endswith("forward"):
             # ptxas puts a wait after every product when it gives up on overlapping them.
             assert forward["waits"] < forward["products"] / 2, (case, forward)
             # Small changes in branching make Triton lay the softmax out badly, at a cost of 30%.

@@ -113,7 +113,7 @@ def _fbgemm_rows(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
 
     caches = rows(k), rows(v)
     positions = torch.full((case.batch,), case.length - 1, dtype=torch.int32, device=q.device)
-    splits = max(512 // case.batch, 1)
+    splits = min(max(512 // case.batch, 1), 8)
     call = functools.partial(
         gqa_attn_splitk, q.transpose(1, 2), *caches, positions, case.dim**-0.5, splits
     )

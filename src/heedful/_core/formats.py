@@ -107,14 +107,15 @@ def dequantize(rows: Rows, name: str | None, dim: int, dtype: torch.dtype) -> Te
     if name is None or scales is None:
         return words
     form = FORMATS[name]
-    codes = _unpack(words, form.code).to(torch.promote_types(scales.dtype, torch.float32))
+    codes = _unpack(words, form).to(torch.promote_types(scales.dtype, torch.float32))
     if offsets is None or form.offset_unit is None:
         scale, shift = scales.unbind(-1)
     else:
         scale, shift = scales, offsets.to(scales.dtype) * form.offset_unit * scales
     codes = codes.unflatten(-1, (-1, form.group or codes.shape[-1] // scale.shape[-1]))
     scale, shift = (x[..., : codes.shape[-2], None].to(codes.dtype) for x in (scale, shift))
-    return torch.addcmul(shift, codes, scale).flatten(-2)[..., :dim].to(scales.dtype).to(dtype)
+    codes.mul_(scale / 2).add_(shift / 2).mul_(2)  # the product alone may overflow
+    return codes.flatten(-2)[..., :dim].to(scales.dtype).to(dtype)
 
 
 def quantize(x: Tensor, name: str | None) -> Rows:
@@ -192,8 +193,14 @@ def _pack(exact: Tensor, code: str) -> Tensor:
     return packed.contiguous().view(torch.int16)
 
 
-def _unpack(words: Tensor, code: str) -> Tensor:
-    if code == "int4":
-        pairs = words.view(torch.uint8)
-        return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
-    return words.view(torch.float8_e4m3fn if code == "fp8" else torch.int8)
+def _unpack(words: Tensor, form: Format) -> Tensor:
+    if form.code == "int4":
+        pairs = words.view(torch.uint8).to(torch.int16)
+        return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
+    if form.nan_codes:
+        return words.view(torch.float8_e4m3fn)
+    codes = words.view(torch.int8)
+    if form.code == "int8":
+        return codes
+    # e4m3 is float16 with a shorter exponent. PyTorch's own conversion is slow on the CPU.
+    return (codes.to(torch.int16) << 7 & ~0x4000).view(torch.float16) * 256

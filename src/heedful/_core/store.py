@@ -69,7 +69,17 @@ def gather(rows: Rows, store: Store, sequences: Tensor, tokens: Tensor) -> Rows:
     """A copy of `[sequences, n]` tokens, as `[sequences, heads, n, ...]`."""
     outer, slots = find_slots(rows.data, store, sequences, tokens)
     outer = outer.clamp(0, len(rows.data) - 1)
-    return Rows(*(None if x is None else x[outer, :, slots].transpose(1, 2) for x in rows))  # type: ignore[arg-type]
+    _, heads, length, _ = rows.data.shape
+    by_head = outer[:, None] * heads + torch.arange(heads, device=outer.device)[:, None]
+    numbers = by_head * length + slots[:, None]
+
+    def pick(x: Tensor) -> Tensor:
+        if x.is_contiguous():  # whole rows are copied several times faster
+            picked = x.flatten(0, 2).index_select(0, numbers.flatten())
+            return picked.view(*numbers.shape, *x.shape[3:])
+        return x[outer, :, slots].transpose(1, 2)
+
+    return Rows(pick(rows.data), *(None if x is None else pick(x) for x in rows[1:]))
 
 
 def check_values(data: Tensor, store: Store, reading: Reading, new_tokens: int) -> None:

@@ -18,27 +18,15 @@ COPY_BYTES = 4  # the least that an asynchronous copy moves
 def shape_for(problem: Problem) -> Shape | None:
     """Measured on an H100. None if the portable kernel serves the problem better, or alone."""
     rows = problem.heads // problem.kv_heads * problem.q_len
-    store, reading = split_k.cache_of(problem)
+    _, reading = split_k.cache_of(problem)
     quantized = reading.k_format is not None
     # One sequence with few heads is cut into many parts. Two tiles of half the height and half as
     # many parts merge sooner, and run side by side, so the second finds its keys in L2.
     lone = problem.batch == 1 and problem.kv_heads <= 8
     lone &= not (quantized or reading.invariant or reading.splits)
-    block_m, row_bytes, widths = 8 if rows <= 8 or lone else 16, 0, []
-    sides = zip(store.sides(*problem.tensors[1:3]), reading.sides, strict=True)
-    for side, (name, dim) in sides:
-        widths.append(layouts.block_of(dim, name))
-        form, strides = layouts.describe_rows(side, name, widths[-1], gpu_of(problem))
-        for x, layout, steps in zip(
-            side, (form.data, form.scales, form.offsets), strides, strict=True
-        ):
-            if x is not None and layout is not None:
-                if steps[2] is not None or layout.align * x.itemsize < COPY_BYTES:
-                    return None
-                row_bytes += layout.block * x.itemsize
-        if form.scales is not None and not form.use_ptx:
-            return None
-    if rows > MOST_ROWS or block_m * max(widths) > MOST_SUMS:
+    block_m = 8 if rows <= 8 or lone else 16
+    width = max(layouts.block_of(dim, name) for name, dim in reading.sides)
+    if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := _row_bytes(problem)):
         return None
 
     if reading.keeps_parts:  # many short programs, so two take turns on a processor
@@ -52,6 +40,24 @@ def shape_for(problem: Problem) -> Shape | None:
     warps = min(warps, block_n // 16)
     stages = 4 if quantized and 4 * resident * block_n * row_bytes <= BYTES_IN_FLIGHT else 3
     return Shape(block_m, block_n, warps, stages, resident, merge_rows=warps * block_m // 8)
+
+
+def _row_bytes(problem: Problem) -> int | None:
+    """Of one key and value in shared memory. None if they cannot be copied or unpacked there."""
+    store, reading = split_k.cache_of(problem)
+    total = 0
+    for side, (name, dim) in zip(store.sides(*problem.tensors[1:3]), reading.sides, strict=True):
+        block = layouts.block_of(dim, name)
+        form, strides = layouts.describe_rows(side, name, block, gpu_of(problem))
+        if form.scales is not None and not form.use_ptx:
+            return None
+        stored = zip(side, (form.data, form.scales, form.offsets), strides, strict=True)
+        for x, layout, steps in stored:
+            if x is not None and layout is not None:
+                if steps[2] is not None or layout.align * x.itemsize < COPY_BYTES:
+                    return None
+                total += layout.block * x.itemsize
+    return total
 
 
 def plan_with(problem: Problem, shape: Shape) -> Plan:

@@ -19,7 +19,7 @@ from heedful._core.store import Reading, Store, gather
 CPU_CHUNK_ENTRIES = 2**19
 DEVICE_CHUNK_ENTRIES = 2**24
 
-Reader = Callable[[slice], Tensor]
+Reader = Callable[[Tensor], Tensor]  # takes the numbers of tokens, [n] or [sequences, n]
 
 
 def attend(
@@ -63,18 +63,20 @@ def sums_of_parts(tensors: Tensors, store: Store, reading: Reading, scale: float
     """What `Reading.keeps_parts` asks for, for one query token and no options."""
     q = tensors.q
     starts, lengths, _ = _spans(q, store, reading)
-    keys, parts = (torch.arange(n, device=q.device) for n in (reading.capacity, reading.splits))
-    span = (-(-lengths // reading.splits)).clamp(min=1)[:, None]
-    part_of_key = torch.where(keys < lengths[:, None], keys // span, -1)
-    inside = part_of_key[:, None, None] == parts[:, None]
-    scores = torch.where(
-        inside, scaled_products(tensors, store, reading, scale)[:, :, None], -math.inf
-    )
-    top = scores.amax(3, keepdim=True)
-    weights = torch.where(inside, (scores - top).exp(), 0)
-    _, read_values = _readers(tensors, store, reading, slice(0, len(q)), starts, lengths)
-    sums = _weighted_sum(q, weights, read_values, slice(0, reading.capacity))
-    return torch.cat([sums, top, weights.sum(3, keepdim=True)], 3).transpose(1, 2)
+    read_keys, read_values = _readers(tensors, store, reading, slice(0, len(q)), starts, lengths)
+    span = -(-lengths[:, None] // reading.splits)
+    steps = torch.arange(-(-reading.capacity // reading.splits), device=q.device)
+    wide_q, parts = q.to(wide_dtype(q.dtype)), []
+    for part in range(reading.splits):
+        tokens = torch.where(steps < span, part * span + steps, reading.capacity)
+        inside = (tokens < lengths[:, None])[:, None, None]
+        products = formula.grouped_product(wide_q, read_keys(tokens).mT)
+        scores = torch.where(inside, products * scale, -math.inf)
+        top = scores.amax(3, keepdim=True)
+        weights = torch.where(inside, (scores - top).exp(), 0)
+        sums = formula.grouped_product(weights, read_values(tokens))
+        parts.append(torch.cat([sums, top, weights.sum(3, keepdim=True)], 3))
+    return torch.cat(parts, 2).transpose(1, 2)
 
 
 def _spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,12 +126,13 @@ def _readers(
     q = tensors.q
     sequences = torch.arange(items.start, items.stop, device=q.device)
 
-    def read(rows: Rows, name: str | None, dim: int, keys: slice) -> Tensor:
-        tokens = torch.arange(keys.start, keys.stop, device=q.device)
+    def read(rows: Rows, name: str | None, dim: int, tokens: Tensor) -> Tensor:
         slots = (starts[items, None] + tokens).clamp(max=reading.capacity - 1)
         values = dequantize(gather(rows, store, sequences, slots), name, dim, q.dtype)
         dead = (tokens >= lengths[items, None])[:, None, :, None]
-        return values.to(wide_dtype(q.dtype)).masked_fill_(dead, 0)
+        if not q.is_cpu or dead.any():
+            values.masked_fill_(dead, 0)
+        return values.to(wide_dtype(q.dtype))
 
     keys, values = store.sides(tensors.k, tensors.v)
     return (
@@ -150,10 +153,11 @@ def _attend_in_chunks(
         )
 
 
-def _chunks(q: Tensor, keys: slice) -> list[slice]:
+def _chunks(q: Tensor, keys: slice) -> tuple[Tensor, ...]:
     budget = CPU_CHUNK_ENTRIES if q.is_cpu else DEVICE_CHUNK_ENTRIES
     # Sized by the query heads, which are at least as many as the cache's.
-    return formula.split_rows(keys, max(64, 4 * budget // max(q[:, :, :1].numel(), 1)))
+    size = max(64, 4 * budget // max(q[:, :, :1].numel(), 1))
+    return torch.split(torch.arange(keys.start, keys.stop, device=q.device), size)
 
 
 def _products(q: Tensor, read: Reader, keys: slice) -> Tensor:
@@ -162,8 +166,6 @@ def _products(q: Tensor, read: Reader, keys: slice) -> Tensor:
 
 
 def _weighted_sum(q: Tensor, weights: Tensor, read: Reader, keys: slice) -> Tensor:
-    shares = (
-        formula.grouped_product(weights[..., x.start - keys.start : x.stop - keys.start], read(x))
-        for x in _chunks(q, keys)
-    )
-    return functools.reduce(torch.add, shares)
+    chunks = _chunks(q, keys)
+    shares = zip(weights.split(list(map(len, chunks)), 3), map(read, chunks), strict=True)
+    return functools.reduce(torch.add, itertools.starmap(formula.grouped_product, shares))
