@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import heedful
 from heedful._backends import gpu, launcher
+from heedful.compat.fbgemm import gqa_attn_splitk
 
 GPUS = {
     "sm75": gpu.Gpu("nvidia", (7, 5), 40, 65536, 4 << 20),
@@ -78,10 +79,17 @@ def call_cache(dtype, dim, v_dim, form, length):
     heedful.cached_attention(q, cache, q[:, :2], q.new_zeros(2, 2, tokens, v_dim), **given)
 
 
+def call_fbgemm(dtype, dim, length):
+    q = torch.zeros(2, 1, 8, dim, dtype=getattr(torch, dtype))
+    rows = torch.zeros(2, length + 1, 1, 16 + dim // 2, dtype=torch.uint8)
+    gqa_attn_splitk(q, rows, rows, torch.zeros(2, dtype=torch.int32), 0.1, 4, 4)
+
+
 def call(dtype, dim, v_dim, kind, length):
     if isinstance(kind, dict):
-        call_cache(dtype, dim, v_dim, kind, length)
-        return
+        return call_cache(dtype, dim, v_dim, kind, length)
+    if kind == "fbgemm":
+        return call_fbgemm(dtype, dim, length)
     q = torch.zeros(2, 4, length, dim, dtype=getattr(torch, dtype))
     v = q.new_zeros(2, 4, length, v_dim)
     if kind == "causal":

@@ -25,6 +25,7 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, {"quant": "int4"}),
         ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
         ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
+        ("sm90", "hopper", "bfloat16", 128, 128, "fbgemm"),
     ],
     "triton": [
         ("sm90", "triton", "bfloat16", 128, 128, "causal"),

@@ -112,7 +112,7 @@ def dequantize(rows: Rows, name: str | None, dim: int, dtype: torch.dtype) -> Te
         scale, shift = scales.unbind(-1)
     else:
         scale, shift = scales, offsets.to(scales.dtype) * form.offset_unit * scales
-    codes = codes.unflatten(-1, (-1, form.group or codes.shape[-1] // scale.shape[-1]))
+    codes = torch.unflatten(codes, -1, (-1, form.group or codes.shape[-1] // scale.shape[-1]))
     scale, shift = (x[..., : codes.shape[-2], None].to(codes.dtype) for x in (scale, shift))
     codes.mul_(scale / 2).add_(shift / 2).mul_(2)  # the product alone may overflow
     return codes.flatten(-2)[..., :dim].to(scales.dtype).to(dtype)

@@ -76,7 +76,8 @@ def merge_if_last(results, unit, place, parts, tickets, some_rows, CONFIG: tl.co
     """One program would merge very many parts too slowly, so they are first merged in teams."""
     slots, own, live_rows = place
     dims = results[6]
-    in_teams = (parts > MOST_PARTS) & (not CONFIG.keeps_partials)
+    # Teams overwrite parts. A constant False here would crash Triton 3.6.
+    in_teams = parts > (2**30 if CONFIG.keeps_partials else MOST_PARTS)
     first = tl.where(in_teams, own // TEAM * TEAM, 0)
     count = tl.where(in_teams, tl.minimum(parts - first, TEAM), parts)
     spacing = 1
