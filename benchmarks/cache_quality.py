@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 import heedful
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = " ".join(" ".join(topics[x] for x in ("types", "execmodel", "specialnames")).split())
 ROWS, TOKENS = 3, 1024
 FORMS = [None, "fp8", "int8", ("int8", "int4"), "int4"]
 
@@ -26,8 +27,7 @@ def attend(
 @torch.no_grad()
 def report(dtype: torch.dtype) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    text = " ".join(" ".join(topics[x] for x in ("types", "execmodel", "specialnames")).split())
-    ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
+    ids = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
     ids = ids[0, : ROWS * TOKENS].view(ROWS, TOKENS).to(device)
     exact = None
     for quant in FORMS:

@@ -1,6 +1,8 @@
 """Pretrained models on real input. The first run downloads 420 MB from huggingface.co."""
 
 import copy
+import functools
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +14,8 @@ from conftest import HAS_GPU, require_module, unavailable
 import heedful
 
 SPEECH = Path(__file__).with_name("data") / "speech.flac"
-TRANSCRIBE = Path(__file__).parents[1] / "examples" / "transcribe.py"
+ROOT = Path(__file__).parents[1]
+TRANSCRIBE = ROOT / "examples" / "transcribe.py"
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 
@@ -60,6 +63,24 @@ def test_smollm_gives_the_same_greedy_tokens_on_a_left_padded_batch():
         for x in ("heedful", "sdpa")
     )
     assert torch.equal(ours, sdpa)
+
+
+@torch.no_grad()
+def test_quantized_caches_keep_smollm_predictions():
+    name = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "cache_quality.py"))
+    ids = AutoTokenizer.from_pretrained(name)(benchmark["TEXT"], return_tensors="pt").input_ids
+    ids = ids[:, : benchmark["TOKENS"]].to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    exact = model(ids).logits[0].log_softmax(1)
+    # The divergence is the expected rise in log perplexity, with less noise than a measured one.
+    for quant, limit in {"fp8": 0.005, "int8": 0.005, "int4": 0.03}.items():
+        AttentionInterface.register(quant, functools.partial(benchmark["attend"], quant))
+        model.set_attn_implementation(quant)
+        rounded = model(ids).logits[0].log_softmax(1)
+        assert 1e-6 < (exact.exp() * (exact - rounded)).sum(1).mean() < limit, quant
 
 
 @torch.no_grad()
