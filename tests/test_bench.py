@@ -1,6 +1,10 @@
 """`heedful bench`, on cases small enough for a test. No assertion depends on a time."""
 
+import csv
+import json
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,17 +12,63 @@ from support import inputs
 
 import heedful
 from heedful._bench import contenders, decode
+from heedful._bench.config import MODS
 from heedful._bench.decode import DecodeCase
+from heedful._bench.run import run_job
 from heedful._bench.suites import SUITES, Case, Section
+from heedful._bench.worker import Worker
 from heedful._cli import main
+from heedful._results import records
+from heedful.compat import flash_attn
 
 SMALL = Case(1, 2, 1, 96, 16, causal=True)
+CPU = torch.device("cpu")
+PROVIDERS = """
+import os, time, torch
+from torch.nn.functional import scaled_dot_product_attention as right
+
+def wrong(q, k, v, **options): return q * 1
+def wrong_gradient(q, k, v, **options): return right(q, k.detach(), v, **options) + 0 * k.sum()
+def hungry(q, k, v, **options): return torch.empty(2**50, device=q.device)
+def crashes(q, k, v, **more): return os._exit(7) if q.shape[2] == 8 else right(q, k, v, **more)
+def hangs(q, k, v, **options): time.sleep(999)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(PROVIDERS)
+    monkeypatch.setattr("heedful._bench.timing.ROUND_SECONDS", 0.001)
+    monkeypatch.setattr("heedful._bench.timing.COPY_BYTES", 2**20)
+    monkeypatch.setattr("heedful._bench.entries.L2_MULTIPLE", 0.1)
 
 
 @pytest.fixture
-def small_suite(monkeypatch):
+def here(monkeypatch, tmp_path):
+    """Runs jobs in this process, which sees a test's patches."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(Worker, "run", lambda worker, job: run_job(job))
+
+
+@pytest.fixture
+def small_suite(here, monkeypatch):
     cases = [SMALL, replace(SMALL, window=9, as_mask=True), replace(SMALL, softcap=5.0)]
     monkeypatch.setitem(SUITES, "prefill", [Section("small", cases, ("sdpa",))])
+
+
+def bench(providers, *flags, status=0, **keys):
+    """The latencies that a config gives, by their keys."""
+    small = {"b": 2, "nh": "4,2", "s": 24, "d": 16, "mods": "causal", "dtype": "float32"}
+    Path("config.json").write_text(json.dumps(small | keys))
+    named = [x for name in providers for x in ("--provider", name)]
+    arguments = ["bench", "config.json", "--out", "out.json", "--rounds", "2", *named, *flags]
+    assert main(arguments) == status
+    return {x.key: x for x in records.read(Path("out.json")) if x.key.metric.endswith("latency")}
+
+
+def not_ok(found):
+    return {(x.provider, x.variant): y.status for x, y in found.items() if y.status != "ok"}
 
 
 def test_prints_a_row_for_each_case(small_suite, capsys):
@@ -35,19 +85,105 @@ def test_a_wrong_result_gets_no_time_and_fails_the_run(small_suite, monkeypatch,
     assert capsys.readouterr().out.count("WRONG") == 3
 
 
+def test_a_back_end_that_cannot_serve_is_an_error(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        bench(["heedful"], "--backend", "hopper")
+    assert "back end hopper" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "keys", [{"calculate_bwd": True}, {"decoding": True, "s": [600, 1300]}], ids=len
+)
+def test_every_mod_means_the_same_to_each_provider(here, monkeypatch, keys):
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)  # the same interface
+    mods = [x for x in MODS if x != "document_mask" or "decoding" not in keys]
+    cached = ["fakv"] * ("decoding" in keys)
+    found = bench(["heedful", "math", "flash-attn", *cached], mods=mods, **{"s": 530} | keys)
+    assert len(found) == 2 * len(mods) * (3 + len(cached))
+    refused = [(x, y) for x in ("flash-attn", *cached) for y in ("rel", "head_bias", "prefix_lm")]
+    assert not_ok(found) == dict.fromkeys([("math", "softcap"), *refused], "unsupported")
+
+
+def test_mods_follow_pytorchs_definitions():
+    def mask(mod, **fields):
+        return Case(3, 1, 1, 1400, 8, mod=mod, **MODS[mod], **fields).as_run().dense_mask(CPU)
+
+    assert mask("rel").all()
+    assert mask("sliding_window").sum(1).max() == 513
+    assert mask("prefix_lm").sum(1)[[0, 600]].tolist() == [512, 601]
+    assert mask("causal", decoding=True).sum() == 701
+    assert mask("document_mask").shape == (4200, 4200)
+    assert mask("document_mask").sum(1).eq(1).sum() == 3
+
+
+def test_records_hold_each_figure_and_the_setting(here):
+    bench(["heedful"], benchmark_name="mine", save_path="out.csv")
+    by_metric = {x["metric"]["name"]: x for x in json.loads(Path("out.json").read_text())}
+    assert {"forward latency", "first-call time", "peak memory"} <= by_metric.keys()
+    record = by_metric["forward latency"]
+    assert record["model"]["name"] == "heedful_causal_(2, 4, 24, 2, 24, 16)"
+    assert record["benchmark"]["name"] == "mine" and "torch" in record["dependencies"]
+    assert len(record["metric"]["benchmark_values"]) == 2
+    assert record["metric"]["extra_info"]["flops"] == str(4 * 2 * 4 * 16 * 300)
+    assert record["metric"]["extra_info"]["bytes"] == str(2 * 2 * (4 + 2) * 24 * 16 * 4)
+    assert by_metric["peak memory"]["metric"]["benchmark_values"][0] >= 2 * 4 * 24 * 16 * 4
+    with open("out.csv", newline="") as file:
+        assert [x["metric"] for x in csv.DictReader(file)] == list(by_metric)
+
+
+def test_wrong_outputs_and_gradients_get_no_samples(here):
+    found = bench(["mine:wrong", "mine:wrong_gradient"], calculate_bwd=True, status=1)
+    assert [(x.status, len(x.samples)) for x in found.values() if x.status != "failed"] == [
+        ("wrong", 0), ("ok", 2), ("wrong", 0),
+    ]  # fmt: skip
+
+
+def test_a_crash_a_hang_or_no_memory_costs_one_provider_one_case():
+    names = ["mine:right", "mine:crashes", "mine:hungry", "absent:f"]
+    found = list(bench(names, s=[8, 9]).values())
+    assert [x.status for x in found] == [
+        *("ok", "failed", "failed", "unsupported"), *("ok", "ok", "failed", "unsupported"),
+    ]  # fmt: skip
+    assert "code 7" in found[1].reason and "memory" in found[2].reason
+    (hung,) = bench(["mine:hangs"], "--timeout", "0.5", status=1).values()
+    assert hung.reason == "no answer within 0.5 s"
+
+
+def test_an_interrupted_run_resumes(here, monkeypatch, capsys):
+    started = []
+
+    def run(worker, job):
+        started.append(job.case.length)
+        if started == [8, 9]:
+            raise KeyboardInterrupt
+        return run_job(job)
+
+    monkeypatch.setattr(Worker, "run", run)
+    earlier = records.Measurement(records.Key(*"abcd", "latency"), records.Setting(), (1.0,))
+    records.write(Path("out.json"), [earlier])
+    assert list(bench(["sdpa"], s=[8, 9], status=130).values()) == [earlier]
+    journal = Path("out.json.partial")
+    kept = journal.read_text()
+    journal.write_text(kept.replace("python", "another"))
+    with pytest.raises(SystemExit, match="2"):
+        bench(["sdpa"], s=[8, 9])
+    assert "another commit, device or library" in capsys.readouterr().err
+    journal.write_text(kept + '["cut off in the mid')
+    assert len(bench(["sdpa"], s=[8, 9])) == 2
+    assert started == [8, 9, 9] and not journal.exists()
+
+
 @pytest.fixture
-def small_decode(monkeypatch):
+def small_decode(here, monkeypatch):
     case = DecodeCase(64, 4, 2, 48, 64)
     forms = [{"quant": "int4"}, {"quant": decode.FBGEMM}, {"tokens": 4}, {"capacity": 99}]
     cases = [replace(case, **x) for x in (*forms, {"first_length": 208, "page_size": 16})]
-    peers = ("sdpa", "plain")
+    peers = ("sdpa", "plain", "heedful-torch")
     monkeypatch.setitem(SUITES, "decode", [Section("small", cases, peers, peers)])
-    monkeypatch.setattr("heedful._bench.timing.ROUNDS", 1)
-    monkeypatch.setattr("heedful._bench.run.L2_MULTIPLE", 0.1)
 
 
 def test_decode_reports_bandwidth(small_decode, capsys):
-    assert main(["bench", "decode"]) == 0
+    assert main(["bench", "decode", "--rounds", "1"]) == 0
     printed = capsys.readouterr().out
     assert printed.count(", 4/2, 48, 64") == printed.count("%") == 5
     assert "GB/s" in printed and "wrong" not in printed
@@ -55,20 +191,13 @@ def test_decode_reports_bandwidth(small_decode, capsys):
 
 def test_a_wrong_decode_fails_the_run(small_decode, monkeypatch, capsys):
     monkeypatch.setattr(decode, "cached_attention", lambda q, cache: q)
-    assert main(["bench", "decode"]) == 1
+    assert main(["bench", "decode", "--rounds", "1"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 4
 
 
 def test_bytes_count_live_keys():
     case = DecodeCase(2, 2, 1, 5, 128, quant="int4", capacity=64, first_length=9, page_size=4)
-    held = decode.HOLDERS["heedful"](case, *case.inputs(torch.device("cpu"), torch.bfloat16))
-    assert held.bytes_read == (9 + 5) * 156
-
-
-def test_a_back_end_that_cannot_serve_is_an_error(small_suite, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["bench", "prefill", "--backend", "hopper", "--dtype", "float32"])
-    assert "back end hopper" in capsys.readouterr().err
+    assert decode.hold("heedful", case, *case.inputs(CPU, torch.bfloat16)).bytes_read == 14 * 156
 
 
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
@@ -83,4 +212,4 @@ def test_masks_and_options_describe_the_same_cases(backend):
 
 
 def test_flops_count_visible_scores():
-    assert SMALL.flops(torch.device("cpu")) == 4 * 2 * 16 * (96 * 97 // 2)
+    assert SMALL.flops(CPU) == 4 * 2 * 16 * (96 * 97 // 2)

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 from heedful._api import cached_attention, explain
+from heedful._bench.cases import Case
+from heedful._bench.contenders import find_contender, within
 from heedful._cache import KVCache
+from heedful._dispatch import use_backend
 from heedful.compat.fbgemm import gqa_attn_splitk
 
 FBGEMM = "FBGEMM's int4"
@@ -29,6 +30,17 @@ class DecodeCase:
     tokens: int = 1
     capacity: int | None = None
     first_length: int | None = None  # of the first row, if it is longer than the others
+    decoding: ClassVar[bool] = True
+    backward: ClassVar[bool] = False
+
+    @property
+    def q_len(self) -> int:
+        return self.tokens
+
+    @property
+    def flops(self) -> int:
+        hidden = self.batch * self.tokens * (self.tokens - 1) // 2
+        return 4 * self.heads * self.dim * (self.tokens * sum(self.lengths) - hidden)
 
     @property
     def shape(self) -> str:
@@ -127,24 +139,19 @@ def _fbgemm_rows(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
     )
 
 
-def _sdpa(backend: SDPBackend | None, case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
-    own = k.clone(), v.clone()
-    call = functools.partial(pytorch_sdpa, q, *own, enable_gqa=case.heads != case.kv_heads)
-
-    def forced() -> Tensor:
-        assert backend is not None
-        with sdpa_kernel(backend):
-            return call()
-
-    size = k.nbytes + v.nbytes
-    return Held(call if backend is None else forced, lambda: own, size, size)
+def case_for(provider: str, case: DecodeCase) -> DecodeCase:
+    """Only we have these caches, so the others get the plain case. `plain` is ours on that."""
+    return case if provider.partition("-")[0] == "heedful" else case.plain()
 
 
-# Every contender but ours is given the plain case.
-HOLDERS: dict[str, Callable[[DecodeCase, Tensor, Tensor, Tensor], Held]] = {
-    "heedful": _heedful,
-    "plain": _heedful,
-    "sdpa": functools.partial(_sdpa, None),
-    "cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
-    "flash": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
-}
+def hold(provider: str, case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
+    if provider in ("heedful", "plain"):
+        return _heedful(case, q, k, v)
+    if provider.startswith("heedful-"):
+        forced = functools.partial(use_backend, provider.removeprefix("heedful-"))
+        with forced():
+            held = _heedful(case, q, k, v)
+        return held._replace(attend=within(forced, held.attend))
+    own, size = (k.clone(), v.clone()), k.nbytes + v.nbytes
+    alike = Case(case.batch, case.heads, case.kv_heads, case.length, case.dim, decoding=True)
+    return Held(find_contender(provider)(alike, q, *own), lambda: own, size, size)

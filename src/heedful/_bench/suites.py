@@ -1,116 +1,10 @@
-"""The built-in cases, and their inputs."""
+"""The built-in cases."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
-from torch import Tensor
-
+from heedful._bench.cases import Case
 from heedful._bench.decode import FBGEMM, DecodeCase
-
-
-@dataclass(frozen=True)
-class Case:
-    batch: int
-    heads: int
-    kv_heads: int
-    length: int
-    dim: int
-    causal: bool = False
-    window: int | None = None  # keys, the query's own included
-    prefix: int | None = None
-    documents: tuple[int, ...] | None = None  # their lengths
-    alibi: bool = False
-    softcap: float | None = None
-    as_mask: bool = False  # given to the drop-in as a dense boolean mask
-
-    @property
-    def shape(self) -> str:
-        return f"{self.batch}, {self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
-
-    @property
-    def variant(self) -> str:
-        names = (
-            self.window and f"window {self.window}",
-            self.prefix and f"prefix {self.prefix}",
-            self.documents and "documents",
-            self.alibi and "ALiBi",
-            self.softcap and f"softcap {self.softcap:g}",
-            self.causal and "causal",
-        )
-        return next((name for name in names if name), "none")
-
-    def reduced(self) -> "Case":
-        """A version that two CPU cores finish in a fraction of a second."""
-        kv_heads = max(self.kv_heads // 8, 1)
-        small = replace(
-            self,
-            batch=max(self.batch // 8, 1),
-            heads=kv_heads * (self.heads // self.kv_heads),
-            kv_heads=kv_heads,
-        )
-        if self.length <= 4096:
-            return small
-        return replace(
-            small,
-            length=self.length // 2,
-            window=self.window and self.window // 2,
-            prefix=self.prefix and self.prefix // 2,
-            documents=self.documents and tuple(length // 2 for length in self.documents),
-        )
-
-    def inputs(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (
-            torch.randn(self.batch, heads, self.length, self.dim, device=device, dtype=dtype)
-            for heads in (self.heads, self.kv_heads, self.kv_heads)
-        )
-        return q, k, v
-
-    def options(self, device: torch.device) -> dict[str, Any]:
-        """The keywords of `attention`."""
-        options: dict[str, Any] = {
-            "causal": self.causal,
-            "prefix": self.prefix,
-            "softcap": self.softcap,
-        }
-        if self.window:
-            options["window"] = (self.window - 1, 0)
-        if self.documents:
-            options["documents"] = self._document_ids(device)[None]
-        if self.alibi:
-            options["alibi"] = self.slopes(device)
-        return options
-
-    def slopes(self, device: torch.device) -> Tensor:
-        return torch.exp2(-8 * torch.arange(1, self.heads + 1, device=device) / self.heads)
-
-    def keeper(self, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
-        """Whether a row sees a key, as a function of the two."""
-        ids = self._document_ids(device) if self.documents else None
-
-        def keeps(row: Tensor, key: Tensor) -> Tensor:
-            kept = key <= (row if self.causal else row + self.length)
-            if self.window:
-                kept = kept & (row - key < self.window)
-            if self.prefix:
-                kept = kept | (key < self.prefix)
-            return kept if ids is None else kept & (ids[row] == ids[key])
-
-        return keeps
-
-    def dense_mask(self, device: torch.device) -> Tensor:
-        tokens = torch.arange(self.length, device=device)
-        return self.keeper(device)(tokens[:, None], tokens)
-
-    def flops(self, device: torch.device) -> int:
-        """Of the visible scores only."""
-        visible = int(self.dense_mask(device).count_nonzero())
-        return 4 * self.batch * self.heads * self.dim * visible
-
-    def _document_ids(self, device: torch.device) -> Tensor:
-        return torch.repeat_interleave(torch.tensor(self.documents, device=device))
-
 
 _PREFILL = [
     Case(2, 16, 16, 8192, 128),
@@ -156,13 +50,24 @@ class Section:
     """One table."""
 
     title: str
-    cases: Sequence[Case] | Sequence[DecodeCase]
+    cases: Sequence[Case | DecodeCase]
     gpu_peers: tuple[str, ...]
     cpu_peers: tuple[str, ...] = ("sdpa",)
 
 
 def _against_plain(title: str, cases: list[DecodeCase]) -> Section:
     return Section(f"decode, {title}, against our plain case", cases, ("plain",), ("plain",))
+
+
+def _model(name: str, prefill: list[Case], decode: list[DecodeCase]) -> list[Section]:
+    peers = ("cudnn", "flash")
+    return [Section(f"{name}, prefill", prefill, peers), Section(f"{name}, decode", decode, peers)]
+
+
+def _whisper(name: str, heads: int) -> list[Section]:
+    """The encoder; then the decoder's attention to its 448 tokens, and to the encoder's."""
+    prefill = [Case(batch, heads, heads, 1500, 64) for batch in (1, 16)]
+    return _model(name, prefill, [DecodeCase(1, heads, heads, x, 64) for x in (448, 1500)])
 
 
 SUITES = {
@@ -196,4 +101,11 @@ SUITES = {
         _against_plain("speculative", [replace(case, tokens=4) for case in _DECODE]),
         _against_plain("partly full", _PARTLY_FULL),
     ],
+    "whisper-small": _whisper("whisper-small", 12),
+    "whisper-large-v3-turbo": _whisper("whisper-large-v3-turbo", 20),
+    "voxtral-mini-3b": _model(
+        "Voxtral-Mini-3B",
+        [Case(1, 20, 20, 1500, 64), *(Case(1, 32, 8, x, 128, causal=True) for x in (1024, 8192))],
+        [DecodeCase(1, 32, 8, x, 128) for x in (1024, 32768)],
+    ),
 }

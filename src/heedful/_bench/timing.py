@@ -7,37 +7,106 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-ROUNDS = 7
 ROUND_SECONDS = 0.015
 # Without a pause, each contender would inherit the last one's heat and lowered clock.
 PAUSE_SECONDS = 0.02
 CALLS_PER_GRAPH = 4  # or more, to go evenly round a contender's calls
+HOST_CALLS = 4  # so few that the launch queue cannot fill and make the host wait
 COPY_BYTES = 2**29
 
-Calls = Sequence[Callable[[], object]]  # made in turn
+Call = Callable[[], object]
 Timer = Callable[[int], float]  # repetitions -> seconds per call
 
 
-def race(calls: Mapping[str, Calls], device: torch.device) -> dict[str, float]:
-    """Median seconds per call. On a GPU these are CUDA-graph replays, free of host time."""
-    make_timer = _graph_timer if device.type == "cuda" else _clock_timer
-    timers = {name: make_timer(own) for name, own in calls.items()}
-    repetitions = {name: max(1, int(ROUND_SECONDS / timer(1))) for name, timer in timers.items()}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+def race(
+    timers: Mapping[str, Timer], rounds: int, announce: Callable[[str], None] = lambda name: None
+) -> dict[str, list[float]]:
+    """Seconds per call, in each round."""
+    repetitions = dict.fromkeys(timers, 1)
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for turn in range(rounds + 1):
         for name, timer in timers.items():
-            samples[name].append(timer(repetitions[name]))
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+            announce(name)
+            seconds = timer(repetitions[name])
+            if turn == 0:
+                repetitions[name] = max(1, int(ROUND_SECONDS / seconds))
+            else:
+                samples[name].append(seconds)
+    return samples
+
+
+def make_timer(calls: Sequence[Call], device: torch.device, in_graph: bool = True) -> Timer:
+    """The calls are made in turn. A CUDA graph's replays are free of host time."""
+    if device.type != "cuda":
+        return _clock_timer(calls)
+
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    if not in_graph:
+        return _event_timer(run_all, len(calls))
+    laps = -(-CALLS_PER_GRAPH // len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(laps):
+            run_all()
+
+    # The graph holds bare addresses, so this keeps the calls' tensors alive.
+    def replay(calls: Sequence[Call] = calls) -> None:
+        graph.replay()
+
+    return _event_timer(replay, laps * len(calls))
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def host_seconds(call: Call, rounds: int) -> list[float]:
+    """How long a call keeps the host, while the GPU works behind it."""
+    timer, samples = _clock_timer([call]), []
+    for _ in range(rounds):
+        samples.append(timer(HOST_CALLS))
+        torch.cuda.synchronize()
+    return samples
+
+
+def peak_memory(call: Call, device: torch.device) -> int:
+    """The most bytes that PyTorch's allocator holds during a call, beyond those before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda x: x.start_ns())
+    changes = (x.nbytes() for x in events if x.name() == "[memory]")
+    return int(max(itertools.accumulate(changes, initial=0)))
 
 
 def copy_rate(device: torch.device) -> float:
     """Bytes a second, read and written together, when the device copies a large tensor."""
     source, target = torch.zeros(2, COPY_BYTES // 4, device=device)
-    # In a graph, `copy_` would become a node for the copy engines, which are slower than a kernel.
-    return 2 * COPY_BYTES / race({"copy": [lambda: torch.neg(source, out=target)]}, device)["copy"]
+    # In a graph, `copy_` reaches only four fifths of this rate.
+    return 2 * COPY_BYTES / _median_seconds(lambda: torch.neg(source, out=target), device)
 
 
-def _clock_timer(calls: Calls) -> Timer:
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOPs a second in a large matrix product."""
+    size = 8192 if device.type == "cuda" else 512
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    return 2 * size**3 / _median_seconds(lambda: a @ b, device)
+
+
+def _median_seconds(call: Call, device: torch.device) -> float:
+    call()
+    return statistics.median(race({"": make_timer([call], device)}, 5)[""])
+
+
+def _clock_timer(calls: Sequence[Call]) -> Timer:
     turns = itertools.cycle(calls)
 
     def timer(repetitions: int) -> float:
@@ -49,23 +118,17 @@ def _clock_timer(calls: Calls) -> Timer:
     return timer
 
 
-def _graph_timer(calls: Calls) -> Timer:
-    calls = [*calls] * -(-CALLS_PER_GRAPH // len(calls))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-
+def _event_timer(run: Call, calls_per_run: int) -> Timer:
     def timer(repetitions: int) -> float:
-        replays = max(1, repetitions // len(calls))
+        runs = max(1, repetitions // calls_per_run)
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         time.sleep(PAUSE_SECONDS)
-        graph.replay()  # keeps the device busy while the timed replays are queued
+        run()  # keeps the device busy while the timed runs are queued
         start.record()
-        for _ in range(replays):
-            graph.replay()
+        for _ in range(runs):
+            run()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / replays / len(calls)
+        return start.elapsed_time(end) / 1e3 / runs / calls_per_run
 
     return timer

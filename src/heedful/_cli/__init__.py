@@ -3,19 +3,27 @@
 import argparse
 from collections.abc import Sequence
 
-from heedful._cli import bench
+from heedful._cli import bench, compare, report
+from heedful._cli.terminal import printable
 from heedful._core.errors import UnsupportedError
+from heedful._results.files import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="heedful", description="Exact, fused attention.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench.add_command(commands.add_parser("bench", help=bench.__doc__, description=bench.__doc__))
+    for name, module in {"bench": bench, "compare": compare, "report": report}.items():
+        summary = module.__doc__
+        module.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)
-    except UnsupportedError as refusal:
-        parser.exit(2, f"heedful: {refusal}\n")
+    except (InputError, UnsupportedError) as refusal:
+        parser.exit(2, f"heedful: {printable(str(refusal))}\n")
+    except ModuleNotFoundError as error:
+        if (name := (error.name or "").partition(".")[0]) not in ("numpy", "plotly", "scipy"):
+            raise
+        parser.exit(2, f"heedful: this needs {name}; in a clone, run pip install '.[bench]'\n")
     except KeyboardInterrupt:
         return 130
     return status

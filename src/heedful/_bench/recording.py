@@ -1,0 +1,111 @@
+"""From a run's outcomes to records, by way of a journal from which it can resume."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+import heedful
+from heedful._bench import timing
+from heedful._bench.run import Job, Outcome, Result
+from heedful._results.files import InputError, read_bytes, write_atomically
+from heedful._results.records import MOST_BYTES, Key, Measurement, Setting
+
+LIBRARIES = ("torch", "triton", "flash-attn", "flashinfer-python")
+JOURNAL_FORMAT = 1
+
+
+def describe_setting(device: torch.device, dtype: torch.dtype, rates: bool) -> Setting:
+    """The commit is that of the current folder, since `module:function` is found there."""
+    versions = {"heedful": heedful.__version__, "python": platform.python_version()}
+    for library in LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    name = f"CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+        driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        versions |= {"driver": driver, "cudnn": str(torch.backends.cudnn.version())}
+        versions |= {"runtime": str(torch.version.hip or torch.version.cuda)}
+    setting = Setting(
+        name,
+        _output("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"),
+        _output("git", "branch", "--show-current"),
+        int(time.time()),
+        versions,
+    )
+    if not rates:
+        return setting
+    copied, multiplied = timing.copy_rate(device), timing.product_rate(device, dtype)
+    torch.cuda.empty_cache()  # the cases run in another process
+    return replace(setting, copy_rate=copied, product_rate=multiplied)
+
+
+def _output(*command: str) -> str:
+    """The first line, or nothing where the program is missing or has no answer."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0]
+    except OSError:
+        return ""
+
+
+def key_of(job: Job, provider: str) -> Key:
+    case = job.case
+    shape = (case.batch, case.heads, case.q_len, case.kv_heads, case.length, case.dim)
+    return Key(provider, case.variant, str(shape), job.dtype, job.latency)
+
+
+def measurements(job: Job, outcome: Outcome, setting: Setting) -> list[Measurement]:
+    found = []
+    for provider, result in outcome.items():
+        key, samples = key_of(job, provider), dict(result.samples)
+        latencies = tuple(samples.pop(job.latency, ()))
+        rest = result.status, result.reason, result.flops, result.bytes
+        found.append(Measurement(key, setting, latencies, *rest))
+        for metric, values in samples.items():
+            named = key._replace(metric="backward " * job.case.backward + metric)
+            found.append(Measurement(named, setting, tuple(values)))
+    return found
+
+
+class Journal:
+    """A line that describes the run, then one for each finished job."""
+
+    def __init__(self, out: Path, setting: Setting) -> None:
+        self.path = out.with_name(out.name + ".partial")
+        self._outcomes: dict[str, Outcome] = {}
+        header = json.dumps([JOURNAL_FORMAT, setting.device, setting.commit, setting.versions])
+        # What follows the last newline was being written when the run stopped.
+        lines = read_bytes(self.path, MOST_BYTES).split(b"\n")[:-1] if self.path.exists() else []
+        if lines and lines[0] != header.encode():
+            raise InputError(
+                f"{self.path}: is from another commit, device or library version; "
+                "delete it to start again"
+            )
+        try:
+            for name, outcome in map(json.loads, lines[1:]):
+                self._outcomes[name] = {x: Result(**fields) for x, fields in outcome.items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.path}: is damaged; delete it to start again") from error
+        write_atomically(self.path, "\n".join([header, *map(bytes.decode, lines[1:]), ""]))
+
+    def find(self, job: Job) -> Outcome | None:
+        return self._outcomes.get(_name(job))
+
+    def add(self, job: Job, outcome: Outcome) -> None:
+        line = json.dumps([_name(job), {name: asdict(x) for name, x in outcome.items()}])
+        with self.path.open("a", encoding="utf-8", newline="") as file:
+            print(line, file=file, flush=True)
+            os.fsync(file.fileno())
+
+
+def _name(job: Job) -> str:
+    return hashlib.sha256(repr(job).encode()).hexdigest()

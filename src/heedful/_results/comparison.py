@@ -1,0 +1,125 @@
+"""Whether a new run differs from an old one, case by case. docs/results.md gives the rules."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from heedful._results.records import Key, Measurement
+
+SIGNIFICANCE = 0.05  # for all cases together
+LONE_THRESHOLD = 0.15  # where one side has a single timing, and its noise is unknown
+MOST_SAMPLES = 500  # of a side, so that pairing them all stays quick
+_HIGHER_IS_BETTER = ("bandwidth", "flops", "flop/s", "throughput", "speedup", "per second")
+_LOWER_IS_BETTER = ("latency", "time", "memory")
+# These follow the compile cache and the host's load more than the code.
+_NEVER_GATING = ("first-call time", "host time")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: Key
+    verdict: str
+    old: float | None = None  # medians
+    new: float | None = None
+    ratio: float | None = None  # new over old
+    interval: tuple[float, float] | None = None  # of the ratio, at 95%
+    note: str = ""
+
+    @property
+    def fails(self) -> bool:
+        if self.key.metric.endswith(_NEVER_GATING):
+            return False
+        return self.verdict in ("slower", "larger", "newly wrong", "newly failing")
+
+
+def pool(measurements: Iterable[Measurement]) -> dict[Key, Measurement]:
+    """Join the samples of repeated records. One that is wrong or failed spoils the rest."""
+    pooled: dict[Key, Measurement] = {}
+    for x in measurements:
+        known = pooled.setdefault(x.key, x)
+        if known is not x and known.status == "ok":
+            pooled[x.key] = replace(x, samples=known.samples + x.samples) if x.samples else x
+    return pooled
+
+
+def compare(
+    old: dict[Key, Measurement], new: dict[Key, Measurement], threshold: float
+) -> list[Change]:
+    timed = [key for key in new if key in old and old[key].samples and new[key].samples]
+    tested = [key for key in timed if min(len(old[key].samples), len(new[key].samples)) > 1]
+    significant = _holm({key: _rank_test(old[key].samples, new[key].samples) for key in tested})
+    changes = {
+        key: _judge(key, old[key].samples, new[key].samples, key in significant, threshold)
+        for key in timed
+    }
+    keys = dict.fromkeys([*new, *old])
+    return [changes.get(key) or _untimed(key, old.get(key), new.get(key)) for key in keys]
+
+
+def _untimed(key: Key, old: Measurement | None, new: Measurement | None) -> Change:
+    if new is None:
+        return Change(key, "removed")
+    if new.status == "wrong" and (old is None or old.status != "wrong"):
+        return Change(key, "newly wrong", note=new.reason)
+    if old is None:
+        return Change(key, "added", note=new.reason)
+    if old.samples:
+        return Change(key, "newly failing", note=new.reason)
+    return Change(key, "fixed" if new.samples else "not run", note=new.reason)
+
+
+def _judge(
+    key: Key, old: Sequence[float], new: Sequence[float], significant: bool, threshold: float
+) -> Change:
+    before, after = statistics.median(old), statistics.median(new)
+    ratio, interval = after / before if before else math.inf if after else 1.0, None
+    metric = key.metric.lower()
+    is_size = "memory" in metric and "bandwidth" not in metric
+    if min(len(old), len(new)) == 1:
+        threshold = threshold if is_size else max(threshold, LONE_THRESHOLD)
+        significant, bounds = True, (ratio, ratio)
+    elif min(*old, *new) > 0:
+        ratio, interval = _shift(old, new)
+        bounds = interval
+    else:
+        bounds = (ratio, ratio)
+
+    def is_small(x: float) -> bool:
+        return 1 / (1 + threshold) < x < 1 + threshold
+
+    higher = any(word in metric for word in _HIGHER_IS_BETTER)
+    verdict, note = "same" if all(map(is_small, bounds)) else "inconclusive", ""
+    if significant and not is_small(ratio):
+        if higher or any(word in metric for word in _LOWER_IS_BETTER):
+            words = ("smaller", "larger") if is_size else ("faster", "slower")
+            verdict = words[(ratio > 1) != higher]
+        else:
+            note = "it is not known whether more of this is better"
+    return Change(key, verdict, before, after, ratio, interval, note)
+
+
+def _rank_test(old: Sequence[float], new: Sequence[float]) -> float:
+    from scipy.stats import mannwhitneyu
+
+    # The normal approximation's tail is far too heavy to single one case out of many.
+    method = "exact" if max(len(old), len(new)) <= 50 else "asymptotic"
+    return float(mannwhitneyu(old, new, method=method).pvalue)
+
+
+def _holm(p_values: dict[Key, float]) -> set[Key]:
+    significant: set[Key] = set()
+    for key in sorted(p_values, key=p_values.__getitem__):
+        if not p_values[key] * (len(p_values) - len(significant)) <= SIGNIFICANCE:
+            break
+        significant.add(key)
+    return significant
+
+
+def _shift(old: Sequence[float], new: Sequence[float]) -> tuple[float, tuple[float, float]]:
+    """The median of all pairs' ratios, and the interval that the rank test leaves around it."""
+    old, new = (x[:: -(-len(x) // MOST_SAMPLES)] for x in (old, new))
+    ratios = sorted(after / before for before in old for after in new)
+    spread = math.sqrt(len(ratios) * (len(old) + len(new) + 1) / 12)
+    rank = max(int(len(ratios) / 2 - 1.96 * spread) - 1, 0)
+    return statistics.median(ratios), (ratios[rank], ratios[-1 - rank])
