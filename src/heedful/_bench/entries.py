@@ -17,6 +17,7 @@ from heedful._core.reference import error_and_limit, reference
 
 CHECKED_ROWS = 64
 CHECKED_SEQUENCES = 8
+OTHERS_GRADIENTS = 1.5  # times our limit: flash-attn holds its own to three times PyTorch's error
 L2_MULTIPLE = 4  # calls go round copies of a cache until they have read so many times L2's size
 
 
@@ -70,7 +71,9 @@ def entries_for(
             found, call = [x[items] for x in backward(d_checked)], lambda: backward(d_out)
         wait_for(device)
         first = time.perf_counter() - start
-        errors = max(map(error_and_limit, found, truth, plain), key=lambda x: x[0] - x[1])
+        room = OTHERS_GRADIENTS if case.backward and not name.startswith("heedful") else 1
+        checks = [(x, room * limit) for x, limit in map(error_and_limit, found, truth, plain)]
+        errors = max(checks, key=lambda x: x[0] - x[1])
         backend = name.removeprefix("heedful-") if name.startswith("heedful-") else ""
         if name == "heedful":
             backend = explain(q, case.live(k), case.live(v), **given).backend

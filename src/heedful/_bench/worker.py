@@ -1,5 +1,6 @@
 """Run jobs in another process, so that a crash or a hang costs one provider one case."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -29,11 +30,15 @@ class Worker:
             outcome |= self._attempt(replace(job, providers=rest))
         return {name: outcome[name] for name in job.providers}
 
-    def close(self) -> None:
+    def close(self, grace: float = 5) -> None:
+        """A process that ends by itself also cleans up after its compilers."""
         if self._running is not None:
-            self._running[0].kill()
-            self._running[0].join()
+            process, pipe = self._running
             self._running = None
+            pipe.close()
+            process.join(grace)
+            process.kill()
+            process.join()
 
     def _attempt(self, job: Job) -> Outcome:
         """Every provider's result, or the failure of the one that stopped the process."""
@@ -56,7 +61,7 @@ class Worker:
         except (EOFError, ConnectionError):
             process.join(5)
             reason = f"the process ended with code {process.exitcode}"
-        self.close()
+        self.close(grace=0)
         return dict.fromkeys(blamed, Result("failed", reason))
 
 
@@ -72,15 +77,14 @@ def _start() -> tuple[BaseProcess, Connection]:
 def _serve(pipe: Connection, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     sys.path.insert(0, os.getcwd())  # for `module:function`
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs its every start
     torch.set_num_threads(threads)
-    while True:
-        try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has finished
+        while True:
             job = pipe.recv()
-        except EOFError:
-            return
-        try:
-            pipe.send(("done", run_job(job, lambda name: pipe.send(("running", name)))))
-        except UnsupportedError as refusal:
-            pipe.send(("refused", str(refusal)))
-        except Exception as error:
-            pipe.send(("failed", describe(error)))
+            try:
+                pipe.send(("done", run_job(job, lambda name: pipe.send(("running", name)))))
+            except UnsupportedError as refusal:
+                pipe.send(("refused", str(refusal)))
+            except Exception as error:
+                pipe.send(("failed", describe(error)))

@@ -149,7 +149,10 @@ def _line(job: Job) -> str:
 
 def _count(jobs: list[Job]) -> str:
     backward = sum(job.case.backward for job in jobs)
-    return f"{len(jobs) - backward:,} cases" + f", and {backward:,} backward" * bool(backward)
+    forward = len(jobs) - backward
+    return f"{forward:,} case{'s' * (forward != 1)}" + f", and {backward:,} backward" * bool(
+        backward
+    )
 
 
 def _run_tables(
