@@ -1,6 +1,7 @@
 """`heedful compare`, on made-up samples whose truth is known."""
 
 import csv
+import io
 import json
 import random
 import subprocess
@@ -158,6 +159,13 @@ def test_names_stay_text(compare):
     spreadsheet.write(Path("out.csv"), [measured([1], name)])
     with open("out.csv", newline="") as file:
         assert next(csv.DictReader(file))["variant"] == "'" + name
+
+
+def test_any_name_prints_on_an_ascii_terminal(monkeypatch):
+    records.write(Path("run.json"), [measured([1], "größe")])
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["compare", "run.json", "run.json"]) == 0
+    assert rb"gr\xf6\xdfe" in terminal.buffer.getvalue()
 
 
 def test_a_long_comment_is_cut_and_says_so(compare):

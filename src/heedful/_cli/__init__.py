@@ -1,6 +1,8 @@
 """The `heedful` command."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 
 from heedful._cli import bench, compare, report
@@ -15,6 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in {"bench": bench, "compare": compare, "report": report}.items():
         summary = module.__doc__
         module.add_command(commands.add_parser(name, help=summary, description=summary))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names from files may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)
