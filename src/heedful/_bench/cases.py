@@ -11,12 +11,20 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Case:
+class Sizes:
     batch: int
     heads: int
     kv_heads: int
     length: int
     dim: int
+
+    @property
+    def shape(self) -> str:
+        return f"{self.batch}, {self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
+
+
+@dataclass(frozen=True)
+class Case(Sizes):
     causal: bool = False
     window: int | None = None  # keys, the query's own included
     prefix: int | None = None
@@ -44,10 +52,6 @@ class Case:
         if not (self.decoding and self.causal):
             return self.length
         return min(max(self.first_position + 1, self.prefix or 0), self.length)
-
-    @property
-    def shape(self) -> str:
-        return f"{self.batch}, {self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
 
     @property
     def variant(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._api import cached_attention, explain
-from heedful._bench.cases import Case
+from heedful._bench.cases import Case, Sizes
 from heedful._bench.contenders import find_contender, within
 from heedful._cache import KVCache
 from heedful._dispatch import use_backend
@@ -19,12 +19,7 @@ FBGEMM = "FBGEMM's int4"
 
 
 @dataclass(frozen=True)
-class DecodeCase:
-    batch: int
-    heads: int
-    kv_heads: int
-    length: int
-    dim: int
+class DecodeCase(Sizes):
     quant: str | None = None
     page_size: int | None = None
     tokens: int = 1
@@ -41,10 +36,6 @@ class DecodeCase:
     def flops(self) -> int:
         hidden = self.batch * self.tokens * (self.tokens - 1) // 2
         return 4 * self.heads * self.dim * (self.tokens * sum(self.lengths) - hidden)
-
-    @property
-    def shape(self) -> str:
-        return f"{self.batch}, {self.heads}/{self.kv_heads}, {self.length}, {self.dim}"
 
     @property
     def variant(self) -> str:

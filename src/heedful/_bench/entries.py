@@ -45,8 +45,9 @@ def entries_for(
     rows = torch.linspace(0, case.q_len - 1, CHECKED_ROWS, device=device).long().unique()
     # Gradients flow back from these rows of the last sequence alone, so the reference stays small.
     items = slice(-1, None) if case.backward else slice(None)
-    d_out, d_checked = torch.randn_like(q), torch.zeros_like(q)
-    d_checked[items, :, rows] = d_out[items, :, rows]
+    if case.backward:
+        d_out, d_checked = torch.randn_like(q), torch.zeros_like(q)
+        d_checked[items, :, rows] = d_out[items, :, rows]
 
     def expected(precision: torch.dtype) -> Sequence[Tensor]:
         own = [x.detach()[items].to(precision).requires_grad_(case.backward) for x in tensors]

@@ -39,7 +39,7 @@ def pool(measurements: Iterable[Measurement]) -> dict[Key, Measurement]:
     for x in measurements:
         known = pooled.setdefault(x.key, x)
         if known is not x and known.status == "ok":
-            pooled[x.key] = replace(x, samples=known.samples + x.samples) if x.samples else x
+            pooled[x.key] = replace(known, samples=known.samples + x.samples) if x.samples else x
     return pooled
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from plotly.offline import get_plotlyjs
 
 from heedful._results import history, records
+from heedful._results.comparison import pool
 from heedful._results.files import InputError
 from heedful._results.records import Key, Measurement, Setting
 
@@ -80,23 +81,20 @@ def _result_files(folder: Path) -> list[Path]:
 
 def _read_runs(path: Path, folder: Path) -> Iterator[Run]:
     """One run, unless the file mixes devices."""
-    by_device: dict[str, dict[Key, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
-    settings: dict[str, Setting] = {}
+    by_device = defaultdict(list)
     for x in records.read(path):
         if x.key.metric in PASSES:
-            by_device[x.setting.device][x.key].append(x)
-            settings.setdefault(x.setting.device, x.setting)
-    for device, by_key in by_device.items():
-        results = {key: _summarize(repeats) for key, repeats in by_key.items()}
-        yield Run(path.relative_to(folder).as_posix(), settings[device], results)
+            by_device[x.setting.device].append(x)
+    for found in by_device.values():
+        results = {key: _summarize(x) for key, x in pool(found).items()}
+        yield Run(path.relative_to(folder).as_posix(), found[0].setting, results)
 
 
-def _summarize(repeats: Sequence[Measurement]) -> Result:
-    work = repeats[0].flops, repeats[0].bytes
-    if bad := next((x for x in repeats if x.status != "ok"), None):
-        return Result((bad.status, bad.reason), *work)
-    median = statistics.median(sample for x in repeats for sample in x.samples)
-    return Result(_rounded(median) or ("failed", "a latency of zero"), *work)
+def _summarize(x: Measurement) -> Result:
+    if x.status != "ok":
+        return Result((x.status, x.reason), x.flops, x.bytes)
+    median = _rounded(statistics.median(x.samples))
+    return Result(median or ("failed", "a latency of zero"), x.flops, x.bytes)
 
 
 def _rounded(value: float) -> float:
