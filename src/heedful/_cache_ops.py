@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _dispatch, _ops
+from heedful import _dispatch
 from heedful._backends import AppendPlan, Plan, Result
 from heedful._core.cache_problem import Cache, check_addition, check_cached_call
 from heedful._core.call import Settings, Tensors, Variant
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import DEBUG, lse_shape, needs_gradients, output_layout, wide_dtype
 from heedful._core.store import Addition, Reading, Store, check_values
+from heedful._library import CALL, TAGS, as_pair, is_watched, library, unflatten
 
 # The fields of `Store`, with a place for a mark on those that an append writes; then of `Reading`.
 _STORE = (
@@ -23,15 +24,15 @@ _STORE = (
     "SymInt capacity, SymInt dim, SymInt v_dim, str? k_format, str? v_format, SymInt added, "
     "bool invariant, int splits, bool keeps_parts"
 )
-_ops.library.define(
-    f"cached_attention({_ops.CALL}, {_STORE.replace('{}', '')}, str? backend) -> (Tensor, Tensor)",
-    tags=_ops.TAGS,
+library.define(
+    f"cached_attention({CALL}, {_STORE.replace('{}', '')}, str? backend) -> (Tensor, Tensor)",
+    tags=TAGS,
 )
-_ops.library.define(
+library.define(
     "append(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, Tensor(c!)? overflowed, "
     "Tensor? free, Tensor(d!)? free_count, "
     f"{_STORE.format(*(f'({alias}!)' for alias in 'efghij'))}, str? backend) -> ()",
-    tags=_ops.TAGS,
+    tags=TAGS,
 )
 
 
@@ -44,7 +45,7 @@ def attend(
 ) -> Result:
     """`before` runs once the call is known to be valid, so a refused call writes nothing."""
     backend = _dispatch.forced.backend
-    if not _ops.is_watched() and (signature := _dispatch.signature_of((*tensors, *cache[0]))):
+    if not is_watched() and (signature := _dispatch.signature_of((*tensors, *cache[0]))):
         key = (parse, settings, cache[1], backend, *signature)
         return _attend(key, tensors, cache, parse, settings, backend, before)
     variant = parse(*settings)
@@ -62,7 +63,7 @@ def append(
     k: Tensor, v: Tensor, cache: Cache, new: Addition, before: Callable[[], None] | None = None
 ) -> None:
     backend = _dispatch.forced.backend
-    if not _ops.is_watched() and (signature := _dispatch.signature_of((k, v, *new, *cache[0]))):
+    if not is_watched() and (signature := _dispatch.signature_of((k, v, *new, *cache[0]))):
         _append((cache[1], backend, *signature), k, v, cache, new, backend, before)
         return
     check_addition(k, v, cache, new)
@@ -141,8 +142,8 @@ def _unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
 
 
 def _unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]:
-    split = len(Tensors._fields) + len(Variant._fields)
-    return *_ops.unflatten(arguments[:split]), _unflatten_cache(arguments[split:-1])
+    tensors, variant, rest = unflatten(arguments)
+    return tensors, variant, _unflatten_cache(rest[:-1])
 
 
 def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -150,7 +151,7 @@ def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         signature = _dispatch.plain_signature((*tensors, *cache[0]))
         key = (Variant, variant, cache[1], arguments[-1], *signature)
-        return _ops.as_pair(_attend(key, tensors, cache, Variant, variant, arguments[-1]))
+        return as_pair(_attend(key, tensors, cache, Variant, variant, arguments[-1]))
 
 
 def _cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -161,7 +162,7 @@ def _cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
         lse = q.new_empty(shape, dtype=wide_dtype(q.dtype))
     elif variant.return_lse:
         lse = q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype))
-    return _ops.as_pair((q.new_empty_strided(*output_layout(q, reading.v_dim)), lse))
+    return as_pair((q.new_empty_strided(*output_layout(q, reading.v_dim)), lse))
 
 
 def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
@@ -172,7 +173,7 @@ def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
         _append((cache[1], arguments[-1], *signature), k, v, cache, new, arguments[-1])
 
 
-_ops.library.impl("cached_attention", _cached_attention, "CompositeExplicitAutograd")
-_ops.library.impl("append", _append_operator, "CompositeExplicitAutograd")
-torch.library.register_fake("heedful::cached_attention", _cached_attention_fake, lib=_ops.library)
-torch.library.register_fake("heedful::append", lambda *arguments: None, lib=_ops.library)
+library.impl("cached_attention", _cached_attention, "CompositeExplicitAutograd")
+library.impl("append", _append_operator, "CompositeExplicitAutograd")
+torch.library.register_fake("heedful::cached_attention", _cached_attention_fake, lib=library)
+torch.library.register_fake("heedful::append", lambda *arguments: None, lib=library)

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from heedful._backends import Plan, Result, hopper, triton
+from heedful._backends import Plan, Result, TrainingPlan, hopper, triton
 from heedful._backends import torch as torch_backend
 from heedful._backends.gpu import is_interpreted
 from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
+from heedful._core.dropout import draw_seed
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import DEBUG, Problem, check_boundaries, check_call
 
@@ -27,6 +28,7 @@ _plans: dict[Hashable, Callable[..., Any]] = {}
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.backend: str | None = None
+        self.deterministic = False  # whatever PyTorch's switch says
 
 
 forced = _Choice()
@@ -46,6 +48,17 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         forced.backend = previous
+
+
+@contextlib.contextmanager
+def deterministic_backward(wanted: bool) -> Iterator[None]:
+    """For the calls that this thread makes inside the block, whenever they are differentiated."""
+    previous = forced.deterministic
+    forced.deterministic = wanted
+    try:
+        yield
+    finally:
+        forced.deterministic = previous
 
 
 @dataclass(frozen=True)
@@ -114,7 +127,7 @@ def find_plan(key: Hashable) -> Callable[..., Any] | None:
 
 def keep_plan(key: Hashable, plan: Callable[..., Any]) -> None:
     """Call this once the plan has worked, since other threads see it from then on."""
-    if len(_plans) >= MAX_PLANS:
+    if len(_plans) >= MAX_PLANS and key not in _plans:
         _plans.clear()
     _plans[key] = plan
 
@@ -130,9 +143,7 @@ def run(
 
     The operator's settings are parsed already, so its `parse` is `Variant` itself.
     """
-    q = tensors[0]
-    tf32 = q is not None and q.dtype is torch.float32 and q.is_cuda and triton.allows_tf32()
-    key = (parse, settings, backend, tf32, *signature)
+    key = (parse, settings, backend, uses_tf32(tensors[0]), *signature)
     plan: Plan | None = find_plan(key)
     if plan is not None:
         return plan(tensors)
@@ -142,10 +153,14 @@ def run(
     return result
 
 
-def run_with_gradients(tensors: Tensors, variant: Variant, backend: str | None) -> Result:
-    """Serve a call with operations that autograd and tracers can follow."""
-    choose(check_call(tensors, variant), backend)
-    _check_readable_boundaries(tensors, variant)
+def uses_tf32(q: torch.Tensor | None) -> bool:
+    return q is not None and q.dtype is torch.float32 and q.is_cuda and triton.allows_tf32()
+
+
+def run_by_formula(tensors: Tensors, variant: Variant, backend: str | None) -> Result:
+    """Serve a call with operations that every transform can follow."""
+    choose(replace(check_call(tensors, variant), needs_formula=True), backend)
+    check_readable_boundaries(tensors, variant)
     return torch_backend.attend_by_formula(tensors, variant)
 
 
@@ -154,14 +169,24 @@ def _make_plan(
 ) -> Plan:
     check_are_tensors(tensors)
     problem = replace(check_call(tensors, variant), through_operator=through_operator)
-    plan: Plan = backend_for(problem, backend).plan(problem)
+    serving = backend_for(problem, backend)
+    plan: Plan
+    if variant.dropout > 0:
+        plan = functools.partial(_run_with_dropout, serving.plan_training(problem), variant)
+    else:
+        plan = serving.plan(problem)
     if DEBUG or (problem.packed and tensors.q.is_cpu):
         return functools.partial(_run_with_checks, plan, variant)
     return plan
 
 
+def _run_with_dropout(plan: TrainingPlan, variant: Variant, tensors: Tensors) -> Result:
+    out, statistics = plan(tensors, draw_seed(tensors.q.device))
+    return out, statistics[0].clone() if variant.return_lse else None
+
+
 def _run_with_checks(plan: Plan, variant: Variant, tensors: Tensors) -> Result:
-    _check_readable_boundaries(tensors, variant)
+    check_readable_boundaries(tensors, variant)
     out, lse = plan(tensors)
     check_for_nan(out, tensors)
     return out, lse
@@ -174,7 +199,7 @@ def check_for_nan(out: torch.Tensor, tensors: Tensors) -> None:
         raise FloatingPointError(f"the output holds NaN; inputs that do: {sources or 'none'}")
 
 
-def _check_readable_boundaries(tensors: Tensors, variant: Variant) -> None:
+def check_readable_boundaries(tensors: Tensors, variant: Variant) -> None:
     if tensors.cu_seqlens_q is not None and is_readable(tensors.cu_seqlens_q):
         check_boundaries(tensors, variant)
 

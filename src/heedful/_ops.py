@@ -1,4 +1,4 @@
-"""The `torch.library` operators, through which compilers and tracers see a call."""
+"""The way from a call to a plan: directly, or through an operator that tracers can see."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +7,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from heedful import _dispatch
+from heedful import _autograd, _dispatch
 from heedful._backends import Result
 from heedful._backends import torch as torch_backend
 from heedful._core.autocast import autocast
 from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
 from heedful._core.problem import check_call, lse_shape, needs_gradients, output_layout, wide_dtype
+from heedful._library import CALL, TAGS, as_pair, is_watched, library, unflatten
 
-# The fields of `Tensors`, then those of `Variant`.
-CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? prefix, Tensor? documents, "
-    "Tensor? alibi, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "SymInt? left, SymInt? right, bool top_left, float? scale, float dropout, "
-    "SymInt? shared_prefix, float? softcap, bool return_lse, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k"
+library.define(
+    f"attention({CALL}, str? backend, bool deterministic=False) -> (Tensor, Tensor)", tags=TAGS
 )
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-
-library = torch.library.Library("heedful", "DEF")
-library.define(f"attention({CALL}, str? backend) -> (Tensor, Tensor)", tags=TAGS)
 library.define(f"attention_weights({CALL}) -> (Tensor, Tensor)")
 library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 
@@ -33,12 +25,15 @@ library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 def attention(tensors: Tensors, parse: Callable[..., Variant], settings: Settings) -> Result:
     backend = _dispatch.forced.backend
     tensors = autocast(tensors)
+    watched = is_watched()
     # A call that nothing is watching saves the host time of the operator and of parsing.
-    if not is_watched() and (signature := _dispatch.signature_of(tensors)) is not None:
+    if not watched and (signature := _dispatch.signature_of(tensors)) is not None:
         return _dispatch.run(tensors, signature, parse, settings, backend)
     check_are_tensors(tensors)
-    variant = parse(*settings)
-    out, lse = torch.ops.heedful.attention.default(*tensors, *variant, backend)
+    variant, deterministic = parse(*settings), _dispatch.forced.deterministic
+    if _is_transformed_eagerly() if watched else needs_gradients(tensors):
+        return _autograd.attend(tensors, variant, backend, deterministic)
+    out, lse = torch.ops.heedful.attention.default(*tensors, *variant, backend, deterministic)
     return out, lse if variant.return_lse else None
 
 
@@ -52,46 +47,34 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def is_watched() -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
-
-
-def unflatten(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant]:
-    split = len(Tensors._fields)
-    return Tensors(*arguments[:split]), Variant(*arguments[split:])
-
-
-def as_pair(result: Result) -> tuple[Tensor, Tensor]:
-    """An operator always returns `lse`: an empty one if it was not asked for."""
-    out, lse = result
-    return out, out.new_empty(0, dtype=wide_dtype(out.dtype)) if lse is None else lse
+def _is_transformed_eagerly() -> bool:
+    """`torch.func` cannot follow an autograd function that it meets inside an operator."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return False
+    transforms = {x.key().name for x in torch._C._functorch.get_interpreter_stack() or ()}
+    return bool(transforms) and "Functionalize" not in transforms
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant = unflatten(arguments[:-1])
+    tensors, variant, (backend, *_) = unflatten(arguments)
     with torch.no_grad():
         signature = _dispatch.plain_signature(tensors)
-        return as_pair(_dispatch.run(tensors, signature, Variant, variant, arguments[-1]))
+        return as_pair(_dispatch.run(tensors, signature, Variant, variant, backend))
 
 
 def _attention_autograd(*arguments: Any) -> Any:
-    tensors, variant = unflatten(arguments[:-1])
+    tensors, variant, (backend, *deterministic) = unflatten(arguments)
     # Dropout is traced through too, so that compilers see that it is random.
-    if needs_gradients(tensors) or variant.dropout > 0:
-        return as_pair(_dispatch.run_with_gradients(tensors, variant, arguments[-1]))
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.heedful.attention.default(*arguments)
+    if not needs_gradients(tensors) and variant.dropout == 0:
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.heedful.attention.default(*arguments)
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return as_pair(_dispatch.run_by_formula(tensors, variant, backend))
+    return as_pair(_autograd.attend(tensors, variant, backend, any(deterministic)))
 
 
 def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant = unflatten(arguments[:-1])
+    tensors, variant, _ = unflatten(arguments)
     q = tensors.q
     out = q.new_empty_strided(*output_layout(q, check_call(tensors, variant).v_dim))
     lse = q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype)) if variant.return_lse else None
@@ -99,7 +82,7 @@ def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_weights(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant = unflatten(arguments)
+    tensors, variant, _ = unflatten(arguments)
     check_call(tensors, variant)
     return as_pair(torch_backend.weights(tensors, variant))
 

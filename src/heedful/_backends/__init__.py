@@ -1,15 +1,21 @@
-"""The back ends. Each is a module with `why_not`, `plan` and `plan_append`.
+"""The back ends. Each is a module with `why_not` and four kinds of plan.
 
-`why_not` returns the reason that it cannot serve a problem, or None. `plan` returns a function
-that serves every call with that problem's signature, and keeps none of its tensors alive.
+`why_not` returns the reason that it cannot serve a problem, or None. `plan`, `plan_append`,
+`plan_training` and `plan_backward` each return a function that serves every call with that
+problem's signature, and keeps none of its tensors alive.
 """
 
 from collections.abc import Callable
 
 from torch import Tensor
 
+from heedful._core.call import Tensors
+from heedful._core.gradients import Gradients, Results
 from heedful._core.store import Addition, Store
 
 AppendPlan = Callable[[Tensor, Tensor, Store, Addition], None]
 Result = tuple[Tensor, Tensor | None]
 Plan = Callable[..., Result]  # takes `Tensors`, and over a cache also its `Store`
+# Also takes dropout's seed, and returns the output and the statistics.
+TrainingPlan = Callable[[Tensors, Tensor | None], tuple[Tensor, Tensor]]
+BackwardPlan = Callable[[Tensors, Results], Gradients]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from heedful._core.problem import Problem, needs_gradients
+from heedful._core.problem import Problem
 
 # Positions and window sides are added in 32 bits.
 MAX_LENGTH = 2**29
@@ -60,10 +60,10 @@ def _has_triton() -> bool:
 
 
 def why_no_kernel(problem: Problem) -> str | None:
-    if needs_gradients(problem.tensors):
-        return "computes no gradients, and an input requires them"
-    if problem.variant.dropout > 0:
-        return "has no dropout"
+    if problem.needs_formula:
+        return "serves neither forward-mode derivatives nor torch.func inside torch.compile"
+    if problem.variant.dropout > 0 and problem.cache is not None:
+        return "has no dropout over a cache"
     if describe(problem.device) is None:
         return f"needs a GPU, and the tensors are on {problem.device}"
     if not _has_triton():

@@ -34,6 +34,7 @@ class Problem:
     v_dim: int
     through_operator: bool = False
     cache: tuple[Store, Reading] | None = None
+    needs_formula: bool = False  # under a transform that the fused passes have no rule for
 
     @property
     def packed(self) -> bool:
@@ -101,9 +102,8 @@ def check_call(tensors: Tensors, variant: Variant) -> Problem:
     else:
         batch = _count_sequences(tensors.cu_seqlens_q, tensors.cu_seqlens_k)
         q_len, k_len = variant.max_seqlen_q, variant.max_seqlen_k
-    problem = Problem(
-        tensors, variant, batch, q.shape[1], k.shape[1], q_len, k_len, q.shape[-1], v.shape[-1]
-    )
+    sizes = (batch, q.shape[1], k.shape[1], q_len, k_len, q.shape[-1], v.shape[-1])
+    problem = Problem(tensors, variant, *sizes, needs_formula=forward_ad._current_level >= 0)
     check_options(problem)
     return problem
 

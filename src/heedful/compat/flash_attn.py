@@ -45,7 +45,8 @@ def flash_attn_func(
     """With `return_attn_probs`, `(out, lse, an empty tensor)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, return_attn_probs)
-    result = attention(heads_first("q", q), heads_first("k", k), heads_first("v", v), **options)
+    with _dispatch.deterministic_backward(bool(deterministic)):
+        result = attention(heads_first("q", q), heads_first("k", k), heads_first("v", v), **options)
     if return_attn_probs:
         return tokens_first(result[0]), result[1], q.new_empty(0)
     return tokens_first(result)
@@ -73,9 +74,10 @@ def flash_attn_varlen_func(
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, return_attn_probs)
     if block_table is None:
-        result = varlen_attention(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
-        )
+        with _dispatch.deterministic_backward(bool(deterministic)):
+            result = varlen_attention(
+                q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
+            )
     else:
         result = _attend_pages(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, options

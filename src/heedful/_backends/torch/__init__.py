@@ -2,14 +2,24 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from heedful._backends import AppendPlan, Plan, Result
-from heedful._backends.torch import append, cached, cpu, formula, packed
+from heedful._backends import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
+from heedful._backends.torch import append, backward, cached, cpu, formula, packed
 from heedful._backends.torch.rules import make_rules
 from heedful._core.call import Tensors, Variant
+from heedful._core.gradients import (
+    Gradients,
+    Request,
+    Results,
+    empty_gradient,
+    sinks_gradient,
+    sources,
+    statistics_of,
+)
 from heedful._core.masks import compact_mask
 from heedful._core.problem import Problem, lse_shape, output_layout, wide_dtype
 from heedful._core.store import Addition, Reading, Store
@@ -30,7 +40,7 @@ def plan(problem: Problem) -> Plan:
     variant = problem.variant
     if problem.cache is not None:
         return functools.partial(_attend_cached, variant, problem.cache[1], problem.scale)
-    if problem.is_empty or variant.dropout > 0 or problem.device.type != "cpu":
+    if problem.is_empty or problem.device.type != "cpu":
         return functools.partial(attend_by_formula, variant=variant)
     if problem.packed:
         return functools.partial(_attend_by_sequence, variant=variant)
@@ -58,13 +68,68 @@ def plan(problem: Problem) -> Plan:
     return attend_whole
 
 
-def attend_by_formula(tensors: Tensors, variant: Variant) -> Result:
+def plan_training(problem: Problem) -> TrainingPlan:
+    variant = problem.variant._replace(return_lse=True)
+    without_dropout = plan(replace(problem, variant=variant))
+
+    def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, lse = (
+            without_dropout(tensors) if seed is None else attend_by_formula(tensors, variant, seed)
+        )
+        assert lse is not None
+        return out, statistics_of(lse)
+
+    return run
+
+
+def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    variant, scale, mask = problem.variant, problem.scale, problem.tensors.mask
+    mask_shape = None if mask is None else torch.Size((1,) * (4 - mask.dim()) + mask.shape)
+    is_plain = all(x is None for x in problem.tensors[3:]) and variant.dropout == 0
+    causal = None
+    if is_plain and problem.device.type == "cpu" and not problem.is_empty:
+        causal = cpu.whole_call_is_causal(problem) if all(request.wanted[:3]) else None
+
+    def differentiate(tensors: Tensors, results: Results) -> Gradients:
+        if tensors.cu_seqlens_q is not None:
+            return packed.differentiate_padded(tensors, variant, results, request, mask_shape)
+        fused = (
+            None if causal is None else cpu.fused_gradients(*tensors[:3], scale, causal, results)
+        )
+        if fused is not None:
+            return fused
+        rules = make_rules(tensors, variant, seed=results.seed)
+        return backward.differentiate(*tensors[:3], rules, results, request, mask_shape)
+
+    def run(tensors: Tensors, results: Results) -> Gradients:
+        with _without_autocast(tensors.q):
+            found = differentiate(tensors, results)
+        if request.wanted.sinks and tensors.sinks is not None:
+            lse = results.statistics[0]
+            delta = (results.d_out.to(lse.dtype) * results.out).sum(-1)
+            delta = delta.T if delta.dim() == 2 else delta
+            delta = delta if results.d_lse is None else delta - results.d_lse
+            found = found._replace(sinks=sinks_gradient(tensors.sinks, lse, delta))
+        return Gradients(*map(_like_source, range(len(found)), found, sources(tensors)))
+
+    return run
+
+
+def _like_source(place: int, gradient: Tensor | None, source: Tensor | None) -> Tensor | None:
+    if gradient is None or source is None:
+        return None
+    if place < 3:
+        return empty_gradient(source).copy_(gradient)
+    return gradient.sum_to_size(source.shape).to(source.dtype)
+
+
+def attend_by_formula(tensors: Tensors, variant: Variant, seed: Tensor | None = None) -> Result:
     """Differentiable and traceable."""
     with _without_autocast(tensors.q):
         if tensors.cu_seqlens_q is not None:
-            out, lse = packed.attend_padded(tensors, variant)
+            out, lse = packed.attend_padded(tensors, variant, seed)
         else:
-            rules = make_rules(tensors, variant)
+            rules = make_rules(tensors, variant, seed=seed)
             out, lse = formula.attend(*tensors[:3], rules, slice(0, rules.q_len))
     out = _allocate(tensors)[0].copy_(out)
     return out, lse.contiguous() if variant.return_lse else None

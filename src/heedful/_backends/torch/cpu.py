@@ -1,4 +1,4 @@
-"""Inference on the CPU, where reading a tensor is free: find the visible blocks, and fuse them.
+"""Attention on the CPU, where reading a tensor is free: find the visible blocks, and fuse them.
 
 A block goes to PyTorch's vectorised kernel. That kernel answers some rows wrongly (no visible
 key, NaN, a scale that is not positive), but then their log-sum-exp is 0 or not finite, and the
@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Keys, Rules, corner_offset, mask_block
+from heedful._core.gradients import Gradients, Results
 from heedful._core.problem import Problem, wide_dtype
 
 BLOCK_ROWS = 192  # the fewest for which PyTorch's kernel takes 64 rows at a time
@@ -24,6 +25,7 @@ ROWS_WORTH_GATHERING = 32
 ROWS_WORTH_COPYING_BIAS = 17
 SAMPLED_ROWS = 8
 SAMPLED_KEYS = 64
+LARGEST_PRECISE_LSE = 64.0  # for a backward pass that has the weights from `lse` alone
 
 
 def whole_call_is_causal(problem: Problem) -> bool | None:
@@ -98,6 +100,21 @@ def fused(
     if fold:
         return out.reshape(batch, heads, rows, dim), lse.reshape(batch, heads, rows)
     return out, lse
+
+
+def fused_gradients(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, results: Results
+) -> Gradients | None:
+    """From PyTorch's kernel, for a call with no options; None if it could be wrong."""
+    lse = results.statistics[0]
+    if results.d_lse is not None or q.shape[3] != v.shape[3] or scale <= 0:
+        return None
+    if not lse.abs().max() <= LARGEST_PRECISE_LSE:
+        return None
+    # In 16 bits, the kernel would add up its blocks' gradients in 16 bits.
+    d_out, *inputs = (x.to(lse.dtype).contiguous() for x in (results.d_out, q, k, v, results.out))
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return Gradients(*kernel(d_out, *inputs, lse, 0.0, causal, scale=scale))
 
 
 def doubtful_rows(lse: Tensor) -> Tensor | None:

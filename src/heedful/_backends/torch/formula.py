@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from heedful._backends.torch.rules import Keys, Rules
 from heedful._core.problem import wide_dtype
@@ -21,21 +20,10 @@ def attend(
     wide = wide_dtype(q.dtype)
     if keys is None:
         k, v = k.to(wide), v.to(wide)
-    parts = split_rows(rows, rows_per_block(q, rules))
-    # Recomputing each block in the backward pass keeps the memory of training linear too.
-    recompute = (
-        len(parts) > 1
-        and torch.is_grad_enabled()
-        and type(q) is Tensor
-        and not torch._C._are_functorch_transforms_active()
-    )
-    results = []
-    for part in parts:
-        arguments = (q, k, v, rules, part, rules.reach(part) if keys is None else keys)
-        if recompute:
-            results.append(checkpoint(_attend_block, *arguments, use_reentrant=False))
-        else:
-            results.append(_attend_block(*arguments))
+    results = [
+        _attend_block(q, k, v, rules, part, rules.reach(part) if keys is None else keys)
+        for part in split_rows(rows, rows_per_block(q, rules))
+    ]
     outs, lses = zip(*results, strict=True)
     return torch.cat(outs, 2), torch.cat(lses, 2)
 
@@ -55,6 +43,11 @@ def weigh(q: Tensor, k: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[
 def weigh_products(
     products: Tensor, rules: Rules, rows: slice, keys: Keys
 ) -> tuple[Tensor, Tensor]:
+    weights, lse = probabilities(products, rules, rows, keys)
+    return rules.drop(weights, rows, keys), lse
+
+
+def probabilities(products: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[Tensor, Tensor]:
     scores = products * rules.scale
     if (softcap := rules.variant.softcap) is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -65,11 +58,7 @@ def weigh_products(
     if rules.sinks is not None:
         scores = torch.cat([scores, rules.sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     weights, lse = softmax(scores, 3)
-    if rules.sinks is not None:
-        weights = weights[..., :-1]
-    if rules.variant.dropout > 0:
-        weights = torch.nn.functional.dropout(weights, rules.variant.dropout)
-    return weights, lse
+    return weights if rules.sinks is None else weights[..., :-1], lse
 
 
 def softmax(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:

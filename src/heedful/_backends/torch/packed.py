@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import formula
-from heedful._backends.torch.rules import item_of, make_rules, mask_block
+from heedful._backends.torch import backward, formula
+from heedful._backends.torch.rules import Rules, item_of, make_rules, mask_block
 from heedful._core.call import Tensors, Variant
+from heedful._core.gradients import Gradients, Request, Results
 from heedful._core.masks import compact_mask
 from heedful._core.problem import assert_lengths_fit, wide_dtype
 
@@ -50,20 +51,47 @@ def sequences(tensors: Tensors) -> Iterator[tuple[slice, Tensors]]:
         )
 
 
-def attend_padded(tensors: Tensors, variant: Variant) -> tuple[Tensor, Tensor]:
+def attend_padded(tensors: Tensors, variant: Variant, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     """Differentiable, and reads no boundary on the host."""
+    (q, k, v), (bounds, _, _), rules = _padded(tensors, variant, seed)
+    out, lse = formula.attend(q, k, v, rules, slice(0, variant.max_seqlen_q))
+    tokens, outside = len(tensors.q), lse_without_keys(tensors).T
+    return unpad(out, bounds, tokens, 0.0), unpad(lse, bounds, tokens, outside).T
+
+
+def differentiate_padded(
+    tensors: Tensors, variant: Variant, results: Results, request: Request,
+    mask_shape: torch.Size | None,
+) -> Gradients:  # fmt: skip
+    (q, k, v), bounds, rules = _padded(tensors, variant, results.seed)
+
+    def pad_rows(x: Tensor) -> Tensor:
+        return pad(x, bounds[0], variant.max_seqlen_q)
+
+    seed, out, statistics, d_out, d_lse = results
+    statistics = pad_rows(statistics.permute(2, 1, 0)).movedim(3, 0)
+    d_lse = None if d_lse is None else pad_rows(d_lse.T)
+    padded = Results(seed, pad_rows(out), statistics, pad_rows(d_out), d_lse)
+    found = backward.differentiate(q, k, v, rules, padded, request, mask_shape)
+    d_q, d_k, d_v = (
+        None if x is None else unpad(x, own, len(source), 0.0)
+        for x, own, source in zip(found[:3], bounds, tensors[:3], strict=True)
+    )
+    return found._replace(q=d_q, k=d_k, v=d_v)
+
+
+def _padded(
+    tensors: Tensors, variant: Variant, seed: Tensor | None
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Rules]:
+    """q, k and v as batches, the boundaries of each, and the rules."""
     assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
     assert_lengths_fit(tensors, variant)
     q_bounds, k_bounds = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
     q = pad(tensors.q, q_bounds, variant.max_seqlen_q)
-    k = pad(tensors.k, k_bounds, variant.max_seqlen_k)
-    v = pad(tensors.v, k_bounds, variant.max_seqlen_k)
-    rules = make_rules(tensors._replace(q=q, k=k), variant, (q_bounds.diff(), k_bounds.diff()))
-    out, lse = formula.attend(q, k, v, rules, slice(0, variant.max_seqlen_q))
-    tokens = len(tensors.q)
-    return unpad(out, q_bounds, tokens, 0.0), unpad(
-        lse, q_bounds, tokens, lse_without_keys(tensors).T
-    ).T
+    k, v = (pad(x, k_bounds, variant.max_seqlen_k) for x in tensors[1:3])
+    lengths = q_bounds.diff(), k_bounds.diff()
+    rules = make_rules(tensors._replace(q=q, k=k), variant, lengths, seed)
+    return (q, k, v), (q_bounds, k_bounds, k_bounds), rules
 
 
 def unpad(batch: Tensor, boundaries: Tensor, count: int, fill: float | Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from heedful._core import dropout
 from heedful._core.call import Tensors, Variant
 from heedful._core.masks import compact_mask, document_bounds
 from heedful._core.problem import default_scale, wide_dtype
@@ -30,6 +31,7 @@ class Rules:
     slopes: Tensor | None
     sinks: Tensor | None
     sliding: bool  # whether the window's sides alone bound what a row sees
+    hashes: tuple[Tensor, Tensor] | None  # dropout's, of the rows and of the keys
 
     def reach(self, rows: slice) -> slice:
         """The keys that these rows can see, as far as is known without reading a tensor."""
@@ -57,12 +59,21 @@ class Rules:
         """ALiBi and an additive mask; None if there is neither."""
         bias = None
         if self.slopes is not None:
-            distances = (self.positions[:, None, rows, None] - self.keys[keys]).abs()
-            bias = -self.slopes[:, :, None, None] * distances
+            bias = -self.slopes[:, :, None, None] * self.distances(rows, keys)
         if self.mask is not None and self.mask.dtype != torch.bool:
             added = mask_block(self.mask, rows, keys).to(dtype)
             bias = added if bias is None else bias + added
         return bias
+
+    def distances(self, rows: slice, keys: Keys) -> Tensor:
+        return (self.positions[:, None, rows, None] - self.keys[keys]).abs()
+
+    def drop(self, weights: Tensor, rows: slice, keys: Keys) -> Tensor:
+        if self.hashes is None:
+            return weights
+        probability = self.variant.dropout
+        kept = dropout.keeps(self.hashes[0][:, :, rows], self.hashes[1][:, :, keys], probability)
+        return weights * kept * dropout.boost_of(probability)
 
     def differs_by_item(self) -> bool:
         """Whether the batch's items may see different keys."""
@@ -79,7 +90,9 @@ class Rules:
         )
 
 
-def make_rules(tensors: Tensors, variant: Variant, lengths: Interval | None = None) -> Rules:
+def make_rules(
+    tensors: Tensors, variant: Variant, lengths: Interval | None = None, seed: Tensor | None = None
+) -> Rules:
     """`lengths` holds each item's real numbers of queries and keys, if the batch is padded."""
     q, k = tensors[:2]
     q_len, k_len, wide = q.shape[2], k.shape[2], wide_dtype(q.dtype)
@@ -106,6 +119,16 @@ def make_rules(tensors: Tensors, variant: Variant, lengths: Interval | None = No
         None if tensors.alibi is None else torch.atleast_2d(tensors.alibi).to(wide),
         None if tensors.sinks is None else tensors.sinks.to(wide),
         sliding=lengths is None and not has_prefix,
+        hashes=_hashes(q, k_len, seed) if variant.dropout > 0 else None,
+    )
+
+
+def _hashes(q: Tensor, k_len: int, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+    seed = dropout.draw_seed(q.device) if seed is None else seed
+    batch, heads, q_len, _ = q.shape
+    return (
+        dropout.token_hashes(seed, 0, batch, heads, q_len),
+        dropout.token_hashes(seed, 1, batch, heads, k_len),
     )
 
 

@@ -1,0 +1,72 @@
+"""Gradients by their formula, a few rows at a time, so that memory stays linear."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from heedful._backends.torch import formula
+from heedful._backends.torch.rules import Rules, mask_block
+from heedful._core.gradients import Gradients, Request, Results
+
+FEWEST_ROWS = 32  # each block passes over the gradients of all its keys
+
+
+def differentiate(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, results: Results, request: Request,
+    mask_shape: torch.Size | None,
+) -> Gradients:  # fmt: skip
+    """In the wide dtype, and without that of the sinks."""
+    wanted, wide = request.wanted, results.statistics.dtype
+    k, v = k.to(wide), v.to(wide)
+    shapes = (q.shape, k.shape, v.shape, mask_shape, q.shape[:2])
+    needed = zip(shapes, wanted[:5], strict=True)
+    sums = Gradients(*(k.new_zeros(shape) if shape and x else None for shape, x in needed))
+    height = max(formula.rows_per_block(q, rules), FEWEST_ROWS)
+    for rows in formula.split_rows(slice(0, rules.q_len), height):
+        _add_block(q[:, :, rows].to(wide), k, v, rules, rows, results, request.merged, sums)
+    return sums
+
+
+def _add_block(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, results: Results, merged: bool,
+    sums: Gradients,
+) -> None:  # fmt: skip
+    keys = rules.reach(rows)
+    k, v, d_out = k[:, :, keys], v[:, :, keys], results.d_out[:, :, rows].to(q.dtype)
+    products = formula.grouped_product(q, k.mT)
+    weights, lse = formula.probabilities(products, rules, rows, keys)
+    if merged:
+        share = (lse - results.statistics[0, :, :, rows]).exp().masked_fill(lse == -math.inf, 0)
+        weights *= share[..., None]
+    kept = rules.drop(weights, rows, keys)
+    if sums.v is not None:
+        sums.v[:, :, keys] += _sum_over_rows(kept, d_out, k.shape[1])
+    if all(x is None for x in sums._replace(v=None)):
+        return
+
+    d_scores = formula.grouped_product(d_out, v.mT).mul_(kept)
+    delta = (d_out * results.out[:, :, rows] if merged else d_scores).sum(3)
+    if results.d_lse is not None:
+        delta -= results.d_lse[:, :, rows]
+    d_scores.addcmul_(weights, delta[..., None], value=-1)
+    unseeing = (lse == -math.inf)[..., None]
+    d_scores.masked_fill_(unseeing, 0)
+    if sums.mask is not None:
+        block = mask_block(sums.mask, rows, keys)
+        block += d_scores.sum_to_size(block.shape)
+    if sums.alibi is not None:
+        sums.alibi.sub_((d_scores * rules.distances(rows, keys)).sum((2, 3)))
+    if (softcap := rules.variant.softcap) is not None:
+        d_scores *= 1 - (products * (rules.scale / softcap)).tanh().square()
+    if sums.q is not None:
+        d_q = formula.grouped_product(d_scores, k) * rules.scale
+        sums.q[:, :, rows] = d_q.masked_fill(unseeing, 0)
+    if sums.k is not None:
+        sums.k[:, :, keys] += _sum_over_rows(d_scores, q * rules.scale, k.shape[1])
+
+
+def _sum_over_rows(by_key: Tensor, by_dim: Tensor, kv_heads: int) -> Tensor:
+    """[batch, kv_heads, keys, dim]. A GQA group's heads count as more rows."""
+    left, right = (x.unflatten(1, (kv_heads, -1)).flatten(2, 3) for x in (by_key, by_dim))
+    return torch.matmul(left.mT, right)
