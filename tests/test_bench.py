@@ -16,6 +16,7 @@ from heedful._bench.config import MODS
 from heedful._bench.decode import DecodeCase
 from heedful._bench.run import run_job
 from heedful._bench.suites import SUITES, Case, Section
+from heedful._bench.timing import peak_memory
 from heedful._bench.worker import Worker
 from heedful._cli import main
 from heedful._results import records
@@ -32,6 +33,13 @@ def wrong_gradient(q, k, v, **options): return right(q, k.detach(), v, **options
 def hungry(q, k, v, **options): return torch.empty(2**50, device=q.device)
 def crashes(q, k, v, **more): return os._exit(7) if q.shape[2] == 8 else right(q, k, v, **more)
 def hangs(q, k, v, **options): time.sleep(999)
+def waits(q, k, v, **options): return right(q, k, v, **options) + 0 * q.sum().item()
+def refused(q, k, v, **options):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        return right(q, k, v[..., :8], **options)
+
+@torch.compile(backend="aot_eager", dynamic=True)
+def compiled(q, k, v, **options): return (q @ k.mT / 4).softmax(3) @ v
 """
 
 
@@ -147,6 +155,30 @@ def test_a_crash_a_hang_or_no_memory_costs_one_provider_one_case():
     assert "code 7" in found[1].reason and "memory" in found[2].reason
     (hung,) = bench(["mine:hangs"], "--timeout", "0.5", status=1).values()
     assert hung.reason == "no answer within 0.5 s"
+
+
+@pytest.mark.parametrize("backend", ["torch-gpu"], indirect=True)
+def test_a_broken_graph_capture_costs_only_its_provider(backend):
+    found = list(bench(["sdpa", "mine:waits", "math"], s=[8, 9]).values())
+    assert [x.status for x in found] == ["ok", "failed", "ok"] * 2
+    assert "in a CUDA graph" in found[1].reason
+
+
+@pytest.mark.parametrize("backend", ["torch-gpu"], indirect=True)
+def test_peak_memory_does_not_depend_on_cached_blocks(backend):
+    torch.cuda.empty_cache()
+    backend.randn(2**22, dtype=torch.float32)  # leaves a block that is not worth splitting
+    size, device = 2**24 - 2**19, torch.device("cuda")
+    assert peak_memory(lambda: torch.empty(size, dtype=torch.uint8, device=device), device) == size
+
+
+def test_a_refusal_by_sdpa_gives_its_reason(here):
+    (found,) = bench(["mine:refused"], dtype="float16").values()
+    assert found.status == "unsupported" and "same last dimension" in found.reason
+
+
+def test_a_compiled_backward_pass_can_be_repeated(here):
+    assert not not_ok(bench(["mine:compiled"], mods="noop", nh="2,2", calculate_bwd=True))
 
 
 def test_an_interrupted_run_resumes(here, monkeypatch, capsys):

@@ -94,6 +94,7 @@ def test_noise_passes_and_one_case_in_a_hundred_that_is_5_percent_slower_fails(c
 def test_verdicts(compare, metric, old, new, verdict, status):
     found, printed = compare([measured(old, metric=metric)], [measured(new, metric=metric)])
     assert found == status and f"(1 {verdict})" in printed
+    assert ("never fail" in printed) == (metric == "first-call time")
 
 
 def test_ratio_and_interval(compare):

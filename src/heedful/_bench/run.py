@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+import torch._functorch.config
 
 from heedful._bench import timing
 from heedful._bench.cases import Case
@@ -51,19 +52,24 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
     if "flex" in job.providers:
         torch.compiler.reset()  # past a few recompilations it would silently run unfused
     forced = use_backend(job.backend) if job.backend else contextlib.nullcontext()
-    with forced, warnings.catch_warnings(action="ignore"):
+    # A backward pass is repeated, so a compiled one must not overwrite what was saved for it.
+    repeatable = torch._functorch.config.patch(donated_buffer=False)
+    with forced, repeatable, warnings.catch_warnings(action="ignore"):
         enter = entries_for(job.case, device, getattr(torch, job.dtype))
         outcome: Outcome = {}
         timers: dict[str, timing.Timer] = {}
         for name in job.providers:
             announce(name)
             try:
-                outcome[name], timer = _admit(job, enter(name), device)
+                with warnings.catch_warnings(record=True, action="always") as warned:
+                    outcome[name], timer = _admit(job, enter(name), device)
+            except timing.CaptureError:
+                raise  # the others need a new process
             except Exception as error:  # a provider may be anyone's code
                 if isinstance(error, UnsupportedError) and name == "heedful":
                     raise
                 timing.wait_for(device)  # raises if it left the GPU unusable
-                outcome[name] = _refusal(error)
+                outcome[name] = _refusal(error, [str(x.message) for x in warned])
             else:
                 timers |= {name: timer} if timer else {}
         for name, seconds in timing.race(timers, job.rounds, announce).items():
@@ -91,13 +97,16 @@ def _admit(job: Job, entry: Entry, device: torch.device) -> tuple[Result, timing
     return Result("ok", "", samples, entry.backend, share, entry.flops, entry.bytes), timer
 
 
-def _refusal(error: Exception) -> Result:
-    no_kernel = ("No available kernel", "No viable backend")  # SDPA's words
-    refused = isinstance(error, (NotImplementedError, UnsupportedError, ModuleNotFoundError))
-    if refused or str(error).startswith(no_kernel):
+def _refusal(error: Exception, warned: list[str]) -> Result:
+    if str(error).startswith(("No available kernel", "No viable backend")):
+        # SDPA warns of its reason, among headings and notes on the back ends that are off.
+        notes = (" ".join(x.partition("(Triggered internally")[0].split()) for x in warned)
+        reasons = [x for x in notes if not x.endswith(("because:", "runtime disabled."))]
+        return Result("unsupported", _first_line(reasons[-1] if reasons else error))
+    if isinstance(error, (NotImplementedError, UnsupportedError, ModuleNotFoundError)):
         return Result("unsupported", _first_line(error))
     return Result("failed", describe(error))
 
 
-def _first_line(error: BaseException) -> str:
+def _first_line(error: BaseException | str) -> str:
     return str(error).strip().partition("\n")[0][:200]

@@ -13,9 +13,15 @@ PAUSE_SECONDS = 0.02
 CALLS_PER_GRAPH = 4  # or more, to go evenly round a contender's calls
 HOST_CALLS = 4  # so few that the launch queue cannot fill and make the host wait
 COPY_BYTES = 2**29
+HOLD_CYCLES = 5e9  # for each second of queueing: about twice a GPU's clock
+MOST_HOLD_SECONDS = 0.05
 
 Call = Callable[[], object]
 Timer = Callable[[int], float]  # repetitions -> seconds per call
+
+
+class CaptureError(RuntimeError):
+    """A broken capture can leave PyTorch's stream and generator unfit for any later call."""
 
 
 def race(
@@ -45,12 +51,16 @@ def make_timer(calls: Sequence[Call], device: torch.device, in_graph: bool = Tru
             call()
 
     if not in_graph:
-        return _event_timer(run_all, len(calls))
+        return _event_timer(run_all, len(calls), held=True)
     laps = -(-CALLS_PER_GRAPH // len(calls))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(laps):
-            run_all()
+    try:
+        with torch.cuda.graph(graph):
+            for _ in range(laps):
+                run_all()
+    except Exception as error:
+        # Ending a broken capture raises too, and says less.
+        raise CaptureError(f"in a CUDA graph: {error.__context__ or error}") from error
 
     # The graph holds bare addresses, so this keeps the calls' tensors alive.
     def replay(calls: Sequence[Call] = calls) -> None:
@@ -76,10 +86,12 @@ def host_seconds(call: Call, rounds: int) -> list[float]:
 def peak_memory(call: Call, device: torch.device) -> int:
     """The most bytes that PyTorch's allocator holds during a call, beyond those before it."""
     if device.type == "cuda":
+        # A cached block may be 1 MiB larger than was asked for, depending on earlier cases.
+        kind = "requested" if torch.cuda.get_allocator_backend() == "native" else "allocated"
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)[f"{kind}_bytes.all.current"]
         call()
-        return torch.cuda.max_memory_allocated(device) - before
+        return int(torch.cuda.memory_stats(device)[f"{kind}_bytes.all.peak"] - before)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = sorted(profile.kineto_results.events(), key=lambda x: x.start_ns())
@@ -118,12 +130,17 @@ def _clock_timer(calls: Sequence[Call]) -> Timer:
     return timer
 
 
-def _event_timer(run: Call, calls_per_run: int) -> Timer:
+def _event_timer(run: Call, calls_per_run: int, held: bool = False) -> Timer:
+    """With `held`, the device spins until the runs are queued, so it never waits for the host."""
+
     def timer(repetitions: int) -> float:
         runs = max(1, repetitions // calls_per_run)
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         time.sleep(PAUSE_SECONDS)
-        run()  # keeps the device busy while the timed runs are queued
+        queueing = _clock_timer([run])(1)  # keeps the device busy while the timed runs are queued
+        if held:
+            runs = min(runs, HOST_CALLS)
+            torch.cuda._sleep(int(HOLD_CYCLES * min(runs * queueing, MOST_HOLD_SECONDS)))
         start.record()
         for _ in range(runs):
             run()

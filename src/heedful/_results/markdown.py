@@ -15,7 +15,9 @@ _QUIET = ("same", "not run")
 def summary(changes: Sequence[Change]) -> str:
     failing = sum(x.fails for x in changes)
     counts = ", ".join(f"{n:,} {x}" for x, n in Counter(x.verdict for x in changes).most_common())
-    return f"{f'Regressions: {failing:,}' if failing else 'No regression'} ({counts})."
+    excused = any(x.verdict == "slower" and not x.fails for x in changes)
+    note = " Host time and first-call time never fail." * excused
+    return f"{f'Regressions: {failing:,}' if failing else 'No regression'} ({counts}).{note}"
 
 
 def cells(x: Change) -> list[str]:
