@@ -37,7 +37,7 @@ class Descriptor:
             shape = [PACKED_SPAN + 1, tokens + 1, heads, PACKED_SPAN, dim]
             strides = [2**64 // PACKED_SPAN - token_stride, token_stride, *strides[1:]]
         block = [1] * (len(shape) - 2) + [rows, width]
-        layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=len(shape))
+        layout = NVMMASharedLayout(128, element_bitwidth=8 * x.itemsize, rank=len(shape))
         self._type = TensorDescriptor
         self._fields = vars(TensorDescriptor(x, shape, strides, block, layout)) | {"base": None}
 

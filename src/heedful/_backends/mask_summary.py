@@ -35,22 +35,24 @@ class MaskView:
 
 
 class MaskSummary:
-    """Summarises the masks of one signature, in tiles of [tile_rows, block_n]."""
+    """Summarises the masks of one signature, or their transposes, in [tile_rows, block_n] tiles."""
 
-    def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
+    def __init__(self, problem: Problem, tile_rows: int, block_n: int, by_keys: bool) -> None:
         self._view = MaskView(problem)
         self.strides = self._view.strides
-        batch, heads, rows, _ = self._view.shape
-        row_tiles, blocks = cdiv(rows, tile_rows), cdiv(problem.k_len, block_n)
+        batch, heads, rows, keys = self._view.shape
+        height, length = (keys, problem.q_len) if by_keys else (rows, problem.k_len)
+        row_tiles, blocks = cdiv(height, tile_rows), cdiv(length, block_n)
         width = 2 * (blocks + 1)
         self._summary_shape = (batch, heads, row_tiles, width)
         strides = (heads * row_tiles * width, row_tiles * width, width, 1)
         self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
         arguments = {
-            "sizes": (heads, rows, problem.k_len),
+            "sizes": (heads, height, length),
             "strides": self.strides,
             "BLOCK_M": tile_rows,
             "BLOCK_N": block_n,
+            "BY_KEYS": by_keys,
         }
         tile_rows_in_all = batch * heads * row_tiles
         if blocks <= _BLOCKS_FOR_ONE_LAUNCH:

@@ -3,6 +3,7 @@
 The records here are passed to kernels as plain tuples, in this order of fields.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from heedful._backends.launcher import Operand, Operands, Wide
 from heedful._backends.mask_summary import MASK, SUMMARY, MaskSummary
 from heedful._backends.shapes import cdiv
 from heedful._core.call import Tensors
+from heedful._core.dropout import boost_of, threshold_of
+from heedful._core.gradients import PLANES
 from heedful._core.masks import document_bounds
 from heedful._core.problem import (
     FLOATS,
@@ -25,7 +28,7 @@ from heedful._core.problem import (
 
 OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
-_EXTRAS = {
+EXTRAS = {
     "mask": MASK,
     "summary": SUMMARY,
     "prefixes": OPTION_INDEX,
@@ -33,14 +36,15 @@ _EXTRAS = {
     "document_stops": OPTION_INDEX,
     "alibi": FACTORS,
     "sinks": FACTORS,
+    "seed": Operand((torch.int32,), (1,), contiguous=True, optional=True),
     "cu_seqlens_q": OPTION_INDEX,
     "cu_seqlens_k": OPTION_INDEX,
 }
 COMMON_OPERANDS: Operands = {
-    "lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
-    "extras": _EXTRAS,
+    "lse": Operand((torch.float32,), (2, 3, 4), contiguous=True, optional=True),
+    "extras": EXTRAS,
 }
-_NO_EXTRAS = (None,) * len(_EXTRAS)
+_NO_EXTRAS = (None,) * len(EXTRAS)
 
 
 class Sizes(NamedTuple):
@@ -77,10 +81,11 @@ class Scoring(NamedTuple):
     alibi_stride: int | None
 
 
-def count_row_tiles(problem: Problem, tile_rows: int) -> int:
+def count_row_tiles(problem: Problem, tile_rows: int, by_keys: bool = False) -> int:
     if problem.packed:
-        return len(problem.tensors.q) // tile_rows + problem.batch + 2
-    return cdiv(problem.q_len, tile_rows)
+        tokens = len(problem.tensors.k if by_keys else problem.tensors.q)
+        return tokens // tile_rows + problem.batch + 2
+    return cdiv(problem.k_len if by_keys else problem.q_len, tile_rows)
 
 
 def count_heads(problem: Problem) -> int:
@@ -94,28 +99,41 @@ def tiles_are_equal(problem: Problem) -> bool:
 
 
 class Tiling:
-    """One problem cut into tiles: the kernel's common scalars, and each call's common tensors."""
+    """One problem cut into tiles: the kernel's common scalars, and each call's common tensors.
 
-    def __init__(self, problem: Problem, tile_rows: int, block_n: int) -> None:
-        tensors = problem.tensors
-        self.order = _order(problem, tile_rows)
+    In `training`, the statistics take the place of `lse`. With a `span`, the tiles are of keys,
+    each serves so many query heads, and keys and queries change places throughout.
+    """
+
+    def __init__(
+        self, problem: Problem, tile_rows: int, block_n: int, training: bool = False,
+        span: int | None = None,
+    ) -> None:  # fmt: skip
+        tensors, variant = problem.tensors, problem.variant
+        self._variant, self._by_keys = variant, span is not None
+        self.order = _order(problem, tile_rows, span)
         self.out_shape, self.out_strides = output_layout(tensors.q, problem.v_dim)
-        self._lse_shape = lse_shape(tensors.q) if problem.variant.return_lse else None
-        self._variant = problem.variant
-        self._has_options = any(x is not None for x in tensors[3:])
-        self._mask = None if tensors.mask is None else MaskSummary(problem, tile_rows, block_n)
-        token_axis = 0 if problem.packed else 2
-        q_len, k_len = tensors.q.shape[token_axis], tensors.k.shape[token_axis]
-        group = problem.heads // problem.kv_heads
-        lse_strides = Wide(0 if problem.packed else problem.heads * q_len), Wide(q_len), Wide(1)
+        self._has_options = any(x is not None for x in tensors[3:]) or variant.dropout > 0
+        self._mask = None
+        if tensors.mask is not None:
+            self._mask = MaskSummary(problem, tile_rows, block_n, self._by_keys)
+
+        q_len, k_len = (x.shape[0 if problem.packed else 2] for x in tensors[:2])
+        rows = lse_shape(tensors.q)
+        lse_strides = [0 if problem.packed else problem.heads * q_len, q_len, 1]
+        self._lse_shape = (PLANES, *rows) if training else rows if variant.return_lse else None
+        heads = problem.heads // (span or 1)
+        lengths = (k_len, q_len) if self._by_keys else (q_len, k_len)
+        dropout = threshold_of(variant.dropout), boost_of(variant.dropout)
         self.scalars = (
-            tuple(Sizes(problem.batch, problem.heads, group, q_len, k_len)),
+            tuple(Sizes(problem.batch, heads, heads // problem.kv_heads, *lengths)),
             tuple(self.order),
             tuple(limits_of(problem)),
             tuple(scoring_of(problem)),
+            dropout if variant.dropout > 0 else None,
             self._mask and self._mask.strides,
             self._mask and self._mask.summary_strides,
-            self._lse_shape and lse_strides,
+            self._lse_shape and tuple(map(Wide, lse_strides + [math.prod(rows)] * training)),
         )
 
     def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -124,7 +142,7 @@ class Tiling:
             return out, None
         return out, q.new_empty(self._lse_shape, dtype=torch.float32)
 
-    def extras(self, tensors: Tensors) -> tuple[Tensor | None, ...]:
+    def extras(self, tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """The operand `extras`."""
         if not self._has_options:
             return _NO_EXTRAS
@@ -132,23 +150,28 @@ class Tiling:
         if mask is not None or documents is not None:
             # These two are sized by the stated maximum lengths, and must not be overrun.
             assert_lengths_fit(tensors, self._variant)
-        prefix, *others = (
+        prefix, alibi, sinks, *boundaries = (
             None if x is None else x.contiguous() for x in (tensors.prefix, *tensors[6:])
         )
         return (
             *((None, None) if self._mask is None or mask is None else self._mask.summarise(mask)),
             prefix,
             *((None, None) if documents is None else document_bounds(documents)),
-            *others,
+            alibi,
+            sinks,
+            None if seed is None else seed.contiguous(),
+            *(reversed(boundaries) if self._by_keys else boundaries),
         )
 
 
-def _order(problem: Problem, tile_rows: int) -> Order:
-    row_tiles, heads = count_row_tiles(problem, tile_rows), count_heads(problem)
-    band = 1
+def _order(problem: Problem, tile_rows: int, span: int | None) -> Order:
+    row_tiles = count_row_tiles(problem, tile_rows, span is not None)
+    heads, band = count_heads(problem) // (span or 1), 1
     if not tiles_are_equal(problem):
-        head_bytes = problem.k_len * (problem.dim + problem.v_dim) * problem.dtype.itemsize
-        group = problem.heads // problem.kv_heads
+        token_bytes = (problem.dim + problem.v_dim) * problem.dtype.itemsize
+        head_bytes, group = problem.k_len * token_bytes, problem.heads // problem.kv_heads
+        if span is not None:  # Q and dO, and as much again for the sums of dQ
+            head_bytes, group = 2 * problem.q_len * token_bytes * span, 1
         fitting = max(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
         # Equal bands: a narrow last one would leave its long tiles for the end.
         band = group * cdiv(heads // group, cdiv(heads // group, fitting))

@@ -78,13 +78,14 @@ def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
-def output_layout(q: Tensor, v_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def output_layout(
+    q: Tensor, v_dim: int, heads: int | None = None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Shape and strides. Heads and tokens keep the query's order, which saves models a copy."""
-    width = v_dim or 1
+    width, heads = v_dim or 1, q.shape[1] if heads is None else heads
     if q.dim() == 3:
-        tokens, heads, _ = q.shape
-        return (tokens, heads, v_dim), (heads * width, width, 1)
-    batch, heads, length, _ = q.shape
+        return (q.shape[0], heads, v_dim), (heads * width, width, 1)
+    batch, _, length, _ = q.shape
     inner = (width, heads * width) if q.stride(1) < q.stride(2) else (length * width, width)
     return (batch, heads, length, v_dim), (heads * length * width, *inner, 1)
 

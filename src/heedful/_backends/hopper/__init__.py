@@ -4,11 +4,12 @@ from heedful._backends import Plan, split_k, triton
 from heedful._backends.descriptors import VECTOR, is_describable
 from heedful._backends.gpu import gpu_of, why_no_kernel
 from heedful._backends.hopper import decode, forward
+from heedful._backends.hopper.backward import plan as plan_backward
 from heedful._backends.hopper.forward import DTYPES
 from heedful._backends.triton import plan_append
 from heedful._core.problem import Problem
 
-__all__ = ["plan", "plan_append", "why_not"]
+__all__ = ["plan", "plan_append", "plan_backward", "plan_training", "why_not"]
 
 MAX_DIM = 256
 
@@ -34,3 +35,7 @@ def plan(problem: Problem) -> Plan:
         return forward.plan(problem)
     shape = decode.shape_for(problem)
     return triton.plan(problem) if shape is None else decode.plan_with(problem, shape)
+
+
+def plan_training(problem: Problem) -> Plan:
+    return forward.plan(problem, training=True)

@@ -25,6 +25,7 @@ from heedful._core.problem import Problem
 from heedful._core.store import Store
 
 DTYPES = (torch.float16, torch.bfloat16)
+COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
 WARPGROUP_ROWS = 64
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
 STEP_COST = {2: 0.74, 3: 1.0}
@@ -47,11 +48,11 @@ class Config:
     queries_in_registers: bool
 
 
-def plan(problem: Problem) -> Plan:
+def plan(problem: Problem, training: bool = False) -> Plan:
     config = _choose_config(problem)
     processors = gpu_of(problem).processors
     active = min(range(2, config.warpgroups + 1), key=functools.partial(_estimate_time, problem))
-    tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n)
+    tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n, training)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
     out_strides = axis_strides(tiling.out_shape, tiling.out_strides)
     q, k, v = problem.tensors[:3]
@@ -77,13 +78,15 @@ def plan(problem: Problem) -> Plan:
     keeps = problem.device.type == "cuda" and not problem.through_operator
     get_counter = stream_counter if keeps else new_counter
 
-    def run(tensors: Tensors, store: Store | None = None) -> Result:
+    def run(tensors: Tensors, extra: Store | Tensor | None = None) -> Result:
+        """`extra` is a cache's store, or dropout's seed."""
         q = tensors.q
         out, lse = tiling.allocate(q)
         counter = get_counter(q) if counting else out  # unused then, so any pointer will do
-        extras = tiling.extras(tensors)
-        if store is not None:
-            extras = (*extras[:-1], store.lengths)  # in the place of the keys' boundaries
+        if isinstance(extra, Store):
+            extras = (*tiling.extras(tensors)[:-1], extra.lengths)  # as the keys' boundaries
+        else:
+            extras = tiling.extras(tensors, extra)
         launch(q, tensors.k, tensors.v, out, counter, lse, extras)
         return out, lse
 
@@ -125,8 +128,8 @@ def _as_packed(x: Tensor) -> Tensor:
 def _choose_config(problem: Problem) -> Config:
     block_d, block_v = power_of_two_from(problem.dim, 64), power_of_two_from(problem.v_dim, 64)
     width = max(block_d, block_v)
-    # A tile of a dense mask takes the registers that each of these choices would use.
-    roomy = problem.tensors.mask is None
+    # A tile of a dense mask, or dropout, takes the registers that each of these choices would use.
+    roomy = problem.tensors.mask is None and problem.variant.dropout == 0
     return Config(
         # At head dim 64 the softmax takes longer than the products, so more warps share it.
         warpgroups=3 if width == 64 and roomy else 2,
@@ -158,5 +161,4 @@ def _kernel() -> Kernel:
     from heedful._kernels.hopper.forward import hopper_forward
 
     operands = dict.fromkeys(("q", "k", "v", "out"), Operand(DTYPES, (3, 4), alignment=16))
-    counter = {"counter": Operand(DTYPES, (1, 3, 4), alignment=4)}  # read as one int32
-    return Kernel(hopper_forward, {**operands, **counter, **COMMON_OPERANDS})
+    return Kernel(hopper_forward, {**operands, "counter": COUNTER, **COMMON_OPERANDS})

@@ -93,11 +93,10 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
     def differentiate(tensors: Tensors, results: Results) -> Gradients:
         if tensors.cu_seqlens_q is not None:
             return packed.differentiate_padded(tensors, variant, results, request, mask_shape)
-        fused = (
-            None if causal is None else cpu.fused_gradients(*tensors[:3], scale, causal, results)
-        )
-        if fused is not None:
-            return fused
+        if causal is not None:
+            fused = cpu.fused_gradients(*tensors[:3], scale, causal, results)
+            if fused is not None:
+                return fused
         rules = make_rules(tensors, variant, seed=results.seed)
         return backward.differentiate(*tensors[:3], rules, results, request, mask_shape)
 
@@ -106,8 +105,8 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
             found = differentiate(tensors, results)
         if request.wanted.sinks and tensors.sinks is not None:
             lse = results.statistics[0]
-            delta = (results.d_out.to(lse.dtype) * results.out).sum(-1)
-            delta = delta.T if delta.dim() == 2 else delta
+            delta = (results.d_out.to(lse.dtype) * results.out).masked_fill(results.out == 0, 0)
+            delta = delta.sum(2).T if delta.dim() == 3 else delta.sum(3)
             delta = delta if results.d_lse is None else delta - results.d_lse
             found = found._replace(sinks=sinks_gradient(tensors.sinks, lse, delta))
         return Gradients(*map(_like_source, range(len(found)), found, sources(tensors)))

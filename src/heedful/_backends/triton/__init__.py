@@ -1,20 +1,20 @@
 """Back end `triton`: portable kernels for NVIDIA and AMD GPUs."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from heedful._backends import Plan, Result, split_k
+from heedful._backends import BackwardPlan, Plan, split_k
 from heedful._backends.gpu import gpu_of, why_no_kernel
-from heedful._backends.launcher import DoesNotFitError
-from heedful._backends.triton import decode, forward
+from heedful._backends.passes import separate_passes
+from heedful._backends.triton import backward, decode, forward, passes
 from heedful._backends.triton.append import plan as plan_append
-from heedful._backends.triton.forward import DTYPES, allows_tf32
+from heedful._backends.triton.fitting import first_that_fits
+from heedful._backends.triton.operands import DTYPES, allows_tf32
+from heedful._core.gradients import Request, Results
 from heedful._core.problem import Problem
 
-__all__ = ["allows_tf32", "plan", "plan_append", "why_not"]
+__all__ = ["allows_tf32", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
 
 MAX_DIM = 512
 
@@ -38,25 +38,14 @@ def why_not(problem: Problem) -> str | None:
 
 def plan(problem: Problem) -> Plan:
     if split_k.suits(problem):
-        return _first_that_fits(decode.plan_with, problem, decode.shapes(problem))
-    return _first_that_fits(forward.plan_with, problem, forward.configs(problem))
+        return first_that_fits(functools.partial(decode.plan_with, problem), decode.shapes(problem))
+    return forward.plan(problem)
 
 
-def _first_that_fits(plan_with: Callable[..., Plan], problem: Problem, configs: list[Any]) -> Plan:
-    """Only the compiler knows what fits in shared memory, so the first call may step down."""
-    untried = [functools.partial(plan_with, problem, config) for config in configs]
-    current = untried.pop(0)()
+def plan_training(problem: Problem) -> Plan:
+    return forward.plan(problem, training=True)
 
-    def run(*call: Any) -> Result:
-        nonlocal current
-        while untried:
-            try:
-                result = current(*call)
-            except DoesNotFitError:
-                current = untried.pop(0)()
-            else:
-                untried.clear()  # they hold the problem's tensors
-                return result
-        return current(*call)
 
-    return run
+def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    wanted = request.wanted
+    return backward.plan(problem, results, wanted, separate_passes(wanted), passes.plan)

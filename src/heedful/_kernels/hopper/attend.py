@@ -12,11 +12,13 @@ from heedful._kernels.hopper.warpgroup import (
     pack,
     pass_turn,
     product_layout,
+    store_rows,
     thread_sums,
     unpack,
     vector_layout,
 )
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask
+from heedful._kernels.shared.dropout import keeps, start_dropout
 from heedful._kernels.shared.scores import change_scores, load_slope
 from heedful._kernels.shared.softmax import (
     normalise,
@@ -25,14 +27,15 @@ from heedful._kernels.shared.softmax import (
     softmax_start,
     softmax_weights,
 )
-from heedful._kernels.shared.tiles import row_offsets
+from heedful._kernels.shared.statistics import store_statistics
 from heedful._kernels.shared.visibility import hide_invisible, row_positions, visible_keys
 
 
 @gluon.jit
 def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.constexpr):
     mailbox, _rings, active, _rules, _dense = shared
-    scoring, _alibi, sinks = softmax
+    scoring, _alibi, sinks, _seed, dropout = softmax
+    out, out_strides, lse, lse_strides = results
     V: gl.constexpr = CONFIG.block_v
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.block_n))
     if active > PART:
@@ -44,7 +47,7 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
         ticket = mailbox.read(tickets)
         while ticket[1] != NO_MORE_TILES:
             mailbox.release()
-            _sequence, head, tile_row, walk = ticket
+            sequence, head, tile_row, walk = ticket
             first_row = tile_row + PART * ROWS
             rows = first_row + gl.arange(0, ROWS, BY_ROW)
             state = softmax_start(rows)
@@ -56,8 +59,12 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
                 )
                 query_item += CONFIG.warpgroups
                 item += walk[0]
-            factor, lse = softmax_finish(state, total, scoring[0], sinks, head)
-            _store(results, ticket, first_row, accumulator, factor, lse, CONFIG.v_dim)
+            factor, row_lse = softmax_finish(state, total, scoring[0], sinks, head)
+            boosted = factor if dropout is None else factor * dropout[1]
+            result = normalise(accumulator, by_row(boosted, accumulator))
+            store_rows(out, out_strides, sequence, head, first_row, result, CONFIG.v_dim, True)
+            if lse is not None:
+                store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)
             tickets += 1
             ticket = mailbox.read(tickets)
         if PART == 0:
@@ -72,13 +79,14 @@ def _walk(
     """Each step starts its block's QK product together with the previous block's PV product."""
     _mailbox, rings, active, rules, dense = shared
     queries, keys, values = rings
-    scoring, alibi, _sinks = softmax
+    scoring, alibi, _sinks, seed, dropout = softmax
     sequence, head, tile_row, walk = ticket
     N: gl.constexpr = CONFIG.block_n
     DTYPE: gl.constexpr = keys.buffers.dtype
     slope = load_slope(alibi, scoring, sequence[0], head)
     positions, intervals = row_positions(rows, sequence, rules), visible_keys(rows, sequence, rules)
     setting = (sequence, head, tile_row + PART * ROWS, positions, intervals, slope, scoring, dense)
+    hashes = start_dropout(seed, sequence[0], head, rows, 0)
 
     block = ticket_block(0, ticket, rules, dense, N)
     if CONFIG.queries_in_registers:
@@ -92,7 +100,7 @@ def _walk(
     scores, terms, decay, state = _score(products, softmax_start(rows), block, setting)
     weights = softmax_weights(scores, terms, True)
     sums = thread_sums(weights)
-    pairs = pack(weights, DTYPE)
+    pairs = pack(_drop(weights, hashes, dropout, block[0]), DTYPE)
 
     for step in range(1, walk[0]):
         block = ticket_block(step, ticket, rules, dense, N)
@@ -114,7 +122,7 @@ def _walk(
             scores, terms, decay, state = _score(products, state, block, setting)
         weights = softmax_weights(scores, terms, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
-        pairs = pack(weights, DTYPE)
+        pairs = pack(_drop(weights, hashes, dropout, block[0]), DTYPE)
         accumulator *= by_row(decay, accumulator)
         item += 1
 
@@ -167,20 +175,8 @@ def _score(products, state, block, setting):
 
 
 @gluon.jit
-def _store(results, ticket, first_row, accumulator, factor, row_lse, V_DIM: gl.constexpr):
-    """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us."""
-    out, out_strides, lse, lse_strides = results
-    sequence, head, _tile_row, _walk = ticket
-    q_len = sequence[2]
-    DTYPE: gl.constexpr = out.dtype.element_ty
-    VECTORS: gl.constexpr = vector_layout(accumulator.type.layout, DTYPE)
-    result = normalise(accumulator, by_row(factor, accumulator)).to(DTYPE)
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
-    dims = gl.arange(0, accumulator.shape[1], gl.SliceLayout(0, VECTORS))
-    starts = row_offsets(out_strides, sequence, head, rows) * 8  # strides count in vectors
-    inside = (rows < q_len)[:, None] & (dims < V_DIM)[None, :]
-    gl.store(out + starts[:, None] + dims[None, :], gl.convert_layout(result, VECTORS), inside)
-    if lse is not None:
-        lse_rows = first_row + gl.arange(0, ROWS, row_lse.type.layout)
-        offsets = row_offsets(lse_strides, sequence, head, lse_rows)
-        gl.store(lse + offsets, row_lse, lse_rows < q_len)
+def _drop(weights, hashes, dropout, first_key):
+    if dropout is not None:
+        columns = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
+        weights = gl.where(keeps(hashes, dropout, first_key, columns), weights, 0.0)
+    return weights

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from heedful._kernels.hopper.attend import attend_tiles
-from heedful._kernels.hopper.ring import make_ring
+from heedful._kernels.hopper.ring import coordinates, make_ring
 from heedful._kernels.hopper.schedule import (
     NO_MORE_TILES,
     make_mailbox,
@@ -19,13 +19,12 @@ from heedful._kernels.hopper.schedule import (
 )
 from heedful._kernels.hopper.warpgroup import ROWS
 
-PACKED_SPAN = gl.constexpr(2**30)
-
 
 @gluon.jit
 def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.constexpr):
-    mask, summary, prefixes, document_starts, document_stops, alibi, sinks, cu_q, cu_k = extras
-    sizes, order, limits, scoring, mask_strides, summary_strides, lse_strides = tiling
+    mask, summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
+    cu_q, cu_k = extras[8:]
+    sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
     out_strides, counting, cache = own
     GROUPS: gl.constexpr = CONFIG.warpgroups
     N: gl.constexpr = CONFIG.block_n
@@ -41,9 +40,9 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
 
     rules = (limits, prefixes, document_starts, document_stops)
     dense = (mask, mask_strides, summary, summary_strides)
-    queue = (counter.to(gl.pointer_type(gl.int32)), counting, sizes, order, cu_q, cu_k, cache)
+    queue = (counter, counting, sizes, order, cu_q, cu_k, cache)
     shared = (mailbox, rings, active, rules, dense)
-    softmax = (scoring, alibi, sinks)
+    softmax = (scoring, alibi, sinks, seed, dropout)
     results = (out, out_strides, lse, lse_strides)
     # The last list shares out the registers. The first partition gets what is left.
     if GROUPS == 2:
@@ -52,7 +51,7 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
                 (attend_tiles, (shared, softmax, results, 0, CONFIG)),
                 (attend_tiles, (shared, softmax, results, 1, CONFIG)),
                 (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
-                (schedule_tiles, (mailbox, queue, rules, dense, N)),
+                (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
             ],
             [4, 1, 1],
             [240, 24, 24],
@@ -64,7 +63,7 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
                 (attend_tiles, (shared, softmax, results, 1, CONFIG)),
                 (attend_tiles, (shared, softmax, results, 2, CONFIG)),
                 (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
-                (schedule_tiles, (mailbox, queue, rules, dense, N)),
+                (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
             ],
             [4, 4, 1, 1],
             [160, 160, 32, 32],
@@ -90,24 +89,15 @@ def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
             # Asking for the next tile late balances the SMs; these last blocks hide the delay.
             mailbox.release(step == gl.maximum(steps - 2, 0))
             first_key = ticket_block(step, ticket, rules, dense, CONFIG.block_n)[0]
-            keys_at = _coordinates(k, batch, kv_head, k_start, k_len, first_key)
+            keys_at = coordinates(k, batch, kv_head, k_start, k_len, first_key)
             keys.load(item, k, keys_at)
             # After the first keys, whose slot is free sooner.
             if step == 0:
                 for part in range(active):
-                    rows_at = _coordinates(q, batch, head, q_start, q_len, first_row + part * ROWS)
+                    rows_at = coordinates(q, batch, head, q_start, q_len, first_row + part * ROWS)
                     queries.load(query_item + part, q, rows_at)
                 query_item += CONFIG.warpgroups
             values.load(item, v, keys_at)
             item += 1
         tickets += 1
         ticket = mailbox.read(tickets)
-
-
-@gluon.jit
-def _coordinates(descriptor, batch, head, start, length, token):
-    """TMA reads zeros past a sequence's end. `_backends.descriptors` explains the packed form."""
-    if len(descriptor.block_type.shape) == 4:
-        return batch, head, token, 0
-    else:
-        return PACKED_SPAN, start + length, head, PACKED_SPAN - length + token, 0

@@ -6,6 +6,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from heedful._kernels.hopper.versions import aggregate, tma_load
 
+PACKED_SPAN = gl.constexpr(2**30)
+
 
 @aggregate
 class Ring:
@@ -22,39 +24,69 @@ class Ring:
         self.emptied = emptied
 
     @gluon.jit
-    def load(self, item, descriptor, coordinates):
-        """Wait until the item's slot is free, then start a TMA copy into it."""
-        slot, lap = _place(item, self.filled.shape[0])
+    def slot(self, item):
+        return place(item, self.filled.shape[0])[0]
+
+    @gluon.jit
+    def claim(self, item):
+        """Wait until the item's slot is free, and return it."""
+        slot, lap = place(item, self.filled.shape[0])
         # A new barrier reports its previous phase as complete, so the first lap does not wait.
         mbarrier.wait(self.emptied.index(slot), lap ^ 1)
+        return slot
+
+    @gluon.jit
+    def publish(self, slot):
+        """For a second writer, which fills buffers of its own that go with the slot."""
+        mbarrier.arrive(self.filled.index(slot))
+
+    @gluon.jit
+    def load(self, item, descriptor, at):
+        """Wait until the item's slot is free, then start a TMA copy into it."""
+        slot = self.claim(item)
         mbarrier.expect(self.filled.index(slot), descriptor.block_type.nbytes)
-        tma_load(descriptor, coordinates, self.filled.index(slot), self.buffers.index(slot))
+        tma_load(descriptor, at, self.filled.index(slot), self.buffers.index(slot))
 
     @gluon.jit
     def wait(self, item):
         """Wait until the item has arrived, and return it as a matrix."""
-        slot, lap = _place(item, self.filled.shape[0])
+        slot, lap = place(item, self.filled.shape[0])
         mbarrier.wait(self.filled.index(slot), lap)
-        buffer = self.buffers.index(slot)
-        return buffer.reshape([buffer.shape[buffer.rank - 2], buffer.shape[buffer.rank - 1]])
+        return as_matrix(self.buffers.index(slot))
 
     @gluon.jit
     def release(self, item):
-        slot, _lap = _place(item, self.filled.shape[0])
-        mbarrier.arrive(self.emptied.index(slot))
+        mbarrier.arrive(self.emptied.index(self.slot(item)))
 
 
 @gluon.jit
-def _place(item, SLOTS: gl.constexpr):
+def place(item, SLOTS: gl.constexpr):
     item = item.to(gl.uint32)
     return (item % SLOTS).to(gl.int32), (item // SLOTS & 1).to(gl.int32)
 
 
 @gluon.jit
-def make_ring(descriptor, SLOTS: gl.constexpr, readers, MOST_READERS: gl.constexpr):
+def as_matrix(buffer):
+    return buffer.reshape([buffer.shape[buffer.rank - 2], buffer.shape[buffer.rank - 1]])
+
+
+@gluon.jit
+def coordinates(descriptor, batch, head, start, length, token, column=0):
+    """TMA stops at a sequence's end. `_backends.descriptors` explains the packed form."""
+    if len(descriptor.block_type.shape) == 4:
+        return batch, head, token, column
+    else:
+        return PACKED_SPAN, start + length, head, PACKED_SPAN - length + token, column
+
+
+@gluon.jit
+def make_ring(
+    descriptor, SLOTS: gl.constexpr, readers, MOST_READERS: gl.constexpr, WRITERS: gl.constexpr = 1
+):
     shape: gl.constexpr = [SLOTS] + descriptor.block_type.shape
     buffers = gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
-    return Ring(buffers, make_barriers(SLOTS, 1, 1), make_barriers(SLOTS, readers, MOST_READERS))
+    filled = make_barriers(SLOTS, WRITERS, WRITERS)
+    return Ring(buffers, filled, make_barriers(SLOTS, readers, MOST_READERS))
 
 
 @gluon.jit

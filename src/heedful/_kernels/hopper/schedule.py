@@ -10,11 +10,11 @@ from heedful._kernels.shared.dense_mask import summary_offset
 from heedful._kernels.shared.overlap import wait_for_previous_kernel
 from heedful._kernels.shared.splits import live_keys
 from heedful._kernels.shared.tiles import locate_tile
-from heedful._kernels.shared.visibility import plan_walk, walk_step
+from heedful._kernels.shared.visibility import plan_key_walk, plan_walk, walk_step
 
 FIELDS = gl.constexpr(13)
 NO_MORE_TILES = gl.constexpr(-1)
-MASKED_TILE_ROWS = gl.constexpr(128)  # with a dense mask there are always two warpgroups
+PAIR_ROWS = gl.constexpr(128)  # by keys, or with a dense mask, there are always two warpgroups
 
 
 @aggregate
@@ -64,26 +64,28 @@ def make_mailbox(readers, MOST_READERS: gl.constexpr):
 
 
 @gluon.jit
-def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
+def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
     counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k, cache = queue
     _mask, _mask_strides, summary, summary_strides = dense
     tile_rows, _row_tiles, _band, tiles = order
     # No warp touches global memory until it has a ticket, so this one wait covers them all.
     wait_for_previous_kernel(True)
+    counter = counter.to(gl.pointer_type(gl.int32))
     tile = gl.program_id(0)
     posted = 0
     while tile < tiles:
-        sequence, head, first_row = locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k)
+        # Under a causal mask the first keys, not the last, are seen the most.
+        number = tiles - 1 - tile if BY_KEYS else tile
+        sequence, head, first_row = locate_tile(number, sizes, order, cu_seqlens_q, cu_seqlens_k)
         if cache is not None:
             sequence = _in_cache(sequence, cu_seqlens_k, cache)
         if first_row < sequence[2]:
-            last_row = first_row + tile_rows - 1
             if summary is not None:
                 at = summary_offset(summary_strides, sequence, head, first_row // tile_rows)
-                walk = plan_walk(first_row, last_row, sequence, rules, summary + at, BLOCK_N)
+                walk = _plan(first_row, tile_rows, sequence, rules, summary + at, BLOCK_N, BY_KEYS)
             else:
-                walk = plan_walk(first_row, last_row, sequence, rules, None, BLOCK_N)
+                walk = _plan(first_row, tile_rows, sequence, rules, None, BLOCK_N, BY_KEYS)
             mailbox.post((head, first_row) + sequence + walk)
             posted += 1
             mailbox.wait_until_free(posted)
@@ -95,6 +97,15 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr):
         else:
             tile += gl.num_programs(0)
     mailbox.post((NO_MORE_TILES,))
+
+
+@gluon.jit
+def _plan(first, height, sequence, rules, summary, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
+    if BY_KEYS:
+        keys = first + gl.arange(0, PAIR_ROWS, gl.BlockedLayout([1], [32], [1], [0]))
+        return plan_key_walk(keys, sequence, rules, summary, BLOCK_N)
+    else:
+        return plan_walk(first, first + height - 1, sequence, rules, summary, BLOCK_N)
 
 
 @gluon.jit
@@ -112,5 +123,5 @@ def ticket_block(step, ticket, rules, dense, BLOCK_N: gl.constexpr):
     sequence, head, first_row, walk = ticket
     _mask, _mask_strides, summary, summary_strides = dense
     if summary is not None:
-        summary += summary_offset(summary_strides, sequence, head, first_row // MASKED_TILE_ROWS)
+        summary += summary_offset(summary_strides, sequence, head, first_row // PAIR_ROWS)
     return walk_step(step, walk, rules, summary, BLOCK_N)

@@ -3,6 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from heedful._kernels.shared.tiles import row_offsets
+
 ROWS = gl.constexpr(64)
 # Named barriers from here up are free: Triton takes two, and one for each partition.
 FIRST_TURN_BARRIER = gl.constexpr(12)
@@ -52,6 +54,22 @@ def unpack(pairs, DTYPE: gl.constexpr, accumulator):
     return gl.convert_layout(
         halves.reshape([ROWS, pairs.shape[1] * 2]), layout, assert_trivial=True
     )
+
+
+@gluon.jit
+def store_rows(out, strides, sequence, head, first_row, result, DIM: gl.constexpr, WIDE: gl.constexpr):
+    """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us.
+
+    `WIDE` stores are of 16 bytes, and take a little shared memory to regroup the registers.
+    """
+    DTYPE: gl.constexpr = out.dtype.element_ty
+    VECTORS: gl.constexpr = vector_layout(result.type.layout, DTYPE) if WIDE else result.type.layout
+    result = result.to(DTYPE)
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
+    dims = gl.arange(0, result.shape[1], gl.SliceLayout(0, VECTORS))
+    starts = row_offsets(strides, sequence, head, rows) * 8  # strides count in vectors
+    inside = (rows < sequence[2])[:, None] & (dims < DIM)[None, :]
+    gl.store(out + starts[:, None] + dims[None, :], gl.convert_layout(result, VECTORS), inside)
 
 
 @gluon.jit

@@ -3,7 +3,17 @@
 import triton
 import triton.language as tl
 
+from heedful._kernels.portable.operands import (
+    advance,
+    inside,
+    load_slices,
+    load_tile,
+    multiply_slices,
+    point_at,
+    round_for,
+)
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask, summary_offset
+from heedful._kernels.shared.dropout import keeps, start_dropout
 from heedful._kernels.shared.scores import change_scores, load_slope
 from heedful._kernels.shared.softmax import (
     normalise,
@@ -12,7 +22,8 @@ from heedful._kernels.shared.softmax import (
     softmax_start,
     softmax_weights,
 )
-from heedful._kernels.shared.tiles import locate_tile, row_offsets
+from heedful._kernels.shared.statistics import store_statistics
+from heedful._kernels.shared.tiles import locate_tile
 from heedful._kernels.shared.visibility import (
     hide_invisible,
     plan_walk,
@@ -29,10 +40,10 @@ def portable_forward(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
 ):  # fmt: skip
-    mask, summary, prefixes, document_starts, document_stops, alibi, sinks, cu_q, cu_k = extras
-    sizes, order, limits, scoring, mask_strides, summary_strides, lse_strides = tiling
+    mask, summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
+    sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
     q_strides, k_strides, v_strides, out_strides = strides
-    sequence, head, first_row = locate_tile(tl.program_id(0), sizes, order, cu_q, cu_k)
+    sequence, head, first_row = locate_tile(tl.program_id(0), sizes, order, extras[8], extras[9])
     batch, q_start, q_len, k_start, k_len = sequence
     if first_row >= q_len:
         return
@@ -46,13 +57,14 @@ def portable_forward(
     positions = row_positions(rows, sequence, rules)
     intervals = visible_keys(rows, sequence, rules)
     slope = load_slope(alibi, scoring, batch, head)
+    hashes = start_dropout(seed, batch, head, rows, 0)
     unit = scoring[0]
 
     kv_head = head // sizes[2]
-    q_tile = _tile(q, q_strides, batch, head, q_start + rows, BLOCK_D, ALIGN)
-    k_tile = _tile(k, k_strides, batch, kv_head, k_start + columns, BLOCK_D, ALIGN)
-    v_tile = _tile(v, v_strides, batch, kv_head, k_start + columns, BLOCK_V, ALIGN)
-    queries = _load_slices(q_tile, q_strides, rows < q_len, DIM, PRECISION)
+    q_tile = point_at(q, q_strides, batch, head, q_start + rows, BLOCK_D, ALIGN)
+    k_tile = point_at(k, k_strides, batch, kv_head, k_start + columns, BLOCK_D, ALIGN)
+    v_tile = point_at(v, v_strides, batch, kv_head, k_start + columns, BLOCK_V, ALIGN)
+    queries = load_slices(q_tile, q_strides, rows < q_len, DIM, PRECISION)
 
     HALF: tl.constexpr = q.dtype.element_ty != tl.float32
     state = softmax_start(rows)
@@ -70,11 +82,9 @@ def portable_forward(
                     shape = (q_len, k_len)
                     tile = load_mask(mask, mask_strides, shape, batch, head, rows, key, columns)
             in_range = columns < k_len - key
-            k_block = _advance(k_tile, k_strides, key, ALIGN)
-            keys = _load_slices(k_block, k_strides, in_range, DIM, PRECISION)
-            scores = tl.dot(queries[0], keys[0].T, input_precision=PRECISION)
-            for index in tl.static_range(1, len(queries)):
-                scores += tl.dot(queries[index], keys[index].T, input_precision=PRECISION)
+            k_block = advance(k_tile, k_strides, key, ALIGN)
+            keys = load_slices(k_block, k_strides, in_range, DIM, PRECISION)
+            scores = multiply_slices(queries, keys, PRECISION)
             scores = change_scores(scores, scoring, slope, positions - key, columns, FAST_TANH)
             if mask is not None:
                 if reads_mask:
@@ -83,8 +93,10 @@ def portable_forward(
             terms, decay, state = softmax_advance(scores, state, unit, HALF)
             weights = softmax_weights(scores, terms, HALF)
             total = total * decay + tl.sum(weights, 1)
-            values = _load(_advance(v_tile, v_strides, key, ALIGN), in_range, V_DIM, PRECISION)
-            weights = _round(weights.to(values.dtype), PRECISION)
+            if seed is not None:
+                weights = tl.where(keeps(hashes, dropout, key, columns), weights, 0.0)
+            values = load_tile(advance(v_tile, v_strides, key, ALIGN), in_range, V_DIM, PRECISION)
+            weights = round_for(weights.to(values.dtype), PRECISION)
             decays = tl.broadcast(decay[:, None], accumulator)[0]
             if HALF:
                 accumulator = tl.dot(weights, values, accumulator * decays)
@@ -94,57 +106,8 @@ def portable_forward(
                 accumulator = tl.fma(accumulator, decays, share)
 
     factor, row_lse = softmax_finish(state, total, unit, sinks, head)
-    out_tile = _tile(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
-    result = normalise(accumulator, factor[:, None])
-    tl.store(out_tile, result, _inside(out_tile, rows < q_len, V_DIM))
+    out_tile = point_at(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
+    result = normalise(accumulator, (factor if seed is None else factor * dropout[1])[:, None])
+    tl.store(out_tile, result, inside(out_tile, rows < q_len, V_DIM))
     if lse is not None:
-        tl.store(lse + row_offsets(lse_strides, sequence, head, rows), row_lse, rows < q_len)
-
-
-@triton.jit
-def _tile(tensor, strides, batch, head, tokens, WIDTH: tl.constexpr, ALIGN: tl.constexpr):
-    """Pointers to [tokens, WIDTH]. Strides count in ALIGN elements, which allows vector loads."""
-    batch_stride, head_stride, token_stride, dim_stride = strides
-    starts = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    starts += tokens.to(tl.int64) * token_stride
-    dims = tl.arange(0, WIDTH)
-    if dim_stride is not None:
-        dims = dims.to(tl.int64) * dim_stride
-    return tensor + (starts * ALIGN)[:, None] + dims[None, :]
-
-
-@triton.jit
-def _advance(tile, strides, tokens, ALIGN: tl.constexpr):
-    return tile + tokens.to(tl.int64) * strides[2] * ALIGN
-
-
-@triton.jit
-def _inside(tile, token_in_range, DIM: tl.constexpr):
-    inside = token_in_range[:, None]
-    if tile.shape[1] > DIM:
-        inside &= (tl.arange(0, tile.shape[1]) < DIM)[None, :]
-    return inside
-
-
-@triton.jit
-def _load(tile, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
-    return _round(tl.load(tile, _inside(tile, token_in_range, DIM), other=0.0), PRECISION)
-
-
-@triton.jit
-def _load_slices(tile, strides, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
-    """The whole head dim, as a tuple of slices that are each as wide as `tile`."""
-    WIDTH: tl.constexpr = tile.shape[1]
-    slices = ()
-    for first in tl.static_range(0, DIM, WIDTH):
-        offset = first if strides[3] is None else first * strides[3]
-        slices += (_load(tile + offset, token_in_range, DIM - first, PRECISION),)
-    return slices
-
-
-@triton.jit
-def _round(x, PRECISION: tl.constexpr):
-    if PRECISION == "tf32":
-        # Tensor cores cut the extra bits off, and that bias would add up over the keys.
-        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
-    return x
+        store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)

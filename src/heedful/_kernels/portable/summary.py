@@ -10,28 +10,31 @@ CHUNK = tl.constexpr(256)
 
 @triton.jit
 def summarise_mask(
-    mask, summary, sizes, strides, span, listing, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+    mask, summary, sizes, strides, span, listing,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr,
+):  # fmt: skip
     """Each program sorts `span` blocks of a row of tiles, and with `listing` then lists that row.
 
     A small mask takes one launch that does both. A large one is sorted by many programs, and
-    listed by a second launch with a span of 0.
+    listed by a second launch with a span of 0. `BY_KEYS` summarises the mask's transpose.
     """
-    heads, q_len, k_len = sizes
-    row_tiles = tl.cdiv(q_len, BLOCK_M)
-    blocks = tl.cdiv(k_len, BLOCK_N)
+    heads, height, length = sizes
+    row_tiles = tl.cdiv(height, BLOCK_M)
+    blocks = tl.cdiv(length, BLOCK_N)
     parts = tl.where(listing != 0, 1, tl.cdiv(blocks, tl.maximum(span, 1)))
     row = tl.program_id(0) // parts
     first_block = tl.program_id(0) % parts * span
     pairs = summary + row.to(tl.int64) * 2 * (blocks + 1)
 
     batch, head = row // row_tiles // heads, row // row_tiles % heads
-    rows = row % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tl.arange(0, BLOCK_N)
+    first, tokens, columns = row % row_tiles * BLOCK_M, tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     for block in range(first_block, tl.minimum(first_block + span, blocks)):
-        key = block * BLOCK_N
-        tile = load_mask(mask, strides, (q_len, k_len), batch, head, rows, key, columns)
-        tl.store(pairs + 2 * block, _kind(tile, columns < k_len - key))
+        if BY_KEYS:
+            shape, rows, key, keys = (length, height), block * BLOCK_N + columns, first, tokens
+        else:
+            shape, rows, key, keys = (height, length), first + tokens, block * BLOCK_N, columns
+        tile = load_mask(mask, strides, shape, batch, head, rows, key, keys)
+        tl.store(pairs + 2 * block, _kind(tile, keys < shape[1] - key))
     if listing != 0:
         _list_blocks(pairs, blocks)
 

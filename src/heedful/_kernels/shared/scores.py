@@ -21,13 +21,24 @@ def load_slope(alibi, scoring, batch, head):
 
 @triton.jit
 def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.constexpr):
-    """`distances` is each row's position less the block's first key."""
-    _unit, prescale, softcap, rescale, alibi_stride = scoring
+    return bias_scores(cap_scores(products, scoring, FAST_TANH), scoring, slope, distances, columns)
+
+
+@triton.jit
+def cap_scores(products, scoring, FAST_TANH: tl.constexpr):
+    _unit, prescale, softcap, _rescale, _alibi_stride = scoring
     scores = products
     if prescale is not None:
         scores *= prescale
     if softcap is not None:
         scores = _tanh(scores, FAST_TANH)
+    return scores
+
+
+@triton.jit
+def bias_scores(scores, scoring, slope, distances, columns):
+    """`distances` is each row's position less the block's first key."""
+    _unit, _prescale, _softcap, rescale, alibi_stride = scoring
     if rescale is not None:
         scores *= rescale
     if alibi_stride is not None:

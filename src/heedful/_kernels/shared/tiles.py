@@ -54,6 +54,20 @@ def _find_sequence(slot, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k):
 
 
 @triton.jit
+def sequence_at(batch, sizes, cu_seqlens_q, cu_seqlens_k):
+    _batch_size, _heads, _group, q_len, k_len = sizes
+    q_start, k_start = 0, 0
+    if cu_seqlens_q is not None:
+        q_start, k_start = (
+            _boundary(cu_seqlens_q, batch, q_len),
+            _boundary(cu_seqlens_k, batch, k_len),
+        )
+        q_len = _boundary(cu_seqlens_q, batch + 1, q_len) - q_start
+        k_len = tl.maximum(_boundary(cu_seqlens_k, batch + 1, k_len) - k_start, 0)
+    return batch, q_start, q_len, k_start, k_len
+
+
+@triton.jit
 def _boundary(cu_seqlens, index, tokens):
     # Clamped, so that wrong boundaries cannot lead outside the tensors.
     return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), tokens).to(tl.int32)

@@ -46,6 +46,35 @@ def visible_keys(rows, sequence, rules):
 
 
 @triton.jit
+def seeing_rows(keys, sequence, rules):
+    """The converse, for a `sequence` that names its keys first: the rows that see each key.
+
+    Return the row at each key's position, and its interval in the form of `visible_keys`.
+    """
+    batch, _k_start, k_len, _q_start, q_len = sequence
+    limits, prefixes, document_starts, document_stops = rules
+    left, right, top_left, prefix, prefix_stride, documents_stride = limits
+    offset = tl.where(top_left != 0, 0, k_len - q_len)
+    nothing = keys * 0
+    floor = nothing
+    ceiling = tl.where(keys < k_len, q_len, 0)
+    if document_starts is not None:
+        tokens = batch.to(tl.int64) * documents_stride + keys
+        floor = tl.maximum(tl.load(document_starts + tokens, keys < k_len, other=0) - offset, 0)
+        ceiling = tl.minimum(
+            tl.load(document_stops + tokens, keys < k_len, other=0) - offset, ceiling
+        )
+    start = tl.maximum(keys - offset - right, floor)
+    stop = tl.minimum(keys - offset + left + 1, ceiling)
+    if prefixes is not None:
+        prefix = tl.load(prefixes + batch * prefix_stride)
+    if prefixes is not None or limits[3] is not None:
+        start = tl.where(keys < prefix, floor, start)
+        stop = tl.where(keys < prefix, ceiling, stop)
+    return keys - offset, (start, stop, nothing, nothing)
+
+
+@triton.jit
 def hide_invisible(scores, block, columns, intervals):
     first_key, cut_below, cut_above, _reads_mask = block
     start, stop, lead_start, lead_stop = intervals
@@ -89,6 +118,19 @@ def plan_walk(first_row, last_row, sequence, rules, summary, BLOCK_N: tl.constex
         lead_last = tl.load(summary + 2 * lead_last)
     lead_steps = lead_last - lead_first
     return lead_steps + last - first, lead_steps, lead_first, first, full_start, full_stop
+
+
+@triton.jit
+def plan_key_walk(keys, sequence, rules, summary, BLOCK_N: tl.constexpr):
+    """`plan_walk` for a tile of keys, over the blocks of rows that see any of them."""
+    start, stop, _lead_start, _lead_stop = seeing_rows(keys, sequence, rules)[1]
+    first = tl.min(tl.where(start < stop, start, sequence[4]), 0) // BLOCK_N
+    last = (tl.max(tl.where(start < stop, stop, 0), 0) + BLOCK_N - 1) // BLOCK_N
+    last = tl.maximum(last, first)
+    if summary is not None:
+        first = tl.load(summary + 2 * first)
+        last = tl.load(summary + 2 * last)
+    return last - first, first * 0, first, first, tl.max(start, 0), tl.min(stop, 0)
 
 
 @triton.jit

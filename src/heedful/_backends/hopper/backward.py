@@ -1,0 +1,155 @@
+"""Plans for the Gluon backward kernel."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heedful._backends import BackwardPlan
+from heedful._backends.counters import new_counter, stream_counter
+from heedful._backends.descriptors import VECTOR, Descriptor
+from heedful._backends.gpu import gpu_of
+from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
+from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.passes import (
+    PASS_OPERANDS,
+    Pass,
+    PassPlan,
+    Work,
+    output_layouts,
+    separate_passes,
+    span_of,
+)
+from heedful._backends.shapes import axis_strides, power_of_two_from
+from heedful._backends.tiling import Tiling, tiles_are_equal
+from heedful._backends.triton import backward
+from heedful._core.call import Tensors
+from heedful._core.gradients import Request, Results
+from heedful._core.problem import Problem, lse_shape
+
+TILE = 2 * WARPGROUP_ROWS
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernel is compiled for. Lengths play no part, so a new one compiles nothing."""
+
+    by_keys: bool
+    needs_d_scores: bool
+    sums_v: bool
+    adds_d_queries: bool
+    block_n: int
+    block_d: int
+    block_v: int
+    dim: int
+    v_dim: int
+    stages: int
+    v_stages: int
+    d_weights_early: bool  # whether dO times V runs beside the exponentials
+    sums_v_early: bool  # whether the product into dV runs beside the scores' gradients
+
+
+def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    wanted, width = request.wanted, _width(problem)
+    passes, sums_width = separate_passes(wanted), 0
+    if width == 256 and wanted.k and wanted.v:
+        # The registers hold only one of the two sums.
+        passes[:1] = [Pass(True, False, True), Pass(True)]
+    elif width < 256 and wanted.q and wanted.k and not request.deterministic:
+        # Five products where separate passes take seven, but dQ adds up in no fixed order.
+        passes, sums_width = [Pass(True, True, wanted.v, True)], width
+    return backward.plan(problem, results, wanted, passes, _plan_pass, sums_width)
+
+
+def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
+    config, processors = _choose_config(problem, kind), gpu_of(problem).processors
+    span = span_of(problem) if kind.by_keys else None
+    tiling = Tiling(problem, TILE, config.block_n, training=True, span=span)
+    counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
+    strides = tuple(
+        tuple(Wide(stride // VECTOR) for stride in axis_strides(*layout))
+        for layout in output_layouts(problem, kind.by_keys)
+    )
+    blocks = [
+        (rows, x) for rows in (TILE, config.block_n) for x in (config.block_d, config.block_v)
+    ]
+    inputs = zip(kind.inputs(problem.tensors, d_out), blocks, strict=True)
+    descriptors = [Descriptor(x, *block) for x, block in inputs]
+    if kind.adds_d_queries:
+        sums = torch.empty(
+            *lse_shape(problem.tensors.q), config.block_d, dtype=torch.float32, device="meta"
+        )
+        by_token = sums.transpose(0, 1) if problem.packed else sums
+        descriptors.append(Descriptor(by_token, WARPGROUP_ROWS, WARPGROUP_ROWS))
+    own = strides, int(counting), span or 1, problem.scale
+    launch = Launch(
+        _kernel(),
+        problem.device,
+        min(tiling.order.tiles, processors),
+        {"tiling": tiling.scalars, "own": own, "CONFIG": config},
+        {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
+        list(enumerate(descriptors)),
+    )
+    # torch.compile's CUDA graphs refuse memory that is kept from a warm-up call.
+    keeps = problem.device.type == "cuda" and not problem.through_operator
+    get_counter = stream_counter if keeps else new_counter
+
+    def run(tensors: Tensors, work: Work) -> None:
+        counter = get_counter(tensors.q) if counting else tensors.q  # unused then
+        launch(
+            *kind.inputs(tensors, work.d_out), work.d_q_sums, *kind.outputs(work), counter,
+            work.statistics, work.delta, tiling.extras(tensors, work.seed),
+        )  # fmt: skip
+
+    return run
+
+
+def _width(problem: Problem) -> int:
+    return power_of_two_from(max(problem.dim, problem.v_dim), 64)
+
+
+def _choose_config(problem: Problem, kind: Pass) -> Config:
+    width, masked = _width(problem), problem.tensors.mask is not None
+    # The two warpgroups' halves of dQ are 64 by 64: its rows at width 64, and its columns at 128.
+    block_d = width if kind.adds_d_queries else power_of_two_from(problem.dim, 64)
+    block_n = 128 if width == 64 or (width == 128 and not kind.by_keys and not masked) else 64
+    stages = v_stages = 2 if masked or (width, block_n) == (128, 128) else 3
+    if kind.adds_d_queries:
+        v_stages = 2
+    if width == 256:
+        block_n, stages = 32 if masked else 64, 2
+        v_stages = 1 if kind.sums and not masked else 2
+    return Config(
+        by_keys=kind.by_keys,
+        needs_d_scores=kind.sums,
+        sums_v=kind.sums_v,
+        adds_d_queries=kind.adds_d_queries,
+        block_n=block_n,
+        block_d=block_d,
+        block_v=power_of_two_from(problem.v_dim, 64),
+        dim=problem.dim,
+        v_dim=problem.v_dim,
+        stages=stages,
+        v_stages=v_stages,
+        # A tile of a dense mask and the capped scores take the registers that this would use.
+        d_weights_early=kind.sums and not masked and problem.variant.softcap is None,
+        sums_v_early=width > 64 or not kind.sums,
+    )
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._kernels.hopper.backward import hopper_backward
+
+    inputs = ("held", "held_v", "walked", "walked_v")
+    return Kernel(
+        hopper_backward,
+        {
+            **dict.fromkeys(inputs, Operand(DTYPES, (3, 4), alignment=16)),
+            "d_q_sums": Operand((torch.float32,), (3, 4), 16, contiguous=True, optional=True),
+            **dict.fromkeys(("d_held", "d_held_v"), Operand(DTYPES, (3, 4), 16, optional=True)),
+            "counter": COUNTER,
+            **PASS_OPERANDS,
+        },
+    )

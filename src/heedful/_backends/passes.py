@@ -1,0 +1,89 @@
+"""One launch of a backward kernel, as both kernel back ends see it.
+
+`_kernels.shared.gradients` explains passes by rows and by keys.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._backends.gpu import gpu_of
+from heedful._backends.launcher import Operand, Operands
+from heedful._backends.shapes import cdiv
+from heedful._backends.tiling import EXTRAS
+from heedful._core.call import Tensors
+from heedful._core.gradients import Wanted
+from heedful._core.problem import Problem, output_layout
+
+BY_ROW = Operand((torch.float32,), (2, 3), contiguous=True)
+PASS_OPERANDS: Operands = {
+    "statistics": Operand((torch.float32,), (3, 4), contiguous=True),
+    "delta": BY_ROW,
+    "extras": EXTRAS,
+}
+TILES_PER_PROCESSOR = 3
+NOMINAL_TILE = 128
+
+
+class Work(NamedTuple):
+    """A backward call's tensors, beside those of the forward one."""
+
+    seed: Tensor | None
+    d_out: Tensor
+    statistics: Tensor
+    delta: Tensor
+    d_q: Tensor | None
+    d_k: Tensor | None  # this and the next have a head for each span
+    d_v: Tensor | None
+    d_q_sums: Tensor | None
+
+
+@dataclass(frozen=True)
+class Pass:
+    by_keys: bool
+    sums: bool = True  # the held side's gradient: dQ or dK
+    sums_v: bool = False
+    adds_d_queries: bool = False
+
+    def inputs(self, tensors: Tensors, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The two that are held, then the two that are walked."""
+        q, k, v = tensors[:3]
+        return (k, v, q, d_out) if self.by_keys else (q, d_out, k, v)
+
+    def outputs(self, work: Work) -> tuple[Tensor | None, Tensor | None]:
+        if not self.by_keys:
+            return work.d_q, None
+        return work.d_k if self.sums else None, work.d_v if self.sums_v else None
+
+
+PassPlan = Callable[[Tensors, Work], None]
+
+
+def separate_passes(wanted: Wanted) -> list[Pass]:
+    by_keys = [Pass(True, wanted.k, wanted.v)] if wanted.k or wanted.v else []
+    return by_keys + [Pass(False)] * wanted.q
+
+
+def span_of(problem: Problem) -> int:
+    """How many query heads a tile of keys serves: its whole group, if that leaves enough tiles."""
+    group, mask = problem.heads // problem.kv_heads, problem.tensors.mask
+    if mask is not None and mask.dim() >= 3 and mask.shape[-3] > 1 and mask.stride(-3) > 0:
+        return 1  # each head skips other blocks
+    tiles = cdiv(problem.tensors.k.shape[:-1].numel(), NOMINAL_TILE) * group
+    enough = TILES_PER_PROCESSOR * gpu_of(problem).processors
+    return max(x for x in range(1, group + 1) if group % x == 0 and (x == 1 or tiles >= x * enough))
+
+
+def gradient_layout(x: Tensor, heads: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return output_layout(x, x.shape[-1], heads)
+
+
+def output_layouts(
+    problem: Problem, by_keys: bool
+) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    q, k, v = problem.tensors[:3]
+    heads = problem.heads // span_of(problem) if by_keys else problem.heads
+    return [gradient_layout(x, heads) for x in ((k, v) if by_keys else (q, q))]

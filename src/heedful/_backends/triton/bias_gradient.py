@@ -1,0 +1,71 @@
+"""Plans for the gradient of an additive mask, and of ALiBi's slopes."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from heedful._backends.launcher import Kernel, Launch, Operand
+from heedful._backends.passes import PASS_OPERANDS, Work
+from heedful._backends.shapes import cdiv
+from heedful._backends.tiling import Tiling
+from heedful._backends.triton.fitting import Config, first_that_fits, ladder
+from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
+from heedful._core.call import Tensors
+from heedful._core.problem import FLOATS, Problem
+
+BiasPlan = Callable[[Tensors, Work], Tensor]
+
+
+def plan(problem: Problem, d_out: Tensor, of_slopes: bool) -> BiasPlan:
+    width = problem.dim + problem.v_dim
+    configs = ladder(problem, Config(64, 64, 4, 1), width, width)
+    return first_that_fits(functools.partial(_plan_with, problem, d_out, of_slopes), configs)
+
+
+def _plan_with(problem: Problem, d_out: Tensor, of_slopes: bool, config: Config) -> BiasPlan:
+    q, k, v, mask = problem.tensors[:4]
+    scores = (problem.batch, problem.heads, problem.q_len, problem.k_len)
+    shape = (*scores[:3], 1) if of_slopes or mask is None else (1, 1, 1, 1, *mask.shape)[-4:]
+    sums_rows, sums_keys = shape[2] < scores[2], shape[3] < scores[3]
+    # A result that is linear in length keeps its items and heads apart, which makes more programs.
+    in_parts = of_slopes or sums_rows or sums_keys
+    shape = (*scores[:2], *shape[2:]) if in_parts else shape
+    tiles, all_tiles = (
+        [*x[:2], cdiv(x[2], config.block_m), cdiv(x[3], config.block_n)] for x in (shape, scores)
+    )
+    tiling = Tiling(problem, config.block_m, config.block_n, training=True)
+    arguments = describe(problem, [*map(layout_of, (q, d_out, k, v))]) | {
+        "tiling": tiling.scalars,
+        "shape": shape,
+        "repeats": tuple(whole // own for whole, own in zip(all_tiles, tiles, strict=True)),
+        "BLOCK_V": slice_width(problem, problem.v_dim),
+        "SUMS_ROWS": sums_rows,
+        "SUMS_KEYS": sums_keys or of_slopes,
+        "OF_SLOPES": of_slopes,
+    }
+    launch = Launch(
+        _kernel(), problem.device, math.prod(tiles), arguments | config.constants, config.options
+    )
+
+    def run(tensors: Tensors, work: Work) -> Tensor:
+        source = tensors.alibi if of_slopes else tensors.mask
+        assert source is not None
+        gradient = source.new_empty(shape, dtype=torch.float32 if in_parts else source.dtype)
+        by_row, extras = (work.statistics, work.delta), tiling.extras(tensors, work.seed)
+        launch(tensors.q, work.d_out, tensors.k, tensors.v, gradient, *by_row, extras)
+        gradient = gradient.sum((2, 3)) if of_slopes else gradient
+        return gradient.sum_to_size(source.shape).to(source.dtype)
+
+    return run
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._kernels.portable.bias_gradient import bias_gradient
+
+    inputs = dict.fromkeys(("q", "d_out", "k", "v"), TENSOR)
+    result = {"gradient": Operand(FLOATS, (4,), contiguous=True)}
+    return Kernel(bias_gradient, {**inputs, **result, **PASS_OPERANDS})

@@ -1,0 +1,67 @@
+"""The host's half of `portable.operands`: how tensors of any strides are read and multiplied."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._backends.gpu import gpu_of
+from heedful._backends.launcher import Operand, Wide
+from heedful._backends.layouts import MIN_BLOCK
+from heedful._backends.shapes import axis_strides, power_of_two_from
+from heedful._core.problem import Problem
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+TENSOR = Operand(DTYPES, (3, 4))
+RESULT = Operand(DTYPES, (3, 4), optional=True)
+# Tensor cores round their sums towards zero. Over more dims than this, float32 scores show it.
+FLOAT32_SLICE = 64
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+
+
+def layout_of(x: Tensor) -> Layout:
+    return tuple(x.shape), x.stride()
+
+
+def describe(problem: Problem, layouts: Sequence[Layout]) -> dict[str, Any]:
+    """The kernel's `strides`, one entry for each layout, and the constants that go with them."""
+    outer = [axis_strides(shape, strides) for shape, strides in layouts]
+    inner = [
+        None if shape[-1] == 1 or steps[-1] == 1 else Wide(steps[-1]) for shape, steps in layouts
+    ]
+    # The head dims take part so that the alignment of ordinary layouts is the same at any length.
+    align = math.gcd(16 // problem.dtype.itemsize, problem.dim, problem.v_dim, *sum(outer, ()))
+    return {
+        "strides": tuple(
+            (*(Wide(stride // align) for stride in axes), dim_stride)
+            for axes, dim_stride in zip(outer, inner, strict=True)
+        ),
+        "DIM": problem.dim,
+        "V_DIM": problem.v_dim,
+        "ALIGN": align,
+        "BLOCK_D": slice_width(problem, problem.dim),
+        "BLOCK_V": power_of_two_from(problem.v_dim, MIN_BLOCK),
+        "PRECISION": _precision(problem),
+        "FAST_TANH": gpu_of(problem).vendor == "nvidia" and problem.dtype != torch.float32,
+    }
+
+
+def slice_width(problem: Problem, dim: int) -> int:
+    """For a head dim that products sum over."""
+    width = power_of_two_from(dim, MIN_BLOCK)
+    return min(width, FLOAT32_SLICE) if problem.dtype == torch.float32 else width
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _precision(problem: Problem) -> str:
+    gpu = gpu_of(problem)
+    if problem.dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
+        return "ieee"
+    # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
+    return "tf32" if allows_tf32() else "tf32x3"

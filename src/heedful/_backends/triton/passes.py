@@ -1,0 +1,71 @@
+"""Plans for the portable backward kernel."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from heedful._backends.gpu import gpu_of
+from heedful._backends.launcher import Kernel, Launch
+from heedful._backends.layouts import MIN_BLOCK
+from heedful._backends.passes import PASS_OPERANDS, Pass, PassPlan, Work, output_layouts, span_of
+from heedful._backends.shapes import power_of_two_from
+from heedful._backends.tiling import Tiling
+from heedful._backends.triton.fitting import Config, first_that_fits, ladder
+from heedful._backends.triton.operands import RESULT, TENSOR, describe, layout_of, slice_width
+from heedful._core.call import Tensors
+from heedful._core.problem import Problem
+
+
+def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
+    widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
+    configs = ladder(problem, _best_config(problem, kind, max(widths)), sum(widths), sum(widths))
+    return first_that_fits(functools.partial(_plan_with, problem, d_out, kind), configs)
+
+
+def _plan_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> PassPlan:
+    span = span_of(problem) if kind.by_keys else None
+    tiling = Tiling(problem, config.block_m, config.block_n, training=True, span=span)
+    layouts = [*map(layout_of, kind.inputs(problem.tensors, d_out))]
+    arguments = describe(problem, layouts + output_layouts(problem, kind.by_keys)) | {
+        "tiling": tiling.scalars,
+        "span": span or 1,
+        "scale": problem.scale,
+        "BLOCK_V": slice_width(problem, problem.v_dim),
+        "BY_KEYS": kind.by_keys,
+    }
+    launch = Launch(
+        _kernel(), problem.device, tiling.order.tiles, arguments | config.constants, config.options
+    )
+
+    def run(tensors: Tensors, work: Work) -> None:
+        by_row = work.statistics, work.delta
+        extras = tiling.extras(tensors, work.seed)
+        launch(*kind.inputs(tensors, work.d_out), *kind.outputs(work), *by_row, extras)
+
+    return run
+
+
+def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
+    """Measured on an H100."""
+    gpu = gpu_of(problem)
+    if gpu.vendor == "interpreter":
+        return Config(64, 64, 4, 1)
+    if problem.dtype == torch.float32:
+        return Config(64, 32, 4 if width <= 64 else 8, 2) if width <= 128 else Config(16, 16, 4, 1)
+    stages = 3 if gpu.vendor == "nvidia" else 2
+    if width <= 64:
+        return Config(64, 64, 4, stages)
+    if width <= 128:
+        return Config(64, 64, 4, 2) if kind.by_keys else Config(128, 64, 8, stages)
+    return Config(64, 32, 8, 2) if width <= 256 else Config(32, 16, 8, 1)
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._kernels.portable.backward import portable_backward
+
+    inputs = dict.fromkeys(("held", "held_v", "walked", "walked_v"), TENSOR)
+    return Kernel(
+        portable_backward, {**inputs, "d_held": RESULT, "d_held_v": RESULT, **PASS_OPERANDS}
+    )

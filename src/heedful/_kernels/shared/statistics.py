@@ -1,0 +1,30 @@
+"""What the forward pass records of each row's softmax. `_core.gradients.Results` has the format."""
+
+import triton
+import triton.language as tl
+
+from heedful._kernels.shared.softmax import anchor_of
+from heedful._kernels.shared.tiles import row_offsets
+
+
+@triton.jit
+def store_statistics(lse, strides, sequence, head, rows, row_lse, state, factor):
+    """Only `lse`, unless there is a fourth stride that leads to the other planes."""
+    places, inside = lse + row_offsets(strides, sequence, head, rows), rows < sequence[2]
+    tl.store(places, row_lse, inside)
+    if len(strides) == 4:
+        top, excess = state
+        tl.store(places + strides[3], anchor_of(top), inside)
+        tl.store(places + 2 * strides[3], -tl.log2(factor) - excess, inside)
+
+
+@triton.jit
+def load_statistics(by_row, sequence, head, rows):
+    """Return (top, log_total, delta). Rows past the end get no weight."""
+    statistics, delta, strides = by_row
+    offsets, inside = row_offsets(strides, sequence, head, rows), rows < sequence[2]
+    return (
+        tl.load(statistics + strides[3] + offsets, inside, other=0.0),
+        tl.load(statistics + 2 * strides[3] + offsets, inside, other=float("inf")),
+        tl.load(delta + offsets, inside, other=0.0),
+    )
