@@ -1,5 +1,7 @@
 """Inputs for the tests, and the comparison with float64."""
 
+import contextlib
+import functools
 import itertools
 import math
 
@@ -80,6 +82,76 @@ def check_packed(q, k, v, cu_q, cu_k, **options):
     return out
 
 
+@contextlib.contextmanager
+def deterministic(wanted=True):
+    torch.use_deterministic_algorithms(wanted, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def gradients_of(function, tensors, options, cotangents, dtype=None):
+    """By name, of every floating input. `function` returns (out, lse)."""
+    given = dict(zip("qkv", tensors, strict=True)) | options
+    leaves = {
+        name: (x.detach().double() if dtype == torch.float64 else x.detach()).requires_grad_()
+        for name, x in given.items()
+        if torch.is_tensor(x) and x.is_floating_point()
+    }
+    given |= leaves | ({} if dtype is None else {"dtype": dtype})
+    qkv = [given.pop(name) for name in "qkv"]
+    results = function(*qkv, **given)
+    pairs = [(x, d.to(x.dtype)) for x, d in zip(results, cotangents, strict=True) if d is not None]
+    outputs, seeds = zip(*pairs, strict=True)
+    found = torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
+    return dict(zip(leaves, found, strict=True))
+
+
+def check_gradients(q, k, v, boundaries=(), with_lse=False, **options):
+    """The error rule, for every gradient of a call. With `boundaries`, it is a packed one."""
+    ours, truth = functools.partial(heedful.attention, return_lse=True), reference
+    if boundaries:
+        longest = [int(cu.diff().max()) for cu in boundaries]
+
+        def ours(*qkv, **o):
+            return heedful.varlen_attention(*qkv, *boundaries, *longest, return_lse=True, **o)
+
+        def truth(*qkv, **o):
+            return packed_reference(*qkv, *boundaries, **o)
+
+    return compare_gradients(ours, truth, (q, k, v), options, with_lse)
+
+
+def compare_gradients(ours, truth, tensors, options, with_lse=False):
+    q, _, v = tensors
+    d_out = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
+    d_lse = torch.randn(q.shape[:3] if q.dim() == 4 else q.shape[1::-1], device=q.device)
+    cotangents = d_out, d_lse if with_lse else None
+    found = gradients_of(ours, tensors, options, cotangents)
+    exact, plain = (
+        gradients_of(truth, tensors, options, cotangents, x) for x in (torch.float64, q.dtype)
+    )
+    for name, x in found.items():
+        assert x.shape == exact[name].shape, name
+        error, limit = gradient_error_and_limit(name, x, exact[name], plain[name], tensors, d_out)
+        assert error <= limit, name
+    return found
+
+
+def gradient_error_and_limit(name, x, exact, plain, tensors, d_out):
+    """A score's gradient is a difference of two sums, whose rounding shows where it is zero."""
+    error, limit = error_and_limit(x, exact, plain)
+    if name == "v" or 0 in (x.numel(), d_out.numel(), tensors[2].numel()):
+        return error, limit
+    q, k, v, d_out = (x.detach().double().nan_to_num(0) for x in (*tensors, d_out))
+    noise = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    noise *= d_out.norm(dim=-1).max() * v.norm(dim=-1).max()
+    if name in ("q", "k"):
+        noise *= (k if name == "q" else q).abs().max()
+    return error, limit + noise.item()
+
+
 def random_documents(backend, batch, length):
     return backend.tensor((torch.rand(batch, length) < 4 / (length + 4)).cumsum(1) * -7)
 
@@ -128,6 +200,25 @@ OPTIONS = {
     "bias": lambda be, b, h, m, n: {"mask": additive(blocky_mask(be, 1, h, m, n))},
 }
 EVERYTHING = ("prefixes-window", "documents", "alibi-by-item", "softcap", "sinks", "scale", "bias")
+LAYOUTS = {
+    "tokens-first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "batch-last": lambda x: x.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3),
+    "dims-first": lambda x: x.mT.contiguous().mT,
+    "every-other-dim": lambda x: x.repeat_interleave(2, 3)[..., ::2],
+    "every-other-token": lambda x: x.repeat_interleave(2, 2)[:, :, ::2],
+    "odd-offset": lambda x: torch.cat([x[..., :1], x], 3)[..., 1:],
+    "expanded-batch": lambda x: x[:1].expand_as(x),
+    "expanded-heads": lambda x: x[:, :1].expand_as(x),
+    "expanded-tokens": lambda x: x[:, :, :1].expand_as(x),
+}
+MASK_LAYOUTS = {
+    "scalar": lambda m: m[0, 0, 0, 0],
+    "keys": lambda m: m[0, 0, 0],
+    "rows": lambda m: m[:, :, :, :1],
+    "heads": lambda m: m[0],
+    "transposed": lambda m: m.mT.contiguous().mT,
+    "expanded": lambda m: m[:1, :1].expand_as(m),
+}
 
 
 def make_options(names, backend, batch, heads, q_len, k_len):

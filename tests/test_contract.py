@@ -7,6 +7,8 @@ import torch
 from conftest import skip_if_refused
 from support import (
     EVERYTHING,
+    LAYOUTS,
+    MASK_LAYOUTS,
     OPTIONS,
     additive,
     blocky_mask,
@@ -72,19 +74,6 @@ def test_lengths_around_tile_sizes(backend):
             check(*inputs(backend, q_len, k_len, heads=(1, 1), batch=1), causal=causal)
 
 
-LAYOUTS = {
-    "tokens-first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "batch-last": lambda x: x.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3),
-    "dims-first": lambda x: x.mT.contiguous().mT,
-    "every-other-dim": lambda x: x.repeat_interleave(2, 3)[..., ::2],
-    "every-other-token": lambda x: x.repeat_interleave(2, 2)[:, :, ::2],
-    "odd-offset": lambda x: torch.cat([x[..., :1], x], 3)[..., 1:],
-    "expanded-batch": lambda x: x[:1].expand_as(x),
-    "expanded-heads": lambda x: x[:, :1].expand_as(x),
-    "expanded-tokens": lambda x: x[:, :, :1].expand_as(x),
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides(backend, layout):
     plain = inputs(backend, 40, 70, heads=(2, 2))
@@ -104,16 +93,6 @@ def test_output_keeps_the_order_of_the_query(backend):
     q, k, v = inputs(backend, 9, 9)
     assert heedful.attention(q, k, v).is_contiguous()
     assert heedful.attention(LAYOUTS["tokens-first"](q), k, v).transpose(1, 2).is_contiguous()
-
-
-MASK_LAYOUTS = {
-    "scalar": lambda m: m[0, 0, 0, 0],
-    "keys": lambda m: m[0, 0, 0],
-    "rows": lambda m: m[:, :, :, :1],
-    "heads": lambda m: m[0],
-    "transposed": lambda m: m.mT.contiguous().mT,
-    "expanded": lambda m: m[:1, :1].expand_as(m),
-}
 
 
 @pytest.mark.parametrize("layout", MASK_LAYOUTS)

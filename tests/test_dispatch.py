@@ -30,7 +30,8 @@ def test_explain_gives_every_other_back_end_a_reason():
     assert explanation.backend == "torch"
     assert str(explanation).startswith("back end: torch\n  not hopper: needs")
     assert "\n  not triton: " in str(explanation)
-    assert "no gradients" in str(heedful.explain(Q.clone().requires_grad_(), Q, Q))
+    with torch.autograd.forward_ad.dual_level():
+        assert "forward-mode" in str(heedful.explain(Q, Q, Q))
 
 
 @pytest.mark.parametrize(
@@ -45,8 +46,8 @@ def test_explain_gives_every_other_back_end_a_reason():
         (lambda x: x.repeat(1, 1, 1, 2), {}, "triton", "up to 256"),
         (lambda x: x.repeat(1, 1, 1, 3), {}, "torch", "up to 512"),
         (lambda x: x.double(), {}, "torch", "not torch.float64"),
-        (lambda x: x.requires_grad_(), {}, "torch", "no gradients"),
-        (lambda x: x, {"dropout": 0.1}, "torch", "no dropout"),
+        (lambda x: x.requires_grad_(), {}, "hopper", ""),
+        (lambda x: x, {"dropout": 0.1}, "hopper", ""),
         (lambda x: x[:, :, :1].expand(-1, -1, 2**29 + 1, -1), {}, "torch", "at most 536,870,912"),
     ],
 )

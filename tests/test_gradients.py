@@ -1,127 +1,184 @@
-"""Calls that need gradients or dropout, which the torch back end serves."""
+"""The contract for gradients on every back end: each option, shape and layout, against float64."""
+
+import random
 
 import pytest
 import torch
-from conftest import BACKENDS, HAS_GPU
-from support import EVERYTHING, OPTIONS, boundaries, inputs, make_options, packed_reference, ramp
+from conftest import skip_if_refused
+from support import (
+    EVERYTHING,
+    LAYOUTS,
+    MASK_LAYOUTS,
+    OPTIONS,
+    additive,
+    blocky_mask,
+    boundaries,
+    check_gradients,
+    deterministic,
+    inputs,
+    make_options,
+)
 
 import heedful
-from heedful._core.reference import reference
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
-HERE = BACKENDS["torch-gpu" if HAS_GPU else "torch"]
-
-
-def assert_same_gradients(ours, truth, tensors, options):
-    leaves = [
-        *tensors,
-        *(x for x in options.values() if torch.is_tensor(x) and x.is_floating_point()),
-    ]
-    for x in leaves:
-        x.requires_grad_()
-    results = ours(), truth()
-    torch.testing.assert_close(*results)
-    seeds = [torch.randn_like(x) for x in results[0]]
-    torch.testing.assert_close(*(torch.autograd.grad(x, leaves, seeds) for x in results))
+COMBINATIONS = [pytest.param([name], id=name) for name in OPTIONS]
+COMBINATIONS.append(pytest.param(EVERYTHING, id="everything"))
 
 
-def in_float64(options):
-    return {
-        n: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
-        for n, x in options.items()
-    }
+@pytest.fixture
+def both_ways(backend):
+    """`hopper` has other kernels for deterministic mode."""
+
+    def check(*arguments, **options):
+        if backend.name == "hopper":
+            with deterministic():
+                check_gradients(*arguments, **options)
+        return check_gradients(*arguments, **options)
+
+    return check
 
 
-@pytest.mark.parametrize("names", [*([name] for name in OPTIONS), EVERYTHING], ids="+".join)
-def test_gradients(names):
-    tensors = inputs(HERE, 160, 150, 8, 4, dtype=torch.float64)
-    options = in_float64(make_options(names, HERE, 2, 4, 160, 150))
-    assert_same_gradients(
-        lambda: heedful.attention(*tensors, return_lse=True, **options),
-        lambda: reference(*tensors, **options),
-        tensors,
-        options,
+@pytest.mark.parametrize("names", COMBINATIONS)
+def test_options(backend, both_ways, names):
+    # Triton's interpreter is slow, and its tiles are small.
+    for q_len, k_len in [(140, 170)] if backend.interpreted else [(400, 400), (70, 333), (290, 45)]:
+        options = make_options(names, backend, 2, 2, q_len, k_len)
+        both_ways(*inputs(backend, q_len, k_len, heads=(2, 1)), with_lse=True, **options)
+
+
+@pytest.mark.parametrize("names", [["plain"], ["causal"], EVERYTHING], ids="+".join)
+def test_packed_sequences(backend, both_ways, names):
+    q_lengths, k_lengths = [130, 0, 1, 70, 20], [130, 40, 150, 33, 0]
+    q = backend.randn(sum(q_lengths) + 8, 2, 64)
+    k, v = backend.randn(2, sum(k_lengths) + 3, 1, 64)
+    cu = boundaries(backend, q_lengths, 3), boundaries(backend, k_lengths)
+    both_ways(q, k, v, cu, with_lse=True, **make_options(names, backend, 5, 2, 130, 150))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("dim", "v_dim"), [(5, 3), (32, 32), (64, 128), (128, 72), (192, 128), (256, 256), (512, 512)]
+)
+def test_dtypes_and_head_dims(backend, both_ways, dtype, dim, v_dim):
+    with skip_if_refused():
+        both_ways(*inputs(backend, 70, 100, dim, v_dim, (1, 1), 1, dtype), causal=True)
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_options_at_wide_heads(backend, both_ways, dim):
+    q_len, k_len = (60, 70) if backend.interpreted else (272, 400)
+    options = make_options(EVERYTHING, backend, 2, 2, q_len, k_len)
+    both_ways(*inputs(backend, q_len, k_len, dim, heads=(2, 1), dtype=backend.half), **options)
+
+
+@pytest.mark.parametrize("heads", [(3, 1), (8, 2), (12, 3)], ids=str)
+def test_head_groups(backend, both_ways, heads):
+    both_ways(*inputs(backend, 33, 60, heads=heads, batch=1), causal=True)
+    both_ways(*inputs(backend, 3, 200, heads=heads, batch=1))
+
+
+def test_lengths_around_tile_sizes(backend, both_ways):
+    for q_len, k_len in [(1, 1), (1, 129), (65, 1), (63, 64), (64, 65), (128, 128), (129, 127)]:
+        for causal in (False, True):
+            both_ways(*inputs(backend, q_len, k_len, heads=(1, 1), batch=1), causal=causal)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides_of_inputs_and_of_the_gradient(backend, layout):
+    plain = inputs(backend, 40, 50, heads=(2, 2))
+    d_out = LAYOUTS[layout](torch.randn_like(plain[0]))
+    out = heedful.attention(*(x.requires_grad_() for x in plain))
+    found = [torch.autograd.grad(out, plain, x, True) for x in (d_out, d_out.clone().contiguous())]
+    torch.testing.assert_close(*found)
+    with skip_if_refused():
+        check_gradients(*map(LAYOUTS[layout], plain), causal=True)
+
+
+@pytest.mark.parametrize("layout", MASK_LAYOUTS)
+def test_broadcast_masks(backend, layout):
+    mask = additive(blocky_mask(backend, 2, 2, 70, 140))
+    q, k, v = inputs(backend, 70, 140, heads=(2, 1), dtype=backend.finest)
+    # Without these, a mask that is the same for every key would have no gradient.
+    check_gradients(q, k, v, with_lse=True, mask=MASK_LAYOUTS[layout](mask), sinks=backend.randn(2))
+
+
+@pytest.mark.parametrize("wanted", ["q", "k", "v", "qv", "qk", "mask", "sinks"])
+def test_only_what_is_asked_for(backend, wanted):
+    q, k, v = inputs(backend, 50, 60, heads=(2, 1), batch=1)
+    given = {"q": q, "k": k, "v": v, "mask": backend.randn(50, 60), "sinks": backend.randn(2)}
+    d_out = torch.randn_like(q)
+
+    def gradients(names):
+        leaves = {name: given[name].detach().requires_grad_() for name in names}
+        return torch.autograd.grad(heedful.attention(**given | leaves), leaves.values(), d_out)
+
+    names = [wanted] if wanted in given else list(wanted)
+    everything = dict(zip(given, gradients(given), strict=True))
+    torch.testing.assert_close(gradients(names), tuple(everything[name] for name in names))
+
+
+def test_gradient_of_lse_alone(backend):
+    q, k, v = (x.requires_grad_() for x in inputs(backend, 20, 30, heads=(1, 1)))
+    heedful.attention(q, k, v, return_lse=True)[1].sum().backward()
+    expected = heedful.attention_weights(q.float(), k.float()) @ k.float() / 8
+    torch.testing.assert_close(q.grad.float(), expected, atol=1e-3, rtol=0)
+    assert not v.grad.any()
+
+
+@pytest.mark.parametrize(("batch", "q_len", "k_len"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)], ids=str)
+def test_empty_inputs(backend, batch, q_len, k_len):
+    options = make_options(EVERYTHING, backend, batch, 4, q_len, k_len)
+    found = check_gradients(*inputs(backend, q_len, k_len, batch=batch), **options)
+    assert not any(x.any() for x in found.values())
+
+
+def test_nothing_past_a_packed_sequence_is_read(backend):
+    cu = boundaries(backend, [70, 30, 50], 10)
+
+    def gradients(*tensors):
+        leaves = [x.clone().requires_grad_() for x in tensors[:3]]
+        out = heedful.varlen_attention(*leaves, cu, cu, 70, 70)
+        return torch.stack(torch.autograd.grad(out, leaves, tensors[3]))
+
+    tensors = backend.randn(4, 170, 1, 64)
+    clean = gradients(*tensors)
+    tensors[:, :10] = tensors[:, 80:110] = tensors[:, 160:] = torch.nan
+    dirty = gradients(*tensors)
+    assert dirty[:, 80:110].isnan().all()
+    dirty[:, 80:110] = clean[:, 80:110]
+    assert torch.equal(dirty, clean)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_row_without_keys_has_no_gradient_beside_nan(backend, exact):
+    q, k, v = inputs(backend, 9, 4)
+    out = heedful.attention(q.requires_grad_(), k.requires_grad_(), v.fill_(torch.nan), causal=True)
+    with deterministic(exact):
+        out.sum().backward()
+    assert not q.grad[:, :, :5].any()
+    assert q.grad[:, :, 5:].isnan().all()
+
+
+@pytest.mark.parametrize("size", [3e1, 3e3, 1e4])
+def test_large_scores_keep_their_weights(backend, size):
+    q, _, v = inputs(backend, 100, 50, heads=(1, 1), batch=1, dtype=backend.half)
+    # Each query meets two copies of itself, so the logarithm of 2 must survive beside its score.
+    q = q[:, :, :25].sign() * size
+    k, d_out = q.repeat(1, 1, 2, 1), torch.randn_like(q)
+    heedful.attention(q, k, v.requires_grad_(), scale=0.3).backward(d_out)
+    torch.testing.assert_close(v.grad, d_out.repeat(1, 1, 2, 1) / 2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_combinations(backend, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 2)
+    longest = 130 if backend.interpreted else 700
+    q_len, k_len = (rng.choice([rng.randint(1, 20), rng.randint(60, longest)]) for _ in range(2))
+    dim, v_dim = rng.choice([(16, 16), (64, 64), (80, 80), (128, 40)])
+    options = make_options(
+        rng.sample(list(OPTIONS), 3), backend, batch, kv_heads * group, q_len, k_len
     )
-
-
-@pytest.mark.parametrize("names", [["causal"], EVERYTHING], ids=len)
-def test_packed_gradients(names):
-    tensors = [HERE.randn(n, h, 8, dtype=torch.float64) for n, h in ((50, 4), (70, 2), (70, 2))]
-    cu = boundaries(HERE, [0, 30, 10, 5], 2), boundaries(HERE, [9, 40, 0, 15])
-    options = in_float64(make_options(names, HERE, 4, 4, 30, 40))
-    assert_same_gradients(
-        lambda: heedful.varlen_attention(*tensors, *cu, 30, 40, return_lse=True, **options),
-        lambda: packed_reference(*tensors, *cu, **options),
-        tensors,
-        options,
-    )
-
-
-def test_long_rows_are_recomputed_and_not_stored():
-    q, k, v = (
-        x.requires_grad_() for x in inputs(HERE, 2500, 2500, 8, None, (1, 1), 1, torch.float64)
-    )
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: saved.append(x.numel()) or x, lambda x: x
-    ):
-        out = heedful.attention(q, k, v, causal=True)
-    assert sum(saved) < 2500**2 / 10
-    truth = reference(q, k, v, causal=True)[0]
-    torch.testing.assert_close(
-        *(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (out, truth))
-    )
-
-
-def test_padding_row_gets_zero_gradients():
-    q, k, v = (x.requires_grad_() for x in ramp(HERE, 6, 10, heads=2))
-    mask = torch.ones(6, 10, dtype=torch.bool, device=q.device).tril()
-    mask[5] = False
-    heedful.scaled_dot_product_attention(q, k, v, mask).sum().backward()
-    assert all(x.grad.isfinite().all() for x in (q, k, v))
-    assert not q.grad[:, :, 5].any()
-
-
-def test_gradients_without_keys_are_zero():
-    q, k, v = (x.requires_grad_() for x in inputs(HERE, 3, 0))
-    heedful.attention(q, k, v).sum().backward()
-    assert torch.equal(q.grad, torch.zeros_like(q))
-
-
-def test_forward_mode_and_second_derivatives():
-    tensors = [x.requires_grad_() for x in inputs(HERE, 3, 4, 2, None, (2, 1), 1, torch.float64)]
-
-    def call(*qkv):
-        return heedful.attention(*qkv, causal=True)
-
-    assert torch.autograd.gradcheck(call, tensors, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(call, tensors)
-
-
-def test_function_transforms():
-    q, k, v = inputs(HERE, 5, 5, 8, dtype=torch.float64)
-    gradient = torch.func.grad(lambda x: heedful.attention(x, k, v).square().sum())(q)
-    torch.testing.assert_close(
-        gradient, torch.func.grad(lambda x: reference(x, k, v)[0].square().sum())(q)
-    )
-    mapped = torch.vmap(lambda x: heedful.attention(x, k, v))(torch.stack([q, -q]))
-    torch.testing.assert_close(mapped[1], heedful.attention(-q, k, v))
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_dropout_drops_and_rescales_weights(mode):
-    q, k, _ = inputs(HERE, 64, 64, 8, dtype=torch.float32)
-    identity = torch.eye(64, device=q.device).expand(2, 2, -1, -1)
-    with mode():
-        kept = heedful.attention(q, k, identity, dropout=0.25)
-        assert not torch.equal(kept, heedful.attention(q, k, identity, dropout=0.25))
-        assert not heedful.attention(q, k, identity, dropout=1.0).any()
-    assert (kept == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
-    torch.testing.assert_close(kept, heedful.attention_weights(q, k) * (kept != 0) / 0.75)
-
-
-def test_backward_sees_the_same_dropout():
-    q, k, v = inputs(HERE, 2100, 40, 8, heads=(1, 1), batch=1, dtype=torch.float64)
-    out = heedful.attention(q, k, v.requires_grad_(), dropout=0.5)
-    # The output is linear in v, so this holds only if the same weights are dropped.
-    torch.testing.assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum())
+    tensors = inputs(backend, q_len, k_len, dim, v_dim, (kv_heads * group, kv_heads), batch)
+    check_gradients(*tensors, with_lse=rng.random() < 0.5, **options)

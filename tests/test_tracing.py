@@ -42,12 +42,17 @@ def test_every_function_compiles_whole(backend):
     torch.testing.assert_close(compiled(*arguments), every_function(*arguments))
 
 
-def test_gradients_compile_whole():
-    tensors = [x.requires_grad_() for x in inputs(CPU, 9, 9, 8, heads=(2, 1), dtype=torch.float32)]
-    arguments = *tensors, boundaries(CPU, [9, 9]), make_options(EVERYTHING, CPU, 2, 2, 9, 9)
+def test_gradients_compile_whole(backend):
+    tensors = inputs(backend, 9, 9, 8, heads=(2, 1), dtype=backend.finest)
+    options = make_options(EVERYTHING, backend, 2, 2, 9, 9)
+    arguments = *tensors, boundaries(backend, [9, 9]), options
+    tensors = [x.requires_grad_() for x in (*tensors, options["mask"], options["sinks"])]
     compiled = torch.compile(every_function, fullgraph=True, backend="aot_eager")
-    losses = [sum(x.exp().sum() for x in call(*arguments)) for call in (compiled, every_function)]
-    torch.testing.assert_close(*(torch.autograd.grad(loss, tensors) for loss in losses))
+    losses = [
+        sum(x.sigmoid().sum() for x in call(*arguments)) for call in (compiled, every_function)
+    ]
+    found = (torch.autograd.grad(loss, tensors) for loss in losses)
+    torch.testing.assert_close(*found, atol=4 * torch.finfo(backend.finest).eps, rtol=1e-3)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
@@ -72,6 +77,26 @@ def test_dynamic_lengths_compile_once():
         assert torch.equal(compiled(*tensors), call(*tensors))
         frames.add(counter.frame_count)
     assert len(frames) == 1
+
+
+def test_training_compiles_once_for_all_lengths_and_replays_dropout():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(heedful.attention, fullgraph=True, dynamic=True, backend=counter)
+    frames = set()
+    for length in (11, 30, 200):
+        q, k, v = inputs(CPU, length, length + 6, 8, dtype=torch.float64)
+        out = compiled(q, k, v.requires_grad_(), causal=True, dropout=0.5)
+        # The output is linear in v, so this holds only if the same weights are dropped.
+        torch.testing.assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum())
+        frames.add(counter.frame_count)
+    assert len(frames) == 1
+
+
+def test_function_transforms_inside_compiled_code():
+    q, k, v = inputs(CPU, 5, 5, 8, dtype=torch.float64)
+    gradient = torch.func.grad(lambda x: heedful.attention(x, k, v).square().sum())
+    compiled = torch.compile(gradient, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(q), gradient(q))
 
 
 def test_two_dropouts_stay_two_under_compile():
@@ -119,6 +144,24 @@ def test_opcheck(backend, return_lse):
     tensors = Tensors(q.transpose(1, 2).contiguous().transpose(1, 2), k, v)
     arguments = (*tensors, *Variant(right=0, return_lse=return_lse), backend.name)
     results = torch.library.opcheck(torch.ops.heedful.attention.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_forward", "attention_backward"])
+def test_opcheck_of_training(backend, name):
+    q, k, v = inputs(backend, 9, 12, 16, 8)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    given = {"mask": backend.randn(9, 12), "alibi": backend.randn(4), "sinks": backend.randn(4)}
+    tensors, variant = Tensors(q, k, v, **given), Variant(right=0, return_lse=True)
+    arguments = (*tensors, *variant, None, backend.name)
+    if name == "attention":
+        leaves = (None if x is None else x.requires_grad_() for x in tensors)
+        arguments = (*leaves, *variant, backend.name)
+    elif name == "attention_backward":
+        out, statistics = torch.ops.heedful.attention_forward.default(*arguments)
+        results = None, out, statistics, torch.randn_like(out), torch.randn_like(statistics[0])
+        arguments = (*tensors, *variant, *results, [True] * 6, False, False, backend.name)
+    results = torch.library.opcheck(getattr(torch.ops.heedful, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -19,12 +19,17 @@ from heedful._core.gradients import Wanted
 from heedful._core.problem import Problem, output_layout
 
 BY_ROW = Operand((torch.float32,), (2, 3), contiguous=True)
+D_LSE = Operand((torch.float32,), (2, 3), contiguous=True, optional=True)
 PASS_OPERANDS: Operands = {
     "statistics": Operand((torch.float32,), (3, 4), contiguous=True),
     "delta": BY_ROW,
     "extras": EXTRAS,
 }
+# Sharing a group out costs a pass over partial sums. Long walks earn that back sooner, since
+# their tiles otherwise drift apart and miss each other's rows in L2. Measured on an H100.
 TILES_PER_PROCESSOR = 3
+LONG_TILES_PER_PROCESSOR = 12
+LONG_WALK = 4096
 NOMINAL_TILE = 128
 
 
@@ -33,6 +38,7 @@ class Work(NamedTuple):
 
     seed: Tensor | None
     d_out: Tensor
+    d_lse: Tensor | None
     statistics: Tensor
     delta: Tensor
     d_q: Tensor | None
@@ -73,7 +79,10 @@ def span_of(problem: Problem) -> int:
     if mask is not None and mask.dim() >= 3 and mask.shape[-3] > 1 and mask.stride(-3) > 0:
         return 1  # each head skips other blocks
     tiles = cdiv(problem.tensors.k.shape[:-1].numel(), NOMINAL_TILE) * group
-    enough = TILES_PER_PROCESSOR * gpu_of(problem).processors
+    sides = problem.variant.left, problem.variant.right
+    is_long = min(problem.q_len, sum(problem.q_len if x is None else x for x in sides)) >= LONG_WALK
+    each = LONG_TILES_PER_PROCESSOR if is_long else TILES_PER_PROCESSOR
+    enough = each * gpu_of(problem).processors
     return max(x for x in range(1, group + 1) if group % x == 0 and (x == 1 or tiles >= x * enough))
 
 

@@ -173,6 +173,8 @@ def _order(problem: Problem, tile_rows: int, span: int | None) -> Order:
         if span is not None:  # Q and dO, and as much again for the sums of dQ
             head_bytes, group = 2 * problem.q_len * token_bytes * span, 1
         fitting = max(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
+        if span is not None:  # these tiles are long, so a band must fill the GPU to end evenly
+            fitting = max(fitting, gpu_of(problem).processors // row_tiles)
         # Equal bands: a narrow last one would leave its long tiles for the end.
         band = group * cdiv(heads // group, cdiv(heads // group, fitting))
     return Order(tile_rows, row_tiles, band, row_tiles * heads)

@@ -43,6 +43,8 @@ _PARTLY_FULL = [
     DecodeCase(16, 32, 8, 256, 128, capacity=32768),
     DecodeCase(64, 32, 8, 512, 128, first_length=32768, page_size=16),
 ]
+_VARIANTS = [*_MASKS, replace(_CAUSAL, alibi=True), replace(_CAUSAL, softcap=50.0)]
+_DENSE_MASKS = [replace(case, as_mask=True) for case in _MASKS]
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ def _against_plain(title: str, cases: list[DecodeCase]) -> Section:
     return Section(f"decode, {title}, against our plain case", cases, ("plain",), ("plain",))
 
 
+def _backward(title: str, cases: list[Case], peers: tuple[str, ...]) -> Section:
+    return Section(f"backward, {title}", [replace(case, backward=True) for case in cases], peers)
+
+
 def _model(name: str, prefill: list[Case], decode: list[DecodeCase]) -> list[Section]:
     peers = ("cudnn", "flash")
     return [Section(f"{name}, prefill", prefill, peers), Section(f"{name}, decode", decode, peers)]
@@ -73,16 +79,13 @@ def _whisper(name: str, heads: int) -> list[Section]:
 SUITES = {
     "prefill": [Section("prefill", _PREFILL, ("cudnn", "flash"))],
     "variants": [
-        Section(
-            "variants, given as options",
-            [*_MASKS, replace(_CAUSAL, alibi=True), replace(_CAUSAL, softcap=50.0)],
-            ("flex",),
-        ),
-        Section(
-            "variants, given as dense boolean masks",
-            [replace(case, as_mask=True) for case in _MASKS],
-            ("sdpa",),
-        ),
+        Section("variants, given as options", _VARIANTS, ("flex",)),
+        Section("variants, given as dense boolean masks", _DENSE_MASKS, ("sdpa",)),
+    ],
+    "backward": [
+        _backward("prefill", _PREFILL, ("cudnn", "flash")),
+        _backward("variants, given as options", _VARIANTS, ("flex",)),
+        _backward("variants, given as dense boolean masks", _DENSE_MASKS, ("sdpa",)),
     ],
     "decode": [
         Section("decode", _DECODE, ("cudnn", "flash")),

@@ -59,7 +59,7 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     elif width < 256 and wanted.q and wanted.k and not request.deterministic:
         # Five products where separate passes take seven, but dQ adds up in no fixed order.
         passes, sums_width = [Pass(True, True, wanted.v, True)], width
-    return backward.plan(problem, results, wanted, passes, _plan_pass, sums_width)
+    return backward.plan(problem, results, request, passes, _plan_pass, sums_width)
 
 
 def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:

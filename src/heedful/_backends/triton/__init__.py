@@ -47,5 +47,4 @@ def plan_training(problem: Problem) -> Plan:
 
 
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
-    wanted = request.wanted
-    return backward.plan(problem, results, wanted, separate_passes(wanted), passes.plan)
+    return backward.plan(problem, results, request, separate_passes(request.wanted), passes.plan)

@@ -11,6 +11,7 @@ from heedful._backends import BackwardPlan
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
 from heedful._backends.passes import (
     BY_ROW,
+    D_LSE,
     PASS_OPERANDS,
     Pass,
     PassPlan,
@@ -22,23 +23,24 @@ from heedful._backends.shapes import axis_strides, cdiv
 from heedful._backends.triton import bias_gradient
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._core.call import Tensors
-from heedful._core.gradients import Gradients, Results, Wanted, empty_gradient, sinks_gradient
+from heedful._core.gradients import Gradients, Request, Results, empty_gradient, sinks_gradient
 from heedful._core.problem import Problem, lse_shape
 
 ROW_TILE_ENTRIES = 4096
 
 
 def plan(
-    problem: Problem, results: Results, wanted: Wanted, passes: list[Pass],
+    problem: Problem, results: Results, request: Request, passes: list[Pass],
     plan_pass: Callable[[Problem, Tensor, Pass], PassPlan], sums_width: int = 0,
 ) -> BackwardPlan:  # fmt: skip
     """`sums_width` is that of dQ's float32 sums, if a pass adds to them."""
+    wanted, merged = request.wanted, request.merged
     copies = not _is_ordinary(results.d_out)
     d_out = _copy(results.d_out) if copies else results.d_out
     prepare, finish = _plan_rows(problem, results.out, d_out, sums_width)
     launches = [plan_pass(problem, d_out, x) for x in passes]
-    of_mask = bias_gradient.plan(problem, d_out, False) if wanted.mask else None
-    of_slopes = bias_gradient.plan(problem, d_out, True) if wanted.alibi else None
+    of_mask = bias_gradient.plan(problem, d_out, False, merged) if wanted.mask else None
+    of_slopes = bias_gradient.plan(problem, d_out, True, merged) if wanted.alibi else None
     q, k, v = problem.tensors[:3]
     spans = problem.heads // span_of(problem)
     layouts = (
@@ -60,11 +62,11 @@ def plan(
             q.new_empty_strided(*layout) if needed else None
             for layout, needed in zip(layouts, wanted[:3], strict=True)
         )
-        work = Work(results.seed, d_out, statistics, delta, d_q, d_k, d_v, sums)
+        work = Work(results.seed, d_out, d_lse, statistics, delta, d_q, d_k, d_v, sums)
         for launch in launches:
             launch(tensors, work)
         if sums is not None:
-            finish(sums, d_q)
+            finish(sums, statistics, d_q)
         sinks = tensors.sinks if wanted.sinks else None
         return Gradients(
             d_q,
@@ -122,12 +124,9 @@ def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._kernels.portable.by_row import finish_rows, prepare_rows
 
     sums = Operand((torch.float32,), (3, 4), alignment=16, contiguous=True, optional=True)
-    prepared = {
-        "out": TENSOR,
-        "d_out": TENSOR,
-        "d_lse": Operand((torch.float32,), (2, 3), contiguous=True, optional=True),
-        "statistics": PASS_OPERANDS["statistics"],
-        "delta": BY_ROW,
-        "d_q_sums": sums,
-    }
-    return Kernel(prepare_rows, prepared), Kernel(finish_rows, {"d_q_sums": sums, "d_q": TENSOR})
+    statistics = PASS_OPERANDS["statistics"]
+    given = {"out": TENSOR, "d_out": TENSOR, "d_lse": D_LSE, "statistics": statistics}
+    return (
+        Kernel(prepare_rows, {**given, "delta": BY_ROW, "d_q_sums": sums}),
+        Kernel(finish_rows, {"d_q_sums": sums, "statistics": statistics, "d_q": TENSOR}),
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.passes import PASS_OPERANDS, Work
+from heedful._backends.passes import D_LSE, PASS_OPERANDS, Work
 from heedful._backends.shapes import cdiv
 from heedful._backends.tiling import Tiling
 from heedful._backends.triton.fitting import Config, first_that_fits, ladder
@@ -19,13 +19,17 @@ from heedful._core.problem import FLOATS, Problem
 BiasPlan = Callable[[Tensors, Work], Tensor]
 
 
-def plan(problem: Problem, d_out: Tensor, of_slopes: bool) -> BiasPlan:
+def plan(problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool) -> BiasPlan:
     width = problem.dim + problem.v_dim
     configs = ladder(problem, Config(64, 64, 4, 1), width, width)
-    return first_that_fits(functools.partial(_plan_with, problem, d_out, of_slopes), configs)
+    return first_that_fits(
+        functools.partial(_plan_with, problem, d_out, of_slopes, merged), configs
+    )
 
 
-def _plan_with(problem: Problem, d_out: Tensor, of_slopes: bool, config: Config) -> BiasPlan:
+def _plan_with(
+    problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool, config: Config
+) -> BiasPlan:
     q, k, v, mask = problem.tensors[:4]
     scores = (problem.batch, problem.heads, problem.q_len, problem.k_len)
     shape = (*scores[:3], 1) if of_slopes or mask is None else (1, 1, 1, 1, *mask.shape)[-4:]
@@ -45,6 +49,7 @@ def _plan_with(problem: Problem, d_out: Tensor, of_slopes: bool, config: Config)
         "SUMS_ROWS": sums_rows,
         "SUMS_KEYS": sums_keys or of_slopes,
         "OF_SLOPES": of_slopes,
+        "OWN_DELTA": of_slopes and not merged,
     }
     launch = Launch(
         _kernel(), problem.device, math.prod(tiles), arguments | config.constants, config.options
@@ -54,7 +59,8 @@ def _plan_with(problem: Problem, d_out: Tensor, of_slopes: bool, config: Config)
         source = tensors.alibi if of_slopes else tensors.mask
         assert source is not None
         gradient = source.new_empty(shape, dtype=torch.float32 if in_parts else source.dtype)
-        by_row, extras = (work.statistics, work.delta), tiling.extras(tensors, work.seed)
+        by_row = work.d_lse if of_slopes else None, work.statistics, work.delta
+        extras = tiling.extras(tensors, work.seed)
         launch(tensors.q, work.d_out, tensors.k, tensors.v, gradient, *by_row, extras)
         gradient = gradient.sum((2, 3)) if of_slopes else gradient
         return gradient.sum_to_size(source.shape).to(source.dtype)
@@ -67,5 +73,5 @@ def _kernel() -> Kernel:
     from heedful._kernels.portable.bias_gradient import bias_gradient
 
     inputs = dict.fromkeys(("q", "d_out", "k", "v"), TENSOR)
-    result = {"gradient": Operand(FLOATS, (4,), contiguous=True)}
+    result = {"gradient": Operand(FLOATS, (4,), contiguous=True), "d_lse": D_LSE}
     return Kernel(bias_gradient, {**inputs, **result, **PASS_OPERANDS})

@@ -12,7 +12,13 @@ from heedful._kernels.hopper.schedule import NO_MORE_TILES, ticket_block
 from heedful._kernels.hopper.warpgroup import ROWS, pack, product_layout, store_rows, unpack
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask
 from heedful._kernels.shared.dropout import keeps, start_dropout
-from heedful._kernels.shared.gradients import held_rules, rows_first, score_gradients, through_cap
+from heedful._kernels.shared.gradients import (
+    held_rules,
+    rows_first,
+    score_gradients,
+    through_cap,
+    zero_unseeing,
+)
 from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_statistics
@@ -99,6 +105,9 @@ def _walk(
         add_share(exchange, item, share, (sequence, late_head, late_row), PART, False)
     else:
         rings[0].release(held_item)
+    if not BY_KEYS:
+        BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
+        sums = zero_unseeing(sums, gl.convert_layout(own_rows[1], BY_ROW, assert_trivial=True))
     return sums, v_sums
 
 
@@ -154,7 +163,9 @@ def _step(
             write_d_scores(exchange, item, d_scores, PART)
         sums = warpgroup_mma(d_scores, walked, sums, is_async=True)
     if CONFIG.sums_v:
-        v_sums, shares = warpgroup_mma_wait(1 if CONFIG.needs_d_scores else 0, deps=[v_sums, shares])
+        v_sums, shares = warpgroup_mma_wait(
+            1 if CONFIG.needs_d_scores else 0, deps=[v_sums, shares]
+        )
         rings[2].release(item)
     if CONFIG.adds_d_queries:
         add_share(exchange, item, warpgroup_mma_wait(1, deps=[share]), target, PART, True)

@@ -57,7 +57,9 @@ def unpack(pairs, DTYPE: gl.constexpr, accumulator):
 
 
 @gluon.jit
-def store_rows(out, strides, sequence, head, first_row, result, DIM: gl.constexpr, WIDE: gl.constexpr):
+def store_rows(
+    out, strides, sequence, head, first_row, result, DIM: gl.constexpr, WIDE: gl.constexpr
+):
     """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us.
 
     `WIDE` stores are of 16 bytes, and take a little shared memory to regroup the registers.

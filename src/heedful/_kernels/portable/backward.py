@@ -22,11 +22,12 @@ from heedful._kernels.shared.gradients import (
     rows_first,
     score_gradients,
     through_cap,
+    zero_unseeing,
 )
 from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_statistics
-from heedful._kernels.shared.tiles import locate_tile
+from heedful._kernels.shared.tiles import locate_tile, row_offsets
 from heedful._kernels.shared.visibility import hide_invisible, plan_key_walk, plan_walk, walk_step
 
 
@@ -88,16 +89,15 @@ def portable_backward(
                 other_v = advance(v_tile, strides[3], start, ALIGN)
                 other_v = load_slices(other_v, strides[3], in_range, V_DIM, PRECISION)
                 if BY_KEYS:
-                    rows = load_statistics(by_row, natural, head, start + columns)
+                    rows = _load_by_column(by_row, natural, head, start, columns)
                 products = multiply_slices(own, other, PRECISION)
-                if d_held is not None:
-                    d_weights = multiply_slices(own_v, other_v, PRECISION)
                 weights, capped = weigh(products, block, bias, rows, setting, FAST_TANH, BY_KEYS)
                 kept = True if seed is None else keeps(hashes, dropout, start, columns)
                 if d_held_v is not None:
                     shares = weights if seed is None else tl.where(kept, weights, 0.0)
                     v_sums = _add_products(v_sums, shares, other_v, PRECISION)
                 if d_held is not None:
+                    d_weights = multiply_slices(own_v, other_v, PRECISION)
                     deltas = along_rows(rows[2], BY_KEYS)
                     d_scores = score_gradients(weights, d_weights, deltas, kept, dropout)
                     sums = _add_products(
@@ -106,10 +106,11 @@ def portable_backward(
 
     if d_held is not None:
         results = point_at(d_held, strides[4], batch, unit, at, BLOCK_D, ALIGN)
-        _store_slices(results, sums, scale, real, DIM)
+        log_total = None if BY_KEYS else load_statistics(by_row, natural, unit, tokens)[1]
+        _store_slices(results, sums, scale, log_total, real, DIM)
     if d_held_v is not None:
         results = point_at(d_held_v, strides[5], batch, unit, at, BLOCK_V, ALIGN)
-        _store_slices(results, v_sums, 1.0 if seed is None else dropout[1], real, V_DIM)
+        _store_slices(results, v_sums, 1.0 if seed is None else dropout[1], None, real, V_DIM)
 
 
 @triton.jit
@@ -125,6 +126,19 @@ def weigh(products, block, bias, rows, setting, FAST_TANH: tl.constexpr, BY_KEYS
             scores = apply_mask(scores, bias[0])
     scores = hide_invisible(scores, block, columns, intervals) - along_rows(top, BY_KEYS)
     return tl.exp2(scores * (scoring[0] * LOG2_E) - along_rows(log_total, BY_KEYS)), capped
+
+
+@triton.jit
+def _load_by_column(by_row, sequence, head, first, rows):
+    """`load_statistics` as one tile. As vectors, every thread would copy all that it reads."""
+    statistics, delta, strides = by_row
+    planes = tl.arange(0, 4)[None, :]
+    starts = tl.where(planes < 2, statistics + (planes + 1) * strides[3], delta + planes * 0)
+    starts += row_offsets(strides, sequence, head, first)
+    tile = tl.load(starts + rows[:, None], (rows < sequence[2] - first)[:, None], other=0.0)
+    even, odd = tl.split(tile.reshape([rows.shape[0], 2, 2]))
+    top, deltas = tl.split(even)
+    return top, tl.split(odd)[0], deltas
 
 
 @triton.jit
@@ -173,8 +187,9 @@ def _add_products(sums, left, slices, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _store_slices(tile, sums, factor, token_in_range, DIM: tl.constexpr):
+def _store_slices(tile, sums, factor, log_total, token_in_range, DIM: tl.constexpr):
     WIDTH: tl.constexpr = tile.shape[1]
     for index in tl.static_range(len(sums)):
         real = inside(tile, token_in_range, DIM - index * WIDTH)
-        tl.store(tile + index * WIDTH, sums[index] * factor, real)
+        result = sums[index] if log_total is None else zero_unseeing(sums[index], log_total)
+        tl.store(tile + index * WIDTH, result * factor, real)

@@ -14,19 +14,24 @@ from heedful._kernels.shared.dropout import keeps, start_dropout
 from heedful._kernels.shared.gradients import held_rules, score_gradients
 from heedful._kernels.shared.scores import load_slope
 from heedful._kernels.shared.statistics import load_statistics
-from heedful._kernels.shared.tiles import sequence_at
+from heedful._kernels.shared.tiles import row_offsets, sequence_at
 from heedful._kernels.shared.visibility import plan_walk
 
 
 @triton.jit
 def bias_gradient(
-    q, d_out, k, v, gradient, statistics, delta, extras, tiling, strides, shape, repeats,
+    q, d_out, k, v, gradient, d_lse, statistics, delta, extras, tiling, strides, shape, repeats,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
-    SUMS_ROWS: tl.constexpr, SUMS_KEYS: tl.constexpr, OF_SLOPES: tl.constexpr,
+    SUMS_ROWS: tl.constexpr, SUMS_KEYS: tl.constexpr,
+    OF_SLOPES: tl.constexpr, OWN_DELTA: tl.constexpr,
 ):  # fmt: skip
-    """`gradient` is contiguous, of `shape`. `repeats` counts the tiles to sum along each axis."""
+    """`gradient` is contiguous, of `shape`. `repeats` counts the tiles to sum along each axis.
+
+    `delta` comes from the rounded output, and a slope's gradient multiplies its error by the
+    row's mean distance. `OWN_DELTA` takes that out again, by summing each row's true one.
+    """
     mask, _summary, prefixes, document_starts, document_stops, alibi, _sinks, seed = extras[:8]
     sizes, _order, limits, scoring, dropout, mask_strides, _summary_strides, lse_strides = tiling
     rules = (limits, prefixes, document_starts, document_stops)
@@ -34,6 +39,7 @@ def bias_gradient(
     own = _unravel(tl.program_id(0), tiles)
     columns = tl.arange(0, BLOCK_N)
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    reach, surplus = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for visit in range(repeats[0] * repeats[1] * repeats[2] * repeats[3]):
         shift = _unravel(visit, repeats)
         batch, head, block = own[0] + shift[0], own[1] + shift[1], own[3] + shift[3]
@@ -65,13 +71,24 @@ def bias_gradient(
             kept = True if seed is None else keeps(hashes, dropout, key, columns)
             d_scores = score_gradients(weights, d_weights, by_row[2][:, None], kept, dropout)
             if OF_SLOPES:
-                d_scores *= -tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
+                distances = tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
+                d_scores *= -distances
+                reach += tl.sum(weights * distances, 1)
+                surplus += tl.sum(score_gradients(weights, d_weights, 0.0, kept, dropout), 1)
             sums += tl.where((rows < q_len)[:, None], d_scores, 0.0)
 
     if SUMS_ROWS:
         sums = tl.sum(sums, 0, keep_dims=True)
     if SUMS_KEYS:
         sums = tl.sum(sums, 1, keep_dims=True)
+    if OWN_DELTA:
+        sequence = sequence_at(own[0], sizes, extras[8], extras[9])
+        rows = own[2] * BLOCK_M + tl.arange(0, BLOCK_M)
+        offsets, real = row_offsets(lse_strides, sequence, own[1], rows), rows < sequence[2]
+        surplus -= tl.load(delta + offsets, real)
+        if d_lse is not None:
+            surplus -= tl.load(d_lse + offsets, real)
+        sums += tl.where(real & (reach > 0), reach * surplus, 0.0)[:, None]
     own_rows = (own[2] * BLOCK_M + tl.arange(0, sums.shape[0]))[:, None]
     own_keys = (own[3] * BLOCK_N + tl.arange(0, sums.shape[1]))[None, :]
     starts = ((own[0].to(tl.int64) * shape[1] + own[1]) * shape[2] + own_rows) * shape[3]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from heedful._kernels.portable.operands import inside, load_tile, point_at
-from heedful._kernels.shared.gradients import interleave_columns
+from heedful._kernels.shared.gradients import interleave_columns, zero_unseeing
 
 
 @triton.jit
@@ -35,12 +35,13 @@ def prepare_rows(
 
 @triton.jit
 def finish_rows(
-    d_q_sums, d_q, sizes, strides, scale,
+    d_q_sums, statistics, d_q, sizes, strides, scale,
     DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, SUMS_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Turn the float32 sums that the Hopper kernel leaves into dQ."""
     batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
     sums = tl.load(_sums_at(d_q_sums, flat, SUMS_WIDTH), real[:, None])
+    sums = zero_unseeing(sums, tl.load(statistics + 2 * sizes[2] + flat, real))
     results = point_at(d_q, strides[2], batch, head, rows, SUMS_WIDTH, ALIGN)
     result = interleave_columns((sums * scale).to(d_q.dtype.element_ty))
     tl.store(results, result, inside(results, real, DIM))

@@ -53,6 +53,12 @@ def through_cap(gradients, capped, scoring):
 
 
 @triton.jit
+def zero_unseeing(d_q, log_total):
+    """A row that sees no key has no gradient, even beside NaN that it does not see."""
+    return tl.where(log_total[:, None] == float("inf"), 0.0, d_q)
+
+
+@triton.jit
 def interleave_columns(sums):
     """Its own inverse. A tensor-core tile in this order goes to shared memory without conflicts."""
     ROWS: tl.constexpr = sums.shape[0]

@@ -20,11 +20,11 @@ def store_statistics(lse, strides, sequence, head, rows, row_lse, state, factor)
 
 @triton.jit
 def load_statistics(by_row, sequence, head, rows):
-    """Return (top, log_total, delta). Rows past the end get no weight."""
+    """Return (top, log_total, delta) of each row, and zeros past the end."""
     statistics, delta, strides = by_row
     offsets, inside = row_offsets(strides, sequence, head, rows), rows < sequence[2]
     return (
         tl.load(statistics + strides[3] + offsets, inside, other=0.0),
-        tl.load(statistics + 2 * strides[3] + offsets, inside, other=float("inf")),
+        tl.load(statistics + 2 * strides[3] + offsets, inside, other=0.0),
         tl.load(delta + offsets, inside, other=0.0),
     )

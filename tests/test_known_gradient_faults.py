@@ -1,0 +1,102 @@
+"""Inputs that have broken the backward passes of other attention kernels."""
+
+import pytest
+import torch
+from conftest import skip_if_refused
+from support import boundaries, check_gradients, deterministic, inputs, ramp
+
+import heedful
+from heedful._core.reference import reference
+
+
+def test_padding_row_gets_zero_gradients(backend):
+    q, k, v = (x.requires_grad_() for x in ramp(backend, 6, 10, heads=2))
+    mask = backend.tensor(torch.ones(6, 10, dtype=torch.bool).tril())
+    mask[5] = False
+    heedful.scaled_dot_product_attention(q, k, v, mask).sum().backward()
+    assert all(x.grad.isfinite().all() for x in (q, k, v))
+    assert not q.grad[:, :, 5].any()
+
+
+def test_row_of_lowest_floats_shares_its_gradient_among_the_keys(backend):
+    q, k, v = inputs(backend, 3, 4, 8, heads=(1, 1), batch=1, dtype=backend.finest)
+    mask = torch.ones(3, 4, device=backend.device)
+    mask[0] = torch.finfo(torch.float32).min
+    heedful.attention(q, k, v.requires_grad_(), mask=mask)[:, :, 0].sum().backward()
+    torch.testing.assert_close(v.grad, torch.full_like(v, 0.25))
+
+
+@pytest.mark.parametrize("length", [64, 192, 704])
+def test_very_negative_logits_in_a_half_full_tile(backend, length):
+    if backend.interpreted and length > 200:
+        length = 96
+    q, k, v = inputs(backend, length, length, heads=(1, 1), batch=1, dtype=backend.half)
+    q, k = q / 10, k / 10
+    q[..., 0], k[..., 0] = 1, -960
+    mask = backend.tensor(torch.ones(length, length, dtype=torch.bool).tril())
+    for options in ({"mask": mask}, {}):
+        assert all(x.isfinite().all() for x in check_gradients(q, k, v, **options).values())
+
+
+def test_huge_finite_inputs(backend):
+    dtype = torch.float32 if backend.interpreted else torch.bfloat16
+    q, k, v = (
+        torch.full((1, 1, 1, 64), 133120.0, dtype=dtype, device=backend.device) for _ in "qkv"
+    )
+    heedful.attention(*(x.requires_grad_() for x in (q, k, v))).sum().backward()
+    assert torch.equal(v.grad, torch.ones_like(v))
+    assert q.grad.isfinite().all() and k.grad.isfinite().all()
+
+
+def test_nan_query_reaches_the_gradients(backend):
+    q, k, v = inputs(backend, 16, 16, 8, dtype=backend.finest)
+    leaves = [x.requires_grad_() for x in (q.fill_(torch.nan), k, v)]
+    assert all(
+        x.isnan().all() for x in torch.autograd.grad(heedful.attention(*leaves).sum(), leaves)
+    )
+
+
+def test_float32_does_not_use_tf32(backend):
+    tensors = [
+        x.requires_grad_() for x in inputs(backend, 128, 128, 32, None, (1, 1), 1, torch.float32)
+    ]
+    with skip_if_refused():
+        out = heedful.attention(*tensors, causal=True)
+    truth, d_out = reference(*tensors, causal=True)[0], torch.randn_like(out)
+    found = [torch.autograd.grad(x, tensors, d_out.to(x.dtype)) for x in (out, truth)]
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+
+
+def test_sequences_with_keys_but_no_queries(backend):
+    shrink = 1 if backend.device == "cuda" else 32
+    cu_q = backend.tensor([0, 0, 1208, 2048, 2048]) // shrink
+    cu_k = backend.tensor([0, 2538, 4280, 5120, 8192]) // shrink
+    q = backend.randn(2048 // shrink, 4, 256, dtype=backend.half)
+    k, v = backend.randn(2, 8192 // shrink, 1, 256, dtype=backend.half)
+    found = check_gradients(q, k, v, (cu_q, cu_k))
+    for x in (found["k"], found["v"]):
+        assert not x[: cu_k[1]].any() and not x[cu_k[3] :].any()
+
+
+def test_tokens_after_the_last_boundary_get_zeros(backend):
+    lengths, heads = ([144, 288, 512], 16) if backend.device == "cuda" else ([36, 72, 20], 2)
+    tensors, cu = backend.randn(3, sum(lengths) + 2, heads, 64), boundaries(backend, lengths)
+    dirt = [torch.full_like(tensors[0], torch.nan) for _ in range(12)]
+    del dirt
+    assert not any(x[-2:].any() for x in check_gradients(*tensors, (cu, cu)).values())
+
+
+def test_backward_is_not_causal_unless_asked(backend):
+    q, k, v = inputs(backend, 128, 128, heads=(1, 1), batch=1)
+    heedful.attention(q.zero_(), k, v.requires_grad_()).sum().backward()
+    assert torch.equal(v.grad, torch.ones_like(v))
+
+
+def test_deterministic_mode_repeats_its_bits(backend):
+    length, heads, repeats = (2048, 8, 20) if backend.device == "cuda" else (70, 1, 2)
+    tensors = inputs(backend, length, length, 128, None, (heads, heads), 2, backend.half)
+    out = heedful.attention(*(x.requires_grad_() for x in tensors), causal=True)
+    d_out = torch.randn_like(out)
+    with deterministic():
+        first, *others = (torch.autograd.grad(out, tensors, d_out, True) for _ in range(repeats))
+    assert all(all(map(torch.equal, first, x)) for x in others)
