@@ -90,22 +90,31 @@ def call(dtype, dim, v_dim, kind, length):
         return call_cache(dtype, dim, v_dim, kind, length)
     if kind == "fbgemm":
         return call_fbgemm(dtype, dim, length)
-    q = torch.zeros(2, 4, length, dim, dtype=getattr(torch, dtype))
-    v = q.new_zeros(2, 4, length, v_dim)
+    kind, _, training = kind.partition("-")
+    q, v = (torch.zeros(2, 4, length, x, dtype=getattr(torch, dtype)) for x in (dim, v_dim))
+    for x in (q, v):
+        x.requires_grad_(bool(training))
     if kind == "causal":
-        heedful.attention(q, q, v, causal=True)
+        out = heedful.attention(q, q, v, causal=True)
     elif kind == "mask":
-        heedful.attention(q, q, v, mask=torch.ones(length, length, dtype=torch.bool))
+        out = heedful.attention(q, q, v, mask=torch.ones(length, length, dtype=torch.bool))
     else:
         q, v = q.flatten(0, 1).transpose(0, 1), v.flatten(0, 1).transpose(0, 1)
-        cu = torch.tensor([0, 0, length])
-        heedful.varlen_attention(q, q, v, cu, cu, length, length, **every_option(length, length))
+        cu, options = torch.tensor([0, 0, length]), every_option(length, length)
+        if training:
+            options["dropout"] = 0.1
+            options["alibi"].requires_grad_()
+        out = heedful.varlen_attention(q, q, v, cu, cu, length, length, **options)[0]
+    if training:
+        out.sum().backward()
 
 
 def compile_case(target, backend, *case):
-    binaries = {}
+    binaries, backward_only = {}, str(case[-1]).endswith("-backward")
 
     def compile_only(launch, *tensors):
+        if backward_only and launch.kernel.name.endswith("forward"):
+            return
         binary = launch.compile(tensors)
         binaries.setdefault(binary.hash, (length, binary))
 

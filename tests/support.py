@@ -129,27 +129,39 @@ def compare_gradients(ours, truth, tensors, options, with_lse=False):
     d_lse = torch.randn(q.shape[:3] if q.dim() == 4 else q.shape[1::-1], device=q.device)
     cotangents = d_out, d_lse if with_lse else None
     found = gradients_of(ours, tensors, options, cotangents)
-    exact, plain = (
-        gradients_of(truth, tensors, options, cotangents, x) for x in (torch.float64, q.dtype)
-    )
-    for name, x in found.items():
-        assert x.shape == exact[name].shape, name
-        error, limit = gradient_error_and_limit(name, x, exact[name], plain[name], tensors, d_out)
-        assert error <= limit, name
+    assert_gradients_close(found, truth, tensors, options, cotangents)
     return found
 
 
-def gradient_error_and_limit(name, x, exact, plain, tensors, d_out):
-    """A score's gradient is a difference of two sums, whose rounding shows where it is zero."""
-    error, limit = error_and_limit(x, exact, plain)
-    if name == "v" or 0 in (x.numel(), d_out.numel(), tensors[2].numel()):
-        return error, limit
-    q, k, v, d_out = (x.detach().double().nan_to_num(0) for x in (*tensors, d_out))
-    noise = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    noise *= d_out.norm(dim=-1).max() * v.norm(dim=-1).max()
+def assert_gradients_close(found, truth, tensors, options, cotangents):
+    exact, plain = (
+        gradients_of(truth, tensors, options, cotangents, x)
+        for x in (torch.float64, tensors[0].dtype)
+    )
+    for name, x in found.items():
+        assert x.shape == exact[name].shape, name
+        error, limit = error_and_limit(x, exact[name], plain[name])
+        limit += cancellation_floor(name, truth, tensors, options, cotangents[0])
+        assert error <= limit, f"{name}: an error of {error:.2e} against a limit of {limit:.2e}"
+
+
+def cancellation_floor(name, truth, tensors, options, d_out):
+    """The rounding of terms that cancel in a gradient, as docs/backends.md states it."""
+    if name == "v" or 0 in (d_out.numel(), tensors[2].numel()):
+        return 0.0
+    q, k, v, d_out = (x.detach().double() for x in (*tensors, d_out))
+    floor = torch.finfo(torch.promote_types(tensors[0].dtype, torch.float32)).eps
+    floor *= d_out.norm(dim=-1).max() * v.norm(dim=-1).max()
     if name in ("q", "k"):
-        noise *= (k if name == "q" else q).abs().max()
-    return error, limit + noise.item()
+        floor *= (k if name == "q" else q).abs().max()
+    if name == "sinks":
+        out, lse = truth(*tensors, dtype=torch.float64, **options)
+        products = (out * d_out).sum(-1)
+        terms = (options["sinks"][:, None] - lse).exp() * (products.T if q.dim() == 3 else products)
+        floor += (
+            torch.finfo(tensors[0].dtype).eps * terms.movedim(-2, 0).flatten(1).norm(dim=1).max()
+        )
+    return floor.item()
 
 
 def random_documents(backend, batch, length):

@@ -27,6 +27,18 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
         ("sm90", "hopper", "bfloat16", 128, 128, "fbgemm"),
     ],
+    "hopper-training": [
+        ("sm90", "hopper", "bfloat16", 128, 128, "causal-backward"),
+        ("sm90", "hopper", "bfloat16", 192, 256, "causal-backward"),
+        ("sm90", "hopper", "float16", 64, 64, "everything-training"),
+    ],
+    "triton-training": [
+        ("sm90", "triton", "bfloat16", 128, 128, "causal-backward"),
+        ("sm80", "triton", "bfloat16", 64, 64, "everything-training"),
+        ("sm86", "triton", "bfloat16", 192, 128, "causal-backward"),
+        ("sm75", "triton", "float16", 64, 64, "causal-backward"),
+        ("gfx942", "triton", "bfloat16", 128, 128, "mask-backward"),
+    ],
     "triton": [
         ("sm90", "triton", "bfloat16", 128, 128, "causal"),
         ("sm90", "triton", "float16", 64, 64, "causal"),
@@ -52,7 +64,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("release", "family"),
-    [*itertools.product(RELEASES, CASES), ("installed", "hopper"), ("installed", "hopper-caches")],
+    [*itertools.product(RELEASES, CASES), *(("installed", x) for x in CASES if "hopper" in x)],
 )
 def test_kernels_compile(release, family):
     require_module("triton")
@@ -72,14 +84,19 @@ def test_kernels_compile(release, family):
     for case, kernels in zip(CASES[family], compiled, strict=True):
         assert all(x["needed_by_first_call"] for x in kernels), (case, kernels)
         assert all(x["shared_bytes"] <= x["shared_limit"] for x in kernels), (case, kernels)
-        forward = kernels[-1]
-        if case[0] == "sm75":  # for which Triton has no matrix instructions
-            continue
-        assert forward["products"] > 0, case
-        if forward["kernel"] == "hopper_decode":
-            assert forward["spills"] == 0, case
-        if case[2] != "float32" and forward["kernel"].endswith("forward"):
-            # ptxas puts a wait after every product when it gives up on overlapping them.
-            assert forward["waits"] < forward["products"] / 2, (case, forward)
-            # Small changes in branching make Triton lay the softmax out badly, at a cost of 30%.
-            assert forward["moved_scores"] == 0, (case, forward)
+        if case[0] != "sm75":  # for which Triton has no matrix instructions
+            attending = [x for x in kernels if x["kernel"].endswith(("ward", "decode"))]
+            assert attending, case
+            for kernel in attending:
+                assert_well_compiled(case, kernel)
+
+
+def assert_well_compiled(case, kernel):
+    assert kernel["products"] > 0, case
+    if kernel["kernel"] == "hopper_decode":
+        assert kernel["spills"] == 0, case
+    if case[2] != "float32" and kernel["kernel"].endswith("ward"):
+        # ptxas puts a wait after every product when it gives up on overlapping them.
+        assert kernel["waits"] < kernel["products"] / 2, (case, kernel)
+        # Small changes in branching make Triton lay the softmax out badly, at a cost of 30%.
+        assert kernel["moved_scores"] == 0, (case, kernel)

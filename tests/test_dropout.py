@@ -83,7 +83,9 @@ def test_checkpointing_replays_it(backend, reentrant):
 
     def gradients(call):
         leaves = [x.clone().requires_grad_() for x in tensors]
-        seeded(call)(*leaves).sum().backward()
+        # Autograd's own thread would recompute outside `use_backend`, with other roundings.
+        with torch.autograd.set_multithreading_enabled(False):
+            seeded(call)(*leaves).sum().backward()
         return [x.grad for x in leaves]
 
     again = gradients(lambda *qkv: checkpoint(block, *qkv, use_reentrant=reentrant))

@@ -11,6 +11,7 @@ from support import (
     MASK_LAYOUTS,
     OPTIONS,
     additive,
+    assert_gradients_close,
     blocky_mask,
     boundaries,
     check_gradients,
@@ -20,6 +21,7 @@ from support import (
 )
 
 import heedful
+from heedful._core.reference import reference
 
 COMBINATIONS = [pytest.param([name], id=name) for name in OPTIONS]
 COMBINATIONS.append(pytest.param(EVERYTHING, id="everything"))
@@ -105,16 +107,14 @@ def test_broadcast_masks(backend, layout):
 @pytest.mark.parametrize("wanted", ["q", "k", "v", "qv", "qk", "mask", "sinks"])
 def test_only_what_is_asked_for(backend, wanted):
     q, k, v = inputs(backend, 50, 60, heads=(2, 1), batch=1)
-    given = {"q": q, "k": k, "v": v, "mask": backend.randn(50, 60), "sinks": backend.randn(2)}
-    d_out = torch.randn_like(q)
-
-    def gradients(names):
-        leaves = {name: given[name].detach().requires_grad_() for name in names}
-        return torch.autograd.grad(heedful.attention(**given | leaves), leaves.values(), d_out)
-
-    names = [wanted] if wanted in given else list(wanted)
-    everything = dict(zip(given, gradients(given), strict=True))
-    torch.testing.assert_close(gradients(names), tuple(everything[name] for name in names))
+    options, d_out = {"mask": backend.randn(50, 60), "sinks": backend.randn(2)}, torch.randn_like(q)
+    given = {"q": q, "k": k, "v": v} | options
+    leaves = {
+        x: given[x].clone().requires_grad_() for x in ([wanted] if wanted in given else wanted)
+    }
+    heedful.attention(**given | leaves).backward(d_out)
+    found = {name: x.grad for name, x in leaves.items()}
+    assert_gradients_close(found, reference, (q, k, v), options, (d_out, None))
 
 
 def test_gradient_of_lse_alone(backend):

@@ -1,9 +1,20 @@
 """Inputs that have broken the backward passes of other attention kernels."""
 
+import functools
+
 import pytest
 import torch
 from conftest import skip_if_refused
-from support import boundaries, check_gradients, deterministic, inputs, ramp
+from support import (
+    assert_close,
+    assert_gradients_close,
+    boundaries,
+    check_gradients,
+    deterministic,
+    gradients_of,
+    inputs,
+    ramp,
+)
 
 import heedful
 from heedful._core.reference import reference
@@ -34,8 +45,21 @@ def test_very_negative_logits_in_a_half_full_tile(backend, length):
     q, k = q / 10, k / 10
     q[..., 0], k[..., 0] = 1, -960
     mask = backend.tensor(torch.ones(length, length, dtype=torch.bool).tril())
+    cotangents = torch.randn_like(q), None
     for options in ({"mask": mask}, {}):
-        assert all(x.isfinite().all() for x in check_gradients(q, k, v, **options).values())
+        ours = functools.partial(heedful.attention, return_lse=True)
+        found = gradients_of(ours, (q, k, v), options, cotangents)
+        d_q = found.pop("q")
+        assert_gradients_close(found, reference, (q, k, v), options, cotangents)
+        exact, plain = (
+            gradients_of(reference, (q, k, v), options, cotangents, x)["q"]
+            for x in (torch.float64, q.dtype)
+        )
+        assert_close(d_q[..., 1:], exact[..., 1:], plain[..., 1:])
+        # The documented exception: what all keys share multiplies the output's rounding.
+        terms = reference(q, k, v, **options)[0] * cotangents[0]
+        rounding = torch.finfo(q.dtype).eps * terms.norm(dim=3).max()
+        assert (d_q - exact)[..., 0].abs().max() <= rounding * 960 / 8
 
 
 def test_huge_finite_inputs(backend):

@@ -1,9 +1,12 @@
 """Counters that kernels find at zero and leave at zero, so that no launch has to clear them."""
 
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from heedful._core.problem import Problem
 
 _by_stream: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
@@ -16,20 +19,26 @@ _taken: list[Tensor] = []  # graphs hold bare addresses, and nothing says when o
 _lock = threading.Lock()
 
 
-def new_counter(like: Tensor) -> Tensor:
+def counter_source(problem: Problem) -> Callable[[Tensor], Tensor]:
+    # torch.compile's CUDA graphs refuse memory that is kept from a warm-up call.
+    keeps = problem.device.type == "cuda" and not problem.through_operator
+    return _stream_counter if keeps else _new_counter
+
+
+def _new_counter(like: Tensor) -> Tensor:
     """Four bytes in the dtype of `like`, so that any tensor can stand in where none is needed."""
     return like.new_zeros(4 // like.itemsize)
 
 
-def stream_counter(like: Tensor) -> Tensor:
+def _stream_counter(like: Tensor) -> Tensor:
     """Launches on one stream take turns, so they can share a counter and save zeroing it."""
     device = like.get_device()
     # A graph may be replayed on any stream, beside any other launch.
     if device != torch._C._cuda_getDevice() or torch._C._cuda_isCurrentStreamCapturing():
-        return new_counter(like)
+        return _new_counter(like)
     key = (device, torch._C._cuda_getCurrentRawStream(device), like.dtype)
     if (counter := _by_stream.get(key)) is None:
-        counter = _by_stream[key] = new_counter(like)
+        counter = _by_stream[key] = _new_counter(like)
     return counter
 
 

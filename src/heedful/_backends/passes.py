@@ -12,19 +12,15 @@ from torch import Tensor
 
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Operand, Operands
-from heedful._backends.shapes import cdiv
+from heedful._backends.shapes import cdiv, power_of_two_from
 from heedful._backends.tiling import EXTRAS
 from heedful._core.call import Tensors
 from heedful._core.gradients import Wanted
 from heedful._core.problem import Problem, output_layout
 
-BY_ROW = Operand((torch.float32,), (2, 3), contiguous=True)
+STATISTICS = Operand((torch.float32,), (3, 4), contiguous=True)
 D_LSE = Operand((torch.float32,), (2, 3), contiguous=True, optional=True)
-PASS_OPERANDS: Operands = {
-    "statistics": Operand((torch.float32,), (3, 4), contiguous=True),
-    "delta": BY_ROW,
-    "extras": EXTRAS,
-}
+PASS_OPERANDS: Operands = {"terms": STATISTICS, "extras": EXTRAS}
 # Sharing a group out costs a pass over partial sums. Long walks earn that back sooner, since
 # their tiles otherwise drift apart and miss each other's rows in L2. Measured on an H100.
 TILES_PER_PROCESSOR = 3
@@ -39,8 +35,7 @@ class Work(NamedTuple):
     seed: Tensor | None
     d_out: Tensor
     d_lse: Tensor | None
-    statistics: Tensor
-    delta: Tensor
+    terms: Tensor  # `_kernels.shared.statistics` has the format
     d_q: Tensor | None
     d_k: Tensor | None  # this and the next have a head for each span
     d_v: Tensor | None
@@ -68,8 +63,15 @@ class Pass:
 PassPlan = Callable[[Tensors, Work], None]
 
 
-def separate_passes(wanted: Wanted) -> list[Pass]:
-    by_keys = [Pass(True, wanted.k, wanted.v)] if wanted.k or wanted.v else []
+def width_of(problem: Problem) -> int:
+    return power_of_two_from(max(problem.dim, problem.v_dim), 64)
+
+
+def separate_passes(wanted: Wanted, width: int) -> list[Pass]:
+    if width > 128:  # the registers hold only one of dK and dV
+        by_keys = [Pass(True, False, True)] * wanted.v + [Pass(True)] * wanted.k
+    else:
+        by_keys = [Pass(True, wanted.k, wanted.v)] * (wanted.k or wanted.v)
     return by_keys + [Pass(False)] * wanted.q
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import BackwardPlan
-from heedful._backends.counters import new_counter, stream_counter
+from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor
 from heedful._backends.gpu import gpu_of
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
@@ -20,6 +20,7 @@ from heedful._backends.passes import (
     output_layouts,
     separate_passes,
     span_of,
+    width_of,
 )
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import Tiling, tiles_are_equal
@@ -51,12 +52,9 @@ class Config:
 
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
-    wanted, width = request.wanted, _width(problem)
-    passes, sums_width = separate_passes(wanted), 0
-    if width == 256 and wanted.k and wanted.v:
-        # The registers hold only one of the two sums.
-        passes[:1] = [Pass(True, False, True), Pass(True)]
-    elif width < 256 and wanted.q and wanted.k and not request.deterministic:
+    wanted, width = request.wanted, width_of(problem)
+    passes, sums_width = separate_passes(wanted, width), 0
+    if width < 256 and wanted.q and wanted.k and not request.deterministic:
         # Five products where separate passes take seven, but dQ adds up in no fixed order.
         passes, sums_width = [Pass(True, True, wanted.v, True)], width
     return backward.plan(problem, results, request, passes, _plan_pass, sums_width)
@@ -91,35 +89,27 @@ def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
         {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
         list(enumerate(descriptors)),
     )
-    # torch.compile's CUDA graphs refuse memory that is kept from a warm-up call.
-    keeps = problem.device.type == "cuda" and not problem.through_operator
-    get_counter = stream_counter if keeps else new_counter
+    get_counter = counter_source(problem)
 
     def run(tensors: Tensors, work: Work) -> None:
         counter = get_counter(tensors.q) if counting else tensors.q  # unused then
         launch(
             *kind.inputs(tensors, work.d_out), work.d_q_sums, *kind.outputs(work), counter,
-            work.statistics, work.delta, tiling.extras(tensors, work.seed),
+            work.terms, tiling.extras(tensors, work.seed),
         )  # fmt: skip
 
     return run
 
 
-def _width(problem: Problem) -> int:
-    return power_of_two_from(max(problem.dim, problem.v_dim), 64)
-
-
 def _choose_config(problem: Problem, kind: Pass) -> Config:
-    width, masked = _width(problem), problem.tensors.mask is not None
+    width, masked = width_of(problem), problem.tensors.mask is not None
     # The two warpgroups' halves of dQ are 64 by 64: its rows at width 64, and its columns at 128.
     block_d = width if kind.adds_d_queries else power_of_two_from(problem.dim, 64)
     block_n = 128 if width == 64 or (width == 128 and not kind.by_keys and not masked) else 64
-    stages = v_stages = 2 if masked or (width, block_n) == (128, 128) else 3
-    if kind.adds_d_queries:
-        v_stages = 2
-    if width == 256:
-        block_n, stages = 32 if masked else 64, 2
-        v_stages = 1 if kind.sums and not masked else 2
+    if width == 256 and masked:
+        block_n = 32
+    # Measured on an H100. A tile of a dense mask, or capped scores, leave no registers for it.
+    early = kind.sums and not masked and problem.variant.softcap is None
     return Config(
         by_keys=kind.by_keys,
         needs_d_scores=kind.sums,
@@ -130,10 +120,9 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         block_v=power_of_two_from(problem.v_dim, 64),
         dim=problem.dim,
         v_dim=problem.v_dim,
-        stages=stages,
-        v_stages=v_stages,
-        # A tile of a dense mask and the capped scores take the registers that this would use.
-        d_weights_early=kind.sums and not masked and problem.variant.softcap is None,
+        stages=2,
+        v_stages=1 if width == 256 and kind.sums and not masked else 2,
+        d_weights_early=early and not (width == 128 and kind.adds_d_queries),
         sums_v_early=width > 64 or not kind.sums,
     )
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import Plan, Result
-from heedful._backends.counters import new_counter, stream_counter
+from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
@@ -74,9 +74,7 @@ def plan(problem: Problem, training: bool = False) -> Plan:
         ],
     )
 
-    # torch.compile's CUDA graphs refuse memory that is kept from a warm-up call.
-    keeps = problem.device.type == "cuda" and not problem.through_operator
-    get_counter = stream_counter if keeps else new_counter
+    get_counter = counter_source(problem)
 
     def run(tensors: Tensors, extra: Store | Tensor | None = None) -> Result:
         """`extra` is a cache's store, or dropout's seed."""

@@ -16,7 +16,6 @@ from heedful._core.gradients import (
     Request,
     Results,
     empty_gradient,
-    sinks_gradient,
     sources,
     statistics_of,
 )
@@ -103,12 +102,6 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
     def run(tensors: Tensors, results: Results) -> Gradients:
         with _without_autocast(tensors.q):
             found = differentiate(tensors, results)
-        if request.wanted.sinks and tensors.sinks is not None:
-            lse = results.statistics[0]
-            delta = (results.d_out.to(lse.dtype) * results.out).masked_fill(results.out == 0, 0)
-            delta = delta.sum(2).T if delta.dim() == 3 else delta.sum(3)
-            delta = delta if results.d_lse is None else delta - results.d_lse
-            found = found._replace(sinks=sinks_gradient(tensors.sinks, lse, delta))
         return Gradients(*map(_like_source, range(len(found)), found, sources(tensors)))
 
     return run

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Rules, mask_block
-from heedful._core.gradients import Gradients, Request, Results
+from heedful._core.gradients import Gradients, Request, Results, sinks_gradient
 
 FEWEST_ROWS = 32  # each block passes over the gradients of all its keys
 
@@ -16,11 +16,11 @@ def differentiate(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, results: Results, request: Request,
     mask_shape: torch.Size | None,
 ) -> Gradients:  # fmt: skip
-    """In the wide dtype, and without that of the sinks."""
+    """In the wide dtype."""
     wanted, wide = request.wanted, results.statistics.dtype
     k, v = k.to(wide), v.to(wide)
-    shapes = (q.shape, k.shape, v.shape, mask_shape, q.shape[:2])
-    needed = zip(shapes, wanted[:5], strict=True)
+    shapes = (q.shape, k.shape, v.shape, mask_shape, q.shape[:2], q.shape[1:2])
+    needed = zip(shapes, wanted, strict=True)
     sums = Gradients(*(k.new_zeros(shape) if shape and x else None for shape, x in needed))
     height = max(formula.rows_per_block(q, rules), FEWEST_ROWS)
     for rows in formula.split_rows(slice(0, rules.q_len), height):
@@ -49,6 +49,9 @@ def _add_block(
     delta = (d_out * results.out[:, :, rows] if merged else d_scores).sum(3)
     if results.d_lse is not None:
         delta -= results.d_lse[:, :, rows]
+    if sums.sinks is not None and rules.sinks is not None:
+        whole_lse = results.statistics[0, :, :, rows] if merged else lse
+        sums.sinks.add_(sinks_gradient(rules.sinks, whole_lse, delta))
     d_scores.addcmul_(weights, delta[..., None], value=-1)
     unseeing = (lse == -math.inf)[..., None]
     d_scores.masked_fill_(unseeing, 0)

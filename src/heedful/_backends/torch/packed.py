@@ -73,6 +73,11 @@ def differentiate_padded(
     d_lse = None if d_lse is None else pad_rows(d_lse.T)
     padded = Results(seed, pad_rows(out), statistics, pad_rows(d_out), d_lse)
     found = backward.differentiate(q, k, v, rules, padded, request, mask_shape)
+    if found.sinks is not None and results.d_lse is not None:
+        # A token outside every sequence has its sink as its `lse`.
+        tokens = torch.arange(len(tensors.q), device=q.device)
+        outside = (tokens < bounds[0][0]) | (tokens >= bounds[0][-1])
+        found.sinks.add_((results.d_lse * outside).sum(1))
     d_q, d_k, d_v = (
         None if x is None else unpad(x, own, len(source), 0.0)
         for x, own, source in zip(found[:3], bounds, tensors[:3], strict=True)

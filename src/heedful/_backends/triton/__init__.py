@@ -6,7 +6,7 @@ import torch
 
 from heedful._backends import BackwardPlan, Plan, split_k
 from heedful._backends.gpu import gpu_of, why_no_kernel
-from heedful._backends.passes import separate_passes
+from heedful._backends.passes import separate_passes, width_of
 from heedful._backends.triton import backward, decode, forward, passes
 from heedful._backends.triton.append import plan as plan_append
 from heedful._backends.triton.fitting import first_that_fits
@@ -47,4 +47,5 @@ def plan_training(problem: Problem) -> Plan:
 
 
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
-    return backward.plan(problem, results, request, separate_passes(request.wanted), passes.plan)
+    kinds = separate_passes(request.wanted, width_of(problem))
+    return backward.plan(problem, results, request, kinds, passes.plan)

@@ -10,9 +10,8 @@ from torch import Tensor
 from heedful._backends import BackwardPlan
 from heedful._backends.launcher import Kernel, Launch, Operand, Wide
 from heedful._backends.passes import (
-    BY_ROW,
     D_LSE,
-    PASS_OPERANDS,
+    STATISTICS,
     Pass,
     PassPlan,
     Work,
@@ -55,18 +54,18 @@ def plan(
         d_out = _copy(results.d_out) if copies else results.d_out
         d_lse = None if results.d_lse is None else results.d_lse.contiguous()
         statistics = results.statistics.contiguous()
-        delta = statistics.new_empty(rows)
+        terms = torch.empty_like(statistics)
         sums = statistics.new_empty((*rows, sums_width)) if sums_width else None
-        prepare(results.out, d_out, d_lse, statistics, delta, sums)
+        prepare(results.out, d_out, d_lse, statistics, terms, sums)
         d_q, d_k, d_v = (
             q.new_empty_strided(*layout) if needed else None
             for layout, needed in zip(layouts, wanted[:3], strict=True)
         )
-        work = Work(results.seed, d_out, d_lse, statistics, delta, d_q, d_k, d_v, sums)
+        work = Work(results.seed, d_out, d_lse, terms, d_q, d_k, d_v, sums)
         for launch in launches:
             launch(tensors, work)
         if sums is not None:
-            finish(sums, statistics, d_q)
+            finish(sums, terms, d_q)
         sinks = tensors.sinks if wanted.sinks else None
         return Gradients(
             d_q,
@@ -74,7 +73,7 @@ def plan(
             _sum_spans(d_v, v),
             None if of_mask is None else of_mask(tensors, work),
             None if of_slopes is None else of_slopes(tensors, work),
-            None if sinks is None else sinks_gradient(sinks, statistics[0], delta),
+            None if sinks is None else sinks_gradient(sinks, statistics[0], terms[0]),
         )
 
     return run
@@ -124,9 +123,8 @@ def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._kernels.portable.by_row import finish_rows, prepare_rows
 
     sums = Operand((torch.float32,), (3, 4), alignment=16, contiguous=True, optional=True)
-    statistics = PASS_OPERANDS["statistics"]
-    given = {"out": TENSOR, "d_out": TENSOR, "d_lse": D_LSE, "statistics": statistics}
+    given = {"out": TENSOR, "d_out": TENSOR, "d_lse": D_LSE, "statistics": STATISTICS}
     return (
-        Kernel(prepare_rows, {**given, "delta": BY_ROW, "d_q_sums": sums}),
-        Kernel(finish_rows, {"d_q_sums": sums, "statistics": statistics, "d_q": TENSOR}),
+        Kernel(prepare_rows, {**given, "terms": STATISTICS, "d_q_sums": sums}),
+        Kernel(finish_rows, {"d_q_sums": sums, "terms": STATISTICS, "d_q": TENSOR}),
     )

@@ -59,7 +59,7 @@ def _plan_with(
         source = tensors.alibi if of_slopes else tensors.mask
         assert source is not None
         gradient = source.new_empty(shape, dtype=torch.float32 if in_parts else source.dtype)
-        by_row = work.d_lse if of_slopes else None, work.statistics, work.delta
+        by_row = work.d_lse if of_slopes else None, work.terms
         extras = tiling.extras(tensors, work.seed)
         launch(tensors.q, work.d_out, tensors.k, tensors.v, gradient, *by_row, extras)
         gradient = gradient.sum((2, 3)) if of_slopes else gradient

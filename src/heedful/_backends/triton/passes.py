@@ -39,9 +39,8 @@ def _plan_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> P
     )
 
     def run(tensors: Tensors, work: Work) -> None:
-        by_row = work.statistics, work.delta
         extras = tiling.extras(tensors, work.seed)
-        launch(*kind.inputs(tensors, work.d_out), *kind.outputs(work), *by_row, extras)
+        launch(*kind.inputs(tensors, work.d_out), *kind.outputs(work), work.terms, extras)
 
     return run
 
@@ -57,8 +56,10 @@ def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
     if width <= 64:
         return Config(64, 64, 4, stages)
     if width <= 128:
-        return Config(64, 64, 4, 2) if kind.by_keys else Config(128, 64, 8, stages)
-    return Config(64, 32, 8, 2) if width <= 256 else Config(32, 16, 8, 1)
+        return Config(128, 64, 8, stages)
+    if width <= 256:
+        return Config(128, 32, 8, stages) if kind.sums else Config(128, 64, 8, 2)
+    return Config(32, 16, 8, 1)
 
 
 @functools.cache

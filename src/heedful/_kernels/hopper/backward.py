@@ -22,7 +22,7 @@ from heedful._kernels.hopper.schedule import (
 
 @gluon.jit
 def hopper_backward(
-    held, held_v, walked, walked_v, d_q_sums, d_held, d_held_v, counter, statistics, delta, extras,
+    held, held_v, walked, walked_v, d_q_sums, d_held, d_held_v, counter, terms, extras,
     tiling, own, CONFIG: gl.constexpr,
 ):  # fmt: skip
     mask, summary, prefixes, document_starts, document_stops, alibi, _sinks, seed = extras[:8]
@@ -51,7 +51,7 @@ def hopper_backward(
     dense = (mask, mask_strides, summary, summary_strides)
     queue = (counter, counting, sizes, order, cu_held, cu_walked, None)
     shared = (mailbox, rings, span, rules, dense)
-    rows = (row_buffers, (statistics, delta, lse_strides))
+    rows = (row_buffers, (terms, lse_strides))
     softmax = (scoring, alibi, seed, dropout)
     results = (d_held, d_held_v, strides, scale)
     descriptors = (held, walked, walked_v, held_v)

@@ -21,7 +21,7 @@ from heedful._kernels.shared.gradients import (
 )
 from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
-from heedful._kernels.shared.statistics import load_statistics
+from heedful._kernels.shared.statistics import load_terms
 from heedful._kernels.shared.visibility import hide_invisible
 
 
@@ -76,7 +76,7 @@ def _walk(
     first += PART * ROWS
     tokens = first + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(N)))
     positions, intervals = held_rules(tokens, sequence, rules, BY_KEYS)
-    own_rows = rows[0] if BY_KEYS else load_statistics(rows[1], sequence, unit, tokens)
+    own_rows = rows[0] if BY_KEYS else load_terms(rows[1], sequence, unit, tokens)
     rings[0].wait(held_item)
     if CONFIG.needs_d_scores:
         rings[3].wait(held_item)

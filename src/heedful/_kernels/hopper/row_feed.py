@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from heedful._kernels.hopper.schedule import NO_MORE_TILES, ticket_block
 from heedful._kernels.shared.gradients import rows_first
 from heedful._kernels.shared.softmax import LOG2_E
-from heedful._kernels.shared.statistics import load_statistics
+from heedful._kernels.shared.statistics import load_terms
 
 SHIFT, DELTA, TOP = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 PLANES = gl.constexpr(3)
@@ -41,7 +41,7 @@ def feed_rows(shared, rows, unit, N: gl.constexpr):
         for head in range(ticket[1] * span, (ticket[1] + 1) * span):
             for step in range(ticket[3][0]):
                 first_row = ticket_block(step, ticket, rules, dense, N)[0]
-                top, log_total, delta = load_statistics(by_row, sequence, head, first_row + columns)
+                top, log_total, delta = load_terms(by_row, sequence, head, first_row + columns)
                 peak = top * (unit * LOG2_E)
                 apart = gl.max((gl.abs(peak) > LARGEST_FOLDED).to(gl.int32), 0)
                 slot = rings[1].claim(item)

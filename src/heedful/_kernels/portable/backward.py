@@ -26,14 +26,14 @@ from heedful._kernels.shared.gradients import (
 )
 from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
-from heedful._kernels.shared.statistics import load_statistics
+from heedful._kernels.shared.statistics import load_terms
 from heedful._kernels.shared.tiles import locate_tile, row_offsets
 from heedful._kernels.shared.visibility import hide_invisible, plan_key_walk, plan_walk, walk_step
 
 
 @triton.jit
 def portable_backward(
-    held, held_v, walked, walked_v, d_held, d_held_v, statistics, delta, extras,
+    held, held_v, walked, walked_v, d_held, d_held_v, terms, extras,
     tiling, strides, span, scale,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
@@ -56,7 +56,7 @@ def portable_backward(
     else:
         walk = plan_walk(first, first + BLOCK_M - 1, sequence, rules, summary, BLOCK_N)
     positions, intervals = held_rules(tokens, sequence, rules, BY_KEYS)
-    by_row, natural = (statistics, delta, lse_strides), rows_first(sequence, BY_KEYS)
+    by_row, natural = (terms, lse_strides), rows_first(sequence, BY_KEYS)
 
     held_head = unit // sizes[2] if BY_KEYS else unit
     at, real = held_start + tokens, tokens < held_len
@@ -75,7 +75,7 @@ def portable_backward(
         setting = (scoring, load_slope(alibi, scoring, batch, head), positions, intervals)
         hashes = start_dropout(seed, batch, head, tokens, BY_KEYS)
         if not BY_KEYS:
-            rows = load_statistics(by_row, natural, head, tokens)
+            rows = load_terms(by_row, natural, head, tokens)
         # Without this test, ptxas may serialise the products for the sake of an empty loop.
         if walk[0] > 0:
             for step in range(walk[0]):
@@ -106,7 +106,7 @@ def portable_backward(
 
     if d_held is not None:
         results = point_at(d_held, strides[4], batch, unit, at, BLOCK_D, ALIGN)
-        log_total = None if BY_KEYS else load_statistics(by_row, natural, unit, tokens)[1]
+        log_total = None if BY_KEYS else load_terms(by_row, natural, unit, tokens)[1]
         _store_slices(results, sums, scale, log_total, real, DIM)
     if d_held_v is not None:
         results = point_at(d_held_v, strides[5], batch, unit, at, BLOCK_V, ALIGN)
@@ -130,15 +130,14 @@ def weigh(products, block, bias, rows, setting, FAST_TANH: tl.constexpr, BY_KEYS
 
 @triton.jit
 def _load_by_column(by_row, sequence, head, first, rows):
-    """`load_statistics` as one tile. As vectors, every thread would copy all that it reads."""
-    statistics, delta, strides = by_row
-    planes = tl.arange(0, 4)[None, :]
-    starts = tl.where(planes < 2, statistics + (planes + 1) * strides[3], delta + planes * 0)
+    """`load_terms` as one tile. As vectors, every thread would copy all that it reads."""
+    terms, strides = by_row
+    starts = terms + tl.minimum(tl.arange(0, 4), 2)[None, :] * strides[3]
     starts += row_offsets(strides, sequence, head, first)
     tile = tl.load(starts + rows[:, None], (rows < sequence[2] - first)[:, None], other=0.0)
     even, odd = tl.split(tile.reshape([rows.shape[0], 2, 2]))
-    top, deltas = tl.split(even)
-    return top, tl.split(odd)[0], deltas
+    delta, log_total = tl.split(even)
+    return tl.split(odd)[0], log_total, delta
 
 
 @triton.jit

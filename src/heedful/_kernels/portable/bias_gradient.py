@@ -13,14 +13,14 @@ from heedful._kernels.shared.dense_mask import load_mask
 from heedful._kernels.shared.dropout import keeps, start_dropout
 from heedful._kernels.shared.gradients import held_rules, score_gradients
 from heedful._kernels.shared.scores import load_slope
-from heedful._kernels.shared.statistics import load_statistics
+from heedful._kernels.shared.statistics import load_terms
 from heedful._kernels.shared.tiles import row_offsets, sequence_at
 from heedful._kernels.shared.visibility import plan_walk
 
 
 @triton.jit
 def bias_gradient(
-    q, d_out, k, v, gradient, d_lse, statistics, delta, extras, tiling, strides, shape, repeats,
+    q, d_out, k, v, gradient, d_lse, terms, extras, tiling, strides, shape, repeats,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
@@ -62,7 +62,7 @@ def bias_gradient(
             d_weights = multiply_slices(
                 d_outs, _load(v, strides[3], places, V_DIM, BLOCK_V, ALIGN, PRECISION), PRECISION
             )
-            by_row = load_statistics((statistics, delta, lse_strides), sequence, head, rows)
+            by_row = load_terms((terms, lse_strides), sequence, head, rows)
             positions, intervals = held_rules(rows, sequence, rules, False)
             setting = (scoring, load_slope(alibi, scoring, batch, head), positions, intervals)
             edge = (key, True, True, True)
@@ -85,7 +85,7 @@ def bias_gradient(
         sequence = sequence_at(own[0], sizes, extras[8], extras[9])
         rows = own[2] * BLOCK_M + tl.arange(0, BLOCK_M)
         offsets, real = row_offsets(lse_strides, sequence, own[1], rows), rows < sequence[2]
-        surplus -= tl.load(delta + offsets, real)
+        surplus -= tl.load(terms + offsets, real)
         if d_lse is not None:
             surplus -= tl.load(d_lse + offsets, real)
         sums += tl.where(real & (reach > 0), reach * surplus, 0.0)[:, None]

@@ -12,36 +12,39 @@ from heedful._kernels.shared.gradients import interleave_columns, zero_unseeing
 
 @triton.jit
 def prepare_rows(
-    out, d_out, d_lse, statistics, delta, d_q_sums, sizes, strides,
+    out, d_out, d_lse, statistics, terms, d_q_sums, sizes, strides,
     V_DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_V: tl.constexpr, SUMS_WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Work out `delta`, the term that all of a row's score gradients share, and zero the sums."""
+    """Fill `terms`, whose `delta` all of a row's score gradients share, and zero the sums."""
     batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
     outs = point_at(out, strides[0], batch, head, rows, BLOCK_V, ALIGN)
     d_outs = point_at(d_out, strides[1], batch, head, rows, BLOCK_V, ALIGN)
     products = load_tile(outs, real, V_DIM, "ieee").to(tl.float32)
     products *= load_tile(d_outs, real, V_DIM, PRECISION).to(tl.float32)
+    top = tl.load(statistics + sizes[2] + flat, real)
+    log_total = tl.load(statistics + 2 * sizes[2] + flat, real)
     # Whatever flows into a row that sees no key stops there.
-    unseeing = tl.load(statistics + 2 * sizes[2] + flat, real) == float("inf")
-    result = tl.where(unseeing, 0.0, tl.sum(products, 1))
+    result = tl.where(log_total == float("inf"), 0.0, tl.sum(products, 1))
     if d_lse is not None:
         result -= tl.load(d_lse + flat, real)
         result = tl.where(tl.load(statistics + flat, real) == float("-inf"), 0.0, result)
-    tl.store(delta + flat, result, real)
+    tl.store(terms + flat, result, real)
+    tl.store(terms + sizes[2] + flat, top, real)
+    tl.store(terms + 2 * sizes[2] + flat, log_total, real)
     if d_q_sums is not None:
         tl.store(_sums_at(d_q_sums, flat, SUMS_WIDTH), 0.0, real[:, None])
 
 
 @triton.jit
 def finish_rows(
-    d_q_sums, statistics, d_q, sizes, strides, scale,
+    d_q_sums, terms, d_q, sizes, strides, scale,
     DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, SUMS_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Turn the float32 sums that the Hopper kernel leaves into dQ."""
     batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
     sums = tl.load(_sums_at(d_q_sums, flat, SUMS_WIDTH), real[:, None])
-    sums = zero_unseeing(sums, tl.load(statistics + 2 * sizes[2] + flat, real))
+    sums = zero_unseeing(sums, tl.load(terms + 2 * sizes[2] + flat, real))
     results = point_at(d_q, strides[2], batch, head, rows, SUMS_WIDTH, ALIGN)
     result = interleave_columns((sums * scale).to(d_q.dtype.element_ty))
     tl.store(results, result, inside(results, real, DIM))

@@ -1,4 +1,7 @@
-"""What the forward pass records of each row's softmax. `_core.gradients.Results` has the format."""
+"""What the forward pass records of each row's softmax. `_core.gradients.Results` has the format.
+
+The backward kernels read `terms`: the same three planes, with `delta` in the place of `lse`.
+"""
 
 import triton
 import triton.language as tl
@@ -19,12 +22,12 @@ def store_statistics(lse, strides, sequence, head, rows, row_lse, state, factor)
 
 
 @triton.jit
-def load_statistics(by_row, sequence, head, rows):
+def load_terms(by_row, sequence, head, rows):
     """Return (top, log_total, delta) of each row, and zeros past the end."""
-    statistics, delta, strides = by_row
+    terms, strides = by_row
     offsets, inside = row_offsets(strides, sequence, head, rows), rows < sequence[2]
     return (
-        tl.load(statistics + strides[3] + offsets, inside, other=0.0),
-        tl.load(statistics + 2 * strides[3] + offsets, inside, other=0.0),
-        tl.load(delta + offsets, inside, other=0.0),
+        tl.load(terms + strides[3] + offsets, inside, other=0.0),
+        tl.load(terms + 2 * strides[3] + offsets, inside, other=0.0),
+        tl.load(terms + offsets, inside, other=0.0),
     )
