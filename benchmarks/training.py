@@ -64,10 +64,13 @@ def report_overheads() -> None:
     for case in (long, dataclasses.replace(long, kv_heads=8), dataclasses.replace(long, dim=64)):
         ours, flash = (timing.peak_memory(step(x, case), DEVICE) for x in ("heedful", "flash"))
         print(f"peak memory, {case.shape}: {ours / 2**20:,.0f} MiB, {ours / flash:.2f} of flash's")
-    for provider in ("heedful", "sdpa"):
-        call = step(provider, Case(1, 8, 8, 128, 128, causal=True, backward=True))
-        seconds = statistics.median(timing.host_seconds(call, 200))
-        print(f"host time of a step, {provider}: {seconds * 1e6:.0f} us")
+    small = Case(1, 8, 8, 128, 128, causal=True, backward=True)
+    calls = [step(provider, small) for provider in ("heedful", "sdpa")]
+    rounds = [
+        [statistics.median(timing.host_seconds(call, 10)) for call in calls] for _ in range(25)
+    ]
+    ours, sdpa = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+    print(f"host time of a step: {ours:.0f} us, against SDPA's {sdpa:.0f} us")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """Exact gradients in float64, and attention among the other features of autograd."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
 from conftest import BACKENDS, HAS_GPU
 from support import EVERYTHING, OPTIONS, boundaries, inputs, make_options, packed_reference
+from torch.utils.flop_counter import FlopCounterMode
 
 import heedful
 from heedful._core.reference import reference
 
+CPU = BACKENDS["torch"]
 HERE = BACKENDS["torch-gpu" if HAS_GPU else "torch"]
 
 
@@ -170,6 +174,31 @@ def test_the_output_may_be_changed_in_place(backend):
         (heedful.attention(*tensors) * 2).relu(),
     )
     assert all(map(torch.equal, *(torch.autograd.grad(x.sum(), tensors) for x in (changed, fresh))))
+
+
+def test_so_it_may_under_transforms_and_modes():
+    def loss(q):
+        return heedful.attention(q, q, q).mul_(2).square().sum()
+
+    q = inputs(CPU, 5, 5, 8, dtype=torch.float64)[0].requires_grad_()
+    (expected,) = torch.autograd.grad((2 * by_reference(q, q, q)).square().sum(), q)
+    torch.testing.assert_close(torch.func.grad(loss)(q), expected)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(torch.autograd.grad(compiled(q), q)[0], expected)
+    for mode in (torch.device("cpu"), FlopCounterMode(display=False)):
+        with mode:
+            torch.testing.assert_close(torch.autograd.grad(loss(q), q)[0], expected)
+
+
+def test_nothing_outlives_a_step(backend):
+    q, k, v = (x.requires_grad_() for x in inputs(backend, 11, 13, 24, heads=(1, 1), batch=1))
+    mask, d_out = backend.randn(11, 13).requires_grad_(), torch.randn_like(q)
+    out = heedful.attention(q, k, v, mask=mask)
+    out.backward(d_out)
+    alive = [weakref.ref(x.untyped_storage()) for x in (q, k, v, mask, d_out, out)]
+    del q, k, v, mask, d_out, out
+    gc.collect()
+    assert not any(x() is not None for x in alive)
 
 
 def test_an_input_may_not_be_changed_in_place():

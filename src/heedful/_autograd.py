@@ -14,7 +14,6 @@ from heedful._backends import torch as torch_backend
 from heedful._core.call import Tensors, Variant
 from heedful._core.dropout import draw_seed
 from heedful._core.gradients import Gradients, Request, Results, Wanted, statistics_of
-from heedful._library import is_watched
 
 __all__ = ["attend", "attend_part", "differentiate_part", "draw_seed"]
 
@@ -36,6 +35,8 @@ def attend(tensors: Tensors, variant: Variant, backend: str | None, deterministi
     seed = draw_seed(tensors.q.device) if variant.dropout > 0 else None
     setting = _Setting(variant, backend, deterministic, Wanted())
     out, lse, _ = _Attention.apply(*tensors, seed, setting)
+    if out.requires_grad and not _Witness.can_watch(out):
+        out = out.clone()  # compilers drop this unless the caller changes it
     return out, lse if variant.return_lse else None
 
 
@@ -77,7 +78,7 @@ class _Attention(torch.autograd.Function):
         *tensors, ctx.setting = inputs
         out, _, statistics = output
         ctx.witness = None
-        if not is_watched() and type(out) is Tensor and not out.is_inference():
+        if _Witness.can_watch(out):
             ctx.witness = _Witness(out)
             out = out.data
         ctx.mark_non_differentiable(statistics)
@@ -113,6 +114,12 @@ class _Witness:
     def __init__(self, x: Tensor) -> None:
         self._shell, self._version = x.detach(), x._version
         self._shell.data = x.new_empty(0)
+
+    @staticmethod
+    def can_watch(x: Tensor) -> bool:
+        traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        transformed = torch._C._are_functorch_transforms_active()
+        return type(x) is Tensor and not (traced or transformed or x.is_inference())
 
     def saw_change(self) -> bool:
         return self._shell._version != self._version
