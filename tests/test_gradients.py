@@ -117,6 +117,14 @@ def test_only_what_is_asked_for(backend, wanted):
     assert_gradients_close(found, reference, (q, k, v), options, (d_out, None))
 
 
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_many_blocks_of_rows(backend, dtype):
+    tensors = inputs(backend, 1300, 1300, 128, heads=(2, 1), batch=1, dtype=dtype)
+    for names in (["causal"], ["documents"], ["window", "bias"]):
+        check_gradients(*tensors, **make_options(names, backend, 1, 2, 1300, 1300))
+
+
 def test_gradient_of_lse_alone(backend):
     q, k, v = (x.requires_grad_() for x in inputs(backend, 20, 30, heads=(1, 1)))
     heedful.attention(q, k, v, return_lse=True)[1].sum().backward()

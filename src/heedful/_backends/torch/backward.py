@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import formula
+from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, mask_block
 from heedful._core.gradients import Gradients, Request, Results, sinks_gradient
 
@@ -22,7 +22,8 @@ def differentiate(
     shapes = (q.shape, k.shape, v.shape, mask_shape, q.shape[:2], q.shape[1:2])
     needed = zip(shapes, wanted, strict=True)
     sums = Gradients(*(k.new_zeros(shape) if shape and x else None for shape, x in needed))
-    height = max(formula.rows_per_block(q, rules), FEWEST_ROWS)
+    # A block keeps about twice as many matrices alive as in the forward pass.
+    height = max(formula.rows_per_block(q, rules) // 2, FEWEST_ROWS)
     for rows in formula.split_rows(slice(0, rules.q_len), height):
         _add_block(q[:, :, rows].to(wide), k, v, rules, rows, results, request.merged, sums)
     return sums
@@ -32,7 +33,10 @@ def _add_block(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, results: Results, merged: bool,
     sums: Gradients,
 ) -> None:  # fmt: skip
-    keys = rules.reach(rows)
+    worth_looking = (
+        q.is_cpu and q.numel() > 0 and rules.q_len * rules.k_len >= cpu.SCORES_WORTH_SKIPPING
+    )
+    keys = cpu.seen_span(rules, rows) if worth_looking else rules.reach(rows)
     k, v, d_out = k[:, :, keys], v[:, :, keys], results.d_out[:, :, rows].to(q.dtype)
     products = formula.grouped_product(q, k.mT)
     weights, lse = formula.probabilities(products, rules, rows, keys)
@@ -52,9 +56,8 @@ def _add_block(
     if sums.sinks is not None and rules.sinks is not None:
         whole_lse = results.statistics[0, :, :, rows] if merged else lse
         sums.sinks.add_(sinks_gradient(rules.sinks, whole_lse, delta))
-    d_scores.addcmul_(weights, delta[..., None], value=-1)
     unseeing = (lse == -math.inf)[..., None]
-    d_scores.masked_fill_(unseeing, 0)
+    d_scores.addcmul_(weights, delta[..., None].masked_fill(unseeing, 0), value=-1)
     if sums.mask is not None:
         block = mask_block(sums.mask, rows, keys)
         block += d_scores.sum_to_size(block.shape)

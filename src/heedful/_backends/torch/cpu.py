@@ -105,9 +105,12 @@ def fused(
 def fused_gradients(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, results: Results
 ) -> Gradients | None:
-    """From PyTorch's kernel, for a call with no options; None if it could be wrong."""
+    """From PyTorch's kernel, for a 16-bit call with no options; None if it could be wrong.
+
+    It runs in float32, where its error is half as large again as wider inputs allow.
+    """
     lse = results.statistics[0]
-    if results.d_lse is not None or q.shape[3] != v.shape[3] or scale <= 0:
+    if q.itemsize > 2 or results.d_lse is not None or q.shape[3] != v.shape[3] or scale <= 0:
         return None
     if not lse.abs().max() <= LARGEST_PRECISE_LSE:
         return None
@@ -176,14 +179,24 @@ def _visible_blocks(rules: Rules) -> Iterator[tuple[slice, Keys]]:
     yield rows, keys
 
 
-def _seen_keys(rules: Rules, rows: slice) -> Keys:
+def seen_span(rules: Rules, rows: slice) -> slice:
+    """From the first key that any of these rows sees to the last."""
+    keys = _list_seen(rules, rows)
+    return slice(int(keys[0]), int(keys[-1]) + 1) if len(keys) else slice(0, 0)
+
+
+def _list_seen(rules: Rules, rows: slice) -> Tensor:
     seen = torch.full((rules.k_len,), not rules.intervals)
     for starts, stops in rules.intervals:
         seen[max(int(starts[:, rows].min()), 0) : max(int(stops[:, rows].max()), 0)] = True
     if rules.mask is not None:
         reach = rules.reach(rows)
         seen[reach] &= _any_visible(mask_block(rules.mask, rows, reach), 2).any((0, 1))
-    keys = seen.nonzero()[:, 0]
+    return seen.nonzero()[:, 0]
+
+
+def _seen_keys(rules: Rules, rows: slice) -> Keys:
+    keys = _list_seen(rules, rows)
     if len(keys) == 0:
         return slice(0, 0)
     start, stop = int(keys[0]), int(keys[-1]) + 1
