@@ -5,13 +5,18 @@ OTHER_TRITONS := 3.6.0 3.9.0
 # The compatibility layer is tested against this release, which loads with torch 2.14 and 2.15.
 EXECUTORCH := 1.6.0
 
-.PHONY: bench test lint
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: bench test compile lint
 
 bench: .venv/installed
 	$(BIN)/heedful bench $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) --ignore tests/test_compilation.py $(ARGS)
+
+compile: .venv/installed-dev
+	$(PYTEST) tests/test_compilation.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

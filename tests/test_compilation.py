@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from conftest import require_module, unavailable
 
-# `make test` installs the oldest and newest releases beside the one that came with PyTorch. Gluon
+# The Makefile installs the oldest and newest releases beside the one that came with PyTorch. Gluon
 # changes with every release, so that one compiles the Gluon kernels too.
 RELEASES = ["3.6.0", "3.9.0"]
 CASES = {

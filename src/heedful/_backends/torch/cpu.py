@@ -107,7 +107,7 @@ def fused_gradients(
 ) -> Gradients | None:
     """From PyTorch's kernel, for a 16-bit call with no options; None if it could be wrong.
 
-    It runs in float32, where its error is half as large again as wider inputs allow.
+    It runs in float32. For float32 inputs its error reaches 1.5 times the limit.
     """
     lse = results.statistics[0]
     if q.itemsize > 2 or results.d_lse is not None or q.shape[3] != v.shape[3] or scale <= 0:
