@@ -127,7 +127,7 @@ def find_plan(key: Hashable) -> Callable[..., Any] | None:
 
 def keep_plan(key: Hashable, plan: Callable[..., Any]) -> None:
     """Call this once the plan has worked, since other threads see it from then on."""
-    if len(_plans) >= MAX_PLANS and key not in _plans:
+    if len(_plans) >= MAX_PLANS:
         _plans.clear()
     _plans[key] = plan
 

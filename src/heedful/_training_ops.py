@@ -60,12 +60,14 @@ def _forward(
     backend: str | None, through_operator: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     key = (_forward, variant, backend, through_operator, _dispatch.uses_tf32(tensors.q), *signature)
-    if (plan := _dispatch.find_plan(key)) is None:
+    plan = known = _dispatch.find_plan(key)
+    if plan is None:
         problem = replace(check_call(tensors, variant), through_operator=through_operator)
         plan = _dispatch.backend_for(problem, backend).plan_training(problem)
     _dispatch.check_readable_boundaries(tensors, variant)
     out, statistics = plan(tensors, seed)
-    _dispatch.keep_plan(key, plan)
+    if known is None:
+        _dispatch.keep_plan(key, plan)
     _dispatch.check_for_nan(out, tensors)
     return out, statistics
 
@@ -77,11 +79,13 @@ def _backward(
     if torch.are_deterministic_algorithms_enabled():
         request = request._replace(deterministic=True)
     key = (request, variant, backend, through_operator, _dispatch.uses_tf32(tensors.q), *signature)
-    if (plan := _dispatch.find_plan(key)) is None:
+    plan = known = _dispatch.find_plan(key)
+    if plan is None:
         problem = replace(check_call(tensors, variant), through_operator=through_operator)
         plan = _dispatch.backend_for(problem, backend).plan_backward(problem, results, request)
     gradients: Gradients = plan(tensors, results)
-    _dispatch.keep_plan(key, plan)
+    if known is None:
+        _dispatch.keep_plan(key, plan)
     return gradients
 
 

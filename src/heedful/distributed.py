@@ -42,14 +42,14 @@ def context_parallel_attention(
     """
     # Transfers and a schedule that depends on the other ranks cannot be traced.
     run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    return run(q, k, v, group, {**options, "return_lse": return_lse})
+    return run(q, k, v, group, return_lse, options)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, options: dict[str, Any]) -> Any:
+def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, return_lse: bool, options: _Options) -> Any:
     ring = Ring(group)
-    tensors, variant, outline = agree(ring, q, k, v, options)
+    tensors, variant, outline = agree(ring, q, k, v, return_lse, options)
     if ring.size == 1:
-        return attention(q, k, v, **options)
+        return attention(q, k, v, return_lse=return_lse, **options)  # type: ignore[call-overload]
     ring.connect(tensors.q.device)
     schedule = make_schedule(outline, ring.rank)
     route = passes.Route(ring, schedule, variant, _dispatch.forced.backend)

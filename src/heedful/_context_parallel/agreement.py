@@ -1,17 +1,15 @@
 """The ranks check their arguments and compare them, so that all go on or all raise."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful import _dispatch
-from heedful._api import _OPTION_NAMES
+from heedful._api import _Options, _parse, _split
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Outline, Sight
-from heedful._core.autocast import autocast
-from heedful._core.call import Tensors, Variant, check_are_tensors, parse_variant, split_options
+from heedful._core.call import Tensors, Variant
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import check_call
 
@@ -19,10 +17,10 @@ _ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, UnsupportedEr
 
 
 def agree(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
 ) -> tuple[Tensors, Variant, Outline]:
     try:
-        tensors, variant = _check(ring, q, k, v, options)
+        tensors, variant = _check(ring, q, k, v, return_lse, options)
         report = {
             "shared": _shared_facts(tensors, variant),
             "length": tensors.q.shape[2],
@@ -38,21 +36,15 @@ def agree(
 
 
 def _check(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
 ) -> tuple[Tensors, Variant]:
-    for name in options:
-        if name not in (*_OPTION_NAMES, "return_lse"):
-            raise TypeError(
-                f"context_parallel_attention() got an unexpected keyword argument '{name}'"
-            )
+    tensors, settings = _split("context_parallel_attention", q, k, v, return_lse, options)
     if options.get("mask") is not None:
         raise ValueError(
             "mask: expected None, since a dense mask spans every rank's keys; "
             "use causal, window, prefix or documents, and give padding a document of its own"
         )
-    tensors, settings = split_options(q, k, v, **options)
-    check_are_tensors(tensors)
-    tensors, variant = autocast(tensors), parse_variant(*settings)
+    tensors, variant = _parse(tensors, settings)
     problem = check_call(tensors, variant)
     if problem.k_len != problem.q_len:
         raise ValueError(
