@@ -5,6 +5,9 @@ OTHER_TRITONS := 3.6.0 3.9.0
 # The compatibility layer is tested against this release, which loads with torch 2.14 and 2.15.
 EXECUTORCH := 1.6.0
 
+# The tests that spend their time in compilers.
+COMPILING := tests/test_compilation.py tests/test_packages.py
+
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: bench test compile lint
@@ -13,10 +16,10 @@ bench: .venv/installed
 	$(BIN)/heedful bench $(ARGS)
 
 test: .venv/installed-dev
-	$(PYTEST) --ignore tests/test_compilation.py $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(COMPILING)) $(ARGS)
 
 compile: .venv/installed-dev
-	$(PYTEST) tests/test_compilation.py $(ARGS)
+	$(PYTEST) $(COMPILING) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from conftest import require_module, unavailable
+from export_cases import CASES as EXPORTS
 
 # The Makefile installs the oldest and newest releases beside the one that came with PyTorch. Gluon
 # changes with every release, so that one compiles the Gluon kernels too.
@@ -62,11 +63,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("release", "family"),
-    [*itertools.product(RELEASES, CASES), *(("installed", x) for x in CASES if "hopper" in x)],
-)
-def test_kernels_compile(release, family):
+def run_offline(script, release, *arguments):
     require_module("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     if release != "installed":
@@ -74,12 +71,18 @@ def test_kernels_compile(release, family):
         if not folder.is_dir():
             unavailable("other-tritons", f"there is no {folder}")
         environment["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
-    script = Path(__file__).with_name("compile_offline.py")
-    command = [sys.executable, script, json.dumps(CASES[family])]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
-    version, compiled = json.loads(result.stdout)
+
+@pytest.mark.parametrize(
+    ("release", "family"),
+    [*itertools.product(RELEASES, CASES), *(("installed", x) for x in CASES if "hopper" in x)],
+)
+def test_kernels_compile(release, family):
+    version, compiled = run_offline("compile_offline.py", release, json.dumps(CASES[family]))
     assert release in ("installed", version)
     for case, kernels in zip(CASES[family], compiled, strict=True):
         assert all(x["needed_by_first_call"] for x in kernels), (case, kernels)
@@ -89,6 +92,29 @@ def test_kernels_compile(release, family):
             assert attending, case
             for kernel in attending:
                 assert_well_compiled(case, kernel)
+
+
+def test_kernels_copied_for_standalone_packages_serve_every_size():
+    kernels = run_offline("standalone_offline.py", "installed", "interpreter", *EXPORTS)
+    assert len(kernels) == len(EXPORTS)
+    assert all(kernels), "each case must have launched one"
+
+
+@pytest.mark.parametrize(
+    ("release", "target", "exports"),
+    [
+        ("3.6.0", "sm90", ["static", "decode", "decomposed-cache"]),
+        ("installed", "sm90", ["causal", "paged-decode"]),
+        ("3.9.0", "gfx942", ["options", "fused-cache"]),
+    ],
+)
+def test_kernels_copied_for_standalone_packages_compile(release, target, exports):
+    for kernels in run_offline("standalone_offline.py", release, target, *exports):
+        attending = kernels[-1]
+        assert attending["kernel"] in ("portable_forward", "portable_decode")
+        assert attending["shared_bytes"] <= attending["shared_limit"]
+        assert attending["products"] > 0
+        assert attending["wide_loads"] > 0, "Inductor lost the tensors' alignment"
 
 
 def assert_well_compiled(case, kernel):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -245,6 +245,31 @@ class KVCache:
             for rows, (name, dim) in zip(stored, self._reading.sides, strict=True)
         )
         return k, v
+
+    def _state(self) -> dict[str, Tensor | None]:
+        free, free_count = self._pool or (None, None)
+        own = {"overflowed": self._overflowed, "free": free, "free_count": free_count}
+        # A store's last fields belong to a call.
+        return {
+            "k": self._k,
+            "v": self._v,
+            **dict(zip(Store._fields[:6], self._store[:6], strict=True)),
+            **own,
+        }
+
+    def _over(self, state: dict[str, Any]) -> Self:
+        """This cache, or if these are other tensors than its own, one like it in them."""
+        if all(state[name] is x for name, x in self._state().items()):
+            return self
+        k, v, *stored, overflowed, free, free_count = state.values()
+        store = Store(*stored)
+        dtype = (k if store.k_scales is None else store.k_scales).dtype
+        cache = type(self).__new__(type(self))
+        cache._adopt(
+            k, v, store, self._reading, dtype, None if free is None else (free, free_count)
+        )
+        cache._overflowed = overflowed
+        return cache
 
     def _tensors(self) -> list[Tensor]:
         return [x for x in (self._k, self._v, *self._store[:4]) if x is not None]

@@ -136,26 +136,26 @@ def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: S
     return out, lse
 
 
-def _unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
+def unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
     split = len(Store._fields)
     return Store(*arguments[:split]), Reading(*arguments[split:])
 
 
-def _unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]:
+def unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]:
     tensors, variant, rest = unflatten(arguments)
-    return tensors, variant, _unflatten_cache(rest[:-1])
+    return tensors, variant, unflatten_cache(rest[:-1])
 
 
 def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, cache = _unflatten_call(arguments)
+    tensors, variant, cache = unflatten_call(arguments)
     with torch.no_grad():
         signature = _dispatch.plain_signature((*tensors, *cache[0]))
         key = (Variant, variant, cache[1], arguments[-1], *signature)
         return as_pair(_attend(key, tensors, cache, Variant, variant, arguments[-1]))
 
 
-def _cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, (_, reading) = _unflatten_call(arguments)
+def cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, variant, (_, reading) = unflatten_call(arguments)
     q, lse = tensors.q, None
     if reading.keeps_parts:
         shape = (q.shape[0], reading.splits, q.shape[1], reading.v_dim + 2)
@@ -167,7 +167,7 @@ def _cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
     split = len(Addition._fields)
-    new, cache = Addition(*arguments[:split]), _unflatten_cache(arguments[split:-1])
+    new, cache = Addition(*arguments[:split]), unflatten_cache(arguments[split:-1])
     with torch.no_grad():
         signature = _dispatch.plain_signature((k, v, *new, *cache[0]))
         _append((cache[1], arguments[-1], *signature), k, v, cache, new, arguments[-1])
@@ -175,5 +175,5 @@ def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
 
 library.impl("cached_attention", _cached_attention, "CompositeExplicitAutograd")
 library.impl("append", _append_operator, "CompositeExplicitAutograd")
-torch.library.register_fake("heedful::cached_attention", _cached_attention_fake, lib=library)
+torch.library.register_fake("heedful::cached_attention", cached_attention_fake, lib=library)
 torch.library.register_fake("heedful::append", lambda *arguments: None, lib=library)

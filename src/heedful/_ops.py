@@ -73,7 +73,7 @@ def _attention_autograd(*arguments: Any) -> Any:
     return as_pair(_autograd.attend(tensors, variant, backend, any(deterministic)))
 
 
-def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+def attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, variant, _ = unflatten(arguments)
     q = tensors.q
     out = q.new_empty_strided(*output_layout(q, check_call(tensors, variant).v_dim))
@@ -89,6 +89,6 @@ def _attention_weights(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 library.impl("attention", _attention, "CompositeExplicitAutograd")
 library.impl("attention", _attention_autograd, "Autograd")
-torch.library.register_fake("heedful::attention", _attention_fake, lib=library)
+torch.library.register_fake("heedful::attention", attention_fake, lib=library)
 library.impl("attention_weights", _attention_weights, "CompositeImplicitAutograd")
 library.impl("merge", torch_backend.merge, "CompositeImplicitAutograd")

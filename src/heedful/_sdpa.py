@@ -137,7 +137,7 @@ def _attend_batches(
 ) -> Tensor:
     """Several batch dimensions become one, unless that would copy what is broadcast."""
     inputs = [q, k, v] if mask is None else [q, k, v, mask.expand(*q.shape[:-3], -1, -1, -1)]
-    if q.dim() == 4 or q.numel() == 0 or not any(_is_partly_broadcast(x) for x in inputs):
+    if q.dim() == 4 or q.numel() == 0 or not any(is_partly_broadcast(x) for x in inputs):
         tensors = Tensors(*[x.flatten(0, -4) for x in inputs])
         return _attend(tensors, settings)
     masks = [None] * len(q) if mask is None else inputs[3]
@@ -145,7 +145,7 @@ def _attend_batches(
     return torch.cat([_attend_batches(*item, settings) for item in items])
 
 
-def _is_partly_broadcast(x: Tensor) -> bool:
+def is_partly_broadcast(x: Tensor) -> bool:
     axes = range(x.dim() - 3)
     broadcast = [x.stride(axis) == 0 for axis in axes if x.shape[axis] > 1]
     return any(broadcast) and not all(broadcast)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 from dataclasses import dataclass
 
@@ -69,8 +70,8 @@ def why_no_kernel(problem: Problem) -> str | None:
     if not _has_triton():
         return "needs the triton package, which is not installed"
     q, k = problem.tensors[:2]
-    if max(q.shape[0 if problem.packed else 2], k.shape[0 if problem.packed else 2]) > MAX_LENGTH:
+    if any(x.shape[0 if problem.packed else 2] > MAX_LENGTH for x in (q, k)):
         return f"takes at most {MAX_LENGTH:,} tokens in a row"
-    if q.shape[:-1].numel() + 2 * problem.batch * problem.heads > MAX_ROWS:
+    if math.prod(q.shape[:-1]) + 2 * problem.batch * problem.heads > MAX_ROWS:
         return f"takes at most {MAX_ROWS:,} query rows over all heads"
     return None

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from heedful._backends import gpu
+from heedful._backends.flat_entry import trace_launch
+from heedful._backends.shapes import address_of, is_traced, surely
+from heedful._backends.wide import Wide, WideSymbol
 
 
 class DoesNotFitError(RuntimeError):
     """The compiled kernel needs more shared memory than the device has."""
-
-
-class Wide(int):
-    """An integer argument that is passed in 64 bits. A plain `int` must fit in 32."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,10 @@ class Operand:
             return f"expected {' or '.join(map(str, self.dtypes))}, found {x.dtype}"
         if x.dim() not in self.ranks:
             return f"expected {' or '.join(map(str, self.ranks))} dimensions, found {x.dim()}"
-        if x.data_ptr() % self.alignment:
+        if not surely(address_of(x) % self.alignment == 0):
             return f"expected an address that is a multiple of {self.alignment} bytes"
-        if self.contiguous and not x.is_contiguous():
+        # Asking that of a traced tensor would make assumptions about its sizes.
+        if self.contiguous and not is_traced(x) and not x.is_contiguous():
             return f"expected a contiguous tensor, found strides {x.stride()}"
         return None
 
@@ -110,8 +110,9 @@ class Launch:
     def compile(self, tensors: Sequence[Any]) -> Any:
         """Check the arguments, and compile for any values of the scalars."""
         scalars = self._check(tensors)
+        operands = _dtypes_only(tuple(tensors)) if is_traced(tensors[0]) else self._wrap(tensors)
         binary = self.kernel.function.warmup(
-            *self._wrap(tensors), *scalars, grid=(1,), enable_fp_fusion=True, **self._options
+            *operands, *scalars, grid=(1,), enable_fp_fusion=True, **self._options
         )
         target = gpu.describe(self.device)
         if target is not None and binary.metadata.shared > target.shared_bytes:
@@ -123,14 +124,18 @@ class Launch:
 
     def prepare(self, tensors: Sequence[Any]) -> None:
         """Do now whatever the first call could fail at."""
-        if self._binary is None and not gpu.interpreting():
+        if self._binary is None and not gpu.interpreting() and not is_traced(tensors[0]):
             with torch.cuda.device(self.device):
                 binary = self.compile(tensors)
                 self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
             self._binary = binary
 
     def _first_call(self, tensors: Sequence[Any]) -> None:
-        if gpu.interpreting():
+        if is_traced(tensors[0]):
+            self.compile(tensors)  # Inductor could not step down to tiles that fit
+            arguments = (*tensors, *self._values)
+            trace_launch(self.kernel.function, self.programs, arguments, self._options)
+        elif gpu.interpreting():
             self._check(tensors)
             self.kernel.function[(self.programs,)](*tensors, *self._values)
         else:
@@ -178,10 +183,22 @@ class Launch:
         """
         if isinstance(value, tuple):
             return tuple(self._stand_in(name, item) for item in value)
-        if isinstance(value, Wide):
+        if isinstance(value, (Wide, WideSymbol)):
             return 2**40 + 3
+        if isinstance(value, torch.SymInt):
+            return 3
         if isinstance(value, int):
             if not -(2**31) <= value < 2**31:
                 raise ValueError(f"kernel {self.kernel.name}, {name}: {value} exceeds 32 bits")
             return 3
         return value
+
+
+def _dtypes_only(operand: Any) -> Any:
+    from triton.runtime.jit import MockTensor
+
+    if isinstance(operand, tuple):
+        return tuple(map(_dtypes_only, operand))
+    if operand is None:
+        return None
+    return MockTensor(torch.uint8 if operand.dtype == torch.bool else operand.dtype)

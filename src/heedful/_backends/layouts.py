@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._backends.gpu import Gpu
-from heedful._backends.launcher import Operand, Operands, Wide
-from heedful._backends.shapes import power_of_two_from
+from heedful._backends.gpu import Gpu, gpu_of
+from heedful._backends.launcher import Operand, Operands
+from heedful._backends.shapes import address_of, alignment, is_traced, power_of_two_from, surely
+from heedful._backends.wide import Wide
 from heedful._core.formats import FORMATS, Rows
-from heedful._core.problem import FLOATS, INTEGERS
+from heedful._core.problem import FLOATS, INTEGERS, Problem
 
 MIN_BLOCK = 16  # the smallest side of a `tl.dot`
 INDEX = Operand(INTEGERS, (1, 2), contiguous=True, optional=True)
@@ -60,15 +61,15 @@ def describe(
 ) -> tuple[Layout, Strides]:
     """Of `[item, head, slot, ...]`. Scales that come in pairs count as one row."""
     width = math.prod(shape[3:])
-    outer = [0 if shape[axis] == 1 else strides[axis] for axis in (0, 1)]
-    align = math.gcd(16 // itemsize, address // itemsize, width, strides[2], *outer)
-    inner = None if width == 1 or strides[-1] == 1 else Wide(strides[-1])
+    outer = [0 if surely(shape[axis] == 1) else strides[axis] for axis in (0, 1)]
+    align = alignment(16 // itemsize, address // itemsize, width, strides[2], *outer)
+    inner = None if width == 1 or surely(strides[-1] == 1) else Wide(strides[-1])
     layout = Layout(min(width, block), block, strides[2], align)
     return layout, (Wide(outer[0] // align), Wide(outer[1] // align), inner)
 
 
 def describe_tensor(x: Tensor, block: int) -> tuple[Layout, Strides]:
-    return describe(x.shape, x.stride(), x.itemsize, block, x.data_ptr())
+    return describe(x.shape, x.stride(), x.itemsize, block, address_of(x))
 
 
 def block_of(dim: int, name: str | None) -> int:
@@ -102,13 +103,15 @@ def describe_rows(
 def describe_tables(data: Tensor, page_table: Tensor | None) -> tuple[int, int, Wide]:
     """The number of items, the number of pages, and the table's stride."""
     if page_table is None:
-        return len(data), 0, Wide(0)
-    return len(page_table), len(data), Wide(page_table.stride(0))
+        return data.shape[0], 0, Wide(0)
+    return page_table.shape[0], data.shape[0], Wide(page_table.stride(0))
 
 
-def overlaps_launches(gpu: Gpu) -> bool:
-    return gpu.vendor == "nvidia" and gpu.capability >= (9, 0)
+def overlaps_launches(problem: Problem) -> bool:
+    """Not in a traced launch: Inductor takes assembly with effects to write to every tensor."""
+    gpu = gpu_of(problem)
+    return gpu.vendor == "nvidia" and gpu.capability >= (9, 0) and not is_traced(problem.tensors.q)
 
 
-def launch_options(gpu: Gpu, warps: int) -> dict[str, Any]:
-    return {"num_warps": warps} | ({"launch_pdl": True} if overlaps_launches(gpu) else {})
+def launch_options(problem: Problem, warps: int) -> dict[str, Any]:
+    return {"num_warps": warps} | ({"launch_pdl": True} if overlaps_launches(problem) else {})

@@ -5,12 +5,13 @@ import functools
 import torch
 from torch import Tensor
 
-from heedful._backends.launcher import Kernel, Launch, Operand, Wide
-from heedful._backends.shapes import axis_strides, cdiv
+from heedful._backends.launcher import Kernel, Launch, Operand
+from heedful._backends.shapes import axis_strides, cdiv, is_traced, surely
+from heedful._backends.wide import Wide
 from heedful._core.masks import compact_mask
 from heedful._core.problem import FLOATS, Problem
 
-MASK = Operand((torch.uint8, *FLOATS), (4,), optional=True)
+MASK = Operand((torch.uint8, torch.bool, *FLOATS), (4,), optional=True)
 SUMMARY = Operand((torch.int32,), (4,), contiguous=True, optional=True)
 _BLOCKS_FOR_ONE_LAUNCH = 4
 
@@ -22,16 +23,18 @@ class MaskView:
         assert problem.tensors.mask is not None
         mask = compact_mask(problem.tensors.mask)
         self.shape, self._view_strides = tuple(mask.shape), mask.stride()
-        keys = self.shape[3]
-        key_stride = 0 if keys < problem.k_len else 1 if keys == 1 else mask.stride(3)
+        self._traced, keys = is_traced(mask), self.shape[3]
+        key_stride = int(surely(problem.k_len == 1)) if surely(keys == 1) else mask.stride(3)
         self.strides = (
             *map(Wide, axis_strides(self.shape, mask.stride())),
-            None if key_stride == 1 else Wide(key_stride),
+            None if surely(key_stride == 1) else Wide(key_stride),
         )
 
     def of(self, mask: Tensor) -> Tensor:
-        mask = mask.as_strided(self.shape, self._view_strides)
-        return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+        if mask.shape != self.shape:
+            mask = mask.as_strided(self.shape, self._view_strides)
+        # Inductor cannot view booleans, so a traced launch casts their pointer.
+        return mask.view(torch.uint8) if mask.dtype == torch.bool and not self._traced else mask
 
 
 class MaskSummary:
@@ -55,7 +58,7 @@ class MaskSummary:
             "BY_KEYS": by_keys,
         }
         tile_rows_in_all = batch * heads * row_tiles
-        if blocks <= _BLOCKS_FOR_ONE_LAUNCH:
+        if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH):
             passes = [(1, blocks, 1)]
         else:
             passes = [(blocks, 1, 0), (1, 0, 1)]

@@ -12,7 +12,7 @@ from heedful._backends.gpu import MAX_LENGTH, gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
 from heedful._backends.layouts import PLACES, ROWS, Form, Layout
 from heedful._backends.mask_summary import MASK, MaskView
-from heedful._backends.shapes import cdiv
+from heedful._backends.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
 from heedful._backends.tiling import FACTORS, OPTION_INDEX, limits_of, scoring_of
 from heedful._core.call import Tensors
 from heedful._core.masks import document_bounds
@@ -98,20 +98,20 @@ def suits(problem: Problem) -> bool:
     if problem.cache is not None:
         return True
     sees_only_first_keys = problem.variant.top_left and problem.variant.right is not None
-    short = problem.q_len <= SHORT_QUERY and problem.q_len < problem.k_len
+    short = surely(problem.q_len <= SHORT_QUERY) and not surely(problem.q_len >= problem.k_len)
     return short and not problem.packed and not sees_only_first_keys
 
 
 def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
-    gpu, tensors = gpu_of(problem), problem.tensors
+    gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
     store, reading = cache_of(problem)
     # Kernels rely on a paged cache's blocks starting at multiples of GRAIN.
     assert store.page_table is None or (store.starts is None and not reading.keeps_parts)
     group = problem.heads // problem.kv_heads
-    rows = min(group * problem.q_len, shape.block_m)
+    rows = shape.block_m if is_symbol(problem.q_len) else min(group * problem.q_len, shape.block_m)
     row_tiles = cdiv(group * problem.q_len, shape.block_m)
     all_units = problem.batch * problem.kv_heads * row_tiles
-    programs, dealing = _deal(problem, reading, shape, all_units, rows)
+    programs, slots, dealing = _deal(problem, reading, shape, all_units, rows)
 
     keys, values = store.sides(tensors.k, tensors.v)
     block_d, block_v = (
@@ -129,19 +129,19 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
         page=None if store.page_table is None else tensors.k.shape[2],
         kv_heads=problem.kv_heads,
         group=group,
-        many_tiles=row_tiles > 1 or shape.block_m == 64,
+        many_tiles=not surely(row_tiles == 1) or shape.block_m == 64,
         grain=1 if reading.keeps_parts else INVARIANT_GRAIN if reading.invariant else GRAIN,
         block_m=shape.block_m,
         block_n=shape.block_n,
         stages=shape.stages,
-        scan=32 if problem.batch <= 32 else 128 * shape.warps,
+        scan=32 if surely(problem.batch <= 32) else 128 * shape.warps,
         merge_rows=shape.merge_rows,
         merge_parts=shape.merge_parts,
         partial_width=block_v + 8,
         keeps_partials=reading.keeps_parts,
         fast_tanh=gpu.vendor == "nvidia" and problem.dtype != torch.float32,
-        prefetch=gpu.vendor == "nvidia",
-        overlaps=layouts.overlaps_launches(gpu),
+        prefetch=gpu.vendor == "nvidia" and not traced,
+        overlaps=layouts.overlaps_launches(problem),
     )  # fmt: skip
     scalars = (
         (problem.batch, problem.q_len, problem.k_len, reading.added),
@@ -152,16 +152,13 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
         (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
     )
     arguments = {"scalars": scalars, "CONFIG": config}
-    options = layouts.launch_options(gpu, shape.warps) | {"num_stages": 1}
+    options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1}
     if gpu.vendor == "nvidia":
         options["maxnreg"] = min(2048 // (shape.resident * shape.warps) // 8 * 8, 255)
     launch = Launch(kernel, problem.device, programs, arguments, options)
 
-    slots = 2 * programs if dealing.splits == 0 else programs
-    if dealing.splits == 1 and not config.keeps_partials:
-        slots = 1
     partial_shape = (slots, rows, config.partial_width)
-    ticket_count = 1 if dealing.splits == 1 else slots
+    ticket_count = 1 if surely(dealing.splits == 1) else slots
     lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
     has_options = any(x is not None for x in tensors[3:])
     v_dim, unit = problem.v_dim, scoring_of(problem).unit
@@ -172,14 +169,18 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
         out = q.new_empty_strided(*out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
         partials = q.new_empty(partial_shape, dtype=torch.float32)
+        if traced:
+            counters = q.new_zeros(ticket_count, dtype=torch.int32)
+        else:
+            counters = tickets(device, ticket_count, may_keep)
         launch(
-            q, out, lse, partials, tickets(device, ticket_count, may_keep),
+            q, out, lse, partials, counters,
             (tensors.k, *store[:2]), (tensors.v, *store[2:4]), store[4:],
             _extras(tensors, mask) if has_options else _NO_EXTRAS,
         )  # fmt: skip
         if not config.keeps_partials:
             return out, lse
-        by_tile = partials.view(len(q), config.kv_heads, row_tiles, dealing.splits, rows, -1)
+        by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
         return out, _by_head(by_tile, config, v_dim, unit)
 
     return run
@@ -187,37 +188,44 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
 
 def _deal(
     problem: Problem, reading: Reading, shape: Shape, all_units: int, rows: int
-) -> tuple[int, Dealing]:
-    """The number of programs, and how they share the keys."""
-    variant, processors = problem.variant, gpu_of(problem).processors
-    many_tiles = all_units > problem.batch * problem.kv_heads
-    room = processors * shape.resident
-    steps = all_units * (problem.k_len // GRAIN + GRAIN)
+) -> tuple[int, int, Dealing]:
+    """The numbers of programs and of slots for their parts, and how they share the keys."""
+    many_tiles = not surely(all_units == problem.batch * problem.kv_heads)
+    room = gpu_of(problem).processors * shape.resident
+    steps = (2 * room if is_symbol(all_units) else all_units) * (problem.k_len // GRAIN + GRAIN)
     if reading.splits:
         splits = reading.splits
     elif reading.invariant:
         splits = 1 if many_tiles else INVARIANT_SPLITS
     else:
         # The GPU's own scheduler balances many tiles, whatever each one sees.
-        splits = int((many_tiles and all_units >= 2 * room) or steps >= 2**30)
+        splits = int((many_tiles and surely(all_units >= 2 * room)) or surely(steps >= 2**30))
     if splits:
-        return all_units * splits, Dealing(splits, 0, 0, 0.0)
+        slots = all_units * splits if splits > 1 or reading.keeps_parts else 1
+        return all_units * splits, slots, Dealing(splits, 0, 0, 0.0)
+
+    even_splits, reach, merge_cost = room // all_units, _reach(problem), rows / GRAIN
+    if is_symbol(all_units):
+        # The choice of one program for each unit, as arithmetic that the program does as it runs.
+        splits = smaller(all_units // (2 * room), 1)
+        programs = larger(room, splits * all_units)
+        return programs, 2 * room, Dealing(splits, even_splits, reach, merge_cost)
 
     # Leaving a little room unused costs less than programs that straddle two equal units.
-    even_splits, whole_units = room // all_units, cdiv(all_units, room)
     if even_splits * all_units < EVEN_FILL * room:
         even_splits = 0
+    whole_units = cdiv(all_units, room)
     fewer = cdiv(all_units, whole_units)
     divides = not even_splits and all_units % whole_units == 0 and fewer >= EVEN_FILL * room
     programs = fewer if divides else room
-    reach = MAX_LENGTH
-    if (
-        variant.left is not None
-        and variant.shared_prefix is None
-        and problem.tensors.prefix is None
-    ):
-        reach = min(variant.left + problem.q_len + GRAIN, reach)
-    return programs, Dealing(0, even_splits, reach, rows / GRAIN)
+    return programs, 2 * programs, Dealing(0, even_splits, reach, merge_cost)
+
+
+def _reach(problem: Problem) -> int:
+    left, prefixes = problem.variant.left, (problem.variant.shared_prefix, problem.tensors.prefix)
+    if left is None or any(x is not None for x in prefixes):
+        return MAX_LENGTH
+    return min(left + problem.q_len + GRAIN, MAX_LENGTH)
 
 
 def _by_head(by_tile: Tensor, config: Config, v_dim: int, unit: float) -> Tensor:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
-from heedful._backends.launcher import Operand, Operands, Wide
+from heedful._backends.launcher import Operand, Operands
 from heedful._backends.mask_summary import MASK, SUMMARY, MaskSummary
-from heedful._backends.shapes import cdiv
+from heedful._backends.shapes import cdiv, larger, surely
+from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.dropout import boost_of, threshold_of
 from heedful._core.gradients import PLANES
@@ -83,7 +84,7 @@ class Scoring(NamedTuple):
 
 def count_row_tiles(problem: Problem, tile_rows: int, by_keys: bool = False) -> int:
     if problem.packed:
-        tokens = len(problem.tensors.k if by_keys else problem.tensors.q)
+        tokens = (problem.tensors.k if by_keys else problem.tensors.q).shape[0]
         return tokens // tile_rows + problem.batch + 2
     return cdiv(problem.k_len if by_keys else problem.q_len, tile_rows)
 
@@ -172,7 +173,7 @@ def _order(problem: Problem, tile_rows: int, span: int | None) -> Order:
         head_bytes, group = problem.k_len * token_bytes, problem.heads // problem.kv_heads
         if span is not None:  # Q and dO, and as much again for the sums of dQ
             head_bytes, group = 2 * problem.q_len * token_bytes * span, 1
-        fitting = max(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
+        fitting = larger(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
         if span is not None:  # these tiles are long, so a band must fill the GPU to end evenly
             fitting = max(fitting, gpu_of(problem).processors // row_tiles)
         # Equal bands: a narrow last one would leave its long tiles for the end.
@@ -192,8 +193,8 @@ def limits_of(problem: Problem) -> Limits:
         right,
         int(variant.top_left),
         None if variant.shared_prefix is None else min(variant.shared_prefix, MAX_LENGTH),
-        None if prefixes is None else int(prefixes.numel() > 1),
-        None if documents is None else problem.k_len * (len(documents) > 1),
+        None if prefixes is None else int(not surely(prefixes.numel() == 1)),
+        None if documents is None else 0 if surely(documents.shape[0] == 1) else problem.k_len,
     )
 
 
@@ -205,5 +206,7 @@ def scoring_of(problem: Problem) -> Scoring:
     # A mask may hold the largest floats, which no other unit has room for.
     if (mask is not None and mask.is_floating_point()) or not 1e-9 < unit < 1e9:
         unit, rescale = 1.0, unit
-    alibi_stride = None if alibi is None else problem.heads * (alibi.numel() > problem.heads)
+    alibi_stride = None
+    if alibi is not None:
+        alibi_stride = 0 if surely(alibi.numel() == problem.heads) else problem.heads
     return Scoring(unit, prescale, softcap, rescale, alibi_stride)

@@ -139,7 +139,11 @@ def quantize(x: Tensor, name: str | None) -> Rows:
         peak = high.maximum(-low)
         stretch = 2 ** (torch.arange(FP8_TRIES, device=x.device) / FP8_TRIES)
         tries = round_up(peak / LARGEST_FP8 * torch.where(peak < bounds.limit / 2, stretch, 1))
-        scale = torch.cat(list(map(_best_scale, x.split(TRIED_TOKENS), tries.split(TRIED_TOKENS))))
+        if isinstance(x.shape[0], int):
+            parts = x.split(TRIED_TOKENS), tries.split(TRIED_TOKENS)
+            scale = torch.cat(list(map(_best_scale, *parts)))
+        else:  # a traced length cannot be cut into a fixed number of parts
+            scale = _best_scale(x, tries)
     elif form.code == "int8":
         shift = (low / 2 + high / 2).to(dtype).float()
         scale = round_up((high - shift).maximum(shift - low) / 127)

@@ -61,14 +61,14 @@ def find_slots(
     items = sequences if store.items is None else store.items[sequences].long()
     if store.page_table is None:
         return items[:, None].expand_as(tokens), tokens
-    items = items.clamp(0, len(store.page_table) - 1)
+    items = items.clamp(0, store.page_table.shape[0] - 1)
     return store.page_table[items[:, None], tokens // data.shape[2]].long(), tokens % data.shape[2]
 
 
 def gather(rows: Rows, store: Store, sequences: Tensor, tokens: Tensor) -> Rows:
     """A copy of `[sequences, n]` tokens, as `[sequences, heads, n, ...]`."""
     outer, slots = find_slots(rows.data, store, sequences, tokens)
-    outer = outer.clamp(0, len(rows.data) - 1)
+    outer = outer.clamp(0, rows.data.shape[0] - 1)
     _, heads, length, _ = rows.data.shape
     by_head = outer[:, None] * heads + torch.arange(heads, device=outer.device)[:, None]
     numbers = by_head * length + slots[:, None]

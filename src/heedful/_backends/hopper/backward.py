@@ -11,7 +11,7 @@ from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor
 from heedful._backends.gpu import gpu_of
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
-from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.passes import (
     PASS_OPERANDS,
     Pass,
@@ -25,6 +25,7 @@ from heedful._backends.passes import (
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import Tiling, tiles_are_equal
 from heedful._backends.triton import backward
+from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.gradients import Request, Results
 from heedful._core.problem import Problem, lse_shape

@@ -11,7 +11,7 @@ from heedful._backends import Plan, Result
 from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
 from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import (
     COMMON_OPERANDS,
@@ -20,6 +20,7 @@ from heedful._backends.tiling import (
     count_row_tiles,
     tiles_are_equal,
 )
+from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 from heedful._core.store import Store

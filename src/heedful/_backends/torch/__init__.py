@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
+from heedful._backends.shapes import is_traced
 from heedful._backends.torch import append, backward, cached, cpu, formula, packed
 from heedful._backends.torch.rules import make_rules
 from heedful._core.call import Tensors, Variant
@@ -37,6 +38,8 @@ def plan_append(problem: Problem, new: Addition) -> AppendPlan:
 
 def plan(problem: Problem) -> Plan:
     variant = problem.variant
+    if is_traced(problem.tensors.q) and problem.cache is None:
+        return functools.partial(attend_by_formula, variant=variant, attend=formula.attend_at_once)
     if problem.cache is not None:
         return functools.partial(_attend_cached, variant, problem.cache[1], problem.scale)
     if problem.is_empty or problem.device.type != "cpu":
@@ -115,14 +118,16 @@ def _like_source(place: int, gradient: Tensor | None, source: Tensor | None) -> 
     return gradient.sum_to_size(source.shape).to(source.dtype)
 
 
-def attend_by_formula(tensors: Tensors, variant: Variant, seed: Tensor | None = None) -> Result:
+def attend_by_formula(
+    tensors: Tensors, variant: Variant, seed: Tensor | None = None,
+    attend: formula.Attend = formula.attend_in_blocks,
+) -> Result:  # fmt: skip
     """Differentiable and traceable."""
     with _without_autocast(tensors.q):
         if tensors.cu_seqlens_q is not None:
-            out, lse = packed.attend_padded(tensors, variant, seed)
+            out, lse = packed.attend_padded(tensors, variant, seed, attend)
         else:
-            rules = make_rules(tensors, variant, seed=seed)
-            out, lse = formula.attend(*tensors[:3], rules, slice(0, rules.q_len))
+            out, lse = attend(*tensors[:3], make_rules(tensors, variant, seed=seed))
     out = _allocate(tensors)[0].copy_(out)
     return out, lse.contiguous() if variant.return_lse else None
 

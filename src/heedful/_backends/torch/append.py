@@ -24,15 +24,17 @@ def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) 
     tokens = firsts[:, None] + offsets
     outer, slots = find_slots(k, store, sequences, tokens.clamp(0, reading.capacity - 1))
     wanted = offsets < counts[:, None]
-    valid = wanted & (tokens >= 0) & (tokens < reading.capacity) & (outer >= 0) & (outer < len(k))
+    valid = (
+        wanted & (tokens >= 0) & (tokens < reading.capacity) & (outer >= 0) & (outer < k.shape[0])
+    )
     if new.overflowed is not None:
         new.overflowed.logical_or_((wanted & ~valid).any(1))
     # Selecting by a mask would wait for the device, so the other tokens repeat a valid one.
     # If there is none, they write back what is there.
     valid = valid.flatten()
-    places = torch.arange(len(valid), device=k.device)
+    places = torch.arange(valid.shape[0], device=k.device)
     places = torch.where(valid, places, valid.to(torch.uint8).argmax())
-    outer, slots = outer.flatten()[places].clamp(0, len(k) - 1), slots.flatten()[places]
+    outer, slots = outer.flatten()[places].clamp(0, k.shape[0] - 1), slots.flatten()[places]
     formats = (reading.k_format, reading.v_format)
     for rows, added, name in zip(store.sides(k, v), new[:2], formats, strict=True):
         for target, source in zip(
@@ -55,7 +57,7 @@ def _reserve(
     held, needed = (-(-x // k.shape[2]) for x in (lengths, stops))
     if new.free is None or new.free_count is None:
         last = table.gather(1, (needed - 1).clamp(0, table.shape[1] - 1)[:, None])[:, 0]
-        return fits & ((counts == 0) | ((last >= 0) & (last < len(k))))
+        return fits & ((counts == 0) | ((last >= 0) & (last < k.shape[0])))
     wants = (needed - held) * fits
     ends = wants.cumsum(0)
     fits &= (wants == 0) | (ends <= new.free_count)

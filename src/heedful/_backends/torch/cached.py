@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from heedful._backends.shapes import is_traced
 from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, make_rules, mask_block
 from heedful._core.call import Tensors, Variant
@@ -27,11 +28,13 @@ def attend(
 ) -> None:
     """Fill `out` and `lse`."""
     starts, lengths, counts = _spans(tensors.q, store, reading)
-    if not out.is_cpu:
+    if not out.is_cpu or is_traced(out):
         # The lengths cannot be read without waiting, so every slot is visited.
         rules = make_rules(_with_keys(tensors, reading.capacity), variant, (counts, lengths))
-        readers = _readers(tensors, store, reading, slice(0, len(out)), starts, lengths)
-        _attend_in_chunks(tensors.q, readers, rules, out, lse)
+        readers = _readers(tensors, store, reading, slice(0, out.shape[0]), starts, lengths)
+        (_attend_at_once if is_traced(out) else _attend_in_chunks)(
+            tensors.q, readers, rules, out, lse
+        )
         return
     out.zero_()
     lse.copy_(lse.new_tensor(-math.inf) if tensors.sinks is None else tensors.sinks[:, None])
@@ -81,7 +84,7 @@ def sums_of_parts(tensors: Tensors, store: Store, reading: Reading, scale: float
 
 def _spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
     """Each sequence's first slot, keys and queries."""
-    zeros = q.new_zeros(len(q), dtype=torch.int64)
+    zeros = q.new_zeros(q.shape[0], dtype=torch.int64)
     stops = zeros + (reading.capacity if store.lengths is None else store.lengths + reading.added)
     stops = stops.clamp(0, reading.capacity)
     starts = zeros if store.starts is None else store.starts.clamp(min=0).minimum(stops)
@@ -130,7 +133,7 @@ def _readers(
         slots = (starts[items, None] + tokens).clamp(max=reading.capacity - 1)
         values = dequantize(gather(rows, store, sequences, slots), name, dim, q.dtype)
         dead = (tokens >= lengths[items, None])[:, None, :, None]
-        if not q.is_cpu or dead.any():
+        if not q.is_cpu or is_traced(q) or dead.any():
             values.masked_fill_(dead, 0)
         return values.to(wide_dtype(q.dtype))
 
@@ -151,6 +154,14 @@ def _attend_in_chunks(
         out[:, :, rows] = formula.zero_unseeing(
             _weighted_sum(q, weights, readers[1], keys), weights
         )
+
+
+def _attend_at_once(
+    q: Tensor, readers: tuple[Reader, Reader], rules: Rules, out: Tensor, lse: Tensor
+) -> None:
+    results = formula.attend_at_once(q, readers[0](rules.keys), readers[1](rules.keys), rules)
+    out.copy_(results[0])
+    lse.copy_(results[1])
 
 
 def _chunks(q: Tensor, keys: slice) -> tuple[Tensor, ...]:

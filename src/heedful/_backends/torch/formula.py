@@ -1,6 +1,7 @@
 """Attention by its formula, a few rows at a time. Differentiable, traceable, and for any device."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,6 +12,17 @@ from heedful._core.problem import wide_dtype
 CPU_BLOCK_SCORES = 2**22
 DEVICE_BLOCK_SCORES = 2**26
 MOST_ROWS = 1024
+
+Attend = Callable[[Tensor, Tensor, Tensor, Rules], tuple[Tensor, Tensor]]
+
+
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+    return attend(q, k, v, rules, slice(0, rules.q_len))
+
+
+def attend_at_once(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+    """It holds all the scores, but has no loop, so one trace serves every length."""
+    return _attend_block(q, k, v, rules, slice(None), slice(None))
 
 
 def attend(

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import backward, formula
+from heedful._backends.torch import backward
+from heedful._backends.torch.formula import Attend
 from heedful._backends.torch.rules import Rules, item_of, make_rules, mask_block
 from heedful._core.call import Tensors, Variant
 from heedful._core.gradients import Gradients, Request, Results
@@ -51,11 +52,13 @@ def sequences(tensors: Tensors) -> Iterator[tuple[slice, Tensors]]:
         )
 
 
-def attend_padded(tensors: Tensors, variant: Variant, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+def attend_padded(
+    tensors: Tensors, variant: Variant, seed: Tensor | None, attend: Attend
+) -> tuple[Tensor, Tensor]:
     """Differentiable, and reads no boundary on the host."""
     (q, k, v), (bounds, _, _), rules = _padded(tensors, variant, seed)
-    out, lse = formula.attend(q, k, v, rules, slice(0, variant.max_seqlen_q))
-    tokens, outside = len(tensors.q), lse_without_keys(tensors).T
+    out, lse = attend(q, k, v, rules)
+    tokens, outside = tensors.q.shape[0], lse_without_keys(tensors).T
     return unpad(out, bounds, tokens, 0.0), unpad(lse, bounds, tokens, outside).T
 
 
@@ -103,7 +106,7 @@ def unpad(batch: Tensor, boundaries: Tensor, count: int, fill: float | Tensor) -
     """From `[batch, heads, length, ...]` to `[count, heads, ...]`. Other tokens get `fill`."""
     tokens = torch.arange(count, device=batch.device)
     item = torch.searchsorted(boundaries.contiguous(), tokens, right=True) - 1
-    inside = (item >= 0) & (item < len(batch))
+    inside = (item >= 0) & (item < batch.shape[0])
     place = torch.where(inside, item * batch.shape[2] + tokens - boundaries[item], -1)
     rows = _with_zero_row(batch.transpose(1, 2).flatten(0, 1))[place]
     return torch.where(inside.view(-1, *[1] * (rows.dim() - 1)), rows, fill)

@@ -1,6 +1,5 @@
 """A call's options, in the form that gives the scores of any block of rows and keys."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +10,8 @@ from heedful._core import dropout
 from heedful._core.call import Tensors, Variant
 from heedful._core.masks import compact_mask, document_bounds
 from heedful._core.problem import default_scale, wide_dtype
+
+UNBOUNDED = 2**60  # leaves int64 room to add a position
 
 Keys = slice | Tensor
 Interval = tuple[Tensor, Tensor]
@@ -149,14 +150,14 @@ def _intervals(
     tensors: Tensors, variant: Variant, positions: Tensor, ceiling: Tensor
 ) -> tuple[Interval, ...]:
     k_len = tensors.k.shape[2]
-    everything = tensors.q.shape[2] + k_len
     floor = torch.zeros_like(positions)
     if tensors.documents is not None:
+        items = torch.arange(tensors.documents.shape[0], device=positions.device)[:, None]
         tokens = positions.clamp(0, k_len - 1)
-        floor, ends = (x.take_along_dim(tokens, 1) for x in document_bounds(tensors.documents))
+        floor, ends = (x[items, tokens] for x in document_bounds(tensors.documents))
         ceiling = torch.where(positions < 0, 0, ceiling.minimum(ends))
     left, right, prefix = (
-        min(math.inf if x is None else x, everything)
+        UNBOUNDED if x is None else min(x, UNBOUNDED)
         for x in (variant.left, variant.right, variant.shared_prefix)
     )
     intervals = [(floor.maximum(positions - left), ceiling.minimum(positions + right + 1))]

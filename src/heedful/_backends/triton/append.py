@@ -56,7 +56,7 @@ def plan(problem: Problem, new: Addition) -> AppendPlan:
         sides[1],
         page=None if store.page_table is None else k.shape[2],
         rows=entries // max(side.source.block for side in sides),
-        overlaps=layouts.overlaps_launches(gpu),
+        overlaps=layouts.overlaps_launches(problem),
     )
     batch = problem.batch
     arguments = {
@@ -68,7 +68,7 @@ def plan(problem: Problem, new: Addition) -> AppendPlan:
         "BLOCK": 256,
         "OVERLAPS": config.overlaps,
     }
-    options = layouts.launch_options(gpu, WARPS)
+    options = layouts.launch_options(problem, WARPS)
     programs = cdiv(batch * problem.heads * problem.q_len, config.rows)
     reserve, write = (
         Launch(kernel, problem.device, count, arguments, options)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import BackwardPlan
-from heedful._backends.launcher import Kernel, Launch, Operand, Wide
+from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.passes import (
     D_LSE,
     STATISTICS,
@@ -21,6 +21,7 @@ from heedful._backends.passes import (
 from heedful._backends.shapes import axis_strides, cdiv
 from heedful._backends.triton import bias_gradient
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
+from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.gradients import Gradients, Request, Results, empty_gradient, sinks_gradient
 from heedful._core.problem import Problem, lse_shape

@@ -7,7 +7,7 @@ import torch
 from heedful._backends import Plan, split_k
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel
-from heedful._backends.shapes import power_of_two_from
+from heedful._backends.shapes import power_of_two_from, surely
 from heedful._backends.split_k import Shape
 from heedful._core.problem import Problem
 
@@ -35,7 +35,7 @@ def shapes(problem: Problem) -> list[Shape]:
 def _best_shape(gpu: Gpu, problem: Problem) -> Shape:
     """Measured on an H100."""
     _, reading = split_k.cache_of(problem)
-    block_m = 16 if problem.heads // problem.kv_heads * problem.q_len <= 16 else 64
+    block_m = 16 if surely(problem.heads // problem.kv_heads * problem.q_len <= 16) else 64
     width = power_of_two_from(max(problem.dim, problem.v_dim), 64)
     if gpu.vendor == "interpreter":
         return Shape(block_m, 64, 4, 1, 5, 4, 4)

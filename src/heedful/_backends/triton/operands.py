@@ -1,6 +1,5 @@
 """The host's half of `portable.operands`: how tensors of any strides are read and multiplied."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 from torch import Tensor
 
 from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Operand, Wide
+from heedful._backends.launcher import Operand
 from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.shapes import axis_strides, power_of_two_from
+from heedful._backends.shapes import alignment, axis_strides, power_of_two_from, surely
+from heedful._backends.wide import Wide
 from heedful._core.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -30,10 +30,11 @@ def describe(problem: Problem, layouts: Sequence[Layout]) -> dict[str, Any]:
     """The kernel's `strides`, one entry for each layout, and the constants that go with them."""
     outer = [axis_strides(shape, strides) for shape, strides in layouts]
     inner = [
-        None if shape[-1] == 1 or steps[-1] == 1 else Wide(steps[-1]) for shape, steps in layouts
+        None if shape[-1] == 1 or surely(steps[-1] == 1) else Wide(steps[-1])
+        for shape, steps in layouts
     ]
     # The head dims take part so that the alignment of ordinary layouts is the same at any length.
-    align = math.gcd(16 // problem.dtype.itemsize, problem.dim, problem.v_dim, *sum(outer, ()))
+    align = alignment(16 // problem.dtype.itemsize, problem.dim, problem.v_dim, *sum(outer, ()))
     return {
         "strides": tuple(
             (*(Wide(stride // align) for stride in axes), dim_stride)

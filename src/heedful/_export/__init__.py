@@ -1,0 +1,1 @@
+"""What `heedful.export` is made of."""

@@ -1,0 +1,154 @@
+"""Twins of our operators that a compiler expands, where it would only call the originals.
+
+A twin is one node in an exported program, and runs its original there. When Inductor traces
+through it, it makes the plan that the `triton` or `torch` back end would, for symbolic sizes.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful import _cache_ops, _dispatch, _ops
+from heedful._backends.gpu import is_interpreted
+from heedful._backends.shapes import is_symbol, is_traced
+from heedful._core.cache_problem import check_addition, check_cached_call
+from heedful._core.call import Tensors, Variant
+from heedful._core.errors import UnsupportedError
+from heedful._core.masks import compact_mask
+from heedful._core.problem import Problem, check_call
+from heedful._core.store import Addition, Reading, Store
+from heedful._library import as_pair, unflatten
+
+TWINS: dict[Any, Any] = {}  # by original
+
+_Parameters = dict[str, Any]  # names and types
+
+
+def _expand_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, variant, (backend, _deterministic) = unflatten(arguments)
+    tensors = _ready(tensors, 3)
+    problem = check_call(tensors, variant)
+    return _laid_out_as(
+        _ops.attention_fake(*arguments), _serving(problem, backend).plan(problem)(tensors)
+    )
+
+
+def _expand_cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, variant, cache = _cache_ops.unflatten_call(arguments)
+    tensors = _ready(tensors, 1)
+    problem = check_cached_call(tensors, variant, cache)
+    result = _serving(problem, arguments[-1]).plan(problem)(tensors, cache[0])
+    return _laid_out_as(_cache_ops.cached_attention_fake(*arguments), result)
+
+
+def _expand_append(k: Tensor, v: Tensor, *arguments: Any) -> None:
+    split = len(Addition._fields)
+    new = Addition(*map(_with_static_rows, arguments[:2]), *arguments[2:split])
+    cache = _cache_ops.unflatten_cache(arguments[split:-1])
+    problem = check_addition(k, v, cache, new)
+    _serving(problem, arguments[-1]).plan_append(problem, new)(k, v, cache[0], new)
+
+
+def _serving(problem: Problem, backend: str | None) -> ModuleType:
+    for name in ("heads", "kv_heads", "dim", "v_dim"):
+        if is_symbol(size := getattr(problem, name)):
+            raise UnsupportedError(
+                f"a standalone program needs static head counts and dims, found {name} = {size}"
+            )
+    refusal = _dispatch.BACKENDS["triton"].why_not(problem)
+    if backend is None:
+        backend = "torch" if refusal or is_interpreted(problem) else "triton"
+    serving = _dispatch.BACKENDS["torch" if problem.is_empty else backend]
+    if refusal := serving.why_not(problem):
+        raise UnsupportedError(f"back end {backend} {refusal}")
+    return serving
+
+
+def _ready(tensors: Tensors, copyable: int) -> Tensors:
+    mask = None if tensors.mask is None else compact_mask(tensors.mask)
+    inputs = map(_with_static_rows, tensors[:copyable])
+    return Tensors(*inputs, *tensors[copyable:])._replace(mask=mask)
+
+
+def _with_static_rows(x: Any) -> Any:
+    """Some kernels are compiled for the distance between tokens."""
+    if x.dim() == 4 and is_symbol(x.stride(2)):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def _laid_out_as(
+    promised: tuple[Tensor, Tensor], result: tuple[Tensor, Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    out, lse = as_pair(result)
+    return out if out.stride() == promised[0].stride() else promised[0].copy_(out), lse
+
+
+@contextlib.contextmanager
+def _keeping_sizes_dynamic(arguments: Sequence[Any]) -> Iterator[None]:
+    """A package does not check what its trace assumed, and would be wrong at other sizes."""
+    tensors = (x for x in arguments if isinstance(x, Tensor))
+    sizes = [size for x in tensors for size in x.shape if is_symbol(size)]
+    before = list(map(str, sizes))
+    yield
+    for size, symbol in zip(sizes, before, strict=True):
+        if str(size).isdigit() and not symbol.isdigit():
+            raise UnsupportedError(f"a standalone program would fix the size {symbol} at {size}")
+
+
+def _define_twin(
+    original: Any, expand: Callable[..., Any], fake: Callable[..., Any], parameters: _Parameters,
+    mutated: Sequence[str] = (),
+) -> None:  # fmt: skip
+    def body(*arguments: Any) -> Any:
+        if not is_traced(arguments[0]):
+            return original(*arguments)
+        with _keeping_sizes_dynamic(arguments):
+            return expand(*arguments)
+
+    # `triton_op` reads its schema from the signature.
+    body.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+            for name, kind in parameters.items()
+        ],
+        return_annotation=None if mutated else tuple[Tensor, Tensor],
+    )
+    name = f"standalone_{original._opname}"
+    twin: Any = torch.library.triton_op(f"heedful::{name}", body, mutates_args=mutated)
+    twin.register_fake(fake)
+    TWINS[original] = getattr(torch.ops.heedful, name).default
+
+
+_CALL = Tensors.__annotations__ | Variant.__annotations__
+_CACHE = Store.__annotations__ | Reading.__annotations__
+_BACKEND = {"backend": str | None}
+_ADDITION = {
+    **dict.fromkeys(("k", "v", "new_k", "new_v"), Tensor),
+    **dict.fromkeys(Addition._fields[2:], Tensor | None),
+}
+
+_define_twin(
+    torch.ops.heedful.attention.default,
+    _expand_attention,
+    _ops.attention_fake,
+    _CALL | _BACKEND | {"deterministic": bool},
+)
+_define_twin(
+    torch.ops.heedful.cached_attention.default,
+    _expand_cached_attention,
+    _cache_ops.cached_attention_fake,
+    _CALL | _CACHE | _BACKEND,
+)
+_define_twin(
+    torch.ops.heedful.append.default,
+    _expand_append,
+    lambda *arguments: None,
+    _ADDITION | _CACHE | _BACKEND,
+    mutated=("k", "v", "overflowed", "free_count", *Store._fields[:6]),
+)

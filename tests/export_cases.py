@@ -1,0 +1,186 @@
+"""Modules to export, each traced at one size and then held to float64 at others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from support import assert_close, assert_lse_close, packed_reference
+from torch.export import Dim
+
+import heedful
+from heedful._core.reference import reference
+from heedful.export import CacheBuffers
+
+BATCH, ROWS, KEYS = Dim("batch", min=1), Dim("rows", min=1), Dim("keys", min=1)
+HEADS, KV_HEADS, DIM, CAPACITY = 4, 2, 32, 400
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+@dataclass(frozen=True)
+class Case:
+    module: Callable  # (device, dtype)
+    inputs: Callable  # (device, dtype, *sizes)
+    dynamic: tuple | None
+    sizes: list  # the first is traced
+    judge: Callable  # (module, results, inputs)
+
+    def export(self, device, dtype):
+        inputs = self.inputs(device, dtype, *self.sizes[0])
+        dynamic = self.dynamic and (self.dynamic,)
+        return torch.export.export(self.module(device, dtype), inputs, dynamic_shapes=dynamic)
+
+    def check(self, run, device, dtype):
+        module = self.module(device, dtype)
+        for sizes in self.sizes:
+            inputs = self.inputs(device, dtype, *sizes)
+            copies = [x.clone() for x in inputs]
+            self.judge(module, run(*copies), inputs)
+            torch.testing.assert_close(copies, list(inputs), rtol=0, atol=0)
+
+
+def tokens(device, dtype, batch, rows, keys):
+    """As a model's projections give them: heads inside tokens."""
+    shapes = (rows, HEADS), (keys, KV_HEADS), (keys, KV_HEADS)
+    return tuple(torch.randn(batch, *x, DIM, device=device).to(dtype) for x in shapes)
+
+
+def heads_first(tensors):
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def judge_against(truth):
+    def judge(module, results, inputs):
+        (exact, exact_lse), (plain, _) = (
+            truth(*inputs, dtype=x) for x in (torch.float64, inputs[0].dtype)
+        )
+        assert_close(results[0], exact, plain)
+        assert_lse_close(results[1], exact_lse)
+
+    return judge
+
+
+def plain_case(options, more_inputs, dynamic, sizes):
+    def call(function, q, k, v, *more, **extra):
+        return function(*heads_first((q, k, v)), **options(*more), **extra)
+
+    return Case(
+        lambda *_: Function(lambda *x: call(heedful.attention, *x, return_lse=True)),
+        lambda device, dtype, *sizes: (
+            *tokens(device, dtype, *sizes),
+            *(x.to(device) for x in more_inputs(*sizes)),
+        ),
+        dynamic,
+        sizes,
+        judge_against(lambda *x, dtype: call(reference, *x, dtype=dtype)),
+    )
+
+
+def option_inputs(batch, rows, keys):
+    return (
+        torch.rand(batch, rows, keys) < torch.rand(batch, 1, keys).round() * 0.8,
+        torch.randint(keys, (batch,)),
+        (torch.rand(batch, keys) < 0.01).cumsum(1),
+        torch.rand(batch, HEADS),
+        torch.randn(HEADS),
+    )
+
+
+def every_option(mask, prefix, documents, alibi, sinks):
+    tensors = {"prefix": prefix, "documents": documents, "alibi": alibi, "sinks": sinks}
+    return tensors | {"mask": mask[:, None], "causal": True, "window": (70, 0), "softcap": 5.0}
+
+
+def option_axes(rows):
+    by_key = {0: BATCH, 1: KEYS}
+    masks = {0: BATCH, 1: rows, 2: KEYS}
+    return {0: BATCH, 1: rows}, by_key, by_key, masks, {0: BATCH}, by_key, {0: BATCH}, None
+
+
+def packed_inputs(device, dtype, *lengths):
+    bounds = torch.tensor((0, *lengths), device=device).cumsum(0).int()
+    return *(x[0] for x in tokens(device, dtype, 1, sum(lengths), sum(lengths))), bounds
+
+
+def attend_packed(q, k, v, bounds):
+    longest = q.shape[0]
+    return heedful.varlen_attention(
+        q, k, v, bounds, bounds, longest, longest, causal=True, return_lse=True
+    )
+
+
+class Cached(torch.nn.Module):
+    """Takes new tokens after `start` old ones."""
+
+    def __init__(self, cache, fused):
+        super().__init__()
+        self.held, self.fused = CacheBuffers(cache), fused
+
+    def forward(self, *inputs):
+        (q, k, v), cache = heads_first(inputs[:3]), self.held.cache
+        cache.truncate(inputs[3])
+        if not self.fused:
+            cache.append(k, v)
+        new = (k, v) if self.fused else ()
+        out, lse = heedful.cached_attention(q, cache, *new, return_lse=True)
+        return out, lse, *(x.clone() for x in self.held.buffers())
+
+
+def judge_cached(module, results, inputs):
+    """A quantized cache is judged against its own values, which must be near the given ones."""
+    out, lse, *state = results
+    (q, *new), start = heads_first(inputs[:3]), int(inputs[3])
+    module(*inputs)
+    eager = module.held.cache.dequantize()
+    for buffer, value in zip(module.buffers(), state, strict=True):
+        buffer.copy_(value)
+    k, v = (x[:, :, : start + q.shape[2]] for x in module.held.cache.dequantize())
+    for given, *stored in zip(new, (k, v), eager, strict=True):
+        ours, limit = ((x[:, :, start : k.shape[2]] - given).float().norm() for x in stored)
+        assert ours <= 1.1 * limit
+    truth = judge_against(lambda *x, dtype: reference(*x, causal=True, dtype=dtype))
+    truth(module, (out, lse), (q, k, v))
+
+
+def cached_case(fused, sizes, dynamic=True, **form):
+    def module(device, dtype):
+        cache = heedful.KVCache(2, KV_HEADS, CAPACITY, DIM, dtype=dtype, device=device, **form)
+        return Cached(cache, fused)
+
+    def inputs(device, dtype, start, count):
+        return *tokens(device, dtype, 2, count, count), torch.tensor(start, device=device)
+
+    axes = (*[{1: Dim("new", min=1, max=CAPACITY)}] * 3, None)
+    return Case(module, inputs, axes if dynamic else None, sizes, judge_cached)
+
+
+QKV_AXES = {0: BATCH, 1: ROWS}, {0: BATCH, 1: KEYS}, {0: BATCH, 1: KEYS}
+SIZES = [(2, 9, 12), (1, 1, 1), (3, 70, 330), (1, 130, 65)]
+STEPS = [(0, 5), (5, 330), (335, 1), (300, 3), (0, 1)]
+CASES = {
+    "static": plain_case(dict, lambda *_: (), None, [(1, 100, 100)]),
+    "causal": plain_case(lambda: {"causal": True}, lambda *_: (), QKV_AXES, SIZES),
+    "options": plain_case(every_option, option_inputs, option_axes(ROWS), SIZES),
+    "decode": plain_case(
+        every_option, option_inputs, option_axes(Dim.STATIC), [(2, 1, 12), (1, 1, 700), (9, 1, 1)]
+    ),
+    "packed": Case(
+        lambda *_: Function(attend_packed),
+        packed_inputs,
+        (*[{0: ROWS}] * 3, {0: Dim("bounds", min=3)}),
+        [(4, 5, 3), (70, 0, 1, 66)],
+        judge_against(lambda *x, dtype: packed_reference(*x, x[3], dtype=dtype, causal=True)),
+    ),
+    "fused-cache": cached_case(True, STEPS),
+    "decomposed-cache": cached_case(False, STEPS, quant="int4"),
+    "paged-decode": cached_case(
+        True, [(0, 1), (1, 1), (2, 1)], dynamic=False, quant=("fp8", "int8"), page_size=2
+    ),
+}

@@ -1,0 +1,137 @@
+"""Take standalone programs through Inductor as if a GPU were here.
+
+Inductor expands the operators, works out what each kernel writes, and copies the kernels' source.
+That copy is then compiled for a named GPU, or run in Triton's interpreter at other lengths than
+the traced ones. test_compilation.py runs this in a process of its own, with Triton's compiler
+on, and reads one JSON record for each case.
+"""
+
+import functools
+import json
+import re
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from compile_offline import GPUS, AbsentDriver, machine_code
+from export_cases import CASES
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.runtime import triton_heuristics
+from triton.compiler import ASTSource
+from triton.runtime.interpreter import InterpretedFunction
+
+import heedful
+from heedful._backends import gpu, launcher
+from heedful.export import standalone
+
+# Two processors, so that keys are split at small sizes too.
+INTERPRETER = gpu.Gpu("interpreter", (0, 0), 2, 2**20, 2**20)
+
+
+class CopiedKernel:
+    """What Inductor would hand to Triton."""
+
+    def __init__(self, name, source, interpret):
+        def keep_settings(**settings):
+            self.settings = settings
+            return lambda function: function
+
+        with (
+            tempfile.NamedTemporaryFile("w", suffix=".py", dir=FOLDER, delete=False) as file,
+            mock.patch.object(triton_heuristics, "user_autotune", keep_settings),
+            mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu"),
+            mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
+            mock.patch.object(triton, "jit", InterpretedFunction if interpret else triton.jit),
+        ):
+            print(source, file=file, flush=True)
+            self.names = {"__name__": "copied", "__file__": file.name}
+            exec(compile(source, file.name, "exec"), self.names)
+        self.function = self.names[name]
+
+    def run(self, *arguments, stream):
+        self.function[arguments[-3:]](*arguments[:-3])
+
+    def compile(self):
+        meta, (options,) = self.settings["triton_meta"], self.settings["configs"]
+        source = ASTSource(self.function, meta["signature"], meta["constants"], *meta["configs"])
+        binary = triton.compile(source, options=options)
+        code = machine_code(binary)
+        return {
+            "kernel": re.sub(r"_entry.*", "", binary.name),
+            "shared_bytes": binary.metadata.shared,
+            "products": len(re.findall(r"HMMA|HGMMA|v_mfma", code)),
+            "waits": code.count("WARPGROUP.DEPBAR"),
+            "spills": code.count("STL"),
+            "shared_limit": gpu.describe(None).shared_bytes,
+            "wide_loads": len(re.findall(r"LDG\S*\.128|_dwordx4", code)),
+        }
+
+
+def through_inductor(program, interpret):
+    """The compiled graph, and its kernels."""
+    kernels = []
+
+    def copy_kernel(self, name, source, device_str):
+        kernels.append(CopiedKernel(name, source, interpret))
+        return kernels[-1]
+
+    inputs = [x.meta["val"] for x in program.graph.find_nodes(op="placeholder")]
+    with (
+        mock.patch.object(AsyncCompile, "triton", copy_kernel),
+        mock.patch.object(triton_kernel_wrap.log, "warning", side_effect=RuntimeError),
+        # It assumes that of a GPU's tensors.
+        torch._inductor.config.patch(fx_graph_cache=False, assume_aligned_inputs=True),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch.no_grad(),
+    ):
+        return compile_fx(program.graph_module, inputs), kernels
+
+
+def exported(case, dtype):
+    with heedful.use_backend("triton"):
+        return standalone(case.export("cpu", dtype))
+
+
+def compile_case(name, target):
+    gpu.describe = lambda device: GPUS[target]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    _, kernels = through_inductor(exported(CASES[name], torch.bfloat16), False)
+    return [x.compile() for x in kernels]
+
+
+def prepare_case(name):
+    gpu.describe = lambda device: INTERPRETER
+    triton.runtime.driver.set_active(AbsentDriver("sm80"))
+    program = exported(CASES[name], torch.float16)
+    compiled, kernels = through_inductor(program, True)
+    state = [
+        (program.state_dict | program.constants)[x.target]
+        for x in program.graph_signature.input_specs
+        if x.target is not None
+    ]
+
+    def run():
+        with mock.patch.object(gpu, "describe", lambda device: None):
+            CASES[name].check(lambda *inputs: compiled(*state, *inputs), "cpu", torch.float16)
+        return len(kernels)
+
+    return run
+
+
+if __name__ == "__main__":
+    target, *names = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as FOLDER:
+        if target == "interpreter":
+            # The interpreter changes `triton.language`, so every trace comes before the first run.
+            with mock.patch.object(launcher.Launch, "compile", launcher.Launch._check):
+                runs = list(map(prepare_case, names))
+            # The language's own helpers were defined for the compiler.
+            interpreted = functools.cache(InterpretedFunction)
+            triton.JITFunction.__call__ = lambda self, *a, **k: interpreted(self.fn)(*a, **k)
+            print(json.dumps([run() for run in runs]))
+        else:
+            print(json.dumps([compile_case(name, target) for name in names]))
