@@ -1,0 +1,181 @@
+"""Export Whisper to AOTInductor packages that run without heedful, and transcribe with them.
+
+Audio is cut every 30 seconds and each piece is transcribed alone, so a word on a cut may be lost.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import soundfile
+import torch
+from scipy.signal import resample_poly
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    GenerationConfig,
+    WhisperForConditionalGeneration,
+    WhisperProcessor,
+    logging,
+)
+
+import heedful
+from heedful.export import CacheBuffers, replace_sdpa, standalone
+
+DEFAULT_MODEL = "openai/whisper-tiny"
+DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+PACKAGES = "encoder.pt2", "step.pt2"
+
+
+def project(attention: nn.Module, x: Tensor, names: str) -> list[Tensor]:
+    """Some of q, k and v, each as [batch, heads, tokens, dim]."""
+    flat = (getattr(attention, f"{name}_proj")(x) for name in names)
+    return [y.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for y in flat]
+
+
+class Encoder(nn.Module):
+    """From features to the keys and values of each decoder layer's cross attention."""
+
+    def __init__(self, model: WhisperForConditionalGeneration) -> None:
+        super().__init__()
+        self.encoder = model.model.encoder
+        self.cross = nn.ModuleList(x.encoder_attn for x in model.model.decoder.layers)
+
+    def forward(self, features: Tensor) -> Tensor:
+        states = self.encoder(features).last_hidden_state
+        return torch.stack([torch.stack(project(x, states, "kv")) for x in self.cross])
+
+
+class Step(nn.Module):
+    """The logits after one more token. Position 0 begins a new sequence."""
+
+    def __init__(self, model: WhisperForConditionalGeneration) -> None:
+        super().__init__()
+        self.decoder, self.head = model.model.decoder, model.proj_out
+        heads, capacity = model.config.decoder_attention_heads, model.config.max_target_positions
+        sizes = 1, heads, capacity, model.config.d_model // heads
+        self.states = nn.ModuleList(
+            CacheBuffers(heedful.KVCache(*sizes, dtype=model.dtype, device=model.device))
+            for _ in self.decoder.layers
+        )
+
+    def forward(self, token: Tensor, position: Tensor, audio: Tensor) -> Tensor:
+        x = self.decoder.embed_tokens(token) + self.decoder.embed_positions.weight[position]
+        for layer, state, (audio_k, audio_v) in zip(
+            self.decoder.layers, self.states, audio, strict=True
+        ):
+            cache = state.cache
+            cache.truncate(position)
+            q, k, v = project(layer.self_attn, layer.self_attn_layer_norm(x), "qkv")
+            out = heedful.cached_attention(q, cache, k, v)
+            x = x + layer.self_attn.out_proj(out.transpose(1, 2).flatten(2))
+
+            (q,) = project(layer.encoder_attn, layer.encoder_attn_layer_norm(x), "q")
+            out = heedful.attention(q, audio_k, audio_v)
+            x = x + layer.encoder_attn.out_proj(out.transpose(1, 2).flatten(2))
+            x = x + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
+        return self.head(self.decoder.layer_norm(x))[0, 0]
+
+
+def step_inputs(token: int, position: int) -> tuple[Tensor, Tensor]:
+    return torch.tensor([[token]], device=DEVICE), torch.tensor([position], device=DEVICE)
+
+
+@torch.no_grad()
+def export(model_name: str, folder: Path) -> None:
+    if (kind := AutoConfig.from_pretrained(model_name).model_type) != "whisper":
+        raise ValueError(f"it is a {kind} model, not Whisper")
+    processor = WhisperProcessor.from_pretrained(model_name)
+    model = WhisperForConditionalGeneration.from_pretrained(
+        model_name, attn_implementation="sdpa", dtype=DTYPE
+    ).to(DEVICE)
+    encoder, extractor = Encoder(model), processor.feature_extractor
+    features = torch.zeros(1, extractor.feature_size, extractor.nb_max_frames).to(DEVICE, DTYPE)
+    programs = (
+        replace_sdpa(torch.export.export(encoder, (features,))).program,
+        torch.export.export(Step(model), (*step_inputs(0, 0), encoder(features))),
+    )
+    # The folder appears whole or not at all.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch, "draft")
+        processor.save_pretrained(draft)
+        model.generation_config.max_length = model.config.max_target_positions
+        model.generation_config.save_pretrained(draft)
+        for program, name in zip(programs, PACKAGES, strict=True):
+            path = str(draft / name)
+            torch._inductor.aoti_compile_and_package(standalone(program), package_path=path)
+        draft.rename(folder)
+
+
+def decode(step: Callable[..., Tensor], audio: Tensor, settings: GenerationConfig) -> list[int]:
+    """Greedy, without timestamps. It stops before the cache is full."""
+    tokens: list[int] = []
+
+    def feed(token: int) -> Tensor:
+        tokens.append(token)
+        return step(*step_inputs(token, len(tokens) - 1), audio)
+
+    logits = feed(settings.decoder_start_token_id)
+    if getattr(settings, "is_multilingual", False):
+        languages = list(settings.lang_to_id.values())
+        feed(languages[logits[languages].argmax()])
+        feed(settings.task_to_id["transcribe"])
+    logits = feed(settings.no_timestamps_token_id)
+    logits[settings.begin_suppress_tokens or []] = -torch.inf
+    while len(tokens) < settings.max_length:
+        logits[settings.suppress_tokens or []] = -torch.inf
+        token = int(logits[: settings.no_timestamps_token_id].argmax())  # timestamps come after it
+        if token == settings.eos_token_id:
+            break
+        logits = feed(token)
+    return tokens
+
+
+def transcribe(samples: Tensor, rate: int, folder: Path) -> str:
+    processor = WhisperProcessor.from_pretrained(folder)
+    settings, extractor = GenerationConfig.from_pretrained(folder), processor.feature_extractor
+    encoder, step = (torch._inductor.aoti_load_package(str(folder / x)) for x in PACKAGES)
+    sound, tokens = resample_poly(samples.numpy(), extractor.sampling_rate, rate), []
+    for start in range(0, len(sound), extractor.n_samples):
+        piece = sound[start : start + extractor.n_samples]
+        inputs = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+        # A package takes the strides that it was traced with on trust.
+        features = inputs.input_features.to(DEVICE, DTYPE).contiguous()
+        tokens += decode(step, encoder(features), settings)
+    return processor.decode(tokens, skip_special_tokens=True).strip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("audio", type=Path, help="WAV, FLAC, Ogg or MP3")
+    parser.add_argument("folder", type=Path, help="for the packages; later runs load them from it")
+    parser.add_argument("--model", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    arguments = parser.parse_args()
+    folder, model = arguments.folder, arguments.model or DEFAULT_MODEL
+    logging.set_verbosity_error()  # Whisper's own settings draw several warnings
+    if not arguments.audio.is_file():
+        parser.error(f"there is no file {arguments.audio}")
+    try:
+        channels, rate = soundfile.read(arguments.audio, dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        parser.error(f"cannot read {arguments.audio} as audio: {error.error_string}")
+    if len(channels) == 0:
+        parser.error(f"{arguments.audio} holds no samples")
+
+    if not folder.parent.is_dir():
+        parser.error(f"there is no folder {folder.parent}")
+    if not folder.exists():
+        try:
+            export(model, folder)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot export {model} to {folder}: {error}")
+    elif not all((folder / name).is_file() for name in PACKAGES):
+        parser.error(f"{folder} exists and holds no packages: name a new folder")
+    elif arguments.model:
+        parser.error(f"{folder} already holds a model: leave out --model, or name a new folder")
+    print(transcribe(torch.from_numpy(channels).mean(1), rate, folder))
+
+
+if __name__ == "__main__":
+    main()
