@@ -7,9 +7,11 @@ import torch
 from conftest import HAS_GPU
 from export_cases import CASES, Function
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import heedful
+from heedful._export.sizes import keeping_sizes_dynamic
 from heedful.export import CacheBuffers, decompose, replace_sdpa, standalone
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -155,6 +157,30 @@ def test_what_cannot_stand_alone_is_refused():
     for change in (replace_sdpa, standalone, decompose):
         with pytest.raises(TypeError, match=r"program: expected the ExportedProgram.*found Linear"):
             change(torch.nn.Linear(1, 1))
+
+
+def trace_as_expansion(function, length):
+    def expansion(x):
+        with keeping_sizes_dynamic([x]):
+            return function(x)
+
+    return make_fx(expansion, tracing_mode="symbolic")(torch.ones(length))
+
+
+@pytest.mark.parametrize("allocate", ["new_empty", "new_zeros"])
+def test_an_example_of_one_tile_does_not_limit_the_length(allocate):
+    traced = trace_as_expansion(lambda x: getattr(x, allocate)(((x.shape[0] + 127) // 128, 4)), 9)
+    assert traced.shape_env.guards == []
+    assert traced(torch.ones(300)).shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("assumption", "served"),
+    [(lambda n: n == 9, "9 to 9"), (lambda n: n <= 128, "2 to 128"), (lambda n: n > 4, "5 to")],
+)
+def test_a_trace_that_assumes_something_of_a_length_is_refused(assumption, served):
+    with pytest.raises(heedful.UnsupportedError, match=f"only from {served}"):
+        trace_as_expansion(lambda x: x + 1 if assumption(x.shape[0]) else x, 9)
 
 
 def test_cache_buffers_follow_their_module():

@@ -4,9 +4,8 @@ A twin is one node in an exported program, and runs its original there. When Ind
 through it, it makes the plan that the `triton` or `torch` back end would, for symbolic sizes.
 """
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +21,7 @@ from heedful._core.errors import UnsupportedError
 from heedful._core.masks import compact_mask
 from heedful._core.problem import Problem, check_call
 from heedful._core.store import Addition, Reading, Store
+from heedful._export.sizes import keeping_sizes_dynamic
 from heedful._library import as_pair, unflatten
 
 TWINS: dict[Any, Any] = {}  # by original
@@ -89,18 +89,6 @@ def _laid_out_as(
     return out if out.stride() == promised[0].stride() else promised[0].copy_(out), lse
 
 
-@contextlib.contextmanager
-def _keeping_sizes_dynamic(arguments: Sequence[Any]) -> Iterator[None]:
-    """A package does not check what its trace assumed, and would be wrong at other sizes."""
-    tensors = (x for x in arguments if isinstance(x, Tensor))
-    sizes = [size for x in tensors for size in x.shape if is_symbol(size)]
-    before = list(map(str, sizes))
-    yield
-    for size, symbol in zip(sizes, before, strict=True):
-        if str(size).isdigit() and not symbol.isdigit():
-            raise UnsupportedError(f"a standalone program would fix the size {symbol} at {size}")
-
-
 def _define_twin(
     original: Any, expand: Callable[..., Any], fake: Callable[..., Any], parameters: _Parameters,
     mutated: Sequence[str] = (),
@@ -108,7 +96,7 @@ def _define_twin(
     def body(*arguments: Any) -> Any:
         if not is_traced(arguments[0]):
             return original(*arguments)
-        with _keeping_sizes_dynamic(arguments):
+        with keeping_sizes_dynamic(arguments):
             return expand(*arguments)
 
     # `triton_op` reads its schema from the signature.
