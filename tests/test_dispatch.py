@@ -8,11 +8,12 @@ import weakref
 
 import pytest
 import torch
-from conftest import require_module
+from conftest import require_module, skip_if_refused
+from support import check, inputs
 
 import heedful
 from heedful import _dispatch
-from heedful._backends import gpu
+from heedful._backends import gpu, split_k
 
 Q = torch.randn(2, 4, 6, 8)
 CU = torch.tensor([0, 2, 6])
@@ -165,6 +166,19 @@ def test_plans_keep_no_tensor_alive(backend):
     references = [weakref.ref(q), weakref.ref(mask)]
     del q, mask
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True)
+@pytest.mark.parametrize(("dim", "kinds"), [(64, 1), (4, 2)])
+def test_keys_that_grow_share_their_plans(backend, dim, kinds, monkeypatch):
+    """At head dim 4, odd lengths change how the heads are aligned."""
+    made, plan = [], split_k.plan
+    monkeypatch.setattr(split_k, "plan", lambda *x: made.append(x) or plan(*x))
+    monkeypatch.setattr(_dispatch, "_plans", {})
+    with skip_if_refused():
+        for length in (2, 3, 300, 4, 133, 2):
+            check(*inputs(backend, 1, length, dim), window=(200, 0))
+    assert len(made) <= kinds
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):

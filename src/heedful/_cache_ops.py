@@ -84,13 +84,21 @@ def _attend(
     key: tuple[Any, ...], tensors: Tensors, cache: Cache, parse: Callable[..., Variant],
     settings: Settings, backend: str | None, before: Callable[[], None] | None = None,
 ) -> Result:  # fmt: skip
-    known = _dispatch.find_plan(key)
-    plan = known or _plan_attention(tensors, cache, parse(*settings), backend, parse is Variant)
+    plan = known = _dispatch.find_plan(key)
+    family = None
+    if plan is None and cache[1].capacity == tensors.k.shape[2]:
+        family = _dispatch.family_key((parse, settings, backend, cache[1][1:]), tensors, cache[0])
+        plan = _dispatch.find_plan(family)
+    if plan is None:
+        plan, serves_family = _plan_attention(
+            tensors, cache, parse(*settings), backend, parse is Variant
+        )
+        family = family if serves_family else None
     if before is not None:
         before()
     result: Result = plan(tensors, cache[0])
     if known is None:
-        _dispatch.keep_plan(key, plan)
+        _dispatch.keep_plan(key, plan, family)
     return result
 
 
@@ -112,12 +120,13 @@ def _append(
 
 def _plan_attention(
     tensors: Tensors, cache: Cache, variant: Variant, backend: str | None, through_operator: bool
-) -> Plan:
+) -> tuple[Plan, bool]:
     problem = replace(check_cached_call(tensors, variant, cache), through_operator=through_operator)
-    plan: Plan = _dispatch.backend_for(problem, backend).plan(problem)
+    serving = _dispatch.backend_for(problem, backend)
+    plan: Plan = serving.plan(problem)
     if DEBUG or tensors.q.is_cpu:
-        return functools.partial(_attend_with_checks, plan, cache[1])
-    return plan
+        plan = functools.partial(_attend_with_checks, plan, cache[1])
+    return plan, _dispatch.splits_keys(serving, problem)
 
 
 def _plan_append(
@@ -130,6 +139,8 @@ def _plan_append(
 
 def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: Store) -> Result:
     if _dispatch.is_readable(tensors.k):
+        if store.page_table is None:  # a family's plan serves other capacities than its first
+            reading = reading._replace(capacity=tensors.k.shape[2])
         check_values(tensors.k, store, reading, 0)
     out, lse = plan(tensors, store)
     _dispatch.check_for_nan(out, tensors._replace(k=None, v=None))  # type: ignore[arg-type]

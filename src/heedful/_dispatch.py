@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from heedful._backends import Plan, Result, TrainingPlan, hopper, triton
+from heedful._backends import Plan, Result, TrainingPlan, growth, hopper, split_k, triton
 from heedful._backends import torch as torch_backend
 from heedful._backends.gpu import is_interpreted
 from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
 from heedful._core.dropout import draw_seed
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import DEBUG, Problem, check_boundaries, check_call
+from heedful._core.store import Store
 
 BACKENDS = {"hopper": hopper, "triton": triton, "torch": torch_backend}  # best first
 MAX_PLANS = 4096
@@ -125,11 +126,13 @@ def find_plan(key: Hashable) -> Callable[..., Any] | None:
         return None
 
 
-def keep_plan(key: Hashable, plan: Callable[..., Any]) -> None:
+def keep_plan(key: Hashable, plan: Callable[..., Any], family: Hashable = None) -> None:
     """Call this once the plan has worked, since other threads see it from then on."""
-    if len(_plans) >= MAX_PLANS:
+    if len(_plans) + 2 > MAX_PLANS:
         _plans.clear()
     _plans[key] = plan
+    if family is not None:
+        _plans[family] = plan
 
 
 def run(
@@ -147,10 +150,26 @@ def run(
     plan: Plan | None = find_plan(key)
     if plan is not None:
         return plan(tensors)
-    plan = _make_plan(tensors, parse(*settings), backend, through_operator=parse is Variant)
+    family = family_key(key[:4], tensors)
+    if (plan := find_plan(family)) is None:
+        plan, serves_family = _make_plan(tensors, parse(*settings), backend, parse is Variant)
+        family = family if serves_family else None
     result = plan(tensors)
-    keep_plan(key, plan)
+    keep_plan(key, plan, family)
     return result
+
+
+def family_key(settings: Hashable, tensors: Tensors, store: Store | None = None) -> Hashable:
+    """A second key, which leaves out the length of keys that may be growing. Or None."""
+    if not growth.has_family(tensors, store):
+        return None
+    others = plain_signature((tensors.q, *tensors[3:], *(store or ())))
+    return "family", settings, *map(growth.lasting_signature, tensors[1:3]), *others
+
+
+def splits_keys(serving: ModuleType, problem: Problem) -> bool:
+    """Whether a plan is one that serves a family."""
+    return serving is not torch_backend and problem.variant.dropout == 0 and split_k.suits(problem)
 
 
 def uses_tf32(q: torch.Tensor | None) -> bool:
@@ -166,7 +185,7 @@ def run_by_formula(tensors: Tensors, variant: Variant, backend: str | None) -> R
 
 def _make_plan(
     tensors: Tensors, variant: Variant, backend: str | None, through_operator: bool
-) -> Plan:
+) -> tuple[Plan, bool]:
     check_are_tensors(tensors)
     problem = replace(check_call(tensors, variant), through_operator=through_operator)
     serving = backend_for(problem, backend)
@@ -176,8 +195,8 @@ def _make_plan(
     else:
         plan = serving.plan(problem)
     if DEBUG or (problem.packed and tensors.q.is_cpu):
-        return functools.partial(_run_with_checks, plan, variant)
-    return plan
+        plan = functools.partial(_run_with_checks, plan, variant)
+    return plan, splits_keys(serving, problem)
 
 
 def _run_with_dropout(plan: TrainingPlan, variant: Variant, tensors: Tensors) -> Result:

@@ -2,7 +2,7 @@
 
 `why_not` returns the reason that it cannot serve a problem, or None. `plan`, `plan_append`,
 `plan_training` and `plan_backward` each return a function that serves every call with that
-problem's signature, and keeps none of its tensors alive.
+problem's signature (see also `growth`), and keeps none of its tensors alive.
 """
 
 from collections.abc import Callable

@@ -4,9 +4,10 @@ A kernel's parameters are its tensors, then its scalars, then its constants. A `
 but the tensors, checks them on its first call, and from then on goes straight to the binary.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -106,6 +107,12 @@ class Launch:
                 # A new thread has no CUDA context to encode descriptors in until it makes a call.
                 torch.cuda.current_stream().query()
                 self._launch(tensors)
+
+    def with_scalars(self, **scalars: Any) -> Self:
+        """The same binary with other values, which must have the same types and fit them."""
+        launch = copy.copy(self)
+        launch._values = tuple(map(scalars.get, self._names, self._values))
+        return launch
 
     def compile(self, tensors: Sequence[Any]) -> Any:
         """Check the arguments, and compile for any values of the scalars."""

@@ -65,7 +65,12 @@ def describe(
     align = alignment(16 // itemsize, address // itemsize, width, strides[2], *outer)
     inner = None if width == 1 or surely(strides[-1] == 1) else Wide(strides[-1])
     layout = Layout(min(width, block), block, strides[2], align)
-    return layout, (Wide(outer[0] // align), Wide(outer[1] // align), inner)
+    return layout, (*outer_strides(shape, strides, align), inner)
+
+
+def outer_strides(shape: Sequence[int], strides: Sequence[int], align: int) -> tuple[Wide, Wide]:
+    items, heads = (0 if surely(shape[axis] == 1) else strides[axis] // align for axis in (0, 1))
+    return Wide(items), Wide(heads)
 
 
 def describe_tensor(x: Tensor, block: int) -> tuple[Layout, Strides]:

@@ -1,7 +1,9 @@
 """Plans for the split-K kernel, which serves caches and short queries."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from heedful._backends import Plan, Result, layouts
 from heedful._backends.counters import tickets
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
+from heedful._backends.growth import SHORT_QUERY, has_family
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
 from heedful._backends.layouts import PLACES, ROWS, Form, Layout
 from heedful._backends.mask_summary import MASK, MaskView
@@ -19,7 +22,6 @@ from heedful._core.masks import document_bounds
 from heedful._core.problem import FLOATS, Problem, lse_shape, output_layout
 from heedful._core.store import Reading, Store
 
-SHORT_QUERY = 16
 GRAIN = 16  # as in `_kernels/shared/splits.py`
 INVARIANT_SPLITS = 16
 INVARIANT_GRAIN = 256
@@ -164,8 +166,12 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
     v_dim, unit = problem.v_dim, scoring_of(problem).unit
     device, may_keep = problem.device, not problem.through_operator
 
+    launch_for = None
+    if not traced and has_family(tensors, store):
+        launch_for = _family_launches(launch, scalars, tensors, config)
+
     def run(tensors: Tensors, store: Store = _NO_STORE) -> Result:
-        q = tensors.q
+        q, k, v = tensors[:3]
         out = q.new_empty_strided(*out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
         partials = q.new_empty(partial_shape, dtype=torch.float32)
@@ -173,9 +179,8 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
             counters = q.new_zeros(ticket_count, dtype=torch.int32)
         else:
             counters = tickets(device, ticket_count, may_keep)
-        launch(
-            q, out, lse, partials, counters,
-            (tensors.k, *store[:2]), (tensors.v, *store[2:4]), store[4:],
+        (launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride()))(
+            q, out, lse, partials, counters, (k, *store[:2]), (v, *store[2:4]), store[4:],
             _extras(tensors, mask) if has_options else _NO_EXTRAS,
         )  # fmt: skip
         if not config.keeps_partials:
@@ -184,6 +189,29 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
         return out, _by_head(by_tile, config, v_dim, unit)
 
     return run
+
+
+def _family_launches(
+    first: Launch, scalars: tuple[Any, ...], tensors: Tensors, config: Config
+) -> Callable[..., Launch]:
+    """By the keys' shape, their strides and the values' strides."""
+    (batch, q_len, _, added), *unchanged, (q, out, keys, values, mask) = scalars
+    first_layout = tensors.k.shape, tensors.k.stride(), tensors.v.stride()
+
+    @functools.lru_cache(8)  # a model's layers may be at several lengths
+    def launch_for(shape: torch.Size, *strides: tuple[int, ...]) -> Launch:
+        if (shape, *strides) == first_layout:
+            return first
+        sides = (
+            ((*layouts.outer_strides(shape, steps, form.data.align), old[0][2]), None, None)
+            for steps, form, old in zip(
+                strides, (config.keys, config.values), (keys, values), strict=True
+            )
+        )
+        sizes = batch, q_len, shape[2], added
+        return first.with_scalars(scalars=(sizes, *unchanged, (q, out, *sides, mask)))
+
+    return launch_for
 
 
 def _deal(

@@ -1,8 +1,9 @@
-"""Adding tokens to a cache without reading a tensor. The twin of `_kernels/portable/append.py`."""
+"""Adding tokens to a cache without waiting for a GPU. The twin of `_kernels/portable/append.py`."""
 
 import torch
 from torch import Tensor
 
+from heedful._backends.shapes import is_traced
 from heedful._core.formats import quantize
 from heedful._core.store import Addition, Reading, Store, find_slots
 
@@ -11,6 +12,9 @@ def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) 
     assert store.lengths is not None
     batch, _, n, _ = new.k.shape
     if batch == 0 or n == 0:
+        return
+    if (first := _common_slot(k, store, n, reading)) is not None:
+        _append_slice(k, v, store, new, reading, first)
         return
     sequences, offsets = (torch.arange(size, device=k.device) for size in (batch, n))
     firsts = store.lengths.to(torch.int64, copy=True)
@@ -44,6 +48,27 @@ def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) 
                 target[outer, :, slots] = torch.where(
                     valid.any(), source, target[outer[:1], :, slots[:1]]
                 )
+
+
+def _common_slot(k: Tensor, store: Store, n: int, reading: Reading) -> int | None:
+    """Where the new tokens start, if that is free to read and alike in rows that all have room."""
+    by_row = (store.page_table, store.items, store.counts)
+    if not k.is_cpu or is_traced(k) or store.lengths is None or any(x is not None for x in by_row):
+        return None
+    first, *others = set(store.lengths.tolist())
+    return first if not others and 0 <= first <= reading.capacity - n else None
+
+
+def _append_slice(
+    k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading, first: int
+) -> None:
+    n = new.k.shape[2]
+    for rows, added, (name, _) in zip(store.sides(k, v), new[:2], reading.sides, strict=True):
+        for target, source in zip(rows, quantize(added, name), strict=True):
+            if target is not None and source is not None:
+                target[:, :, first : first + n] = source
+    if new.overflowed is not None and store.lengths is not None:
+        store.lengths.add_(n)
 
 
 def _reserve(
