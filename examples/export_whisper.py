@@ -5,7 +5,6 @@ Audio is cut every 30 seconds and each piece is transcribed alone, so a word on 
 
 import argparse
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import soundfile
@@ -108,42 +107,49 @@ def export(model_name: str, folder: Path) -> None:
         draft.rename(folder)
 
 
-def decode(step: Callable[..., Tensor], audio: Tensor, settings: GenerationConfig) -> list[int]:
-    """Greedy, without timestamps. It stops before the cache is full."""
-    tokens: list[int] = []
+class Transcriber:
+    """Uses nothing of heedful's."""
 
-    def feed(token: int) -> Tensor:
-        tokens.append(token)
-        return step(*step_inputs(token, len(tokens) - 1), audio)
+    def __init__(self, folder: Path) -> None:
+        self.processor = WhisperProcessor.from_pretrained(folder)
+        self.settings = GenerationConfig.from_pretrained(folder)
+        self.encoder, self.step = (
+            torch._inductor.aoti_load_package(str(folder / name)) for name in PACKAGES
+        )
 
-    logits = feed(settings.decoder_start_token_id)
-    if getattr(settings, "is_multilingual", False):
-        languages = list(settings.lang_to_id.values())
-        feed(languages[logits[languages].argmax()])
-        feed(settings.task_to_id["transcribe"])
-    logits = feed(settings.no_timestamps_token_id)
-    logits[settings.begin_suppress_tokens or []] = -torch.inf
-    while len(tokens) < settings.max_length:
-        logits[settings.suppress_tokens or []] = -torch.inf
-        token = int(logits[: settings.no_timestamps_token_id].argmax())  # timestamps come after it
-        if token == settings.eos_token_id:
-            break
-        logits = feed(token)
-    return tokens
+    def transcribe(self, samples: Tensor, rate: int) -> str:
+        extractor, tokens = self.processor.feature_extractor, []
+        sound = resample_poly(samples.numpy(), extractor.sampling_rate, rate)
+        for start in range(0, len(sound), extractor.n_samples):
+            piece = sound[start : start + extractor.n_samples]
+            inputs = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+            # A package takes the strides that it was traced with on trust.
+            features = inputs.input_features.to(DEVICE, DTYPE).contiguous()
+            tokens += self.decode(self.encoder(features))
+        return self.processor.decode(tokens, skip_special_tokens=True).strip()
 
+    def decode(self, audio: Tensor) -> list[int]:
+        """Greedy, without timestamps. It stops when the caches are full."""
+        settings, tokens = self.settings, []
 
-def transcribe(samples: Tensor, rate: int, folder: Path) -> str:
-    processor = WhisperProcessor.from_pretrained(folder)
-    settings, extractor = GenerationConfig.from_pretrained(folder), processor.feature_extractor
-    encoder, step = (torch._inductor.aoti_load_package(str(folder / x)) for x in PACKAGES)
-    sound, tokens = resample_poly(samples.numpy(), extractor.sampling_rate, rate), []
-    for start in range(0, len(sound), extractor.n_samples):
-        piece = sound[start : start + extractor.n_samples]
-        inputs = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-        # A package takes the strides that it was traced with on trust.
-        features = inputs.input_features.to(DEVICE, DTYPE).contiguous()
-        tokens += decode(step, encoder(features), settings)
-    return processor.decode(tokens, skip_special_tokens=True).strip()
+        def feed(token: int) -> Tensor:
+            tokens.append(token)
+            return self.step(*step_inputs(token, len(tokens) - 1), audio)
+
+        logits = feed(settings.decoder_start_token_id)
+        if getattr(settings, "is_multilingual", False):
+            languages = list(settings.lang_to_id.values())
+            feed(languages[logits[languages].argmax()])
+            feed(settings.task_to_id["transcribe"])
+        logits = feed(settings.no_timestamps_token_id)
+        logits[settings.begin_suppress_tokens or []] = -torch.inf
+        while len(tokens) < settings.max_length:
+            logits[settings.suppress_tokens or []] = -torch.inf
+            token = int(logits[: settings.eos_token_id + 1].argmax())  # later ones are not text
+            if token == settings.eos_token_id:
+                break
+            logits = feed(token)
+        return tokens
 
 
 def main() -> None:
@@ -174,7 +180,11 @@ def main() -> None:
         parser.error(f"{folder} exists and holds no packages: name a new folder")
     elif arguments.model:
         parser.error(f"{folder} already holds a model: leave out --model, or name a new folder")
-    print(transcribe(torch.from_numpy(channels).mean(1), rate, folder))
+    try:
+        transcriber = Transcriber(folder)
+    except (OSError, RuntimeError, ValueError) as error:
+        parser.error(f"cannot load the packages in {folder}: {error}")
+    print(transcriber.transcribe(torch.from_numpy(channels).mean(1), rate))
 
 
 if __name__ == "__main__":
