@@ -98,6 +98,20 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def transformers():
+    """The module, with heedful registered, and gradients off."""
+    require_module("transformers")
+    import transformers
+
+    from heedful.integrations.transformers import register
+
+    register()
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield transformers
+
+
 @contextlib.contextmanager
 def skip_if_refused():
     """For calls beyond a back end's limits, which test_dispatch.py pins down."""

@@ -36,18 +36,20 @@ def transcribe(*arguments):
     return subprocess.run([sys.executable, TRANSCRIBE, *arguments], capture_output=True, text=True)
 
 
-def test_whisper_transcribes_as_sdpa_does():
+def test_whisper_transcribes_as_eager_does():
     model = download("openai/whisper-tiny")
-    ours, sdpa = (
-        transcribe(SPEECH, "--model", model, "--attention", x) for x in ("heedful", "sdpa")
+    ours, eager = (
+        transcribe(SPEECH, "--model", model, "--attention", x) for x in ("heedful", "eager")
     )
     assert "rather selfish" in ours.stdout, ours.stderr
-    assert ours.stdout == sdpa.stdout
+    assert ours.stdout == eager.stdout
 
 
 def test_smollm_gives_the_same_greedy_tokens_on_a_left_padded_batch():
     name = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from heedful.integrations.transformers import HeedfulCache
 
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     prompts = ["Name a planet.", "In two sentences, why does ice float on water?", "Hi"]
@@ -56,13 +58,30 @@ def test_smollm_gives_the_same_greedy_tokens_on_a_left_padded_batch():
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     ).to(DEVICE)
     assert not batch.attention_mask.all()
-    ours, sdpa = (
-        AutoModelForCausalLM.from_pretrained(name, attn_implementation=x, dtype=torch.float32)
-        .to(DEVICE)
-        .generate(**batch, max_new_tokens=24, do_sample=False)
-        for x in ("heedful", "sdpa")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+
+    def generate(attention, cache=None):
+        model.set_attn_implementation(attention)
+        options = {"max_new_tokens": 24, "do_sample": False, "disable_compile": True}
+        return model.generate(**batch, past_key_values=cache, **options)
+
+    expected = generate("eager")
+    assert torch.equal(generate("heedful"), expected)
+    assert torch.equal(generate("heedful", HeedfulCache(model.config, 128)), expected)
+
+
+def test_the_generation_example_answers_from_a_quantized_cache():
+    name = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    command = [sys.executable, ROOT / "examples" / "generate.py", "--model", name]
+    prompts = ["What is the capital of France?", "Hi"]
+    options = ["--quant", "int8", "--new-tokens", "10"]
+    result = subprocess.run([*command, *prompts, *options], capture_output=True, text=True)
+    assert "Paris" in result.stdout, result.stderr
+    result = subprocess.run(
+        [*command, "Hi", "--new-tokens", "9000"], capture_output=True, text=True
     )
-    assert torch.equal(ours, sdpa)
+    assert result.returncode == 1
+    assert "exceed the model's context of 8,192" in result.stderr
 
 
 @torch.no_grad()

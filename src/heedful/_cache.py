@@ -52,7 +52,7 @@ class KVCache:
         value_dim: int | None = None,
     ) -> None:
         batch, kv_heads = positive("batch", batch), positive("kv_heads", kv_heads)
-        capacity, head_dim = _capacity(capacity), positive("head_dim", head_dim)
+        capacity, head_dim = check_capacity(capacity), positive("head_dim", head_dim)
         value_dim = head_dim if value_dim is None else positive("value_dim", value_dim)
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in FLOATS:
@@ -110,7 +110,7 @@ class KVCache:
         if page_table is not None:
             check_page_table("page_table", page_table, k)
             batch, capacity = positive("batch", len(page_table)), capacity * page_table.shape[1]
-        reading = Reading(_capacity(capacity), k.shape[3], v.shape[3])
+        reading = Reading(check_capacity(capacity), k.shape[3], v.shape[3])
         with torch.inference_mode(False):
             given = [capacity] * batch if lengths is None else lengths
             # A copy would not follow the caller's changes.
@@ -356,7 +356,7 @@ class KVCache:
         return replace(ledger, named=self._store.page_table.tolist()).truncated(ledger.lengths)
 
 
-def _capacity(value: int) -> int:
+def check_capacity(value: int) -> int:
     return _at_most("capacity", positive("capacity", value), MAX_LENGTH)
 
 

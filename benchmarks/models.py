@@ -1,0 +1,199 @@
+"""Whole models under "heedful" and under "sdpa": decoding, a padded prefill, and Whisper's encoder.
+
+The architectures are Llama-3.2-1B's and whisper-large-v3-turbo's, with random weights. Each result
+is first held to twice sdpa's error against the same model in float32.
+"""
+
+import argparse
+import copy
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from heedful._bench import timing
+from heedful.integrations.transformers import HeedfulCache, register
+
+DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16
+ROUNDS, CHECKED_STEPS = 3, 4
+
+
+@dataclass(frozen=True)
+class Sizes:
+    llama: dict[str, int]
+    whisper: dict[str, int]
+    batch: int
+    context: int
+    new_tokens: int
+
+
+def sizes_of(tiny: bool) -> Sizes:
+    def llama(*sizes: int) -> dict[str, int]:
+        names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+        return dict(zip((*names, "num_key_value_heads", "vocab_size"), sizes, strict=True))
+
+    def whisper(*sizes: int) -> dict[str, int]:
+        names = "d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads"
+        return dict(zip((*names, "max_source_positions"), sizes, strict=True))
+
+    if tiny:
+        return Sizes(llama(128, 64, 1, 2, 1, 99), whisper(64, 64, 1, 2, 40), 4, 40, 8)
+    return Sizes(
+        llama(2048, 8192, 16, 32, 8, 128256), whisper(1280, 5120, 32, 20, 1500), 16, 8192, 200
+    )
+
+
+class Script(transformers.LogitsProcessor):
+    """Feeds every contender the same tokens, and notes the steps' times and first logits."""
+
+    def __init__(self) -> None:
+        self.logits: list[Tensor] = []
+        self.times: list[float] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.times.append(time.perf_counter())  # `generate` waits for the device at each step
+        if len(self.logits) < CHECKED_STEPS:
+            self.logits.append(scores[0].clone())
+        scores[:, 3 + len(self.times) % 90] = torch.inf
+        return scores
+
+
+def build_llama(sizes: Sizes) -> Any:
+    config = transformers.LlamaConfig(
+        **sizes.llama, tie_word_embeddings=True, max_position_embeddings=131072, pad_token_id=0,
+        eos_token_id=None,
+    )  # fmt: skip
+    with DEVICE:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+
+
+def left_padded(batch: int, length: int) -> Tensor:
+    """The first row has the most padding, a quarter of its length, and the last row none."""
+    padding = torch.linspace(length // 4, 0, batch)[:, None] if batch > 1 else 0
+    return (torch.randint(3, 90, (batch, length)) * (torch.arange(length) >= padding)).to(DEVICE)
+
+
+def check(name: str, ours: Tensor, sdpa: Tensor, truth: Tensor, exact: bool = True) -> str:
+    error, plain = (float((x.float() - truth).norm() / truth.norm()) for x in (ours, sdpa))
+    if not error <= (2 * plain if exact else 1):
+        raise SystemExit(f"{name} is wrong: its error is {error:.3g}, and sdpa's {plain:.3g}")
+    return f"error {error:.4f}"
+
+
+def in_float32(model: Any) -> Any:
+    wide = copy.deepcopy(model).float()
+    wide.set_attn_implementation("sdpa")
+    return wide
+
+
+def generate(model: Any, tokens: Tensor, new: int, attention: str, cache: Any = None) -> Script:
+    model.set_attn_implementation(attention)
+    if cache is not None:
+        cache.reset()
+    model.generate(
+        tokens, attention_mask=tokens != 0, past_key_values=cache, max_new_tokens=new,
+        do_sample=False, logits_processor=[script := Script()],
+    )  # fmt: skip
+    return script
+
+
+def race_decoding(
+    model: Any, tokens: Tensor, new: int, contenders: dict[str, tuple[str, Any]]
+) -> None:
+    """The first contender is sdpa with its default cache. `generate` compiles for fixed ones."""
+    truth = torch.stack(generate(in_float32(model), tokens[:1], CHECKED_STEPS, "sdpa").logits)
+    runs = {
+        name: functools.partial(generate, model, tokens, new, *x) for name, x in contenders.items()
+    }
+    logits = {name: torch.stack(run().logits) for name, run in runs.items()}
+    sdpa = next(iter(logits.values()))
+    errors = {name: check(name, x, sdpa, truth, "int4" not in name) for name, x in logits.items()}
+    steps: dict[str, list[float]] = {name: [] for name in runs}
+    for _, (name, run) in itertools.product(range(ROUNDS), runs.items()):
+        steps[name] += [b - a for a, b in itertools.pairwise(run().times[CHECKED_STEPS:])]
+    rates = {name: len(tokens) / statistics.median(x) for name, x in steps.items()}
+    best = max(rate for name, rate in rates.items() if contenders[name][0] == "sdpa")
+    for name, rate in rates.items():
+        cache = contenders[name][1]
+        memory = f", {cache.nbytes / 2**20:,.1f} MiB" if isinstance(cache, HeedfulCache) else ""
+        print(
+            f"  {name}: {rate:,.0f} tokens/s, {rate / best:.2f} of sdpa's, {errors[name]}{memory}"
+        )
+
+
+def race_forward(model: Any, call: Callable[[Any], Tensor]) -> None:
+    def run(attention: str) -> Tensor:
+        model.set_attn_implementation(attention)
+        return call(model)
+
+    def timer(attention: str, repetitions: int) -> float:
+        run(attention)
+        timing.wait_for(DEVICE)
+        start = time.perf_counter()
+        for _ in range(repetitions):
+            call(model)
+        timing.wait_for(DEVICE)
+        return (time.perf_counter() - start) / repetitions
+
+    error = check("heedful", run("heedful"), run("sdpa"), call(in_float32(model)))
+    timers = {x: functools.partial(timer, x) for x in ("heedful", "sdpa")}
+    ours, sdpa = map(statistics.median, timing.race(timers, 3 * ROUNDS).values())
+    print(f"  heedful: {ours * 1e3:,.1f} ms, {sdpa / ours:.2f} times as fast as sdpa, {error}")
+
+
+def long_decode(sizes: Sizes) -> None:
+    model, new = build_llama(sizes), sizes.new_tokens // 4 + CHECKED_STEPS
+    capacity = sizes.context + new
+    contenders = {
+        "sdpa, dynamic": ("sdpa", None),
+        "sdpa, static": ("sdpa", transformers.StaticCache(model.config, capacity)),
+        "heedful, dynamic": ("heedful", None),
+        "HeedfulCache": ("heedful", HeedfulCache(model.config, capacity)),
+        "HeedfulCache, int4": ("heedful", HeedfulCache(model.config, capacity, "int4")),
+    }
+    race_decoding(model, left_padded(sizes.batch, sizes.context), new, contenders)
+
+
+def short_decode(sizes: Sizes) -> None:
+    contenders = {"sdpa": ("sdpa", None), "heedful": ("heedful", None)}
+    race_decoding(build_llama(sizes), left_padded(1, 20), sizes.new_tokens, contenders)
+
+
+def prefill(sizes: Sizes) -> None:
+    tokens = left_padded(4, sizes.context)
+    race_forward(build_llama(sizes), lambda x: x(tokens, tokens != 0, logits_to_keep=1).logits)
+
+
+def encoder(sizes: Sizes) -> None:
+    config = transformers.WhisperConfig(**sizes.whisper, num_mel_bins=128)
+    with DEVICE:
+        model = transformers.models.whisper.modeling_whisper.WhisperEncoder(config).to(DTYPE).eval()
+    features = torch.randn(1, 128, 2 * config.max_source_positions, device=DEVICE)
+    race_forward(model, lambda x: x(features.to(x.dtype)).last_hidden_state)
+
+
+def main() -> None:
+    races = {x.__name__: x for x in (long_decode, short_decode, prefill, encoder)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=races, help="may be repeated")
+    parser.add_argument("--tiny", action="store_true", help="small sizes, to try it on a CPU")
+    arguments = parser.parse_args()
+    if DEVICE.type != "cuda" and not arguments.tiny:
+        parser.error("the real sizes need a GPU: pass --tiny")
+    register()
+    torch.set_grad_enabled(False)
+    for name in arguments.only or races:
+        print(name, flush=True)
+        torch.manual_seed(0)
+        races[name](sizes_of(arguments.tiny))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""The attention function: from what a model hands over to one call of ours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from heedful import _cache_ops
+from heedful._api import attention, attention_weights
+from heedful._backends import Result
+from heedful._core.autocast import autocast
+from heedful._core.call import Tensors, parse_variant, split_options
+from heedful._core.problem import needs_gradients
+from heedful._core.store import Reading, Store
+from heedful.integrations.transformers._cache import Stored
+from heedful.integrations.transformers._keys import Keys, gather_keys
+from heedful.integrations.transformers._keywords import (
+    SHAPING,
+    documents_of,
+    refuse_others,
+)
+from heedful.integrations.transformers._masks import is_ours
+from heedful.integrations.transformers._models import masks_known_to
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | Stored,
+    value: Tensor | Stored,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    refuse_others(module, keywords)
+    if attention_mask is None and isinstance(key, Tensor) and _is_plain_step(query, key, keywords):
+        # Eager decoding is bound by the host, so the commonest call takes the shortest way.
+        out = attention(query, key, value, dropout=dropout, scale=scaling)  # type: ignore[arg-type]
+        return out.transpose(1, 2).contiguous(), None
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if attention_mask is None and masks_known_to(type(getattr(module, "config", None))) == "eager":
+        causal = False
+    if query.shape[0] == 1 and key.shape[0] != 1:
+        query = query.expand(key.shape[0], -1, -1, -1)  # learned queries are shared by the batch
+    keys = gather_keys(query, key, value, attention_mask, causal, keywords)
+    sinks = keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
+    by_row = sinks is not None and sinks.dim() > 1
+    options: dict[str, Any] = {
+        "documents": _documents(query, keys, attention_mask, causal, keywords),
+        "softcap": keywords.get("softcap") or None,
+        "sinks": None if by_row else sinks,
+        "scale": scaling,
+    }
+    out, lse = _attend(query, keys, options | {"dropout": dropout, "return_lse": by_row})
+    weights = None
+    if keywords.get("output_attentions"):
+        k = keys.k if keys.cache is None else keys.cache.dequantize()[0][:, :, : keys.k.shape[2]]
+        weights = attention_weights(query, k, **_as_options(query, keys), **options)
+        weights = pad(weights, (0, key.shape[2] - k.shape[2]))
+    if lse is not None:
+        share = _share_beside(sinks, lse)
+        out = (out * share).to(out.dtype)
+        weights = None if weights is None else (weights * share).to(weights.dtype)
+    return out.transpose(1, 2).contiguous(), weights
+
+
+def _is_plain_step(query: Tensor, key: Tensor, keywords: dict[str, Any]) -> bool:
+    batch, _, length, _ = query.shape
+    if length != 1 or batch != key.shape[0]:
+        return False
+    return all(x is None or x is False or name not in SHAPING for name, x in keywords.items())
+
+
+def _attend(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
+    has_spans = keys.pattern.lengths is not None or keys.pattern.starts is not None
+    if keys.cache is not None or (
+        has_spans
+        and options["dropout"] == 0
+        and not needs_gradients((query, keys.k, keys.v, keys.bias, options["sinks"]))
+    ):
+        return _attend_to_live_keys(query, keys, options)
+    result = attention(query, keys.k, keys.v, **_as_options(query, keys), **options)
+    return result if options["return_lse"] else (result, None)
+
+
+def _share_beside(sinks: Any, lse: Tensor) -> Tensor:
+    """What is left for the keys, where each row has sinks of its own."""
+    if sinks.dim() != 4:
+        raise ValueError(
+            f"sinks: expected [heads] or [batch, heads, queries, sinks], found {list(sinks.shape)}"
+        )
+    return torch.sigmoid(lse[..., None] - sinks.to(lse.dtype).logsumexp(3, keepdim=True))
+
+
+def _documents(
+    query: Tensor, keys: Keys, given: Tensor | None, causal: bool, keywords: dict[str, Any]
+) -> Tensor | None:
+    kept, q_len, k_len = keys.pattern.kept, query.shape[2], keys.k.shape[2]
+    ours = is_ours(given)  # a mask of the caller's own has the last word
+    if ours and keys.mask is not None and k_len == q_len:
+        diagonal = keys.mask[:, 0].diagonal(0, 1, 2)
+        kept = diagonal if diagonal.dtype == torch.bool else diagonal == 0
+    return documents_of(query, k_len, kept, causal and ours, keywords)
+
+
+def _as_options(query: Tensor, keys: Keys) -> dict[str, Any]:
+    """For `attention`, which takes every key to be live."""
+    pattern = keys.pattern
+    if pattern.lengths is not None:
+        visible = pattern.spelt_out(query.shape[2], keys.k.shape[2], query.device)
+        return {"mask": keys.whole_mask(visible)}
+    return {"mask": keys.whole_mask(), "window": pattern.window}
+
+
+def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
+    pattern, k, v, width = keys.pattern, keys.k, keys.v, keys.k.shape[2]
+    if keys.cache is None:
+        query, k, v = autocast(Tensors(query, k, v))[:3]
+        store, reading = Store(lengths=pattern.lengths), Reading(width, k.shape[3], v.shape[3])
+    else:
+        query, store, reading = keys.cache._cast(query), keys.cache._store, keys.cache._reading
+        if width != reading.capacity:
+            scales = [None if x is None else x[:, :, :width] for x in store[:4]]
+            store = Store(*scales)._replace(lengths=store.lengths)
+            reading = reading._replace(capacity=width)
+    mask = None
+    # Starts spare the kernels the padding, but would shift whatever else is indexed by key.
+    if pattern.starts is not None and keys.bias is None and options["documents"] is None:
+        store = store._replace(starts=pattern.starts)
+    else:
+        mask = keys.whole_mask()
+    tensors, settings = split_options(query, k, v, mask, window=pattern.window, **options)
+    return _cache_ops.attend(tensors, (store, reading), parse_variant, settings)

@@ -1,0 +1,112 @@
+"""Which keys a call attends to, from each form of cache and of mask that a model may hand over."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._cache import KVCache
+from heedful.integrations.transformers._cache import Stored
+from heedful.integrations.transformers._keywords import window_of
+from heedful.integrations.transformers._masks import is_served_on_host
+from heedful.integrations.transformers._pattern import Pattern, PatternMask, pattern_of
+
+
+class Keys(NamedTuple):
+    """Keys and values, with all that has an entry for each key."""
+
+    k: Tensor
+    v: Tensor
+    pattern: Pattern
+    mask: Tensor | None
+    bias: Tensor | None
+    cache: KVCache | None = None  # if `k` and `v` are its data
+
+    def first(self, count: int) -> "Keys":
+        """These alone, all of them live."""
+        kept, mask, bias = (
+            None if x is None else x[..., :count] for x in (self.pattern.kept, self.mask, self.bias)
+        )
+        k, v = self.k[:, :, :count], self.v[:, :, :count]
+        return Keys(k, v, Pattern(self.pattern.window, kept), mask, bias)
+
+    def whole_mask(self, visible: Tensor | None = None) -> Tensor | None:
+        """The mask and the bias, within what is visible: by default, all but the padding."""
+        if visible is None and self.pattern.kept is not None:
+            visible = self.pattern.kept[:, None, None]
+        return _combine(_combine(visible, self.mask), self.bias)
+
+
+def gather_keys(
+    query: Tensor, key: Any, value: Any, mask: Tensor | None, causal: bool, keywords: dict[str, Any]
+) -> Keys:
+    q_len, bias, pattern = query.shape[2], keywords.get("position_bias"), Pattern()
+    width = key.shape[2] if mask is None else mask.shape[-1]
+    if isinstance(mask, PatternMask):
+        # A pattern does not broadcast as its mask would.
+        fits = mask.shape[0] == query.shape[0] and mask.shape[2] == q_len
+        if fits and mask.dense is None and (isinstance(key, Stored) or width == key.shape[2]):
+            pattern, mask = pattern_of(mask), None
+        else:
+            mask = mask.view(mask.shape)  # any operation gives the dense mask
+    elif mask is None:
+        pattern = Pattern(window_of(keywords, causal))
+        if causal and q_len > 1 and not isinstance(key, Stored):
+            pattern = _from_top_left(pattern, q_len, width)
+
+    keys = Keys(key, value, pattern, mask, bias)
+    if isinstance(key, Stored):
+        _check_stored(key, value, q_len, width)
+        if key.before == 0:  # the prefill kernel is the faster one, and these keys are exact
+            return Keys(*key.new, pattern, mask, bias).first(q_len)
+        keys = _in_cache(keys, key, width)
+    elif pattern.was_empty:
+        return keys.first(q_len)
+
+    lengths = keys.pattern.lengths
+    if lengths is None or torch.compiler.is_compiling() or not is_served_on_host(query.device):
+        return keys
+    quantized = not (keys.k.is_floating_point() and keys.v.is_floating_point())
+    return keys if quantized else keys.first(int(lengths[0]))
+
+
+def _from_top_left(pattern: Pattern, q_len: int, k_len: int) -> Pattern:
+    """What no mask means for several causal queries: later keys are a cache's empty slots."""
+    left, _ = pattern.window or (None, None)
+    shift = q_len - k_len if q_len > k_len else 0
+    return Pattern((None if left is None else left - shift, shift), was_empty=k_len > q_len)
+
+
+def _check_stored(key: Stored, value: object, q_len: int, width: int) -> None:
+    if value is not key or key.new[0].shape[2] != q_len:
+        raise ValueError(
+            "a HeedfulCache serves self-attention alone: for an encoder-decoder model, pass "
+            "EncoderDecoderCache(HeedfulCache(...), DynamicCache())"
+        )
+    if not (least := (key.before or 0) + q_len) <= width <= key.cache.capacity:
+        raise ValueError(
+            f"attention_mask: expected from {least} to {key.cache.capacity} keys, found {width}"
+        )
+
+
+def _in_cache(keys: Keys, stored: Stored, width: int) -> Keys:
+    cache, window = stored.cache, keys.pattern.window
+    keys = Keys(cache._k, cache._v, keys.pattern, keys.mask, keys.bias)
+    if width != cache.capacity:  # a mask may be sized for the live keys alone
+        keys = keys.first(width)
+    # Some models leave their window to the cache, which in transformers forgets older keys.
+    if stored.window is not None and (window == (None, 0) or stored.new[0].shape[2] == 1):
+        left = stored.window - 1
+        window = left if window is None or window[0] is None else min(window[0], left), 0
+    return keys._replace(
+        pattern=keys.pattern._replace(lengths=cache.lengths, window=window), cache=cache
+    )
+
+
+def _combine(mask: Tensor | None, other: Tensor | None) -> Tensor | None:
+    if mask is None or other is None:
+        return other if mask is None else mask
+    if mask.dtype != torch.bool:
+        return mask + other
+    return mask & other if other.dtype == torch.bool else torch.where(mask, other, -math.inf)

@@ -1,0 +1,56 @@
+"""Which conventions a model follows. transformers lets any model load under our name."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Iterator
+
+import torch
+from transformers import PreTrainedModel
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def masks_known_to(config_class: type) -> str:
+    """The kind that its models were written for. With another they may be wrong, without error.
+
+    - "sdpa": boolean, and None leaves it to the layer whether attention is causal.
+    - "flash": handed on untouched, but a layer's `is_causal` is not to be relied on.
+    - "eager": added to the scores, and None means no mask.
+    """
+    return _masks_known_to(config_class)
+
+
+@functools.cache
+def _masks_known_to(config_class: type) -> str:
+    models = _models_of(config_class)
+    if all(x._supports_sdpa for x in models):
+        return "sdpa"
+    if all(x._supports_sdpa or x._supports_flash_attn for x in models):
+        return "flash"
+    if not any(hasattr(sys.modules.get(x.__module__), "ALL_ATTENTION_FUNCTIONS") for x in models):
+        warnings.warn(
+            f"models of {config_class.__name__} compute attention themselves: "
+            "their results are right, but heedful takes no part in them",
+            stacklevel=2,
+        )
+    return "eager"
+
+
+def _models_of(config_class: type) -> list[type[PreTrainedModel]]:
+    """A part of a model may have a config that no class names, beside one that is named."""
+    models = [x for x in _descendants(PreTrainedModel) if x.config_class is not None]
+    for base in config_class.__mro__:
+        if base.__module__ == "transformers.configuration_utils":
+            break
+        found = [x for x in models if x.config_class is base] or [
+            x for x in models if getattr(x.config_class, "__module__", None) == base.__module__
+        ]
+        if found:
+            return found
+    return []
+
+
+def _descendants(parent: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _descendants(child)
