@@ -137,7 +137,8 @@ def build(cell: Cell) -> dict[str, Part]:
     features = (torch.rand(1, sizes.mel_bins, 2 * sizes.frames) * 2 - 1).to(cell.device, DTYPE)
     audio = encoder(features)
     prompts = [torch.randint(sizes.vocabulary, (1, n)).to(cell.device) for n in (7, 1, 33, 128)]
-    dynamic = {1: torch.export.Dim("tokens", min=1, max=447)}, None
+    # With a named `Dim`, export refuses Voxtral over a true guard that it cannot prove.
+    dynamic = {1: torch.export.Dim.DYNAMIC(min=1, max=447)}, None
     return {
         "encoder": Part(encoder, [(features,)], None, weights[0], layers[0]),
         "decoder": Part(decoder, [(x, audio) for x in prompts], dynamic, weights[1], layers[1]),
