@@ -6,7 +6,8 @@ OTHER_TRITONS := 3.6.0 3.9.0
 EXECUTORCH := 1.6.0
 
 # The tests that spend their time in compilers.
-COMPILING := tests/test_compilation.py tests/test_packages.py tests/test_export_models.py
+COMPILING := tests/test_compilation.py tests/test_packages.py tests/test_export_models.py \
+	tests/test_transformers_compiled.py
 
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 

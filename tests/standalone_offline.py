@@ -13,6 +13,7 @@ import sys
 import tempfile
 from unittest import mock
 
+import sympy
 import torch
 import triton
 from compile_offline import GPUS, AbsentDriver, machine_code
@@ -103,6 +104,22 @@ def compile_case(name, target):
     return [x.compile() for x in kernels]
 
 
+def assert_assumptions_hold(program, case):
+    """A package checks none of what its compilation assumed."""
+    names = program.graph_signature.user_inputs
+    traced = [x.meta["val"] for x in program.graph.find_nodes(op="placeholder") if x.name in names]
+    for sizes in case.sizes:
+        inputs = case.inputs("cpu", torch.float16, *sizes)
+        values = {
+            symbol.node._expr: size
+            for fake, real in zip(traced, inputs, strict=True)
+            for symbol, size in zip(fake.shape, real.shape, strict=True)
+            if isinstance(symbol, torch.SymInt)
+        }
+        for guard in traced[0].fake_mode.shape_env.guards:
+            assert guard.expr.subs(values) == sympy.true, (sizes, guard.expr, str(guard.sloc))
+
+
 def prepare_case(name):
     gpu.describe = lambda device: INTERPRETER
     triton.runtime.driver.set_active(AbsentDriver("sm80"))
@@ -113,6 +130,8 @@ def prepare_case(name):
         for x in program.graph_signature.input_specs
         if x.target is not None
     ]
+
+    assert_assumptions_hold(program, CASES[name])
 
     def run():
         with mock.patch.object(gpu, "describe", lambda device: None):

@@ -167,13 +167,6 @@ def trace_as_expansion(function, length):
     return make_fx(expansion, tracing_mode="symbolic")(torch.ones(length))
 
 
-@pytest.mark.parametrize("allocate", ["new_empty", "new_zeros"])
-def test_an_example_of_one_tile_does_not_limit_the_length(allocate):
-    traced = trace_as_expansion(lambda x: getattr(x, allocate)(((x.shape[0] + 127) // 128, 4)), 9)
-    assert traced.shape_env.guards == []
-    assert traced(torch.ones(300)).shape == (3, 4)
-
-
 @pytest.mark.parametrize(
     ("assumption", "served"),
     [(lambda n: n == 9, "9 to 9"), (lambda n: n <= 128, "2 to 128"), (lambda n: n > 4, "5 to")],

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.shapes import axis_strides, cdiv, is_traced, surely
+from heedful._backends.shapes import axis_strides, cdiv, is_symbol, is_traced, larger, surely
 from heedful._backends.wide import Wide
 from heedful._core.masks import compact_mask
 from heedful._core.problem import FLOATS, Problem
@@ -47,7 +47,9 @@ class MaskSummary:
         height, length = (keys, problem.q_len) if by_keys else (rows, problem.k_len)
         row_tiles, blocks = cdiv(height, tile_rows), cdiv(length, block_n)
         width = 2 * (blocks + 1)
-        self._summary_shape = (batch, heads, row_tiles, width)
+        # Inductor would take an axis that has one entry in its example to have one always.
+        allocated = larger(row_tiles, 2) if is_symbol(row_tiles) else row_tiles
+        self._summary_shape = (batch, heads, allocated, width)
         strides = (heads * row_tiles * width, row_tiles * width, width, 1)
         self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
         arguments = {
