@@ -167,7 +167,9 @@ def test_a_row_without_keys_has_no_gradient_beside_nan(backend, exact):
     assert q.grad[:, :, 5:].isnan().all()
 
 
-@pytest.mark.parametrize("size", [3e1, 3e3, 1e4])
+# 9,984 is 10,000 in bfloat16. Sums of its square are exact, in whichever order the interpreter's
+# BLAS takes them: at this size, one rounding that differs between the passes decides a weight.
+@pytest.mark.parametrize("size", [30.0, 3000.0, 9984.0])
 def test_large_scores_keep_their_weights(backend, size):
     q, _, v = inputs(backend, 100, 50, heads=(1, 1), batch=1, dtype=backend.half)
     # Each query meets two copies of itself, so the logarithm of 2 must survive beside its score.
