@@ -84,8 +84,9 @@ def through_inductor(program, interpret):
     with (
         mock.patch.object(AsyncCompile, "triton", copy_kernel),
         mock.patch.object(triton_kernel_wrap.log, "warning", side_effect=RuntimeError),
-        # It assumes that of a GPU's tensors.
-        torch._inductor.config.patch(fx_graph_cache=False, assume_aligned_inputs=True),
+        # It assumes that only of a GPU's tensors.
+        mock.patch("torch._inductor.graph.should_assume_input_aligned", return_value=True),
+        torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch.no_grad(),
     ):
