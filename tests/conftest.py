@@ -61,6 +61,19 @@ def require_module(name):
         unavailable(name, "it is not installed")
 
 
+def download(name):
+    require_module("transformers")
+    from huggingface_hub import snapshot_download
+
+    from heedful.integrations.transformers import register
+
+    register()
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        unavailable("models", f"{name} cannot be downloaded: {error}")
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs the test once on each back end, forced."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import HAS_GPU, require_module, unavailable
+from conftest import HAS_GPU, download, require_module, unavailable
 
 from heedful._export.graphs import arguments_of
 
@@ -134,14 +134,7 @@ def example(script, monkeypatch, capsys):
 
 @pytest.fixture
 def whisper():
-    require_module("transformers")
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    try:
-        return snapshot_download("openai/whisper-tiny", allow_patterns=patterns)
-    except OSError as error:
-        unavailable("models", f"openai/whisper-tiny cannot be downloaded: {error}")
+    return download("openai/whisper-tiny")
 
 
 def test_the_example_transcribes_with_packages(example, whisper, compiler, tmp_path):

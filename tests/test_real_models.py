@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import HAS_GPU, require_module, unavailable
+from conftest import HAS_GPU, download
 
 import heedful
 
@@ -17,19 +17,6 @@ SPEECH = Path(__file__).with_name("data") / "speech.flac"
 ROOT = Path(__file__).parents[1]
 TRANSCRIBE = ROOT / "examples" / "transcribe.py"
 DEVICE = "cuda" if HAS_GPU else "cpu"
-
-
-def download(name):
-    require_module("transformers")
-    from huggingface_hub import snapshot_download
-
-    from heedful.integrations.transformers import register
-
-    register()
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        unavailable("models", f"{name} cannot be downloaded: {error}")
 
 
 def transcribe(*arguments):

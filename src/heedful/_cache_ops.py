@@ -147,14 +147,19 @@ def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: S
     return out, lse
 
 
-def unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
+def _unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
     split = len(Store._fields)
     return Store(*arguments[:split]), Reading(*arguments[split:])
 
 
 def unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]:
     tensors, variant, rest = unflatten(arguments)
-    return tensors, variant, unflatten_cache(rest[:-1])
+    return tensors, variant, _unflatten_cache(rest[:-1])
+
+
+def unflatten_addition(arguments: tuple[Any, ...]) -> tuple[Addition, Cache]:
+    split = len(Addition._fields)
+    return Addition(*arguments[:split]), _unflatten_cache(arguments[split:-1])
 
 
 def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -177,8 +182,7 @@ def cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
-    split = len(Addition._fields)
-    new, cache = Addition(*arguments[:split]), unflatten_cache(arguments[split:-1])
+    new, cache = unflatten_addition(arguments)
     with torch.no_grad():
         signature = _dispatch.plain_signature((k, v, *new, *cache[0]))
         _append((cache[1], arguments[-1], *signature), k, v, cache, new, arguments[-1])

@@ -47,9 +47,8 @@ def _expand_cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _expand_append(k: Tensor, v: Tensor, *arguments: Any) -> None:
-    split = len(Addition._fields)
-    new = Addition(*map(_with_static_rows, arguments[:2]), *arguments[2:split])
-    cache = _cache_ops.unflatten_cache(arguments[split:-1])
+    new, cache = _cache_ops.unflatten_addition(arguments)
+    new = new._replace(k=_with_static_rows(new.k), v=_with_static_rows(new.v))
     problem = check_addition(k, v, cache, new)
     _serving(problem, arguments[-1]).plan_append(problem, new)(k, v, cache[0], new)
 
