@@ -135,6 +135,10 @@ def keep_plan(key: Hashable, plan: Callable[..., Any], family: Hashable = None) 
         _plans[family] = plan
 
 
+def forget_plans() -> None:
+    _plans.clear()
+
+
 def run(
     tensors: Tensors,
     signature: list[Hashable],
