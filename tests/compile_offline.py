@@ -6,9 +6,7 @@ JSON record for each compiled kernel.
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
 import torch
 import triton
@@ -16,44 +14,41 @@ from triton.backends.compiler import GPUTarget
 
 import heedful
 from heedful._backends import gpu, launcher
+from heedful._search.compiling import AbsentDriver, dump_cubin, resources_of
 from heedful.compat.fbgemm import gqa_attn_splitk
 
+# One card of each kind: T4, A100, RTX 3090 and 4090, H100, B200, RTX 5090, MI210, MI300X, MI355X
+# and RX 7900 XTX.
 GPUS = {
     "sm75": gpu.Gpu("nvidia", (7, 5), 40, 65536, 4 << 20),
     "sm80": gpu.Gpu("nvidia", (8, 0), 108, 166912, 40 << 20),
     "sm86": gpu.Gpu("nvidia", (8, 6), 82, 101376, 6 << 20),
+    "sm89": gpu.Gpu("nvidia", (8, 9), 128, 101376, 72 << 20),
     "sm90": gpu.Gpu("nvidia", (9, 0), 132, 232448, 50 << 20),
+    "sm100": gpu.Gpu("nvidia", (10, 0), 148, 232448, 126 << 20),
+    "sm120": gpu.Gpu("nvidia", (12, 0), 170, 101376, 96 << 20),
+    "gfx90a": gpu.Gpu("amd", (9, 0), 104, 65536, 8 << 20),
     "gfx942": gpu.Gpu("amd", (9, 4), 304, 65536, 4 << 20),
+    "gfx950": gpu.Gpu("amd", (9, 5), 256, 163840, 4 << 20),
+    "gfx1100": gpu.Gpu("amd", (11, 0), 48, 65536, 6 << 20),
 }
 
+PRODUCTS = r"HMMA|HGMMA|v_mfma|v_wmma"
 # A float32 matrix leaving the tensor cores' layout for one of another kind.
 MOVED_SCORES = r"convert_layout .*x\d\d+xf32, #mma\d*> -> tensor<\w+, #(?!mma)"
 
 
-class AbsentDriver:
-    def __init__(self, name):
-        self.name = name
-
-    def get_current_device(self):
-        return self.name
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        if self.name.startswith("gfx"):
-            return GPUTarget("hip", self.name, 64)
-        return GPUTarget("cuda", int(self.name[2:]), 32)
+def pretend(name):
+    """Plan and compile for that GPU, with tensors on the CPU."""
+    amd = name.startswith("gfx")
+    target = GPUTarget("hip" if amd else "cuda", name if amd else int(name[2:]), GPUS[name].wave)
+    gpu.describe = lambda device: GPUS[name]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    heedful._dispatch.forget_plans()
 
 
 def machine_code(binary):
-    if "amdgcn" in binary.asm:
-        return binary.asm["amdgcn"]
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        return subprocess.check_output(command, text=True)
+    return binary.asm["amdgcn"] if "amdgcn" in binary.asm else dump_cubin(binary, "-sass")
 
 
 def every_option(q_len, k_len):
@@ -111,32 +106,24 @@ def call(dtype, dim, v_dim, kind, length):
 
 def compile_case(target, backend, *case):
     binaries, backward_only = {}, str(case[-1]).endswith("-backward")
-
-    def compile_only(launch, *tensors):
-        if backward_only and launch.kernel.name.endswith("forward"):
-            return
-        binary = launch.compile(tensors)
-        binaries.setdefault(binary.hash, (length, binary))
-
-    launcher.Launch.__call__ = compile_only
-    launcher.Launch.prepare = lambda launch, tensors: None
-    gpu.describe = lambda device: GPUS[target]
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    heedful._dispatch._plans.clear()
-    with heedful.use_backend(backend):
-        for length in (512, 1, 77, 1500):
+    pretend(target)
+    for length in (512, 1, 77, 1500):
+        with heedful.use_backend(backend), launcher.watching(run=False) as launches:
             call(*case, length)
+        for launch, tensors in launches:
+            if not (backward_only and launch.kernel.name.endswith("forward")):
+                binary = launch.compile(tensors)  # raises unless the heuristic's own choice fits
+                binaries.setdefault(binary.hash, (length, binary))
     for length, binary in binaries.values():
         code = machine_code(binary)
         yield {
             "kernel": binary.name,
             "needed_by_first_call": length == 512,
-            "shared_bytes": binary.metadata.shared,
             "shared_limit": GPUS[target].shared_bytes,
-            "products": len(re.findall(r"HMMA|HGMMA|v_mfma", code)),
+            "products": len(re.findall(PRODUCTS, code)),
             "moved_scores": len(re.findall(MOVED_SCORES, binary.asm["ttgir"])),
-            "spills": code.count("STL"),
             "waits": code.count("WARPGROUP.DEPBAR"),
+            **resources_of(binary)._asdict(),
         }
 
 

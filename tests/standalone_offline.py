@@ -16,7 +16,7 @@ from unittest import mock
 import sympy
 import torch
 import triton
-from compile_offline import GPUS, AbsentDriver, machine_code
+from compile_offline import PRODUCTS, machine_code, pretend
 from export_cases import CASES
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.async_compile import AsyncCompile
@@ -64,7 +64,7 @@ class CopiedKernel:
         return {
             "kernel": re.sub(r"_entry.*", "", binary.name),
             "shared_bytes": binary.metadata.shared,
-            "products": len(re.findall(r"HMMA|HGMMA|v_mfma", code)),
+            "products": len(re.findall(PRODUCTS, code)),
             "waits": code.count("WARPGROUP.DEPBAR"),
             "spills": code.count("STL"),
             "shared_limit": gpu.describe(None).shared_bytes,
@@ -99,8 +99,7 @@ def exported(case, dtype):
 
 
 def compile_case(name, target):
-    gpu.describe = lambda device: GPUS[target]
-    triton.runtime.driver.set_active(AbsentDriver(target))
+    pretend(target)
     _, kernels = through_inductor(exported(CASES[name], torch.bfloat16), False)
     return [x.compile() for x in kernels]
 
@@ -122,8 +121,8 @@ def assert_assumptions_hold(program, case):
 
 
 def prepare_case(name):
+    pretend("sm80")
     gpu.describe = lambda device: INTERPRETER
-    triton.runtime.driver.set_active(AbsentDriver("sm80"))
     program = exported(CASES[name], torch.float16)
     compiled, kernels = through_inductor(program, True)
     state = [

@@ -22,6 +22,12 @@ class Gpu:
     processors: int
     shared_bytes: int
     l2_bytes: int
+    name: str = ""
+
+    @property
+    def wave(self) -> int:
+        """The threads of a warp."""
+        return 64 if self.vendor == "amd" and self.capability < (10, 0) else 32
 
 
 def interpreting() -> bool:
@@ -32,7 +38,7 @@ def interpreting() -> bool:
 def describe(device: torch.device) -> Gpu | None:
     """The GPU behind a device, or None if Triton has nothing to run on there."""
     if interpreting() and device.type in ("cpu", "cuda"):
-        return Gpu("interpreter", (0, 0), 1, 2**20, 2**20)
+        return Gpu("interpreter", (0, 0), 1, 2**20, 2**20, "Triton's interpreter")
     if device.type != "cuda":
         return None
     found = torch.cuda.get_device_properties(device)
@@ -40,8 +46,10 @@ def describe(device: torch.device) -> Gpu | None:
         "amd" if torch.version.hip else "nvidia",
         (found.major, found.minor),
         found.multi_processor_count,
-        getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block),
+        getattr(found, "shared_memory_per_block_optin", 0) or found.shared_memory_per_block,
         found.L2_cache_size,
+        # A MIG slice, or a laptop's version of a card, may go by the same name.
+        f"{found.name}, {found.multi_processor_count} processors",
     )
 
 

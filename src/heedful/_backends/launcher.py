@@ -4,8 +4,9 @@ A kernel's parameters are its tensors, then its scalars, then its constants. A `
 but the tensors, checks them on its first call, and from then on goes straight to the binary.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,9 +18,11 @@ from heedful._backends.flat_entry import trace_launch
 from heedful._backends.shapes import address_of, is_traced, surely
 from heedful._backends.wide import Wide, WideSymbol
 
+TENSOR_MEMORY_COLUMNS = 512  # on sm100
+
 
 class DoesNotFitError(RuntimeError):
-    """The compiled kernel needs more shared memory than the device has."""
+    """The compiled kernel needs more of something than the device has."""
 
 
 @dataclass(frozen=True)
@@ -114,31 +117,37 @@ class Launch:
         launch._values = tuple(map(scalars.get, self._names, self._values))
         return launch
 
-    def compile(self, tensors: Sequence[Any]) -> Any:
-        """Check the arguments, and compile for any values of the scalars."""
+    def compiler_input(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Check the arguments, and return the kernel's arguments and options for compiling it."""
         scalars = self._check(tensors)
         operands = _dtypes_only(tuple(tensors)) if is_traced(tensors[0]) else self._wrap(tensors)
-        binary = self.kernel.function.warmup(
-            *operands, *scalars, grid=(1,), enable_fp_fusion=True, **self._options
-        )
-        target = gpu.describe(self.device)
-        if target is not None and binary.metadata.shared > target.shared_bytes:
-            raise DoesNotFitError(
-                f"kernel {self.kernel.name} needs {binary.metadata.shared:,} bytes of shared "
-                f"memory, and {self.device} has {target.shared_bytes:,}"
-            )
+        return [*operands, *scalars], {"grid": (1,), "enable_fp_fusion": True, **self._options}
+
+    def compile(self, tensors: Sequence[Any]) -> Any:
+        """For any values of the scalars."""
+        arguments, options = self.compiler_input(tensors)
+        binary = self.kernel.function.warmup(*arguments, **options)
+        if (target := gpu.describe(self.device)) is not None:
+            check_fit(binary, target)
         return binary
 
     def prepare(self, tensors: Sequence[Any]) -> None:
         """Do now whatever the first call could fail at."""
-        if self._binary is None and not gpu.interpreting() and not is_traced(tensors[0]):
+        if self._binary is None and _runs and not gpu.interpreting() and not is_traced(tensors[0]):
+            from triton import OutOfResources
+
             with torch.cuda.device(self.device):
                 binary = self.compile(tensors)
-                self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
+                try:
+                    self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
+                except OutOfResources as error:  # only the driver knows of registers
+                    raise DoesNotFitError(f"kernel {self.kernel.name}: {error}") from error
             self._binary = binary
 
     def _first_call(self, tensors: Sequence[Any]) -> None:
-        if is_traced(tensors[0]):
+        if not _runs:
+            self._check(tensors)
+        elif is_traced(tensors[0]):
             self.compile(tensors)  # Inductor could not step down to tiles that fit
             arguments = (*tensors, *self._values)
             trace_launch(self.kernel.function, self.programs, arguments, self._options)
@@ -148,6 +157,8 @@ class Launch:
         else:
             self.prepare(tensors)
             self(*tensors)
+        if _watched is not None:
+            _watched.append((self, tensors))
 
     def _launch(self, tensors: Sequence[Any]) -> None:
         binary = self._binary
@@ -199,6 +210,34 @@ class Launch:
                 raise ValueError(f"kernel {self.kernel.name}, {name}: {value} exceeds 32 bits")
             return 3
         return value
+
+
+_watched: list[tuple[Launch, Sequence[Any]]] | None = None
+_runs = True
+
+
+@contextlib.contextmanager
+def watching(run: bool) -> Iterator[list[tuple[Launch, Sequence[Any]]]]:
+    """List what new plans launch, in any thread. Without `run`, nothing is compiled or launched."""
+    global _watched, _runs
+    previous = _watched, _runs
+    _watched, _runs = [], run
+    try:
+        yield _watched
+    finally:
+        _watched, _runs = previous
+
+
+def check_fit(binary: Any, target: gpu.Gpu) -> None:
+    columns = getattr(binary.metadata, "tmem_size", None) or 0
+    for needed, most, what in (
+        (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
+        (columns, TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
+    ):
+        if needed > most:
+            raise DoesNotFitError(
+                f"kernel {binary.name} needs {needed:,} {what}, and the device has {most:,}"
+            )
 
 
 def _dtypes_only(operand: Any) -> Any:

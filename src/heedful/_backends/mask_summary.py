@@ -1,19 +1,32 @@
 """The launches that summarise a dense mask, so that attention can skip its empty tiles."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from heedful._backends.choosing import AmdKnobs, plan_tuned, vendor_values
+from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.shapes import axis_strides, cdiv, is_symbol, is_traced, larger, surely
 from heedful._backends.wide import Wide
 from heedful._core.masks import compact_mask
 from heedful._core.problem import FLOATS, Problem
+from heedful._tuning.keys import bucket, describe_mask
+from heedful._tuning.space import Space
 
 MASK = Operand((torch.uint8, torch.bool, *FLOATS), (4,), optional=True)
 SUMMARY = Operand((torch.int32,), (4,), contiguous=True, optional=True)
+MOST_TILE_ENTRIES = 2**14  # the kernel counts them in 15 bits
 _BLOCKS_FOR_ONE_LAUNCH = 4
+
+
+@dataclass(frozen=True)
+class Config(AmdKnobs):
+    span: int  # the blocks of a program, or 0 for a whole row, which it then lists too
+    warps: int
 
 
 class MaskView:
@@ -60,26 +73,42 @@ class MaskSummary:
             "BY_KEYS": by_keys,
         }
         tile_rows_in_all = batch * heads * row_tiles
-        if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH):
+
+        def plan_with(config: Config) -> Callable[[Tensor, Tensor], None]:
             passes = [(1, blocks, 1)]
-        else:
-            passes = [(blocks, 1, 0), (1, 0, 1)]
-        self._launches = [
-            Launch(
-                summary_kernel(),
-                problem.device,
-                tile_rows_in_all * parts,
-                arguments | {"span": span, "listing": listing},
-                {"num_warps": 8},
-            )
-            for parts, span, listing in passes
-        ]
+            if config.span:
+                passes = [(cdiv(blocks, config.span), config.span, 0), (1, 0, 1)]
+            launches = [
+                Launch(
+                    summary_kernel(),
+                    problem.device,
+                    tile_rows_in_all * parts,
+                    arguments | {"span": span, "listing": listing},
+                    {"num_warps": config.warps, **config.amd_options},
+                )
+                for parts, span, listing in passes
+            ]
+
+            def run(mask: Tensor, summary: Tensor) -> None:
+                for launch in launches:
+                    launch(mask, summary)
+
+            return run
+
+        def describe() -> list[str]:
+            facts = describe_mask(problem), f"length {bucket(length)}", f"{tile_rows} by {block_n}"
+            return [*facts, "by keys" if by_keys else "by rows"]
+
+        gpu = gpu_of(problem)
+        best = Config(0 if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH) else 1, 256 // gpu.wave)
+        values = {"span": (0, 1, 2, 4, 8, 16), **vendor_values(gpu, has_products=False)}
+        space = Space([best], values, [{"span": 4, "warps": 4}, {"span": 1, "warps": 2}])
+        self._run = plan_tuned("summarise_mask", problem, space, plan_with, describe)
 
     def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
         mask = self._view.of(mask)
         summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
-        for launch in self._launches:
-            launch(mask, summary)
+        self._run(mask, summary)
         return mask, summary
 
 

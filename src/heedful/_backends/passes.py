@@ -49,6 +49,15 @@ class Pass:
     sums_v: bool = False
     adds_d_queries: bool = False
 
+    @property
+    def name(self) -> str:
+        summed = {
+            "dQ": self.adds_d_queries or not self.by_keys,
+            "dK": self.by_keys and self.sums,
+            "dV": self.sums_v,
+        }
+        return " ".join(name for name, wanted in summed.items() if wanted)
+
     def inputs(self, tensors: Tensors, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The two that are held, then the two that are walked."""
         q, k, v = tensors[:3]

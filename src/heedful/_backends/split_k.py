@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import Plan, Result, layouts
+from heedful._backends.choosing import AmdKnobs, plan_tuned
 from heedful._backends.counters import tickets
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
 from heedful._backends.growth import SHORT_QUERY, has_family
@@ -21,6 +22,8 @@ from heedful._core.call import Tensors
 from heedful._core.masks import document_bounds
 from heedful._core.problem import FLOATS, Problem, lse_shape, output_layout
 from heedful._core.store import Reading, Store
+from heedful._tuning.keys import describe_attention
+from heedful._tuning.space import Space
 
 GRAIN = 16  # as in `_kernels/shared/splits.py`
 INVARIANT_SPLITS = 16
@@ -45,7 +48,8 @@ _NO_STORE = Store()
 _NO_EXTRAS = (None,) * 6
 
 
-class Shape(NamedTuple):
+@dataclass(frozen=True)
+class Shape(AmdKnobs):
     """The choices that decide speed."""
 
     block_m: int
@@ -104,7 +108,25 @@ def suits(problem: Problem) -> bool:
     return short and not problem.packed and not sees_only_first_keys
 
 
-def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
+def plan(problem: Problem, space: Space[Shape], kernel: Kernel) -> Plan:
+    store, reading = cache_of(problem)
+
+    def describe() -> list[str] | None:
+        if reading.invariant:  # its bits must not follow the batch's size
+            return None
+        facts = describe_attention(problem, with_length=not has_family(problem.tensors, store))
+        return facts + [f"{reading.splits} splits"] * (reading.splits > 0)
+
+    plan_with = functools.partial(_plan_with, problem, kernel)
+    return plan_tuned(kernel.name, problem, space, plan_with, describe)
+
+
+def registers_of(shape: Shape) -> int:
+    """The most for each thread on NVIDIA GPUs, if so many programs are to be resident."""
+    return min(2048 // (shape.resident * shape.warps) // 8 * 8, 255)
+
+
+def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
     store, reading = cache_of(problem)
     # Kernels rely on a paged cache's blocks starting at multiples of GRAIN.
@@ -154,9 +176,9 @@ def plan(problem: Problem, shape: Shape, kernel: Kernel) -> Plan:
         (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
     )
     arguments = {"scalars": scalars, "CONFIG": config}
-    options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1}
+    options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1} | shape.amd_options
     if gpu.vendor == "nvidia":
-        options["maxnreg"] = min(2048 // (shape.resident * shape.warps) // 8 * 8, 255)
+        options["maxnreg"] = registers_of(shape)
     launch = Launch(kernel, problem.device, programs, arguments, options)
 
     partial_shape = (slots, rows, config.partial_width)

@@ -33,8 +33,8 @@ def why_not(problem: Problem) -> str | None:
 def plan(problem: Problem) -> Plan:
     if not split_k.suits(problem) or forward.suits_cache(problem):
         return forward.plan(problem)
-    shape = decode.shape_for(problem)
-    return triton.plan(problem) if shape is None else decode.plan_with(problem, shape)
+    space = decode.space_for(problem)
+    return triton.plan(problem) if space is None else split_k.plan(problem, space, decode.kernel())
 
 
 def plan_training(problem: Problem) -> Plan:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import BackwardPlan
+from heedful._backends.choosing import plan_tuned
 from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor
 from heedful._backends.gpu import gpu_of
@@ -29,6 +30,8 @@ from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.gradients import Request, Results
 from heedful._core.problem import Problem, lse_shape
+from heedful._tuning.keys import describe_attention
+from heedful._tuning.space import Space
 
 TILE = 2 * WARPGROUP_ROWS
 
@@ -62,7 +65,25 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
 
 
 def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
-    config, processors = _choose_config(problem, kind), gpu_of(problem).processors
+    best = _choose_config(problem, kind)
+    values: dict[str, tuple[int, ...]] = {"stages": (2, 3), "v_stages": (2, 3)}
+    if not kind.adds_d_queries:  # whose exchange fixes the block
+        values["block_n"] = (32, 64, 128)
+    if kind.sums:
+        values["d_weights_early"] = (0, 1)
+    if kind.sums and kind.sums_v:
+        values["sums_v_early"] = (0, 1)
+    return plan_tuned(
+        "hopper_backward",
+        problem,
+        Space([best], values, [{"stages": 3, "v_stages": 3}]),
+        functools.partial(_plan_pass_with, problem, d_out, kind),
+        lambda: [*describe_attention(problem), kind.name],
+    )
+
+
+def _plan_pass_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> PassPlan:
+    processors = gpu_of(problem).processors
     span = span_of(problem) if kind.by_keys else None
     tiling = Tiling(problem, TILE, config.block_n, training=True, span=span)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)

@@ -2,20 +2,31 @@
 
 import functools
 
-from heedful._backends import Plan, layouts, split_k
+from heedful._backends import layouts, split_k
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel
 from heedful._backends.split_k import Shape
 from heedful._core.problem import Problem
+from heedful._tuning.space import Space
 
 MOST_ROWS = 16
 MOST_SUMS = 2048  # of a warp: more would spill
 BUFFER_BYTES = 200 * 1024
 BYTES_IN_FLIGHT = 144 * 1024  # more than this hides no more of the memory's latency
 COPY_BYTES = 4  # the least that an asynchronous copy moves
+_VALUES = {
+    "block_m": (8, 16),
+    "block_n": (64, 128, 256),
+    "warps": (4, 8),
+    "stages": (2, 3, 4, 5, 6),
+    "resident": (1, 2),
+    "merge_rows": (4, 8, 16),
+    "merge_parts": (4, 8, 16),
+}
+_SEEDS = [{"block_n": 64, "warps": 4, "stages": 3, "resident": x} for x in (1, 2)]
 
 
-def shape_for(problem: Problem) -> Shape | None:
+def space_for(problem: Problem) -> Space[Shape] | None:
     """Measured on an H100. None if the portable kernel serves the problem better, or alone."""
     rows = problem.heads // problem.kv_heads * problem.q_len
     _, reading = split_k.cache_of(problem)
@@ -39,7 +50,16 @@ def shape_for(problem: Problem) -> Shape | None:
         block_n //= 2
     warps = min(warps, block_n // 16)
     stages = 4 if quantized and 4 * resident * block_n * row_bytes <= BYTES_IN_FLIGHT else 3
-    return Shape(block_m, block_n, warps, stages, resident, merge_rows=warps * block_m // 8)
+    best = Shape(block_m, block_n, warps, stages, resident, merge_rows=warps * block_m // 8)
+
+    def allows(shape: Shape) -> bool:
+        return shape.block_m * width <= MOST_SUMS and 16 * shape.warps <= shape.block_n
+
+    def is_promising(shape: Shape) -> bool:
+        buffers = shape.resident * shape.stages * shape.block_n * row_bytes
+        return buffers <= gpu_of(problem).shared_bytes
+
+    return Space([best], _VALUES, _SEEDS, allows, is_promising)
 
 
 def _row_bytes(problem: Problem) -> int | None:
@@ -60,12 +80,8 @@ def _row_bytes(problem: Problem) -> int | None:
     return total
 
 
-def plan_with(problem: Problem, shape: Shape) -> Plan:
-    return split_k.plan(problem, shape, _kernel())
-
-
 @functools.cache
-def _kernel() -> Kernel:
+def kernel() -> Kernel:
     from heedful._kernels.hopper.decode import hopper_decode
 
     return Kernel(hopper_decode, split_k.OPERANDS)

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from heedful._backends import Plan, Result
+from heedful._backends.choosing import plan_tuned
 from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
 from heedful._backends.gpu import gpu_of
@@ -24,6 +25,8 @@ from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 from heedful._core.store import Store
+from heedful._tuning.keys import describe_attention
+from heedful._tuning.space import Space
 
 DTYPES = (torch.float16, torch.bfloat16)
 COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
@@ -32,6 +35,14 @@ WARPGROUP_ROWS = 64
 STEP_COST = {2: 0.74, 3: 1.0}
 # The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
 WINDOW_OVERHANG = {2: 128, 3: 320}
+_VALUES = {
+    "warpgroups": (2, 3),
+    "active": (0, 2, 3),
+    "block_n": (64, 128),
+    "stages": (2, 3, 4),
+    "scores_during_pv": (0, 1),
+    "queries_in_registers": (0, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -47,12 +58,34 @@ class Config:
     stages: int
     scores_during_pv: bool  # whether masking and row maxima overlap the warpgroup's own PV product
     queries_in_registers: bool
+    active: int = 0  # warpgroups, or 0 to go by an estimate. This one is not compiled in.
 
 
 def plan(problem: Problem, training: bool = False) -> Plan:
-    config = _choose_config(problem)
-    processors = gpu_of(problem).processors
-    active = min(range(2, config.warpgroups + 1), key=functools.partial(_estimate_time, problem))
+    def allows(config: Config) -> bool:
+        # A mask's summary has no tiles of 192 rows.
+        fits_mask = config.warpgroups == 2 or problem.tensors.mask is None
+        return fits_mask and config.active <= config.warpgroups
+
+    def is_promising(config: Config) -> bool:
+        sums = (config.block_v + config.block_n) // 2
+        if config.warpgroups == 2:
+            return config.active == 0 and sums <= 160
+        return sums <= 96
+
+    seeds = [{"block_n": 64, "warpgroups": x, "queries_in_registers": 0} for x in (2, 3)]
+    return plan_tuned(
+        "hopper_forward",
+        problem,
+        Space([_choose_config(problem)], _VALUES, [*seeds, {"active": 3}], allows, is_promising),
+        functools.partial(_plan_with, problem, training),
+        lambda: describe_attention(problem),
+    )
+
+
+def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:
+    processors, estimate = gpu_of(problem).processors, functools.partial(_estimate_time, problem)
+    active = config.active or min(range(2, config.warpgroups + 1), key=estimate)
     tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n, training)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
     out_strides = axis_strides(tiling.out_shape, tiling.out_strides)
@@ -66,7 +99,7 @@ def plan(problem: Problem, training: bool = False) -> Plan:
         _kernel(),
         problem.device,
         min(tiling.order.tiles, processors),
-        {"tiling": tiling.scalars, "own": own, "CONFIG": config},
+        {"tiling": tiling.scalars, "own": own, "CONFIG": replace(config, active=0)},
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
         [
             (0, Descriptor(q, WARPGROUP_ROWS, config.block_d)),

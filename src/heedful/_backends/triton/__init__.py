@@ -1,7 +1,5 @@
 """Back end `triton`: portable kernels for NVIDIA and AMD GPUs."""
 
-import functools
-
 import torch
 
 from heedful._backends import BackwardPlan, Plan, split_k
@@ -9,7 +7,6 @@ from heedful._backends.gpu import gpu_of, why_no_kernel
 from heedful._backends.passes import separate_passes, width_of
 from heedful._backends.triton import backward, decode, forward, passes
 from heedful._backends.triton.append import plan as plan_append
-from heedful._backends.triton.fitting import first_that_fits
 from heedful._backends.triton.operands import DTYPES, allows_tf32
 from heedful._core.gradients import Request, Results
 from heedful._core.problem import Problem
@@ -37,9 +34,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def plan(problem: Problem) -> Plan:
-    if split_k.suits(problem):
-        return first_that_fits(functools.partial(decode.plan_with, problem), decode.shapes(problem))
-    return forward.plan(problem)
+    return decode.plan(problem) if split_k.suits(problem) else forward.plan(problem)
 
 
 def plan_training(problem: Problem) -> Plan:

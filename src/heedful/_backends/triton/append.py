@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from heedful._backends import AppendPlan, layouts
+from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
 from heedful._backends.layouts import INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
 from heedful._backends.shapes import cdiv
+from heedful._backends.triton import rows
 from heedful._core.formats import FORMATS, Range, range_of
 from heedful._core.problem import FLOATS, Problem
 from heedful._core.store import Addition, Store
+from heedful._tuning.keys import describe_rows
 
 WARPS = 4
 ENTRIES_PER_PROGRAM = 512  # few, since one token's latency matters more than a prompt's rate
@@ -38,24 +41,33 @@ class Config:
 
 def plan(problem: Problem, new: Addition) -> AppendPlan:
     assert problem.cache is not None
+    gpu = gpu_of(problem)
+    width = max(layouts.block_of(dim, name) for name, dim in problem.cache[1].sides)
+    entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else ENTRIES_PER_PROGRAM
+    space = rows.space_around(gpu, rows.Config(entries // width, 128 // gpu.wave, width), width)
+    plan_with = functools.partial(_plan_with, problem, new)
+    return plan_tuned("write_rows", problem, space, plan_with, lambda: describe_rows(problem))
+
+
+def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPlan:
+    assert problem.cache is not None
     gpu, (store, reading), (_, k, v) = gpu_of(problem), problem.cache, problem.tensors[:3]
     sides, source_strides, strides = [], [], []
     formats = (reading.k_format, reading.v_format)
-    for source, rows, name in zip((new.k, new.v), store.sides(k, v), formats, strict=True):
+    for source, stored, name in zip((new.k, new.v), store.sides(k, v), formats, strict=True):
         block = layouts.block_of(source.shape[3], name)
         layout, own_strides = layouts.describe_tensor(source, block)
-        form, stored_strides = layouts.describe_rows(rows, name, block, gpu)
+        form, stored_strides = layouts.describe_rows(stored, name, block, gpu)
         sides.append(
             Side(layout, form, None if name is None else range_of(FORMATS[name], source.dtype))
         )
         source_strides.append(own_strides)
         strides.append(stored_strides)
-    entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else ENTRIES_PER_PROGRAM
     config = Config(
         sides[0],
         sides[1],
         page=None if store.page_table is None else k.shape[2],
-        rows=entries // max(side.source.block for side in sides),
+        rows=chosen.rows,
         overlaps=layouts.overlaps_launches(problem),
     )
     batch = problem.batch
@@ -70,10 +82,8 @@ def plan(problem: Problem, new: Addition) -> AppendPlan:
     }
     options = layouts.launch_options(problem, WARPS)
     programs = cdiv(batch * problem.heads * problem.q_len, config.rows)
-    reserve, write = (
-        Launch(kernel, problem.device, count, arguments, options)
-        for kernel, count in zip(_kernels(), (1, programs), strict=True)
-    )
+    reserve = Launch(_kernels()[0], problem.device, 1, arguments, options)
+    write = Launch(_kernels()[1], problem.device, programs, arguments, options | chosen.options)
 
     def run(k: Tensor, v: Tensor, store: Store, new: Addition) -> None:
         grants = None if new.overflowed is None else k.new_empty(2 * batch, dtype=torch.int32)

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from heedful._backends import BackwardPlan
+from heedful._backends.choosing import plan_tuned
+from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand
+from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.passes import (
     D_LSE,
     STATISTICS,
@@ -18,15 +21,17 @@ from heedful._backends.passes import (
     gradient_layout,
     span_of,
 )
-from heedful._backends.shapes import axis_strides, cdiv
-from heedful._backends.triton import bias_gradient
+from heedful._backends.shapes import axis_strides, cdiv, power_of_two_from
+from heedful._backends.triton import bias_gradient, rows
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.gradients import Gradients, Request, Results, empty_gradient, sinks_gradient
 from heedful._core.problem import Problem, lse_shape
+from heedful._tuning.keys import describe_rows
 
 ROW_TILE_ENTRIES = 4096
+MOST_COLUMNS = 256  # at a time
 
 
 def plan(
@@ -37,7 +42,9 @@ def plan(
     wanted, merged = request.wanted, request.merged
     copies = not _is_ordinary(results.d_out)
     d_out = _copy(results.d_out) if copies else results.d_out
-    prepare, finish = _plan_rows(problem, results.out, d_out, sums_width)
+    plan_rows = functools.partial(_plan_rows, problem, results.out, d_out, sums_width)
+    prepare = plan_rows(_kernels()[0], loops=True)
+    finish = plan_rows(_kernels()[1], loops=False) if sums_width else None
     launches = [plan_pass(problem, d_out, x) for x in passes]
     of_mask = bias_gradient.plan(problem, d_out, False, merged) if wanted.mask else None
     of_slopes = bias_gradient.plan(problem, d_out, True, merged) if wanted.alibi else None
@@ -48,7 +55,7 @@ def plan(
         gradient_layout(k, spans),
         gradient_layout(v, spans),
     )
-    rows = lse_shape(q)
+    row_shape = lse_shape(q)
 
     def run(tensors: Tensors, results: Results) -> Gradients:
         q, k, v = tensors[:3]
@@ -56,7 +63,7 @@ def plan(
         d_lse = None if results.d_lse is None else results.d_lse.contiguous()
         statistics = results.statistics.contiguous()
         terms = torch.empty_like(statistics)
-        sums = statistics.new_empty((*rows, sums_width)) if sums_width else None
+        sums = statistics.new_empty((*row_shape, sums_width)) if sums_width else None
         prepare(results.out, d_out, d_lse, statistics, terms, sums)
         d_q, d_k, d_v = (
             q.new_empty_strided(*layout) if needed else None
@@ -65,7 +72,7 @@ def plan(
         work = Work(results.seed, d_out, d_lse, terms, d_q, d_k, d_v, sums)
         for launch in launches:
             launch(tensors, work)
-        if sums is not None:
+        if finish is not None:
             finish(sums, terms, d_q)
         sinks = tensors.sinks if wanted.sinks else None
         return Gradients(
@@ -98,25 +105,33 @@ def _sum_spans(by_span: Tensor | None, source: Tensor) -> Tensor | None:
 
 
 def _plan_rows(
-    problem: Problem, out: Tensor, d_out: Tensor, sums_width: int
-) -> tuple[Launch, Launch]:
-    q = problem.tensors.q
+    problem: Problem, out: Tensor, d_out: Tensor, sums_width: int, kernel: Kernel, loops: bool
+) -> Callable[..., None]:
+    q, gpu = problem.tensors.q, gpu_of(problem)
     *planes, length = lse_shape(q)
     arguments = describe(
         problem, [layout_of(out), layout_of(d_out), gradient_layout(q, problem.heads)]
-    )
-    height = min(ROW_TILE_ENTRIES // max(arguments["BLOCK_V"], sums_width), 64)
-    arguments |= {
+    ) | {
         "sizes": (problem.heads, length, Wide(math.prod(planes) * length)),
         "scale": problem.scale,
-        "ROWS": height,
         "SUMS_WIDTH": sums_width,
     }
-    programs = math.prod(planes) * cdiv(length, height)
-    prepare, finish = (
-        Launch(x, problem.device, programs, arguments, {"num_warps": 4}) for x in _kernels()
+
+    def plan_with(config: rows.Config) -> Launch:
+        programs = math.prod(planes) * cdiv(length, config.rows)
+        tile = {"ROWS": config.rows, "COLUMNS": config.columns}
+        return Launch(kernel, problem.device, programs, arguments | tile, config.options)
+
+    width = power_of_two_from(problem.v_dim, MIN_BLOCK) if loops else sums_width
+    columns = min(width, MOST_COLUMNS)
+    best = rows.Config(min(ROW_TILE_ENTRIES // max(columns, sums_width), 64), 4, columns)
+    return plan_tuned(
+        kernel.name,
+        problem,
+        rows.space_around(gpu, best, width, loops),
+        plan_with,
+        lambda: describe_rows(problem) + ["sums of dQ"] * (sums_width > 0),
     )
-    return prepare, finish
 
 
 @functools.cache

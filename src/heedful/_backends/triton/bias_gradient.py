@@ -7,12 +7,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from heedful._backends.choosing import plan_tuned
 from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.passes import D_LSE, PASS_OPERANDS, Work
 from heedful._backends.shapes import cdiv
 from heedful._backends.tiling import Tiling
-from heedful._backends.triton.fitting import Config, first_that_fits, ladder
-from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
+from heedful._backends.triton.operands import (
+    TENSOR,
+    describe,
+    describe_products,
+    layout_of,
+    slice_width,
+)
+from heedful._backends.triton.tiles import Config, space_around
 from heedful._core.call import Tensors
 from heedful._core.problem import FLOATS, Problem
 
@@ -21,9 +28,12 @@ BiasPlan = Callable[[Tensors, Work], Tensor]
 
 def plan(problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool) -> BiasPlan:
     width = problem.dim + problem.v_dim
-    configs = ladder(problem, Config(64, 64, 4, 1), width, width)
-    return first_that_fits(
-        functools.partial(_plan_with, problem, d_out, of_slopes, merged), configs
+    return plan_tuned(
+        "bias_gradient",
+        problem,
+        space_around(problem, Config(64, 64, 4, 1), width, width, 64),
+        functools.partial(_plan_with, problem, d_out, of_slopes, merged),
+        lambda: [*describe_products(problem), "of the slopes" if of_slopes else "of the mask"],
     )
 
 

@@ -1,42 +1,59 @@
 """Tile shapes for the portable split-K kernel."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
 from heedful._backends import Plan, split_k
+from heedful._backends.choosing import vendor_values
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel
 from heedful._backends.shapes import power_of_two_from, surely
 from heedful._backends.split_k import Shape
+from heedful._backends.triton.tiles import can_share
 from heedful._core.problem import Problem
+from heedful._tuning.space import Space, doublings
+
+SPARE_REGISTERS = 32  # of a thread, for addresses and counters
 
 
-def plan_with(problem: Problem, shape: Shape) -> Plan:
-    return split_k.plan(problem, shape, _kernel())
-
-
-def shapes(problem: Problem) -> list[Shape]:
-    """The best first, then ever smaller."""
+def plan(problem: Problem) -> Plan:
     gpu = gpu_of(problem)
-    best = _best_shape(gpu, problem)
+    width = power_of_two_from(max(problem.dim, problem.v_dim), 64)
+    best = _best_shape(gpu, problem, width)
     smaller = [
-        Shape(min(best.block_m, block_m), block_n, 4, 2, 2, *best[-2:])
-        for block_m, block_n in ((64, 64), (64, 32), (32, 32))
-        if block_n <= best.block_n
+        replace(best, block_m=min(best.block_m, m), block_n=n, warps=4, stages=2, resident=2)
+        for m, n in ((64, 64), (64, 32), (32, 32))
+        if n <= best.block_n
     ]
-    # Triton 3.6 cannot share a 16 by 16 product between AMD waves.
-    return [
-        *dict.fromkeys([best, *smaller]),
-        Shape(16, 16, 1 if gpu.vendor == "amd" else 4, 1, 2, 4, 2),
-    ]
+    smallest = Shape(16, 16, 4 if can_share(gpu, 16, 16, 4) else 1, 1, 2, 4, 2)
+    values = {
+        "block_m": doublings(16, best.block_m),
+        "block_n": doublings(16, 256),
+        "stages": (1, 2, 3, 4),
+        "resident": (1, 2, 3, 4),
+        "merge_rows": (4, 8, 16),
+        "merge_parts": (2, 4, 8, 16),
+        **vendor_values(gpu, has_products=True),
+    }
+
+    def allows(shape: Shape) -> bool:
+        return can_share(gpu, shape.block_m, shape.block_n, shape.warps)
+
+    def is_promising(shape: Shape) -> bool:
+        merged = shape.merge_rows * shape.merge_parts * width
+        sums = max(shape.block_m * (width + shape.block_n), merged) // (shape.warps * gpu.wave)
+        return sums + SPARE_REGISTERS <= split_k.registers_of(shape)
+
+    defaults = [*dict.fromkeys([best, *smaller]), smallest]
+    return split_k.plan(problem, Space(defaults, values, (), allows, is_promising), _kernel())
 
 
-def _best_shape(gpu: Gpu, problem: Problem) -> Shape:
+def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
     """Measured on an H100."""
     _, reading = split_k.cache_of(problem)
     block_m = 16 if surely(problem.heads // problem.kv_heads * problem.q_len <= 16) else 64
-    width = power_of_two_from(max(problem.dim, problem.v_dim), 64)
     if gpu.vendor == "interpreter":
         return Shape(block_m, 64, 4, 1, 5, 4, 4)
     merge_rows = 4 if block_m == 16 else 16

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from heedful._backends import Plan, Result
+from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.shapes import power_of_two_from
 from heedful._backends.tiling import COMMON_OPERANDS, Tiling
-from heedful._backends.triton.fitting import Config, first_that_fits, ladder
-from heedful._backends.triton.operands import TENSOR, describe, layout_of
+from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
+from heedful._backends.triton.tiles import Config, space_around
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 
@@ -20,8 +21,13 @@ from heedful._core.problem import Problem
 def plan(problem: Problem, training: bool = False) -> Plan:
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
     best = _best_config(gpu_of(problem), problem, max(widths))
-    configs = ladder(problem, best, widths[0], sum(widths))
-    return first_that_fits(functools.partial(_plan_with, problem, training), configs)
+    return plan_tuned(
+        "portable_forward",
+        problem,
+        space_around(problem, best, widths[0], sum(widths), widths[1]),
+        functools.partial(_plan_with, problem, training),
+        lambda: describe_products(problem),
+    )
 
 
 def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:

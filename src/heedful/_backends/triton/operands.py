@@ -12,6 +12,7 @@ from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.shapes import alignment, axis_strides, power_of_two_from, surely
 from heedful._backends.wide import Wide
 from heedful._core.problem import Problem
+from heedful._tuning.keys import describe_attention
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 TENSOR = Operand(DTYPES, (3, 4))
@@ -48,6 +49,11 @@ def describe(problem: Problem, layouts: Sequence[Layout]) -> dict[str, Any]:
         "PRECISION": _precision(problem),
         "FAST_TANH": gpu_of(problem).vendor == "nvidia" and problem.dtype != torch.float32,
     }
+
+
+def describe_products(problem: Problem) -> list[str]:
+    """For tuning's keys."""
+    return describe_attention(problem) + ["TF32"] * (_precision(problem) == "tf32")
 
 
 def slice_width(problem: Problem, dim: int) -> int:

@@ -5,22 +5,37 @@ import functools
 import torch
 from torch import Tensor
 
+from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.passes import PASS_OPERANDS, Pass, PassPlan, Work, output_layouts, span_of
 from heedful._backends.shapes import power_of_two_from
 from heedful._backends.tiling import Tiling
-from heedful._backends.triton.fitting import Config, first_that_fits, ladder
-from heedful._backends.triton.operands import RESULT, TENSOR, describe, layout_of, slice_width
+from heedful._backends.triton.operands import (
+    RESULT,
+    TENSOR,
+    describe,
+    describe_products,
+    layout_of,
+    slice_width,
+)
+from heedful._backends.triton.tiles import Config, space_around
 from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 
 
 def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
-    configs = ladder(problem, _best_config(problem, kind, max(widths)), sum(widths), sum(widths))
-    return first_that_fits(functools.partial(_plan_with, problem, d_out, kind), configs)
+    best = _best_config(problem, kind, max(widths))
+    summed = widths[0] * kind.sums + widths[1] * kind.sums_v
+    return plan_tuned(
+        "portable_backward",
+        problem,
+        space_around(problem, best, sum(widths), sum(widths), summed),
+        functools.partial(_plan_with, problem, d_out, kind),
+        lambda: [*describe_products(problem), kind.name],
+    )
 
 
 def _plan_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> PassPlan:

@@ -6,7 +6,7 @@ Packed tokens count as one long sequence here.
 import triton
 import triton.language as tl
 
-from heedful._kernels.portable.operands import inside, load_tile, point_at
+from heedful._kernels.portable.operands import inside, load_slice, point_at
 from heedful._kernels.shared.gradients import interleave_columns, zero_unseeing
 
 
@@ -14,14 +14,17 @@ from heedful._kernels.shared.gradients import interleave_columns, zero_unseeing
 def prepare_rows(
     out, d_out, d_lse, statistics, terms, d_q_sums, sizes, strides,
     V_DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK_V: tl.constexpr, SUMS_WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    COLUMNS: tl.constexpr, SUMS_WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Fill `terms`, whose `delta` all of a row's score gradients share, and zero the sums."""
     batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
-    outs = point_at(out, strides[0], batch, head, rows, BLOCK_V, ALIGN)
-    d_outs = point_at(d_out, strides[1], batch, head, rows, BLOCK_V, ALIGN)
-    products = load_tile(outs, real, V_DIM, "ieee").to(tl.float32)
-    products *= load_tile(d_outs, real, V_DIM, PRECISION).to(tl.float32)
+    outs = point_at(out, strides[0], batch, head, rows, COLUMNS, ALIGN)
+    d_outs = point_at(d_out, strides[1], batch, head, rows, COLUMNS, ALIGN)
+    products = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in tl.static_range(0, V_DIM, COLUMNS):
+        own = load_slice(outs, strides[0], first, real, V_DIM, "ieee").to(tl.float32)
+        own *= load_slice(d_outs, strides[1], first, real, V_DIM, PRECISION).to(tl.float32)
+        products = own if first == 0 else products + own
     top = tl.load(statistics + sizes[2] + flat, real)
     log_total = tl.load(statistics + 2 * sizes[2] + flat, real)
     # Whatever flows into a row that sees no key stops there.

@@ -35,13 +35,20 @@ def load_tile(tile, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def load_slice(
+    tile, strides, FIRST: tl.constexpr, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr
+):
+    offset = FIRST if strides[3] is None else FIRST * strides[3]
+    return load_tile(tile + offset, token_in_range, DIM - FIRST, PRECISION)
+
+
+@triton.jit
 def load_slices(tile, strides, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
     """The whole head dim, as a tuple of slices that are each as wide as `tile`."""
     WIDTH: tl.constexpr = tile.shape[1]
     slices = ()
     for first in tl.static_range(0, DIM, WIDTH):
-        offset = first if strides[3] is None else first * strides[3]
-        slices += (load_tile(tile + offset, token_in_range, DIM - first, PRECISION),)
+        slices += (load_slice(tile, strides, first, token_in_range, DIM, PRECISION),)
     return slices
 
 

@@ -1,0 +1,1 @@
+"""Finding better configs by measuring them. docs/tuning.md describes the method."""
