@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from heedful._backends.gpu import Gpu, gpu_of
+from heedful._backends.gpu import Gpu, gpu_of, has_triton
 from heedful._backends.launcher import DoesNotFitError
 from heedful._backends.shapes import is_symbol
 from heedful._core.problem import Problem
@@ -71,16 +71,20 @@ def plan_tuned(
         sizes = (problem.batch, problem.q_len, problem.k_len, *problem.tensors.q.shape)
         if any(map(is_symbol, (*sizes, *problem.variant))) or (facts := describe()) is None:
             return None
-        source = source_digest(KERNELS[kernel])
-        return Key(kernel, gpu_of(problem).name, compiler_name(), source, ", ".join(facts))
+        return Key(kernel, gpu_of(problem).name, *_versions(kernel), ", ".join(facts))
 
     return _first_that_fits(plan_with, lookup.choose(kernel, space, make_key))
 
 
-def compiler_name() -> str:
+def is_current(key: Key) -> bool:
+    """Whether it is for this Triton and this source."""
+    return key.kernel in KERNELS and has_triton() and key[2:4] == _versions(key.kernel)
+
+
+def _versions(kernel: str) -> tuple[str, str]:
     import triton
 
-    return f"triton {triton.__version__}"
+    return f"triton {triton.__version__}", source_digest(KERNELS[kernel])
 
 
 def _first_that_fits(

@@ -64,7 +64,7 @@ def is_interpreted(problem: Problem) -> bool:
 
 
 @functools.cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
@@ -75,7 +75,7 @@ def why_no_kernel(problem: Problem) -> str | None:
         return "has no dropout over a cache"
     if describe(problem.device) is None:
         return f"needs a GPU, and the tensors are on {problem.device}"
-    if not _has_triton():
+    if not has_triton():
         return "needs the triton package, which is not installed"
     q, k = problem.tensors[:2]
     if any(x.shape[0 if problem.packed else 2] > MAX_LENGTH for x in (q, k)):

@@ -8,8 +8,10 @@ from heedful._tuning import store
 from heedful._tuning.keys import Key
 from heedful._tuning.space import C, Knobs, Space
 
+Choices = dict[Key, tuple[Space[Any], Any]]  # each with the config that it got
+
 explicit: dict[str, Knobs] = {}  # by kernel, for the whole process
-_trial: tuple[Mapping[Key, Knobs], dict[Key, Space[Any]]] | None = None
+_trial: tuple[Mapping[Key, Knobs], Choices] | None = None
 
 
 def choose(kernel: str, space: Space[C], make_key: Callable[[], Key | None]) -> list[C]:
@@ -21,22 +23,26 @@ def choose(kernel: str, space: Space[C], make_key: Callable[[], Key | None]) -> 
         sources.insert(0, store.user_entries())
     if (_trial is None and not any(sources)) or (key := make_key()) is None:
         return list(space.defaults)
+    configs = _look_up(key, space, sources)
     if _trial is not None:
-        candidates, seen = _trial
-        seen[key] = space
-        if key in candidates:
-            return [_configure(kernel, space, candidates[key])]
+        candidates, choices = _trial
+        configs = [_configure(kernel, space, candidates[key])] if key in candidates else configs
+        choices[key] = space, configs[0]
+    return configs
+
+
+def _look_up(key: Key, space: Space[C], sources: list[store.Entries]) -> list[C]:
     for entries in sources:
         if key in entries and (knobs := entries[key].config) is not None:
             try:
                 return list(dict.fromkeys([space.configure(knobs), *space.defaults]))
             except ValueError as error:
-                store.warn_once(f"heedful passes over a tuned config of {kernel}: {error}")
+                store.warn_once(key, f"heedful passes over a tuned config of {key.kernel}: {error}")
     return list(space.defaults)
 
 
 @contextlib.contextmanager
-def trying(candidates: Mapping[Key, Knobs]) -> Iterator[dict[Key, Space[Any]]]:
+def trying(candidates: Mapping[Key, Knobs]) -> Iterator[Choices]:
     """Plan with these in place of the user's cache. Yields the choices that planning comes upon."""
     global _trial
     previous, _trial = _trial, (candidates, {})

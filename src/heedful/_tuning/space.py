@@ -48,8 +48,8 @@ class Space(Generic[C]):
             raise ValueError(f"{spell(self.knobs_of(config))} do not go together in this call")
         return config
 
-    def first_candidates(self) -> list[dict[str, int]]:
-        return self._worth_trying([*map(self.knobs_of, self.defaults), *self.seeds])
+    def first_candidates(self) -> list[Knobs]:
+        return [*map(self.knobs_of, self.defaults), *self.seeds]
 
     def neighbours(self, knobs: Knobs) -> list[dict[str, int]]:
         """Each has one field moved by one step."""
@@ -58,9 +58,9 @@ class Space(Generic[C]):
             below = [x for x in values if x < knobs[name]][-1:]
             above = [x for x in values if x > knobs[name]][:1]
             moved += [{**knobs, name: x} for x in below + above]
-        return self._worth_trying(moved)
+        return self.worth_trying(moved)
 
-    def _worth_trying(self, candidates: Sequence[Knobs]) -> list[dict[str, int]]:
+    def worth_trying(self, candidates: Sequence[Knobs]) -> list[dict[str, int]]:
         configs = []
         for knobs in candidates:
             try:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Entry(NamedTuple):
 
 
 Entries = dict[Key, Entry]
+_warned: set[Hashable] = set()
 
 
 class UnusableError(Exception):
@@ -55,13 +56,18 @@ def _read_or_warn(path: Path) -> Entries:
     try:
         return read(path)
     except UnusableError as error:
-        warn_once(f"{error}. heedful leaves the file alone and uses its default configs.")
+        warn_unusable(path, error)
         return {}
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def warn_unusable(path: Path, error: Exception) -> None:
+    warn_once(path, f"{error}. The file is left as it is, and nothing that is tuned is saved.")
+
+
+def warn_once(subject: Hashable, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(message, stacklevel=2)
 
 
 def read(path: Path) -> Entries:

@@ -1,10 +1,11 @@
 """Rotary embedding as flash-attn's cache call applies it."""
 
-import torch
 from torch import Tensor
 
+from heedful import _rotary_ops
 from heedful._core.call import tensor
 from heedful._core.problem import FLOATS, check_device, check_dtype, check_shape
+from heedful._core.rotary import Rotation
 
 
 def check_tables(
@@ -27,17 +28,4 @@ def rotate(
     x: Tensor, tables: tuple[Tensor, Tensor], firsts: Tensor, step: int, interleaved: bool
 ) -> Tensor:
     """Rotate token `t` of `[batch, heads, tokens, dim]` to position `firsts + t * step`."""
-    positions = firsts[:, None] + torch.arange(x.shape[2], device=x.device) * step
-    positions = positions.clamp(0, len(tables[0]) - 1)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[positions][:, None].to(wide) for table in tables)
-    pairs = cos.shape[3]
-    if interleaved:
-        sides = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    else:
-        sides = slice(0, pairs), slice(pairs, 2 * pairs)
-    first, second = (x[..., side] for side in sides)
-    rotated = x.clone()
-    rotated[..., sides[0]] = torch.addcmul(first * cos, second, sin, value=-1)
-    rotated[..., sides[1]] = torch.addcmul(first * sin, second, cos)
-    return rotated
+    return _rotary_ops.rotate(Rotation(x, *tables, firsts, step, interleaved))

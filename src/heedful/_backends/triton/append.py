@@ -20,7 +20,6 @@ from heedful._tuning.keys import describe_rows
 
 WARPS = 4
 ENTRIES_PER_PROGRAM = 512  # few, since one token's latency matters more than a prompt's rate
-INTERPRETED_ENTRIES = 2**16  # the interpreter's time goes by programs, not by entries
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,8 @@ class Config:
 
 def plan(problem: Problem, new: Addition) -> AppendPlan:
     assert problem.cache is not None
-    gpu = gpu_of(problem)
     width = max(layouts.block_of(dim, name) for name, dim in problem.cache[1].sides)
-    entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else ENTRIES_PER_PROGRAM
-    space = rows.space_around(gpu, rows.Config(entries // width, 128 // gpu.wave, width), width)
+    space = rows.pointwise_space(gpu_of(problem), width, ENTRIES_PER_PROGRAM)
     plan_with = functools.partial(_plan_with, problem, new)
     return plan_tuned("write_rows", problem, space, plan_with, lambda: describe_rows(problem))
 

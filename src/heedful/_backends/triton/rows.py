@@ -8,6 +8,7 @@ from heedful._tuning.space import Space, doublings
 
 MOST_ROWS = 512
 MOST_ENTRIES = 128  # of a thread
+INTERPRETED_ENTRIES = 2**16  # the interpreter's time goes by programs, not by entries
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Config(AmdKnobs):
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, **self.amd_options}
+
+
+def pointwise_space(gpu: Gpu, width: int, entries: int) -> Space[Config]:
+    """Around so many entries for each program."""
+    entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else entries
+    return space_around(gpu, Config(entries // width, 128 // gpu.wave, width), width)
 
 
 def space_around(gpu: Gpu, best: Config, width: int, loops: bool = False) -> Space[Config]:

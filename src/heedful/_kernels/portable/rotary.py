@@ -22,11 +22,10 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
     place = (batch, rows % heads, (0, token))
 
     position = tl.load(firsts + batch, real, other=0) + token.to(tl.int64) * step
+    position = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None]
     pairs = tl.arange(0, HALF)
-    angles = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None] * PAIRS + pairs[None, :]
-    paired = (pairs < PAIRS)[None, :]
-    cosines = tl.load(cos + angles, paired, other=0.0).to(tl.float32)
-    sines = tl.load(sin + angles, paired, other=0.0).to(tl.float32)
+    cosines = _load_angles(cos + position * CONFIG.cos_stride, pairs, PAIRS)
+    sines = _load_angles(sin + position * CONFIG.sin_stride, pairs, PAIRS)
 
     if CONFIG.interleaved:
         dims = tl.arange(0, 2 * HALF)
@@ -47,6 +46,11 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
         rest = 2 * PAIRS + tl.arange(0, X.block)
         copied = _load(x, strides[0], place, real, rest, X.width, X)
         _store(out, strides[1], place, real, rest, X.width, copied, OUT)
+
+
+@triton.jit
+def _load_angles(starts, pairs, PAIRS: tl.constexpr):
+    return tl.load(starts + pairs[None, :], (pairs < PAIRS)[None, :], other=0.0).to(tl.float32)
 
 
 @triton.jit

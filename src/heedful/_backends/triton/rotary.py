@@ -1,0 +1,84 @@
+"""Plans for rotary embedding."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heedful._backends import layouts
+from heedful._backends.choosing import plan_tuned
+from heedful._backends.gpu import gpu_of
+from heedful._backends.launcher import Kernel, Launch, Operand
+from heedful._backends.layouts import INDEX, Layout
+from heedful._backends.shapes import cdiv, power_of_two_from
+from heedful._backends.triton import rows
+from heedful._backends.triton.operands import TENSOR
+from heedful._core.problem import FLOATS, Problem
+from heedful._core.rotary import Rotation
+from heedful._tuning.keys import describe_rows
+
+ENTRIES_PER_PROGRAM = 1024
+
+
+@dataclass(frozen=True)
+class Config:
+    source: Layout
+    out: Layout
+    pairs: int
+    pair_block: int
+    cos_stride: int
+    sin_stride: int
+    interleaved: bool
+    rows: int
+
+
+def plan(problem: Problem, rotation: Rotation) -> Callable[[Rotation], Tensor]:
+    """The problem has the rotated tensor as its queries."""
+    width = layouts.block_of(problem.dim, None)
+    order = "interleaved" if rotation.interleaved else "in halves"
+    return plan_tuned(
+        "rotate_rows",
+        problem,
+        rows.pointwise_space(gpu_of(problem), width, ENTRIES_PER_PROGRAM),
+        functools.partial(_plan_with, problem, rotation),
+        lambda: [*describe_rows(problem), f"{rotation.cos.shape[1]} pairs {order}"],
+    )
+
+
+def _plan_with(
+    problem: Problem, rotation: Rotation, chosen: rows.Config
+) -> Callable[[Rotation], Tensor]:
+    x, cos, sin, _, step, interleaved = rotation
+    positions, pairs = cos.shape
+    out_layout = x.shape, torch.empty_like(x, device="meta").stride()
+    source, source_strides = layouts.describe_tensor(x, chosen.columns)
+    out, out_strides = layouts.describe(*out_layout, x.itemsize, chosen.columns)
+    config = Config(
+        source, out, pairs, power_of_two_from(pairs, 1), cos.stride(0), sin.stride(0),
+        interleaved, chosen.rows,
+    )  # fmt: skip
+    arguments = {
+        "sizes": (problem.batch, problem.heads, problem.q_len, step, positions),
+        "strides": (source_strides, out_strides),
+        "CONFIG": config,
+    }
+    programs = cdiv(problem.batch * problem.heads * problem.q_len, chosen.rows)
+    launch = Launch(_kernel(), problem.device, programs, arguments, chosen.options)
+
+    def run(rotation: Rotation) -> Tensor:
+        x, cos, sin, firsts = rotation[:4]
+        rotated = x.new_empty_strided(*out_layout)
+        launch(x, rotated, cos, sin, firsts.contiguous())
+        return rotated
+
+    return run
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._kernels.portable.rotary import rotate_rows
+
+    tables = dict.fromkeys(("cos", "sin"), Operand(FLOATS, (2,)))
+    return Kernel(rotate_rows, {"x": TENSOR, "out": TENSOR, **tables, "firsts": INDEX})

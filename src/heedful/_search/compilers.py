@@ -1,0 +1,44 @@
+"""Processes that compile candidates side by side, each binary once."""
+
+import queue
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from heedful._search.compiling import Recipe, Resources, compile_recipe
+from heedful._search.workers import FailedError, Worker
+
+PATIENCE = 120
+
+
+class Compilers:
+    def __init__(self, count: int) -> None:
+        self._workers = [Worker(PATIENCE, survives_errors=True) for _ in range(count)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a warm one is reused first
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads, self._lock = ThreadPoolExecutor(count), threading.Lock()
+        self._results: dict[str, Future[Resources | None]] = {}
+
+    def start(self, recipes: Iterable[Recipe]) -> None:
+        with self._lock:
+            for recipe in recipes:
+                if (identity := recipe.identity) not in self._results:
+                    self._results[identity] = self._threads.submit(self._compile, recipe)
+
+    def result(self, recipe: Recipe) -> Resources | None:
+        """Of one that was started. None if it does not compile, or does not fit."""
+        return self._results[recipe.identity].result()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def _compile(self, recipe: Recipe) -> Resources | None:
+        worker = self._idle.get()
+        try:
+            return worker.ask(compile_recipe, recipe)
+        except FailedError:
+            return None
+        finally:
+            self._idle.put(worker)

@@ -1,0 +1,166 @@
+"""What the process that holds the GPU is asked to do. A call is named by the file it is kept in."""
+
+import functools
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from heedful._backends import gpu
+from heedful._backends.launcher import DoesNotFitError, watching
+from heedful._bench import timing
+from heedful._core.reference import error_and_limit
+from heedful._search.calls import Call
+from heedful._search.compiling import Recipe, recipe_of
+from heedful._search.replays import REPLAYS, Arguments, Outputs, true_outputs
+from heedful._tuning import lookup
+from heedful._tuning.keys import Key
+from heedful._tuning.space import Knobs
+
+OPEN_CALLS = 4
+MOST_COPIES = 16
+SCREEN_SECONDS = 0.005
+# Of the default's results, in norm. Two right ways to quantize to int4 differ by a few percent.
+GROSS_ERROR = 0.1
+
+
+class Proposal(NamedTuple):
+    knobs: Knobs | None  # None is the default
+    recipes: list[Recipe]  # of the whole call
+
+
+class Screening(NamedTuple):
+    seconds: float = math.inf
+    fault: str | None = None
+
+
+def survey(path: Path) -> list[Key]:
+    return list(_open(path).rehearse({})[0])
+
+
+def propose(path: Path, key: Key, centre: Knobs | None, extra: list[Knobs]) -> list[Proposal]:
+    """The centre's neighbours. Around the default: itself, and the other first candidates too."""
+    subject = _open(path)
+    choices, recipes = subject.rehearse({})
+    space, default = choices[key]
+    own = space.knobs_of(default)
+    candidates = space.neighbours(centre or own)
+    if centre is None:
+        candidates = space.worth_trying([*extra, *space.first_candidates(), *candidates])
+    proposals = [Proposal(x, subject.rehearse({key: x})[1]) for x in candidates if x != own]
+    return [Proposal(None, recipes), *proposals] if centre is None else proposals
+
+
+def screen(path: Path, key: Key, knobs: Knobs | None) -> Screening:
+    """Check a candidate, and if it is right, time it roughly."""
+    subject = _open(path)
+    try:
+        if fault := subject.find_fault({} if knobs is None else {key: knobs}):
+            return Screening(fault=fault)
+    except DoesNotFitError:
+        return Screening()
+    timer = subject.timer(key, knobs)
+    repetitions = max(1, int(SCREEN_SECONDS / (first := timer(1))))
+    return Screening(min(first, timer(repetitions), timer(repetitions)))
+
+
+def duel(path: Path, key: Key, rivals: Sequence[Knobs | None], rounds: int) -> list[list[float]]:
+    """The seconds that each takes in each round."""
+    timers = {str(x): _open(path).timer(key, x) for x in rivals}
+    samples = timing.race(timers, rounds)
+    return [samples[str(x)] for x in rivals]
+
+
+class _Subject:
+    """One call, on scratch tensors."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self._replay = call, REPLAYS[call.operator]
+        self._copies = [call.scratch()]
+
+    def rehearse(self, candidates: dict[Key, Knobs]) -> tuple[lookup.Choices, list[Recipe]]:
+        with lookup.trying(candidates) as choices, watching(run=False) as launches:
+            self._replay(self._copies[0])
+        return choices, [] if gpu.interpreting() else [recipe_of(*x) for x in launches]
+
+    def find_fault(self, candidates: dict[Key, Knobs]) -> str | None:
+        for found, (truth, usual) in zip(self._run(candidates), self._expected, strict=True):
+            if found is not None:
+                error, limit = error_and_limit(found, truth, usual)
+                if not error <= limit:
+                    return f"an error of {error:.1e} against a limit of {limit:.1e}"
+        return None
+
+    def timer(self, key: Key, knobs: Knobs | None) -> timing.Timer:
+        """Of that kernel's launches alone, and of a mask's summary, which follows its tiles."""
+        names = {key.kernel} if key.kernel.endswith("_rows") else {key.kernel, "summarise_mask"}
+
+        def launches_on(arguments: Arguments) -> timing.Call:
+            with lookup.trying({} if knobs is None else {key: knobs}), watching(run=True) as made:
+                self._replay(arguments)
+            timed = [
+                functools.partial(x, *tensors) for x, tensors in made if x.kernel.name in names
+            ]
+            return lambda: [launch() for launch in timed]
+
+        copies = self._past_l2() if key.kernel.endswith("decode") else self._copies[:1]
+        return timing.make_timer([*map(launches_on, copies)], self.call.device)
+
+    @functools.cached_property
+    def _expected(self) -> list[tuple[Any, Any]]:
+        """The true results with the default's, whose error sets the limit."""
+        truth = true_outputs(self.call.operator, self._copies[0])
+        pairs = list(zip(truth, self._run({}), strict=True))
+        for true, usual in pairs:
+            if true is not None and usual is not None:
+                error = (usual - true).masked_fill(usual == true, 0).double().norm()
+                # A gradient that is truly zero has only its rounding.
+                size = true.nan_to_num(0, 0, 0).double().norm() + 1e-2 * true.numel() ** 0.5
+                if not error <= GROSS_ERROR * size:
+                    raise RuntimeError("the default config itself gives a wrong result")
+        return pairs
+
+    def _run(self, candidates: dict[Key, Knobs]) -> Outputs:
+        with lookup.trying(candidates), _Poison():
+            return self._replay(self._copies[0])
+
+    def _past_l2(self) -> list[Arguments]:
+        """In a model, other layers have pushed a cache out of L2 before it is read again."""
+        found, first = gpu.describe(self.call.device), self._copies[0]
+        if found is not None and self.call.device.type == "cuda":
+            wanted = min(
+                -(-2 * found.l2_bytes // (first["k"].nbytes + first["v"].nbytes)), MOST_COPIES
+            )
+            self._copies += [self.call.scratch() for _ in range(len(self._copies), wanted)]
+        return self._copies
+
+
+class _Poison(TorchFunctionMode):
+    """New memory may still hold the last candidate's right answer."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.new_empty, Tensor.new_empty_strided, torch.empty_like):
+            result.fill_(math.nan if result.is_floating_point() else 0)
+        return result
+
+
+@functools.lru_cache(OPEN_CALLS)
+def _load(path: Path) -> _Subject:
+    torch.manual_seed(0)
+    return _Subject(pickle.loads(path.read_bytes()))
+
+
+def _open(path: Path) -> _Subject:
+    subject = _load(path)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if subject.call.tf32 else "ieee"
+    if subject.call.device.type == "cuda":
+        torch.cuda.set_device(subject.call.device)
+    return subject
