@@ -2,18 +2,24 @@ import collections
 import contextlib
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import heedful
+import heedful.vulkan
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ.setdefault("LP_NUM_THREADS", "1")  # lavapipe's
+VULKAN_ADAPTER = os.environ.get("HEEDFUL_VULKAN_ADAPTER") or "software"
+# These need gradients, dropout, CUDA or a split's parts. test_vulkan.py checks the refusals.
+NOT_FOR_VULKAN = re.compile(r"gradient|dropout|autograd|training|_gpu\.py|opcheck|fbgemm")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,11 @@ class Backend:
     def tensor(self, values, dtype=None):
         return torch.as_tensor(values, dtype=dtype).to(self.device)
 
+    def cache(self, *sizes, **form):
+        """On `vulkan` it lives on the device, unless it has pages."""
+        resident = self.name == "vulkan" and not form.get("page_size")
+        return heedful.KVCache(*sizes, device="vulkan" if resident else self.device, **form)
+
     @property
     def half(self):
         """bfloat16 wherever it runs."""
@@ -46,6 +57,7 @@ BACKENDS = {
     "torch-gpu": Backend("torch", "cuda"),
     "triton": Backend("triton", "cuda" if HAS_GPU else "cpu"),
     "hopper": Backend("hopper", "cuda"),
+    "vulkan": Backend("vulkan", "cpu"),
 }
 
 
@@ -74,12 +86,34 @@ def download(name):
         unavailable("models", f"{name} cannot be downloaded: {error}")
 
 
+@pytest.fixture
+def adapter():
+    """Chooses the Vulkan adapter: the software one, unless HEEDFUL_VULKAN_ADAPTER names another."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(heedful.vulkan.use(VULKAN_ADAPTER))
+        except (heedful.UnsupportedError, ValueError) as error:
+            unavailable("vulkan", str(error))
+        yield VULKAN_ADAPTER
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_pointless(item):
+        on_vulkan = hasattr(item, "callspec") and item.callspec.params.get("backend") == "vulkan"
+        return on_vulkan and NOT_FOR_VULKAN.search(item.nodeid)
+
+    config.hook.pytest_deselected(items=list(filter(is_pointless, items)))
+    items[:] = [item for item in items if not is_pointless(item)]
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs the test once on each back end, forced."""
     backend = BACKENDS[request.param]
     if backend.device == "cuda" and not HAS_GPU:
         unavailable(request.param, "it needs a GPU")
+    if backend.name == "vulkan":
+        request.getfixturevalue("adapter")
     probe = backend.randn(1, 1, 1, 64)
     with heedful.use_backend(backend.name):
         try:

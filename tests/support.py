@@ -242,9 +242,12 @@ def make_options(names, backend, batch, heads, q_len, k_len):
 
 def filled_cache(backend, lengths, capacity, dim=64, heads=2, dtype=torch.float16, **form):
     """Random tokens, with NaN in every slot and scale past the lengths."""
-    cache = heedful.KVCache(
-        len(lengths), heads, capacity, dim, dtype=dtype, device=backend.device, **form
-    )
+    cache = backend.cache(len(lengths), heads, capacity, dim, dtype=dtype, **form)
+    if cache.device.type == "vulkan":
+        sizes = (dim, form.get("value_dim", dim))
+        shapes = ((len(lengths), heads, capacity, size) for size in sizes)
+        cache.append(*(torch.full(shape, math.nan, dtype=dtype) for shape in shapes))
+        cache.reset()
     for x in cache._tensors():
         x.fill_(math.nan if x.is_floating_point() else -1)
     k = backend.randn(len(lengths), heads, max(lengths), dim, dtype=dtype)

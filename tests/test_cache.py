@@ -15,7 +15,7 @@ NOISE = {None: 0.0, "fp8": 0.03, "int8": 0.007, "int4": 0.11}
 
 
 def new_cache(backend, batch=2, capacity=16, dim=64, **form):
-    return KVCache(batch, 2, capacity, dim, dtype=torch.float16, device=backend.device, **form)
+    return backend.cache(batch, 2, capacity, dim, dtype=torch.float16, **form)
 
 
 def tokens(backend, count, batch=2):
@@ -51,7 +51,7 @@ def test_quantizes_extreme_rows(backend, quant):
     rows += torch.tensor([0, 0, 0, 0, 5, -limits.max, 100, 0])[:, None]
     rows[7, 3] = 1000
     x = backend.tensor(rows, backend.half)[None, None]
-    cache = KVCache(1, 1, 8, 64, dtype=x.dtype, device=x.device, quant=quant)
+    cache = backend.cache(1, 1, 8, 64, dtype=x.dtype, quant=quant)
     cache.append(x, x)
     for stored in cache.dequantize():
         assert stored.isfinite().all() and not stored[0, 0, 0].any()
@@ -62,7 +62,8 @@ def test_quantizes_extreme_rows(backend, quant):
 @pytest.mark.parametrize("quant", ["fp8", "int8", "int4"])
 def test_back_ends_write_nearly_the_same_codes(backend, quant):
     k, v = tokens(backend, 40)
-    own, plain = (new_cache(backend, capacity=40, quant=quant) for _ in range(2))
+    own = new_cache(backend, capacity=40, quant=quant)
+    plain = KVCache(2, 2, 40, 64, dtype=k.dtype, device=k.device, quant=quant)
     own.append(k, v)
     with heedful.use_backend("torch"):
         plain.append(k, v)
@@ -169,7 +170,9 @@ def test_where_the_host_cannot_know_a_full_row_is_flagged(backend, page_size, mo
     monkeypatch.setattr(KVCache, "_takes_effect_now", lambda cache: False)  # as in a graph
     monkeypatch.setattr("heedful._dispatch.is_readable", lambda x: False)
     pool = {"page_size": 4, "pages": 6} if page_size else {}
-    cache = new_cache(backend, 3, 16 if page_size else 14, **pool)
+    cache = KVCache(
+        3, 2, 16 if page_size else 14, 64, dtype=torch.float16, device=backend.device, **pool
+    )
     cache.append(*tokens(backend, 13, 3), [1, 13, 3])
     before = state(cache)
     cache.append(*tokens(backend, 4, 3), [3, 4, 2 * bool(page_size)])
@@ -302,7 +305,9 @@ def test_compiles_whole_and_follows_the_lengths(backend, form):
 
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-    caches = [new_cache(backend, **form) for _ in range(2)]
+    caches = [
+        KVCache(2, 2, 16, 64, dtype=torch.float16, device=backend.device, **form) for _ in range(2)
+    ]
     with torch._dynamo.config.patch(error_on_recompile=True):
         for _ in range(9):
             q, k, v = inputs(backend, 1, 1)

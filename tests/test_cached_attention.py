@@ -105,7 +105,7 @@ def test_random_batches(backend, seed):
 @pytest.mark.parametrize("quant", [None, "int4"])
 def test_fused_and_decomposed_give_the_same_bits(backend, quant, page_size):
     form = {"dtype": torch.float16, "quant": quant, "page_size": page_size}
-    fused, apart = (heedful.KVCache(2, 2, 128, 64, device=backend.device, **form) for _ in range(2))
+    fused, apart = (backend.cache(2, 2, 128, 64, **form) for _ in range(2))
     for tokens, counts in [(111, [111, 50]), (1, None), (1, [0, 1]), (5, None)]:
         q, k, v = inputs(backend, tokens, tokens)
         out = heedful.cached_attention(q, fused, k, v, counts=counts)
@@ -122,9 +122,7 @@ def test_invariant_bits_do_not_depend_on_batch_or_capacity(backend, quant):
     counts = [length, *torch.randint(length, (crowd - 1,)).tolist()]
     outs = []
     for batch, capacity in [(1, length), (crowd, length), (1, 8 * length)]:
-        cache = heedful.KVCache(
-            batch, 2, capacity, 128, dtype=q.dtype, device=q.device, quant=quant
-        )
+        cache = backend.cache(batch, 2, capacity, 128, dtype=q.dtype, quant=quant)
         cache.append(k[:batch], v[:batch], counts[:batch])
         with skip_if_refused():
             outs.append(check_cached(q[:batch], cache, invariant=True)[0])
@@ -150,7 +148,7 @@ def test_nan_stays_in_its_own_row(backend, quant):
     q, k, v = inputs(backend, 1, 600, batch=4)
     q[0, :, :, 3] = k[1, :, 400, 9] = math.nan
     v[2, :, 5, 0] = math.inf if quant else math.nan
-    cache = heedful.KVCache(4, 2, 600, 64, dtype=q.dtype, device=q.device, quant=quant)
+    cache = backend.cache(4, 2, 600, 64, dtype=q.dtype, quant=quant)
     cache.append(k, v)
     out = heedful.cached_attention(q, cache)
     assert out[:2].isnan().all() and out[2, ..., 0].isnan().all() and out[3].isfinite().all()
@@ -160,7 +158,7 @@ def test_nan_stays_in_its_own_row(backend, quant):
 def test_long_splits_of_off_centre_values(backend, quant):
     length, batch = (2048, 1) if backend.device == "cpu" else (16384, 140)
     q, k, v = inputs(backend, 1, length, 128, heads=(2, 1), batch=batch, dtype=backend.half)
-    cache = heedful.KVCache(batch, 1, length, 128, dtype=q.dtype, device=q.device, quant=quant)
+    cache = backend.cache(batch, 1, length, 128, dtype=q.dtype, quant=quant)
     cache.append(k + 2, v + 5)
     check_cached(q, cache)
 

@@ -74,7 +74,10 @@ def test_a_forced_back_end_refuses_with_its_reason():
         thread.start()
         thread.join()
     assert seen == ["torch"]
-    with pytest.raises(ValueError, match="hopper, triton, torch"), heedful.use_backend("cudnn"):
+    with (
+        pytest.raises(ValueError, match="hopper, triton, torch, vulkan"),
+        heedful.use_backend("cudnn"),
+    ):
         pass
 
 
@@ -205,7 +208,7 @@ def test_works_without_triton_and_imports_nothing_heavy():
         "import torch, heedful\n"
         "q = torch.ones(1, 1, 3, 4)\n"
         "print(heedful.attention(q, q, q, window=(1, 0)).sum().item(), heedful.explain(q, q, q))\n"
-        "assert not {'transformers', 'rich', 'torch._dynamo'} & set(sys.modules)",
+        "assert not {'transformers', 'wgpu', 'rich', 'torch._dynamo'} & set(sys.modules)",
         TRITON_INTERPRET="1",
     )
     assert result.returncode == 0, result.stderr

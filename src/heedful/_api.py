@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from heedful import _cache_ops, _dispatch, _ops
+from heedful import _cache_ops, _cache_vulkan, _dispatch, _ops
 from heedful._cache import KVCache, PerRow
 from heedful._core.autocast import autocast
 from heedful._core.cache_problem import check_cached_call
@@ -145,7 +145,7 @@ def cached_attention(
     """
     tensors, settings = _split_cached("cached_attention", q, cache, return_lse, options)
     (store, reading), known = cache._counts(counts, "q", q)
-    before = None
+    before = new = None
     if k is not None or v is not None:
         new = tensor("k", k), tensor("v", v)
         if counts is not None and new[0].shape[2:3] != q.shape[2:3]:
@@ -156,7 +156,11 @@ def cached_attention(
         before = functools.partial(cache._append, *new, (store, reading), known)
     if invariant is not False:
         reading = reading._replace(invariant=flag("invariant", invariant))
-    out, lse = _cache_ops.attend(tensors, (store, reading), parse_variant, settings, before)
+    if cache._resident is None:
+        out, lse = _cache_ops.attend(tensors, (store, reading), parse_variant, settings, before)
+    else:
+        new = new and (cache._cast(new[0]), cache._cast(new[1]))
+        out, lse = _cache_vulkan.attend(cache._resident, tensors, (store, reading), settings, new)
     return out if lse is None else (out, lse)
 
 
@@ -201,7 +205,8 @@ def explain(
     """
     if isinstance(k, KVCache) and v is None:
         tensors, settings = _split_cached("explain", q, k, return_lse, options)
-        problem = check_cached_call(tensors, parse_variant(*settings), (k._store, k._reading))
+        check = check_cached_call if k._resident is None else _cache_vulkan.problem_of
+        problem = check(tensors, parse_variant(*settings), (k._store, k._reading))
     else:
         k, v = tensor("k", k), tensor("v", v)
         problem = check_call(*_parse(*_split("explain", q, k, v, return_lse, options)))

@@ -7,13 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from heedful import _cache_ops
+from heedful import _cache_ops, _cache_vulkan
 from heedful._backends.counters import reserve_tickets
 from heedful._backends.gpu import MAX_LENGTH
+from heedful._backends.vulkan.pool import Pool
 from heedful._core import formats, pages
 from heedful._core.cache_problem import Cache, check_index, check_page_table
 from heedful._core.call import count, positive, tensor
-from heedful._core.errors import CacheFullError
+from heedful._core.errors import CacheFullError, UnsupportedError
 from heedful._core.ledger import Ledger
 from heedful._core.problem import FLOATS, check_device, check_dtype
 from heedful._core.store import Addition, Reading, Store, gather
@@ -31,11 +32,14 @@ class KVCache:
         capacity: The most tokens that one row can hold.
         head_dim: Of the keys, and of the values unless `value_dim` is given.
         dtype: Of the keys, values and queries. The default is PyTorch's.
-        device: The default is PyTorch's.
+        device: The default is PyTorch's. On `"vulkan"` or `"vulkan:N"`, calls take CPU tensors.
         quant: `"fp8"`, `"int8"` or `"int4"`, or a `(keys, values)` pair of these or None.
         page_size: A power of two. Rows then take pages from one pool as they grow.
         pages: The size of that pool. The default lets every row reach `capacity`.
+        storage: On Vulkan, `"buffer"` or `"texture"`. The default is that of the inputs.
     """
+
+    _resident: Pool | None = None  # the keys and values, if they are on a Vulkan device
 
     def __init__(
         self,
@@ -50,6 +54,7 @@ class KVCache:
         page_size: int | None = None,
         pages: int | None = None,
         value_dim: int | None = None,
+        storage: str | None = None,
     ) -> None:
         batch, kv_heads = positive("batch", batch), positive("kv_heads", kv_heads)
         capacity, head_dim = check_capacity(capacity), positive("head_dim", head_dim)
@@ -64,6 +69,13 @@ class KVCache:
         shape, table, pool = (batch, kv_heads, capacity), None, None
         if page_size is None and pages is not None:
             raise ValueError("pages: expected a page_size with it, found None")
+        if device is not None and _cache_vulkan.is_vulkan(device):
+            if page_size is not None:
+                raise UnsupportedError("page_size: a cache on a Vulkan device has no pages")
+            self._move_in(torch.device(device), storage, shape, reading, dtype)
+            return
+        if storage is not None:
+            raise ValueError(f"storage: expected device='vulkan' with it, found {device!r}")
         # Outside inference mode, so that the cache can be changed both inside and outside it.
         with torch.inference_mode(False):
             if page_size is not None:
@@ -125,6 +137,16 @@ class KVCache:
         cache._ledger = cache._ledger.appended(known or [0] * batch)
         return cache
 
+    def _move_in(
+        self, device: torch.device, storage: str | None, shape: tuple[int, int, int],
+        reading: Reading, dtype: torch.dtype,
+    ) -> None:  # fmt: skip
+        self._resident = _cache_vulkan.allocate(device, storage, *shape[:2], reading, dtype)
+        with torch.inference_mode(False):
+            lengths = torch.zeros(shape[0], dtype=torch.int32, device="cpu")
+        k, v = (torch.empty(*shape, dim, dtype=dtype, device="meta") for _, dim in reading.sides)
+        self._adopt(k, v, Store(lengths=lengths), reading, dtype, None)
+
     def _adopt(
         self, k: Tensor, v: Tensor, store: Store, reading: Reading, dtype: torch.dtype,
         pool: tuple[Tensor, Tensor] | None,
@@ -134,7 +156,7 @@ class KVCache:
         self._lengths, self._dtype, self._pool = store.lengths, dtype, pool
         batch, table = len(store.lengths), store.page_table
         with torch.inference_mode(False):
-            self._overflowed = k.new_zeros(batch, dtype=torch.bool)
+            self._overflowed = store.lengths.new_zeros(batch, dtype=torch.bool)
         scarce = pool is not None and table is not None and len(k) < table.numel()
         self._ledger = Ledger(
             reading.capacity, k.shape[2], len(k) if scarce else None, [0] * batch, [()] * batch
@@ -169,20 +191,25 @@ class KVCache:
 
     @property
     def device(self) -> torch.device:
+        if self._resident is not None:
+            return torch.device("vulkan", self._resident.device.adapter.index)
         return self._k.device
 
     @property
     def nbytes(self) -> int:
         """Of the keys, the values and their scales."""
+        if self._resident is not None:
+            return self._resident.nbytes
         return sum(x.nbytes for x in self._tensors())
 
     def __repr__(self) -> str:
         sizes = (len(self._lengths), self._k.shape[1], self.capacity, self._reading.dim)
         quant = tuple(name and formats.FORMATS[name].code for name, _ in self._reading.sides)
         page_size = None if self._store.page_table is None else self._k.shape[2]
+        storage = "" if self._resident is None else f", storage='{self._resident.storage}'"
         return (
             f"KVCache({', '.join(map(str, sizes))}, dtype={self.dtype}, device='{self.device}', "
-            f"quant={quant if any(quant) else None}, page_size={page_size})"
+            f"quant={quant if any(quant) else None}, page_size={page_size}{storage})"
         )
 
     def append(self, k: Tensor, v: Tensor, counts: PerRow | None = None) -> None:
@@ -199,7 +226,7 @@ class KVCache:
         if isinstance(lengths, Tensor) and lengths.dim() == 0:
             lengths = lengths.expand(batch)
         if isinstance(lengths, (Tensor, Sequence)):
-            limits, known = _per_row("lengths", lengths, batch, self.capacity, self._k)
+            limits, known = _per_row("lengths", lengths, batch, self.capacity, self._lengths)
         else:
             known = [_at_most("lengths", lengths, self.capacity)] * batch
             limits = torch.full_like(self._lengths, known[0])
@@ -210,7 +237,7 @@ class KVCache:
     def reorder(self, rows: PerRow) -> None:
         """Make row `i` what row `rows[i]` was. Rows may repeat, and then share their full pages."""
         batch = len(self._lengths)
-        sources, known = _per_row("rows", rows, batch, batch - 1, self._k)
+        sources, known = _per_row("rows", rows, batch, batch - 1, self._lengths)
         self._move(slice(None), sources, known)
 
     def fork(self, source: int, target: int) -> None:
@@ -234,6 +261,8 @@ class KVCache:
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """New `[batch, kv_heads, capacity, dim]` keys and values, zero past the lengths."""
+        if self._resident is not None:
+            return _cache_vulkan.read(self._resident, self._k, (self._store, self._reading))
         sequences = torch.arange(len(self._lengths), device=self.device)
         tokens = torch.arange(self.capacity, device=self.device).expand(len(sequences), -1)
         dead = (tokens >= self._lengths[:, None])[:, None, :, None]
@@ -247,6 +276,8 @@ class KVCache:
         return k, v
 
     def _state(self) -> dict[str, Tensor | None]:
+        if self._resident is not None:
+            raise UnsupportedError("a cache on a Vulkan device has no tensors to export")
         free, free_count = self._pool or (None, None)
         own = {"overflowed": self._overflowed, "free": free, "free_count": free_count}
         # A store's last fields belong to a call.
@@ -272,6 +303,8 @@ class KVCache:
         return cache
 
     def _tensors(self) -> list[Tensor]:
+        if self._resident is not None:
+            return []
         return [x for x in (self._k, self._v, *self._store[:4]) if x is not None]
 
     def _counts(
@@ -282,7 +315,7 @@ class KVCache:
             return (self._store, self._reading), None
         # A tensor of another shape is refused later.
         most = tokens.shape[2] if tensor(name, tokens).dim() == 4 else self.capacity
-        on_device, known = _per_row("counts", counts, len(self._lengths), most, self._k)
+        on_device, known = _per_row("counts", counts, len(self._lengths), most, self._lengths)
         return (self._store._replace(counts=on_device.contiguous()), self._reading), known
 
     def _cast(self, x: Tensor) -> Tensor:
@@ -299,13 +332,19 @@ class KVCache:
                 self._admit(lambda ledger: ledger.appended(known))
 
         new = Addition(self._cast(k), self._cast(v), self._overflowed, *(self._pool or ()))
-        _cache_ops.append(self._k, self._v, cache, new, make_room)
+        if self._resident is None:
+            _cache_ops.append(self._k, self._v, cache, new, make_room)
+        else:
+            _cache_vulkan.append(self._resident, self._k, self._v, cache, new[:2])
 
     def _move(self, target: int | slice, source: int | Tensor, known: list[int] | None) -> None:
         table = self._store.page_table
         if table is not None and self._pool is None:
             raise ValueError("the page table is the caller's, so the cache cannot move its rows")
         self._admit(lambda ledger: ledger.reordered(known) if known else ledger.forgotten())
+        if self._resident is not None:
+            sources = source if known is None else known
+            _cache_vulkan.move(self._resident, self._k, (self._store, self._reading), sources)
         for x in (
             self._lengths,
             self._overflowed,

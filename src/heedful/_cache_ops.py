@@ -50,7 +50,7 @@ def attend(
         return _attend(key, tensors, cache, parse, settings, backend, before)
     variant = parse(*settings)
     check_cached_call(tensors, variant, cache)
-    _refuse_gradients(tensors)
+    refuse_gradients(tensors)
     if before is not None:
         before()
     out, lse = torch.ops.heedful.cached_attention.default(
@@ -67,13 +67,13 @@ def append(
         _append((cache[1], backend, *signature), k, v, cache, new, backend, before)
         return
     check_addition(k, v, cache, new)
-    _refuse_gradients(new[:2])
+    refuse_gradients(new[:2])
     if before is not None:
         before()
     torch.ops.heedful.append.default(k, v, *new, *cache[0], *cache[1], backend)
 
 
-def _refuse_gradients(tensors: tuple[Tensor | None, ...]) -> None:
+def refuse_gradients(tensors: tuple[Tensor | None, ...]) -> None:
     if needs_gradients(tensors):
         raise UnsupportedError(
             "a cache carries no gradients, and an input requires them: use torch.no_grad()"

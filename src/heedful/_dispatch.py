@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from heedful._backends import Plan, Result, TrainingPlan, growth, hopper, split_k, triton
+from heedful._backends import Plan, Result, TrainingPlan, growth, hopper, split_k, triton, vulkan
 from heedful._backends import torch as torch_backend
 from heedful._backends.gpu import is_interpreted
 from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
@@ -19,7 +19,8 @@ from heedful._core.errors import UnsupportedError
 from heedful._core.problem import DEBUG, Problem, check_boundaries, check_call
 from heedful._core.store import Store
 
-BACKENDS = {"hopper": hopper, "triton": triton, "torch": torch_backend}  # best first
+# Best first. `vulkan` serves only where it is forced or holds the cache.
+BACKENDS = {"hopper": hopper, "triton": triton, "torch": torch_backend, "vulkan": vulkan}
 MAX_PLANS = 4096
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -37,9 +38,10 @@ forced = _Choice()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Serve this thread's calls inside the block with `"hopper"`, `"triton"` or `"torch"`.
+    """Serve this thread's calls inside the block with the back end of this name.
 
-    A call that the back end cannot serve raises `UnsupportedError`, with the reason.
+    That is `"hopper"`, `"triton"`, `"torch"` or `"vulkan"`. A call that it cannot serve raises
+    `UnsupportedError`, with the reason.
     """
     if not isinstance(name, str) or name not in BACKENDS:
         raise ValueError(f"name: expected one of {', '.join(BACKENDS)}, found {name!r}")
@@ -75,7 +77,8 @@ class Explanation:
 
 
 def choose(problem: Problem, required: str | None) -> Explanation:
-    reasons = {name: backend.why_not(problem) for name, backend in BACKENDS.items()}
+    required = required or ("vulkan" if problem.resident else None)
+    reasons = {name: _why_not(name, problem, required) for name in BACKENDS}
     if required is None and reasons["triton"] is None and is_interpreted(problem):
         reasons["triton"] = "runs in Triton's interpreter, so it serves only when forced"
     chosen = required or next((name for name in reasons if reasons[name] is None), "torch")
@@ -84,6 +87,15 @@ def choose(problem: Problem, required: str | None) -> Explanation:
         raise UnsupportedError(f"back end {chosen} {refusal}; {able} can serve this call")
     second = f"could serve, but {chosen} is {'forced' if required else 'preferred'}"
     return Explanation(chosen, {name: reason or second for name, reason in reasons.items()})
+
+
+def _why_not(name: str, problem: Problem, required: str | None) -> str | None:
+    if name != "vulkan" and problem.resident:
+        return "cannot read a cache on a Vulkan device"
+    if name == "vulkan" and required != name and not problem.resident:  # asking would start wgpu
+        return "serves only when forced, or a cache on its own device"
+    reason: str | None = BACKENDS[name].why_not(problem)
+    return reason
 
 
 def backend_for(problem: Problem, required: str | None) -> ModuleType:
@@ -173,7 +185,7 @@ def family_key(settings: Hashable, tensors: Tensors, store: Store | None = None)
 
 def splits_keys(serving: ModuleType, problem: Problem) -> bool:
     """Whether a plan is one that serves a family."""
-    return serving is not torch_backend and problem.variant.dropout == 0 and split_k.suits(problem)
+    return serving in (hopper, triton) and problem.variant.dropout == 0 and split_k.suits(problem)
 
 
 def uses_tf32(q: torch.Tensor | None) -> bool:

@@ -102,16 +102,22 @@ def allocate(
     return Rows(words, zeros(groups), zeros(groups, dtype=torch.int8))
 
 
+def pairs_of(rows: Rows, form: Format) -> tuple[Tensor, ...]:
+    """Each group's scale and shift."""
+    _, scales, offsets = rows
+    assert scales is not None
+    if offsets is None or form.offset_unit is None:
+        return scales.unbind(-1)
+    return scales, offsets.to(scales.dtype) * form.offset_unit * scales
+
+
 def dequantize(rows: Rows, name: str | None, dim: int, dtype: torch.dtype) -> Tensor:
-    words, scales, offsets = rows
+    words, scales, _ = rows
     if name is None or scales is None:
         return words
     form = FORMATS[name]
     codes = _unpack(words, form).to(torch.promote_types(scales.dtype, torch.float32))
-    if offsets is None or form.offset_unit is None:
-        scale, shift = scales.unbind(-1)
-    else:
-        scale, shift = scales, offsets.to(scales.dtype) * form.offset_unit * scales
+    scale, shift = pairs_of(rows, form)
     codes = torch.unflatten(codes, -1, (-1, form.group or codes.shape[-1] // scale.shape[-1]))
     scale, shift = (x[..., : codes.shape[-2], None].to(codes.dtype) for x in (scale, shift))
     codes.mul_(scale / 2).add_(shift / 2).mul_(2)  # the product alone may overflow

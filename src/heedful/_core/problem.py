@@ -35,6 +35,7 @@ class Problem:
     through_operator: bool = False
     cache: tuple[Store, Reading] | None = None
     needs_formula: bool = False  # under a transform that the fused passes have no rule for
+    resident: bool = False  # the cache is on a Vulkan device, and `k` and `v` only give its sizes
 
     @property
     def packed(self) -> bool:

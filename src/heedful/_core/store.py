@@ -54,6 +54,16 @@ class Addition(NamedTuple):
     free_count: Tensor | None = None
 
 
+def live_spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sequence's first slot, keys and queries."""
+    zeros = q.new_zeros(q.shape[0], dtype=torch.int64)
+    stops = zeros + (reading.capacity if store.lengths is None else store.lengths + reading.added)
+    stops = stops.clamp(0, reading.capacity)
+    starts = zeros if store.starts is None else store.starts.clamp(min=0).minimum(stops)
+    counts = zeros + (q.shape[2] if store.counts is None else store.counts.clamp(0, q.shape[2]))
+    return starts, stops - starts, counts
+
+
 def find_slots(
     data: Tensor, store: Store, sequences: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from heedful._core.call import Tensors, Variant
 from heedful._core.formats import Rows, dequantize
 from heedful._core.masks import compact_mask
 from heedful._core.problem import wide_dtype
-from heedful._core.store import Reading, Store, gather
+from heedful._core.store import Reading, Store, gather, live_spans
 
 CPU_CHUNK_ENTRIES = 2**19
 DEVICE_CHUNK_ENTRIES = 2**24
@@ -27,7 +27,7 @@ def attend(
     tensors: Tensors, store: Store, variant: Variant, reading: Reading, out: Tensor, lse: Tensor
 ) -> None:
     """Fill `out` and `lse`."""
-    starts, lengths, counts = _spans(tensors.q, store, reading)
+    starts, lengths, counts = live_spans(tensors.q, store, reading)
     if not out.is_cpu or is_traced(out):
         # The lengths cannot be read without waiting, so every slot is visited.
         rules = make_rules(_with_keys(tensors, reading.capacity), variant, (counts, lengths))
@@ -57,7 +57,7 @@ def scaled_products(tensors: Tensors, store: Store, reading: Reading, scale: flo
     """[batch, heads, capacity], for one query token. Keys past a length give zero."""
     q = tensors.q
     read_keys, _ = _readers(
-        tensors, store, reading, slice(0, len(q)), *_spans(q, store, reading)[:2]
+        tensors, store, reading, slice(0, len(q)), *live_spans(q, store, reading)[:2]
     )
     return _products(q, read_keys, slice(0, reading.capacity))[:, :, 0] * scale
 
@@ -65,7 +65,7 @@ def scaled_products(tensors: Tensors, store: Store, reading: Reading, scale: flo
 def sums_of_parts(tensors: Tensors, store: Store, reading: Reading, scale: float) -> Tensor:
     """What `Reading.keeps_parts` asks for, for one query token and no options."""
     q = tensors.q
-    starts, lengths, _ = _spans(q, store, reading)
+    starts, lengths, _ = live_spans(q, store, reading)
     read_keys, read_values = _readers(tensors, store, reading, slice(0, len(q)), starts, lengths)
     span = -(-lengths[:, None] // reading.splits)
     steps = torch.arange(-(-reading.capacity // reading.splits), device=q.device)
@@ -80,16 +80,6 @@ def sums_of_parts(tensors: Tensors, store: Store, reading: Reading, scale: float
         sums = formula.grouped_product(weights, read_values(tokens))
         parts.append(torch.cat([sums, top, weights.sum(3, keepdim=True)], 3))
     return torch.cat(parts, 2).transpose(1, 2)
-
-
-def _spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sequence's first slot, keys and queries."""
-    zeros = q.new_zeros(q.shape[0], dtype=torch.int64)
-    stops = zeros + (reading.capacity if store.lengths is None else store.lengths + reading.added)
-    stops = stops.clamp(0, reading.capacity)
-    starts = zeros if store.starts is None else store.starts.clamp(min=0).minimum(stops)
-    counts = zeros + (q.shape[2] if store.counts is None else store.counts.clamp(0, q.shape[2]))
-    return starts, stops - starts, counts
 
 
 def _runs(columns: list[Tensor], singly: bool) -> Iterator[tuple[slice, tuple[int, ...]]]:

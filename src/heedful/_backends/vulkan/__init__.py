@@ -1,0 +1,65 @@
+"""Back end `vulkan`: WGSL shaders through wgpu, for CPU tensors and for caches on the device."""
+
+from typing import NoReturn
+
+import torch
+
+from heedful._backends import Plan
+from heedful._backends.gpu import MAX_LENGTH
+from heedful._backends.torch import plan_append  # a cache in CPU tensors is written where it lies
+from heedful._backends.vulkan.adapters import current_adapter, find_adapters
+from heedful._backends.vulkan.calls import Call
+from heedful._backends.vulkan.rows import name_of
+from heedful._core.errors import UnsupportedError
+from heedful._core.problem import Problem, needs_gradients
+from heedful._kernels.vulkan import DTYPES
+
+__all__ = ["find_adapters", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
+
+MAX_DIM = 512
+PREFIX = "back end vulkan "
+INFERENCE_ONLY = "is for inference only, and computes no gradients: use torch.no_grad()"
+# Shaders divide by the cap, which Vulkan defines only in this range.
+SMALLEST, LARGEST = 2.0**-126, 2.0**126
+
+
+def why_not(problem: Problem) -> str | None:
+    variant = problem.variant
+    if problem.needs_formula or needs_gradients(problem.tensors):
+        return INFERENCE_ONLY
+    if variant.dropout > 0:
+        return "is for inference only, and has no dropout"
+    if problem.device.type != "cpu":
+        return f"takes CPU tensors, and these are on {problem.device}"
+    if reason := why_not_held(problem.dtype, max(problem.dim, problem.v_dim)):
+        return reason
+    if max(problem.q_len, problem.k_len) > MAX_LENGTH:
+        return f"takes at most {MAX_LENGTH:,} tokens in a row"
+    if abs(problem.scale) > LARGEST or not SMALLEST <= (variant.softcap or 1) <= LARGEST:
+        return "takes a scale and a softcap within float32's range"
+    if problem.cache is not None and problem.cache[1].keeps_parts:
+        return "does not return the parts of a split"
+    if not problem.resident:
+        try:
+            current_adapter()
+        except UnsupportedError as refusal:
+            return str(refusal).removeprefix(PREFIX)
+    return None
+
+
+def why_not_held(dtype: torch.dtype, dim: int) -> str | None:
+    if name_of(dtype) not in DTYPES:
+        return f"takes float16, bfloat16 and float32, not {dtype}"
+    return f"takes head dims up to {MAX_DIM}" if dim > MAX_DIM else None
+
+
+def plan(problem: Problem) -> Plan:
+    return Call(problem)
+
+
+def plan_training(*_: object) -> NoReturn:
+    """Autograd plans with gradients switched off, where `why_not` cannot see the need for them."""
+    raise UnsupportedError(PREFIX + INFERENCE_ONLY)
+
+
+plan_backward = plan_training

@@ -1,0 +1,178 @@
+"""Attention of a piece of a call over a slab: its sizes, its inputs and its dispatches."""
+
+import functools
+import itertools
+import math
+from array import array
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._backends.shapes import cdiv
+from heedful._backends.vulkan import slabs
+from heedful._backends.vulkan.configs import Config, Weights
+from heedful._backends.vulkan.device import Device
+from heedful._backends.vulkan.pieces import Piece, fitting, mask_entries
+from heedful._backends.vulkan.rows import encode
+from heedful._backends.vulkan.slabs import READ, WRITTEN, Plane, Slab
+from heedful._backends.vulkan.work import Dispatch, Work
+from heedful._core.call import Variant
+from heedful._core.formats import Rows
+from heedful._kernels.vulkan import Layouts, Params
+
+UNBOUNDED = 2**30  # as a side of a window: more than any length, and no sum overflows
+# The blocks of a part. They bound a workgroup's time, and the rounding that builds up in its sums.
+# lavapipe also ends an invocation's loops, silently, after 65,535 turns in all.
+MOST_BLOCKS, MOST_EXACT_BLOCKS = 256, 64
+INVARIANT_DECODE_BLOCKS = 8
+MERGE_LANES, MERGE_TEAMS = 8, 16
+
+
+class Cut(NamedTuple):
+    """How a piece is shared among workgroups."""
+
+    tiles: int
+    parts: int
+    span: int
+    merges: bool
+    keys: int  # the most that one workgroup reads
+
+
+class Attention:
+    """What all calls with one signature share on one device."""
+
+    def __init__(
+        self, device: Device, layouts: Layouts, config: Config | Weights, variant: Variant,
+        scale: float, invariant: bool = False, parts: int = 0,
+    ) -> None:  # fmt: skip
+        self.device, self.layouts, self.config = device, layouts, config
+        self._invariant, self._parts = invariant, parts
+        self._window = [UNBOUNDED if x is None else min(x, UNBOUNDED) for x in variant[:2]]
+        self._numbers = (*self._window, scale, variant.softcap or 0.0, -math.inf)
+        self._kinds = ("uniform", READ, *map(slabs.read_kind, layouts), WRITTEN, WRITTEN)
+        self._queries: Plane | None = None
+        exact = layouts.queries.dtype == "float32" or device.adapter.kind == "software"
+        self._most_blocks = MOST_EXACT_BLOCKS if exact else MOST_BLOCKS
+        if not isinstance(config, Weights):  # the number of workgroups compiles nothing
+            config = replace(config, workgroups=0)
+        self._pipeline = device.pipeline(config.shader, self._kinds, layouts=layouts, config=config)
+        self._merge = device.pipeline(
+            "merge",
+            self._kinds,
+            vectors=layouts.values.vectors,
+            lanes=MERGE_LANES,
+            teams=MERGE_TEAMS,
+        )
+
+    def pieces(self, piece: Piece) -> list[Piece]:
+        """Raises if the adapter's limits allow no division."""
+        return list(fitting(piece, self._why_too_large))
+
+    def run(self, work: Work, slab: Slab, piece: Piece) -> None:
+        """Fill the piece's results, after whatever `work` holds already."""
+        device, cut = self.device, self._cut(piece)
+        params = self._add_inputs(work, slab, piece, cut)
+        bindings = functools.partial(slab.for_reading, self._kinds, self._queries)
+        result_bytes, part_bytes = self._output_bytes(piece, cut)
+        device.reserve("results", result_bytes)
+        device.reserve("parts", part_bytes)
+
+        workgroups = params.units * cut.tiles * cut.parts
+        flops = 2 * self.config.rows * cut.keys * (self.layouts.keys.dim + self.layouts.values.dim)
+        at_once = max(1, min(device.limits.workgroups, device.limits.flops // max(flops, 1)))
+        for first in range(0, workgroups, at_once):
+            if first:
+                work.submit()
+            work.set_params(params._replace(first_workgroup=first) if first else params)
+            grid = (min(at_once, workgroups - first),)
+            work.dispatches.append(Dispatch(self._pipeline, bindings, grid))
+        if cut.merges:
+            strips = cdiv(self.layouts.values.vectors, MERGE_LANES)
+            grid_2d = device.grid(params.units * params.group * params.tokens * strips)
+            work.dispatches.append(Dispatch(self._merge, bindings, grid_2d))
+        self._take_results(work.finish(result_bytes), piece)
+
+    def _cut(self, piece: Piece) -> Cut:
+        config, (_, heads, tokens, _) = self.config, piece.q.shape
+        group = heads // piece.kv_heads
+        tiles = cdiv(group * tokens, config.rows)
+        if isinstance(config, Weights):
+            return Cut(tiles, 1, 0, False, piece.longest)
+        block = config.block(self.layouts)
+        window = cdiv(sum(self._window) + cdiv(config.rows, group) + 1, block) + 1
+        blocks = [min(cdiv(x.length, block), window + cdiv(x.prefix, block)) for x in piece.spans]
+        most = max(1, *blocks)
+        if self._invariant:
+            span = INVARIANT_DECODE_BLOCKS if tiles == 1 else self._most_blocks
+        elif self._parts:
+            span = cdiv(most, self._parts)
+        else:
+            span = cdiv(sum(blocks) * piece.kv_heads * tiles, config.workgroups)
+        span = max(1, min(span, most, self._most_blocks))
+        parts = cdiv(most, span)
+        return Cut(tiles, parts, span, parts > 1 or self._invariant, span * block)
+
+    def _result_shape(self, piece: Piece) -> tuple[int, int]:
+        """A head's rows, and a row's floats. The last four hold `lse`."""
+        tokens = piece.q.shape[2]
+        if isinstance(self.config, Weights):
+            return 4 * cdiv(tokens, 4), 4 * cdiv(piece.longest, 4) + 4
+        return tokens, 4 * self.layouts.values.vectors + 4
+
+    def _output_bytes(self, piece: Piece, cut: Cut) -> tuple[int, int]:
+        """Of the results and of the parts."""
+        size = 4 * len(piece.spans) * piece.q.shape[1] * math.prod(self._result_shape(piece))
+        return size, size * cut.parts * cut.merges
+
+    def _why_too_large(self, piece: Piece) -> str | None:
+        limits, rows = self.device.limits, math.prod(piece.q.shape[:3])
+        # Half of the inputs is left for new tokens.
+        inputs = 2 * (rows * self.layouts.queries.nbytes + piece.option_bytes() + 1024)
+        if max(inputs, *self._output_bytes(piece, self._cut(piece))) > limits.piece_bytes:
+            return f"inputs or results exceed the binding limit of {limits.piece_bytes:,} bytes"
+        reason = slabs.why_too_large(self.layouts.queries, rows, limits)
+        return reason and f"queries {reason}"
+
+    def _add_inputs(self, work: Work, slab: Slab, piece: Piece, cut: Cut) -> Params:
+        batch, heads, tokens, _ = piece.q.shape
+        longest, layout = piece.longest, self.layouts.queries
+        queries, queries_at, query_fold = encode(Rows(piece.q), None, layout), 0, 0
+        if layout.storage == "texture":
+            query_fold = self._upload_queries(queries.flatten(0, 2))
+        else:
+            queries_at = work.add_tensor(queries)
+        alibi_at, sinks_at = (
+            0 if x is None else work.add_tensor(x.float()) for x in (piece.alibi, piece.sinks)
+        )
+        documents_at = 0
+        if piece.documents is not None and longest:
+            documents_at = work.add_tensor(piece.documents[:, :longest])
+        mask = [0] * 6
+        if piece.mask is not None:
+            entries = mask_entries(piece.mask, longest)
+            strides = (x * (n > 1) for x, n in zip(entries.stride(), entries.shape, strict=True))
+            mask = [work.add_tensor(entries), entries.dtype == torch.bool, *strides]
+        return Params._make((
+            0, batch * piece.kv_heads, piece.kv_heads, heads // piece.kv_heads, tokens, *cut[:4],
+            piece.first_unit, slab.capacity, slab.fold, query_fold, *self._numbers,
+            work.add(array("i", itertools.chain.from_iterable(piece.spans))), queries_at,
+            alibi_at, sinks_at, documents_at, *mask, longest,
+        ))  # fmt: skip
+
+    def _upload_queries(self, rows: Tensor) -> int:
+        if self._queries is None or not 0 <= self._queries.capacity - len(rows) < 4:
+            self._queries = Plane(self.device, self.layouts.queries, 1, len(rows))
+        self._queries.upload(rows)
+        return self._queries.fold
+
+    def _take_results(self, found: Tensor, piece: Piece) -> None:
+        rows, width = self._result_shape(piece)
+        out, shape = piece.out, piece.q.shape[:3]
+        strides = shape[1] * rows * width, rows * width, width
+        if isinstance(self.config, Weights):
+            out = out[..., : piece.longest]
+        out.copy_(found.as_strided(out.shape, (*strides, 1)))
+        if piece.lse is not None:
+            piece.lse.copy_(found.as_strided(shape, strides, width - 4))

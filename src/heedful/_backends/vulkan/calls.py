@@ -1,0 +1,142 @@
+"""Whole calls: over tensors, which are uploaded each time, and over a pool, which is not."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from heedful._backends import Result
+from heedful._backends.torch import packed
+from heedful._backends.vulkan import configs
+from heedful._backends.vulkan.adapters import chosen, current_adapter
+from heedful._backends.vulkan.attention import Attention
+from heedful._backends.vulkan.device import Device, open_device
+from heedful._backends.vulkan.pieces import whole_call
+from heedful._backends.vulkan.pool import Pool
+from heedful._backends.vulkan.rows import encode, layout_of, own_layout
+from heedful._backends.vulkan.slabs import Slab, divide
+from heedful._backends.vulkan.work import Work
+from heedful._core.call import Tensors
+from heedful._core.formats import Rows
+from heedful._core.problem import Problem, lse_shape, output_layout
+from heedful._core.store import Reading, Store, gather, live_spans
+from heedful._kernels.vulkan import Layouts, RowLayout
+
+# New keys and values, with each row's first slot for them and how many it takes.
+Write = tuple[Tensor, Tensor, Sequence[int], Sequence[int]]
+
+
+class Call:
+    """Serves one signature, on whichever adapter and storage each call finds.
+
+    With `weights`, the results are the attention weights in place of the output.
+    """
+
+    def __init__(self, problem: Problem, weights: bool = False) -> None:
+        shapes = (None if x is None else _shape_alone(x) for x in problem.tensors)
+        self._problem = replace(problem, tensors=Tensors._make(shapes))
+        self._reading = Reading(problem.k_len, problem.dim, problem.v_dim)
+        if problem.cache is not None:
+            store, self._reading = problem.cache
+            stand_in = Store._make(None if x is None else _shape_alone(x) for x in store)
+            self._problem = replace(self._problem, cache=(stand_in, self._reading))
+        self._weights = weights
+        self._layout = output_layout(problem.tensors.q, problem.v_dim)
+        self._attentions: dict[tuple[Device, str, tuple[RowLayout, RowLayout]], Attention] = {}
+
+    def __call__(self, tensors: Tensors, store: Store | None = None) -> Result:
+        out, lse = self._allocate(tensors.q)
+        if tensors.cu_seqlens_q is None:
+            self._attend_uploaded(tensors, store or Store(), out, lse)
+            return out, lse
+        out.zero_()
+        if lse is not None:
+            lse.copy_(packed.lse_without_keys(tensors))
+        for tokens, one in packed.sequences(tensors):
+            own_lse = None if lse is None else lse[None, :, tokens]
+            self._attend_uploaded(one, Store(), packed.as_batch(out[tokens]), own_lse)
+        return out, lse
+
+    def over_pool(
+        self, pool: Pool, tensors: Tensors, lengths: Sequence[int], counts: Sequence[int] | None,
+        starts: Sequence[int] | None, write: Write | None,
+    ) -> Result:  # fmt: skip
+        """A write shares the attention's submission, and happens only if the call can be served."""
+        problem, (out, lse) = self._problem, self._allocate(tensors.q)
+        whole = whole_call(
+            tensors, problem.variant, problem.kv_heads, out, lse, lengths, counts, starts
+        )
+        with pool.device.lock:
+            attention, work = self._attention(pool.device, pool.layouts), Work(pool.device)
+            shares = [
+                attention.pieces(whole.share_of(slab) if len(pool.slabs) > 1 else whole)
+                for slab in pool.slabs
+            ]
+            if write is not None:
+                pool.write(work, *write)
+            for slab, pieces in zip(pool.slabs, shares, strict=True):
+                for piece in pieces:
+                    attention.run(work, slab, piece)
+        return out, lse
+
+    def _attend_uploaded(
+        self, tensors: Tensors, store: Store, out: Tensor, lse: Tensor | None
+    ) -> None:
+        device, reading = open_device(current_adapter()), self._reading
+        if store.page_table is None:
+            reading = reading._replace(capacity=tensors.k.shape[2])
+        starts, lengths, counts = live_spans(tensors.q, store, reading)
+        whole = whole_call(
+            tensors, self._problem.variant, self._problem.kv_heads, out, lse, lengths.tolist(),
+            counts.tolist(), None,
+        )  # fmt: skip
+        sides, longest = store.sides(tensors.k, tensors.v), max(whole.longest, 1)
+        layouts = (
+            layout_of(chosen.storage, sides[0], reading.dim, reading.k_format),
+            layout_of(chosen.storage, sides[1], reading.v_dim, reading.v_format),
+        )
+        in_place = all(x is None for x in (store.page_table, store.items, store.starts))
+
+        def live_rows(rows: Rows, items: slice, heads: slice) -> Rows:
+            if not in_place:
+                slots = starts[items, None] + torch.arange(longest, device="cpu")
+                sequences = torch.arange(items.start, items.stop, device="cpu")
+                rows = gather(rows, store, sequences, slots.clamp(max=reading.capacity - 1))
+                items = slice(None)
+            return Rows._make(None if x is None else x[items, heads, :longest] for x in rows)
+
+        with device.lock:
+            attention = self._attention(device, layouts)
+            for share in divide(layouts, len(lengths), whole.kv_heads, longest, device.limits):
+                slab = Slab(device, layouts, longest, *share)
+                for plane, rows, (name, _) in zip(slab.planes, sides, reading.sides, strict=True):
+                    plane.upload(encode(live_rows(rows, *share), name, plane.layout))
+                for piece in attention.pieces(whole.share_of(slab)):
+                    attention.run(Work(device), slab, piece)
+
+    def _attention(self, device: Device, stored: tuple[RowLayout, RowLayout]) -> Attention:
+        key = device, chosen.storage, stored
+        if (found := self._attentions.get(key)) is None:
+            problem, reading = self._problem, self._reading
+            layouts = Layouts(own_layout(chosen.storage, problem.dtype, problem.dim, None), *stored)
+            config = (
+                configs.Weights() if self._weights else configs.choose(problem, layouts, device)
+            )
+            found = self._attentions[key] = Attention(
+                device, layouts, config, problem.variant, problem.scale, reading.invariant,
+                reading.splits,
+            )  # fmt: skip
+        return found
+
+    def _allocate(self, q: Tensor) -> Result:
+        lse = None
+        if self._problem.variant.return_lse:
+            lse = q.new_empty(lse_shape(q), dtype=torch.float32)
+        if self._weights:
+            return q.new_zeros(*q.shape[:3], self._problem.k_len), lse
+        return q.new_empty_strided(*self._layout), lse
+
+
+def _shape_alone(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

@@ -1,0 +1,177 @@
+"""Calls on a cache that lives on a Vulkan device.
+
+Its `k` and `v` are meta tensors, which give its sizes and make any other back end fail. Its lengths
+are on the host, so a lack of room always raises.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+
+from heedful import _dispatch
+from heedful._backends import Result, vulkan
+from heedful._backends import torch as torch_backend
+from heedful._backends.vulkan.adapters import check_storage, chosen, current_adapter, named_adapter
+from heedful._backends.vulkan.calls import Call, Write
+from heedful._backends.vulkan.device import open_device
+from heedful._backends.vulkan.pool import Pool
+from heedful._backends.vulkan.work import Work
+from heedful._cache_ops import refuse_gradients
+from heedful._core.cache_problem import Cache, check_addition, check_cached_call
+from heedful._core.call import Settings, Tensors, Variant, parse_variant, tensor
+from heedful._core.errors import CacheFullError, UnsupportedError
+from heedful._core.ledger import Ledger
+from heedful._core.problem import Problem
+from heedful._core.store import Addition, Reading, check_values
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _eager(function: F) -> F:
+    """`torch.compile` breaks its graph here. The wrapper imports the compiler, so it is spared."""
+    hidden = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return (hidden if torch.compiler.is_compiling() else function)(*arguments, **keywords)
+
+    return cast(F, call)
+
+
+def is_vulkan(device: object) -> bool:
+    return isinstance(device, (str, torch.device)) and torch.device(device).type == "vulkan"
+
+
+@_eager
+def allocate(
+    device: torch.device, storage: str | None, batch: int, kv_heads: int, reading: Reading,
+    dtype: torch.dtype,
+) -> Pool:  # fmt: skip
+    storage = chosen.storage if storage is None else check_storage(storage)
+    if reason := vulkan.why_not_held(dtype, max(reading.dim, reading.v_dim)):
+        raise UnsupportedError(vulkan.PREFIX + reason)
+    adapter = current_adapter() if device.index is None else named_adapter("device", device.index)
+    return Pool(open_device(adapter), storage, batch, kv_heads, reading, dtype)
+
+
+def problem_of(tensors: Tensors, variant: Variant, cache: Cache) -> Problem:
+    on_host = tensors._replace(k=_on_host(tensors.k), v=_on_host(tensors.v))
+    return replace(check_cached_call(on_host, variant, cache), resident=True)
+
+
+@_eager
+def attend(
+    pool: Pool, tensors: Tensors, cache: Cache, settings: Settings,
+    new: tuple[Tensor, Tensor] | None = None, weights: bool = False,
+) -> Result:  # fmt: skip
+    """With `new`, append first."""
+    (store, reading), backend = cache, _dispatch.forced.backend
+    key = (attend, settings, reading, backend, weights, *signature_of((*tensors, *(new or ()))))
+    call = known = _dispatch.find_plan(key)
+    if call is None:
+        problem = problem_of(tensors, parse_variant(*settings), cache)
+        if new is not None:
+            check_addition(*problem.tensors[1:3], cache, Addition(*new))
+        _dispatch.choose(problem, backend)
+        if problem.is_empty:
+            if new is not None:
+                append(pool, *tensors[1:3], cache, new)
+            nothing = tensors._replace(k=problem.tensors.k, v=problem.tensors.v)
+            if weights:
+                return torch_backend.weights(nothing, problem.variant)
+            return torch_backend.attend_by_formula(nothing, problem.variant)
+        call = Call(problem, weights)
+    assert isinstance(call, Call)
+    counts = None if store.counts is None else store.counts.tolist()
+    lengths, write = _after(tensors.k, cache, new, counts)
+    starts = None
+    if store.starts is not None:
+        starts = [min(max(x, 0), n) for x, n in zip(store.starts.tolist(), lengths, strict=True)]
+        lengths = [n - x for x, n in zip(starts, lengths, strict=True)]
+    result = call.over_pool(pool, tensors, lengths, counts, starts, write)
+    if new is not None:
+        _advance(cache, new)
+    if known is None:
+        _dispatch.keep_plan(key, call)
+    _dispatch.check_for_nan(result[0], tensors._replace(k=None, v=None))  # type: ignore[arg-type]
+    return result
+
+
+@_eager
+def append(pool: Pool, k: Tensor, v: Tensor, cache: Cache, new: tuple[Tensor, Tensor]) -> None:
+    problem = check_addition(_on_host(k), _on_host(v), cache, Addition(*new))
+    signature_of(new)
+    _dispatch.choose(replace(problem, resident=True), _dispatch.forced.backend)
+    counts = cache[0].counts
+    _, write = _after(k, cache, new, None if counts is None else counts.tolist())
+    assert write is not None
+    with pool.device.lock:
+        pool.write(work := Work(pool.device), *write)
+        if work.dispatches:
+            work.submit()
+    _advance(cache, new)
+
+
+@_eager
+def read(pool: Pool, k: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+    return pool.read(_after(k, cache, None, None)[0])
+
+
+@_eager
+def move(pool: Pool, k: Tensor, cache: Cache, sources: Any) -> None:
+    """`sources` has a row for each row, and under a compiler may be a tensor."""
+    pool.copy_rows(pool, list(map(int, sources)), _after(k, cache, None, None)[0])
+
+
+def _after(
+    k: Tensor, cache: Cache, new: tuple[Tensor, Tensor] | None, counts: list[int] | None
+) -> tuple[list[int], Write | None]:
+    """The lengths once any new tokens are in, and the write that puts them there."""
+    store, reading = cache
+    assert store.lengths is not None
+    lengths = store.lengths.tolist()
+    if min(lengths) < 0 or max(lengths) > reading.capacity:  # the caller may have changed them
+        check_values(k, store, reading, 0)
+    if new is None:
+        return lengths, None
+    counts = counts or [new[0].shape[2]] * len(lengths)
+    stops = [length + count for length, count in zip(lengths, counts, strict=True)]
+    if max(stops) > reading.capacity:
+        complaint = Ledger(reading.capacity, reading.capacity, None, stops, ()).complaint()
+        raise CacheFullError(f"the cache is full: {complaint}")
+    return stops, (*new, lengths, counts)
+
+
+def _advance(cache: Cache, new: tuple[Tensor, Tensor]) -> None:
+    store = cache[0]
+    assert store.lengths is not None
+    store.lengths.add_(new[0].shape[2] if store.counts is None else store.counts)
+
+
+def signature_of(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """Raises for whatever would record the call, since it could not see the device's work."""
+    recorded = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    signature = None if recorded else _dispatch.signature_of(tensors)
+    if signature is not None and forward_ad._current_level < 0:
+        return signature
+    for name, x in zip((*Tensors._fields, "k", "v"), tensors, strict=False):
+        if x is not None:
+            tensor(name, x)
+    refuse_gradients(tuple(tensors))
+    resolved = [None if x is None else x.resolve_neg() for x in tensors]
+    if recorded or (signature := _dispatch.signature_of(resolved)) is None:
+        raise UnsupportedError(
+            "this call on Vulkan takes plain tensors, and cannot be traced, exported or vmapped"
+        )
+    return signature
+
+
+def _on_host(x: Tensor) -> Tensor:
+    """For the checks, which want it on the inputs' device."""
+    return torch.zeros((), dtype=x.dtype, device="cpu").expand(x.shape)

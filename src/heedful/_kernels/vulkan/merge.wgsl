@@ -1,0 +1,40 @@
+// Join each row's parts. A workgroup takes a few vectors of a row, and its teams share the parts.
+// The order is fixed, and an empty part changes no bit.
+# include "softmax.wgsl"
+
+const LANES = {{ lanes }};
+const TEAMS = {{ teams }};
+const STRIPS = (VECTORS + LANES - 1) / LANES;
+
+var<workgroup> by_team: array<Part, LANES * TEAMS>;
+
+@compute @workgroup_size(LANES * TEAMS)
+fn main(
+    @builtin(workgroup_id) workgroup: vec3u,
+    @builtin(num_workgroups) grid: vec3u,
+    @builtin(local_invocation_index) invocation: u32,
+) {
+    let id = i32(workgroup.y * grid.x + workgroup.x);
+    let row = id / STRIPS;
+    if row >= params.units * params.group * params.tokens {
+        return;
+    }
+    let thread = i32(invocation);
+    let team = thread / LANES;
+    let vector = id % STRIPS * LANES + thread % LANES;
+
+    var whole = no_keys();
+    for (var number = team; number < params.parts; number += TEAMS) {
+        let at = part_at(row, number);
+        let statistics = parts[at + VECTORS];
+        whole = join(whole, Part(parts[at + min(vector, VECTORS - 1)], statistics.x, statistics.y));
+    }
+    by_team[thread] = whole;
+    workgroupBarrier();
+    if team == 0 && vector < VECTORS {
+# for other in range(1, teams)
+        whole = join(whole, by_team[thread + {{ other }} * LANES]);
+# endfor
+        finish(row, vector, whole);
+    }
+}

@@ -1,0 +1,209 @@
+// A tile of rows against one part of its keys, a block at a time.
+//
+// Invocations form a grid. In the first product each holds a few rows by four keys, and in the
+// second the same rows by a few vectors of values. Between the two, each weighs a share of one row.
+# set vectors = layouts.values.vectors
+# include "softmax.wgsl"
+# include "stored.wgsl"
+# include "scores.wgsl"
+
+# set own_rows = range(config.thread_rows)
+# set own_vectors = range(config.thread_vectors(layouts))
+# set exact = layouts.queries.dtype == "float32"
+
+const ROWS = {{ config.rows }};
+const KEYS = {{ config.keys }};
+const COLUMNS = KEYS / 4;
+const THREADS = {{ config.threads }};
+const LINES = THREADS / COLUMNS;
+const SHARES = THREADS / ROWS;
+const STAGED_OCTETS = {{ config.staged_octets }};
+const STAGED_VALUES = {{ config.staged_values(layouts) }};
+// Odd pitches keep neighbouring rows in different banks.
+const PITCH = 2 * STAGED_OCTETS + 1;
+const SCORE_PITCH = COLUMNS + 1;
+const VALUE_PITCH = {{ own_vectors | length }} * COLUMNS;
+
+// Some dims of the tile's queries and of the block's keys; later, some of the block's values.
+var<workgroup> staged: array<vec4f, {{ config.staged_vectors(layouts) }}>;
+var<workgroup> scores: array<vec4f, ROWS * SCORE_PITCH>;
+var<workgroup> by_share: array<f32, THREADS>;
+var<workgroup> by_row: array<f32, ROWS>;
+
+fn stage(at: i32, octet: Octet) {
+    staged[at] = octet[0];
+    staged[at + 1] = octet[1];
+}
+
+# macro each_octet(lines, width)
+#   for turn in range(-(-lines * width // config.threads))
+    {
+        let line = (thread + {{ turn }} * THREADS) / {{ width }};
+        let octet = (thread + {{ turn }} * THREADS) % {{ width }};
+        if line < {{ lines }} {
+            {{ caller(turn) }}
+        }
+    }
+#   endfor
+# endmacro
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) invocation: u32) {
+    let thread = i32(invocation % THREADS);  // the remainder tells a compiler its range
+    let column = thread % COLUMNS;
+    let own_line = thread / COLUMNS;
+    let share = thread / ROWS;
+    let weighed = thread % ROWS;
+
+    // Late tiles see the most keys under a causal rule, so they start first.
+    let id = params.first_workgroup + i32(workgroup.x);
+    let part = id % params.parts;
+    let unit = id / params.parts % params.units;
+    let first_row = (params.tiles - 1 - id / params.parts / params.units) * ROWS;
+    let stored_unit = params.first_unit + unit;
+    let span = span_of(unit);
+    let walk = walk_of(span, unit, first_row, ROWS, part, KEYS);
+    let row = row_of(span, unit, first_row + weighed);
+# for turn in range(-(-config.rows * config.staged_octets // config.threads))
+    let query_{{ turn }} = row_index(unit, first_row + (thread + {{ turn }} * THREADS) / STAGED_OCTETS);
+# endfor
+
+    var top = LOWEST;
+    var total = 0.0;
+# for r in own_rows
+#   for v in own_vectors
+    var sums_{{ r }}_{{ v }} = vec4f();
+#   endfor
+# endfor
+
+    for (var step = walk.first; step < walk.stop; step++) {
+        let first_key = block_at(walk, step) * KEYS;
+
+        // Queries times keys.
+# for r in own_rows
+        var products_{{ r }} = vec4f();
+# endfor
+        for (var first = 0; first < KEY_OCTETS; first += STAGED_OCTETS) {
+#   call(turn) each_octet(config.rows, config.staged_octets)
+            stage(line * PITCH + 2 * octet, query_octet(query_{{ turn }}, min(first + octet, KEY_OCTETS - 1)));
+#   endcall
+#   call(turn) each_octet(config.keys, config.staged_octets)
+            // A column's four keys lie COLUMNS lines apart.
+            let slot = slot_of(span, first_key + line % COLUMNS * 4 + line / COLUMNS);
+            let fetched = fetch_keys(stored_unit, slot, min(first + octet, KEY_OCTETS - 1));
+            stage((ROWS + line) * PITCH + 2 * octet, expand_keys(fetched));
+#   endcall
+            workgroupBarrier();
+            for (var turn = 0; turn < 2 * min(STAGED_OCTETS, KEY_OCTETS - first); turn += {{ config.unrolled }}) {
+# for u in range(config.unrolled)
+                {
+                    let vector = (turn & (2 * STAGED_OCTETS - {{ config.unrolled }})) + {{ u }};
+                    let by_dim = transpose(mat4x4f(
+#   for key in range(4)
+                        staged[(ROWS + {{ key }} * COLUMNS + column) * PITCH + vector],
+#   endfor
+                    ));
+#   for r in own_rows
+                    products_{{ r }} = add_product(products_{{ r }}, by_dim, staged[(own_line + {{ r }} * LINES) * PITCH + vector]);
+#   endfor
+                }
+# endfor
+            }
+            workgroupBarrier();
+        }
+# for r in own_rows
+        scores[(own_line + {{ r }} * LINES) * SCORE_PITCH + column] = products_{{ r }};
+# endfor
+        workgroupBarrier();
+
+        // The options, and each row's top score.
+        var own_top = top;
+        for (var quad = share; quad < COLUMNS; quad += SHARES) {
+            let found = scores_of(row, first_key + 4 * quad, scores[weighed * SCORE_PITCH + quad]);
+            scores[weighed * SCORE_PITCH + quad] = found;
+            own_top = max(own_top, highest(found));
+        }
+        by_share[thread] = own_top;
+        workgroupBarrier();
+
+        // The weights.
+        let old_top = top;
+# for other in range(config.threads // config.rows)
+        top = max(top, by_share[weighed + {{ other }} * ROWS]);
+# endfor
+        var added = vec4f();
+        for (var quad = share; quad < COLUMNS; quad += SHARES) {
+            let weights = exp(scores[weighed * SCORE_PITCH + quad] - top);
+            scores[weighed * SCORE_PITCH + quad] = weights;
+            added += weights;
+        }
+        let fade = exp(old_top - top);
+        total = total * fade + sum_of(added);
+        if share == 0 {
+            by_row[weighed] = fade;
+        }
+        workgroupBarrier();
+
+        // Weights times values. In float32 a block is summed on its own, or rounding would build up.
+# set running = "block" if exact else "sums"
+# for r in own_rows
+#   for v in own_vectors
+        sums_{{ r }}_{{ v }} *= by_row[own_line + {{ r }} * LINES];
+#     if exact
+        var block_{{ r }}_{{ v }} = vec4f();
+#     endif
+#   endfor
+# endfor
+        for (var first = 0; first < KEYS; first += STAGED_VALUES) {
+#   call(turn) each_octet(config.staged_values(layouts), layouts.values.octets)
+            let fetched = fetch_values(stored_unit, slot_of(span, first_key + first + line), octet);
+            stage(line * VALUE_PITCH + 2 * octet, expand_values(fetched));
+#   endcall
+            workgroupBarrier();
+            for (var turn = 0; turn < STAGED_VALUES / 4; turn++) {
+                let quad = turn & (STAGED_VALUES / 4 - 1);
+# for r in own_rows
+                let weights_{{ r }} = scores[(own_line + {{ r }} * LINES) * SCORE_PITCH + ((first / 4 + quad) & (COLUMNS - 1))];
+# endfor
+# for v in own_vectors
+                let by_key_{{ v }} = mat4x4f(
+#   for key in range(4)
+                    staged[(4 * quad + {{ key }}) * VALUE_PITCH + {{ v }} * COLUMNS + column],
+#   endfor
+                );
+#   for r in own_rows
+                {{ running }}_{{ r }}_{{ v }} = add_product({{ running }}_{{ r }}_{{ v }}, by_key_{{ v }}, weights_{{ r }});
+#   endfor
+# endfor
+            }
+            workgroupBarrier();
+        }
+# for r in own_rows if exact
+#   for v in own_vectors
+        sums_{{ r }}_{{ v }} += block_{{ r }}_{{ v }};
+#   endfor
+# endfor
+    }
+
+    by_share[thread] = total;
+    if share == 0 {
+        by_row[weighed] = top;
+    }
+    workgroupBarrier();
+    // One copy of this code serves all of an invocation's sums, which keeps the shader small.
+    var sums = array({% for r in own_rows %}{% for v in own_vectors %}sums_{{ r }}_{{ v }}, {% endfor %}{% endfor %});
+    for (var r = 0; r < {{ config.thread_rows }}; r++) {
+        let line = own_line + r * LINES;
+        var whole = 0.0;
+# for other in range(config.threads // config.rows)
+        whole += by_share[line + {{ other }} * ROWS];
+# endfor
+        let index = row_index(unit, first_row + line);
+        for (var v = 0; v < {{ own_vectors | length }}; v++) {
+            let vector = v * COLUMNS + column;
+            if first_row + line < rows_of_a_unit() && vector < VECTORS {
+                deliver(index, part, vector, Part(sums[r * {{ own_vectors | length }} + v], by_row[line], whole));
+            }
+        }
+    }
+}

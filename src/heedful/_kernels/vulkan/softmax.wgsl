@@ -1,0 +1,97 @@
+// The call's inputs and results, and softmax in parts.
+//
+// A compiler may assume that no number is NaN or infinite, so only bits are tested for them, and
+// nothing depends on what `max` or a comparison makes of NaN.
+
+{{ declare(Params) }}
+{{ declare(Span) }}
+
+@group(0) @binding(0) var<uniform> params: Params;
+@group(0) @binding(1) var<storage> inputs: array<u32>;
+// A row of either is its vectors, then one of statistics.
+@group(0) @binding(5) var<storage, read_write> results: array<vec4f>;
+@group(0) @binding(6) var<storage, read_write> parts: array<vec4f>;
+
+const VECTORS = {{ vectors }};
+// Where a running maximum starts. No visible score is lower, and a hidden one still weighs 0.
+const LOWEST = -0x1.fffffep127f;
+
+fn integer_at(word: i32) -> i32 {
+    return bitcast<i32>(inputs[word]);
+}
+
+fn float_at(word: i32) -> f32 {
+    return bitcast<f32>(inputs[word]);
+}
+
+fn highest(x: vec4f) -> f32 {
+    return max(max(x.x, x.y), max(x.z, x.w));
+}
+
+fn sum_of(x: vec4f) -> f32 {
+    return (x.x + x.y) + (x.z + x.w);
+}
+
+// Four dims of a row over some of its keys. The sums and the total are relative to the top score.
+struct Part { sums: vec4f, top: f32, total: f32 }
+
+fn no_keys() -> Part {
+    return Part(vec4f(), LOWEST, 0.0);
+}
+
+fn is_empty(part: Part) -> bool {
+    return bitcast<u32>(part.total) == 0u;
+}
+
+fn join(a: Part, b: Part) -> Part {
+    let top = max(a.top, b.top);
+    let shares = exp(vec2(a.top, b.top) - top);
+    return Part(a.sums * shares.x + b.sums * shares.y, top, a.total * shares.x + b.total * shares.y);
+}
+
+// A part without keys may have multiplied a hidden NaN by 0.
+fn cleaned(part: Part) -> Part {
+    return Part(select(part.sums, vec4f(), is_empty(part)), part.top, part.total);
+}
+
+fn with_sink(row: i32, part: Part) -> Part {
+    if params.sinks_at == 0 {
+        return part;
+    }
+    let head = row / params.tokens % (params.kv_heads * params.group);
+    return join(part, Part(vec4f(), float_at(params.sinks_at + head), 1.0));
+}
+
+fn normalised(sums: vec4f, whole: Part) -> vec4f {
+    return select(sums / whole.total, vec4f(), is_empty(whole));
+}
+
+fn log_sum_exp(whole: Part) -> f32 {
+    let is_nan = (bitcast<u32>(whole.total) & 0x7fffffffu) > 0x7f800000u;
+    let found = select(whole.top + log(whole.total), whole.total, is_nan);
+    return select(found, params.minus_infinity, is_empty(whole));
+}
+
+fn finish(row: i32, vector: i32, part: Part) {
+    let whole = with_sink(row, part);
+    results[row * (VECTORS + 1) + vector] = normalised(whole.sums, whole);
+    if vector == 0 {
+        results[row * (VECTORS + 1) + VECTORS] = vec4(log_sum_exp(whole));
+    }
+}
+
+fn part_at(row: i32, number: i32) -> i32 {
+    return (row * params.parts + number) * (VECTORS + 1);
+}
+
+fn deliver(row: i32, number: i32, vector: i32, found: Part) {
+    let part = cleaned(found);
+    if params.merges == 0 {
+        finish(row, vector, part);
+        return;
+    }
+    parts[part_at(row, number) + vector] = part.sums;
+    if vector == 0 {
+        parts[part_at(row, number) + VECTORS] = vec4(part.top, part.total, 0.0, 0.0);
+    }
+}
