@@ -1,15 +1,25 @@
 """Answer a batch of prompts with a language model, its attention and cache served by heedful."""
 
 import argparse
+import contextlib
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import heedful
 from heedful.integrations.transformers import HeedfulCache, register
 
 
-def answer(prompts: list[str], model_name: str, new_tokens: int, quant: str | None) -> list[str]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def answer(
+    prompts: list[str],
+    model_name: str,
+    new_tokens: int,
+    quant: str | None,
+    backend: str | None = None,
+) -> list[str]:
+    # With Vulkan, the rest of the model runs on the CPU.
+    cache_device = "vulkan" if backend == "vulkan" else None
+    device = "cuda" if torch.cuda.is_available() and cache_device is None else "cpu"
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     register()
     tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="left")
@@ -33,11 +43,12 @@ def answer(prompts: list[str], model_name: str, new_tokens: int, quant: str | No
         )
 
     # On a GPU, `generate` compiles the decoding step for this cache and replays it as a CUDA graph.
-    cache = HeedfulCache(model.config, length + new_tokens, quant)
-    tokens = model.generate(
-        **batch, past_key_values=cache, max_new_tokens=new_tokens, do_sample=False,
-        pad_token_id=tokenizer.pad_token_id,
-    )  # fmt: skip
+    cache = HeedfulCache(model.config, length + new_tokens, quant, device=cache_device)
+    with heedful.use_backend(backend) if backend else contextlib.nullcontext():
+        tokens = model.generate(
+            **batch, past_key_values=cache, max_new_tokens=new_tokens, do_sample=False,
+            pad_token_id=tokenizer.pad_token_id,
+        )  # fmt: skip
     return tokenizer.batch_decode(tokens[:, length:], skip_special_tokens=True)
 
 
@@ -49,15 +60,26 @@ def main() -> None:
     )
     parser.add_argument("--new-tokens", type=int, default=64, help="the most in each answer")
     parser.add_argument("--quant", choices=("fp8", "int8", "int4"), help="the cache's format")
+    parser.add_argument(
+        "--backend", choices=("hopper", "triton", "torch", "vulkan"), help="default: the best"
+    )
     arguments = parser.parse_args()
     if arguments.new_tokens < 1:
         parser.error(f"--new-tokens must be 1 or more, not {arguments.new_tokens}")
     if not all(prompt.strip() for prompt in arguments.prompts):
         parser.error("a prompt is empty")
     try:
-        answers = answer(arguments.prompts, arguments.model, arguments.new_tokens, arguments.quant)
+        answers = answer(
+            arguments.prompts,
+            arguments.model,
+            arguments.new_tokens,
+            arguments.quant,
+            arguments.backend,
+        )
     except OSError as error:
         parser.error(f"cannot load {arguments.model}: {error}")
+    except heedful.UnsupportedError as refusal:
+        raise SystemExit(str(refusal)) from None
     for prompt, text in zip(arguments.prompts, answers, strict=True):
         print(f"> {prompt}\n{text.strip()}\n")
 

@@ -10,6 +10,8 @@ import torch
 
 import heedful
 import heedful.vulkan
+from heedful._backends.vulkan.adapters import current_adapter
+from heedful._backends.vulkan.device import open_device
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -104,6 +106,17 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=list(filter(is_pointless, items)))
     items[:] = [item for item in items if not is_pointless(item)]
+
+
+@pytest.fixture
+def vulkan(adapter, monkeypatch):
+    """Forces the back end, and gives its device, which is as it was again after the test."""
+    device = open_device(current_adapter())
+    for name in ("limits", "has_subgroups", "flushes_subnormals"):
+        monkeypatch.setattr(device, name, getattr(device, name))
+    monkeypatch.setattr("heedful._dispatch._plans", {})
+    with heedful.use_backend("vulkan"):
+        yield device
 
 
 @pytest.fixture(params=BACKENDS)

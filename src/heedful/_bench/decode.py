@@ -12,7 +12,7 @@ from heedful._api import cached_attention, explain
 from heedful._bench.cases import Case, Sizes
 from heedful._bench.contenders import find_contender, within
 from heedful._cache import KVCache
-from heedful._dispatch import use_backend
+from heedful._dispatch import forced, use_backend
 from heedful.compat.fbgemm import gqa_attn_splitk
 
 FBGEMM = "FBGEMM's int4"
@@ -84,9 +84,10 @@ def _heedful(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
         return _fbgemm_rows(case, q, k, v)
     page, capacity = case.page_size, case.capacity or case.lengths[0]
     pages = page and sum(-(-length // page) for length in case.lengths)
+    device = "vulkan" if forced.backend == "vulkan" and q.is_cpu else q.device
     cache = KVCache(
         case.batch, case.kv_heads, capacity, case.dim,
-        dtype=q.dtype, device=q.device, quant=case.quant, page_size=page, pages=pages,
+        dtype=q.dtype, device=device, quant=case.quant, page_size=page, pages=pages,
     )  # fmt: skip
     if cache._pool is not None:  # scattered, as they are in a server that has run for a while
         cache._pool[0].copy_(torch.randperm(len(cache._pool[0])))
@@ -139,10 +140,10 @@ def hold(provider: str, case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> He
     if provider in ("heedful", "plain"):
         return _heedful(case, q, k, v)
     if provider.startswith("heedful-"):
-        forced = functools.partial(use_backend, provider.removeprefix("heedful-"))
-        with forced():
+        forcing = functools.partial(use_backend, provider.removeprefix("heedful-"))
+        with forcing():
             held = _heedful(case, q, k, v)
-        return held._replace(attend=within(forced, held.attend))
+        return held._replace(attend=within(forcing, held.attend))
     own, size = (k.clone(), v.clone()), k.nbytes + v.nbytes
     alike = Case(case.batch, case.heads, case.kv_heads, case.length, case.dim, decoding=True)
     return Held(find_contender(provider)(alike, q, *own), lambda: own, size, size)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._api import explain
+from heedful._bench import vulkan
 from heedful._bench.cases import Case
 from heedful._bench.contenders import find_contender
 from heedful._bench.decode import DecodeCase, Held, case_for, hold
@@ -111,6 +112,8 @@ def _decode_errors(case: DecodeCase, q: Tensor, out: Tensor, held: Held) -> tupl
 
 
 def _copies(held: Held, device: torch.device) -> int:
+    if held.backend == "vulkan":
+        return vulkan.cold_copies(held.bytes_read)
     if device.type != "cuda":
         return 1
     gpu = torch.cuda.get_device_properties(device)

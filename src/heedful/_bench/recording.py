@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import heedful
-from heedful._bench import timing
+from heedful._bench import timing, vulkan
 from heedful._bench.run import Job, Outcome, Result
 from heedful._results.files import InputError, read_bytes, write_atomically
 from heedful._results.records import MOST_BYTES, Key, Measurement, Setting
@@ -23,7 +23,9 @@ LIBRARIES = ("torch", "triton", "flash-attn", "flashinfer-python")
 JOURNAL_FORMAT = 1
 
 
-def describe_setting(device: torch.device, dtype: torch.dtype, rates: bool) -> Setting:
+def describe_setting(
+    device: torch.device, dtype: torch.dtype, rates: bool, backend: str | None = None
+) -> Setting:
     """The commit is that of the current folder, since `module:function` is found there."""
     versions = {"heedful": heedful.__version__, "python": platform.python_version()}
     for library in LIBRARIES:
@@ -35,6 +37,10 @@ def describe_setting(device: torch.device, dtype: torch.dtype, rates: bool) -> S
         driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
         versions |= {"driver": driver, "cudnn": str(torch.backends.cudnn.version())}
         versions |= {"runtime": str(torch.version.hip or torch.version.cuda)}
+    if backend == "vulkan":
+        adapter = vulkan.current_device().adapter
+        name = f"{adapter.name} (Vulkan)"
+        versions |= {"driver": adapter.driver, "wgpu": importlib.metadata.version("wgpu")}
     setting = Setting(
         name,
         _output("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"),
@@ -44,6 +50,8 @@ def describe_setting(device: torch.device, dtype: torch.dtype, rates: bool) -> S
     )
     if not rates:
         return setting
+    if backend == "vulkan":
+        return replace(setting, copy_rate=vulkan.copy_rate())
     copied, multiplied = timing.copy_rate(device), timing.product_rate(device, dtype)
     torch.cuda.empty_cache()  # the cases run in another process
     return replace(setting, copy_rate=copied, product_rate=multiplied)

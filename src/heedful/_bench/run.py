@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 import torch._functorch.config
 
-from heedful._bench import timing
+from heedful._bench import timing, vulkan
 from heedful._bench.cases import Case
 from heedful._bench.decode import DecodeCase
 from heedful._bench.entries import Entry, entries_for
@@ -66,7 +66,12 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
             except timing.CaptureError:
                 raise  # the others need a new process
             except Exception as error:  # a provider may be anyone's code
-                if isinstance(error, UnsupportedError) and name == "heedful":
+                # Vulkan is expected to refuse some cases of a suite, such as the backward ones.
+                if (
+                    isinstance(error, UnsupportedError)
+                    and name == "heedful"
+                    and job.backend != "vulkan"
+                ):
                     raise
                 timing.wait_for(device)  # raises if it left the GPU unusable
                 outcome[name] = _refusal(error, [str(x.message) for x in warned])
@@ -94,6 +99,9 @@ def _admit(job: Job, entry: Entry, device: torch.device) -> tuple[Result, timing
         samples["host time"] = [x * 1e6 for x in timing.host_seconds(entry.calls[0], job.rounds)]
     # Autograd runs on a thread of its own, outside a graph's capture.
     timer = timing.make_timer(entry.calls, device, in_graph=not job.case.backward)
+    if entry.backend == "vulkan":
+        samples["host time"] = [timer(1) * 1e6 for _ in range(job.rounds)]
+        timer = vulkan.device_timer(entry.calls)
     return Result("ok", "", samples, entry.backend, share, entry.flops, entry.bytes), timer
 
 

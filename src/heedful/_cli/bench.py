@@ -59,7 +59,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = device_for(arguments.backend)
     config = _choose_config(arguments, device)
     out, csv = (
         given or (Path(named) if named else None)
@@ -78,7 +78,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     console = make_console()
     needs_rates = bool(out) or any(job.case.decoding for job in jobs)
-    setting = describe_setting(device, getattr(torch, config.dtype), needs_rates)
+    setting = describe_setting(device, getattr(torch, config.dtype), needs_rates, arguments.backend)
     setting = replace(setting, name=config.name or setting.name)
     console.print(f"{setting.device}; torch {torch.__version__}; {config.dtype}; {_count(jobs)}")
     if setting.copy_rate:
@@ -98,6 +98,11 @@ def _run(arguments: argparse.Namespace) -> int:
     return int(any(x[job.providers[0]].status in ("wrong", "failed") for job, x in rows))
 
 
+def device_for(backend: str | None) -> torch.device:
+    """Where the cases' tensors lie."""
+    return torch.device("cuda" if torch.cuda.is_available() and backend != "vulkan" else "cpu")
+
+
 def _choose_config(arguments: argparse.Namespace, device: torch.device) -> Config:
     name, on_gpu = arguments.suite, device.type == "cuda"
     if name is not None and name not in SUITES:
@@ -110,7 +115,8 @@ def _choose_config(arguments: argparse.Namespace, device: torch.device) -> Confi
     if on_gpu:
         dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     else:
-        warn("with no GPU, the suites' larger cases are scaled down")
+        cause = "with tensors on the CPU" if arguments.backend == "vulkan" else "with no GPU"
+        warn(f"{cause}, the suites' larger cases are scaled down")
         sections = [replace(x, cases=[case.reduced() for case in x.cases]) for x in sections]
     return Config(sections, arguments.dtype or dtype, None, None, None)
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from array import array
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -55,16 +54,8 @@ class Attention:
         self._queries: Plane | None = None
         exact = layouts.queries.dtype == "float32" or device.adapter.kind == "software"
         self._most_blocks = MOST_EXACT_BLOCKS if exact else MOST_BLOCKS
-        if not isinstance(config, Weights):  # the number of workgroups compiles nothing
-            config = replace(config, workgroups=0)
         self._pipeline = device.pipeline(config.shader, self._kinds, layouts=layouts, config=config)
-        self._merge = device.pipeline(
-            "merge",
-            self._kinds,
-            vectors=layouts.values.vectors,
-            lanes=MERGE_LANES,
-            teams=MERGE_TEAMS,
-        )
+        self._merge = device.pipeline("merge", self._kinds, lanes=MERGE_LANES, teams=MERGE_TEAMS)
 
     def pieces(self, piece: Piece) -> list[Piece]:
         """Raises if the adapter's limits allow no division."""
@@ -158,7 +149,7 @@ class Attention:
             0, batch * piece.kv_heads, piece.kv_heads, heads // piece.kv_heads, tokens, *cut[:4],
             piece.first_unit, slab.capacity, slab.fold, query_fold, *self._numbers,
             work.add(array("i", itertools.chain.from_iterable(piece.spans))), queries_at,
-            alibi_at, sinks_at, documents_at, *mask, longest,
+            alibi_at, sinks_at, documents_at, *mask, longest, self.layouts.values.vectors,
         ))  # fmt: skip
 
     def _upload_queries(self, rows: Tensor) -> int:

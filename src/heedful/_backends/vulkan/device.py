@@ -53,7 +53,7 @@ class Device:
         self.shared: dict[str, Any] = {}
         self.generation = 0  # changes when a shared buffer is replaced
         self.stopwatch: Stopwatch | None = None
-        self.pipelines: dict[Hashable, Any] = {}
+        self._pipelines: dict[Hashable, Any] = {}
         self._layouts: dict[Hashable, Any] = {}
         for name in SHARED_USAGES:
             self.reserve(name, LEAST_SHARED_BYTES)
@@ -89,12 +89,15 @@ class Device:
         return self.gpu.create_bind_group(layout=self.layout(kinds), entries=entries)
 
     def pipeline(self, shader: str, kinds: tuple[str, ...], **values: Hashable) -> Any:
-        key = shader, kinds, *values.values()
-        if (found := self.pipelines.get(key)) is None:
-            layout = self.gpu.create_pipeline_layout(bind_group_layouts=[self.layout(kinds)])
+        key = shader, kinds, self.flushes_subnormals, *values.values()
+        if key not in self._pipelines:
+            # Other values may give the same source, as do head dims with the same padding.
             source = render(shader, flushes_subnormals=self.flushes_subnormals, **values)
-            found = self.pipelines[key] = self._compile(source, layout)
-        return found
+            if (source, kinds) not in self._pipelines:
+                layout = self.gpu.create_pipeline_layout(bind_group_layouts=[self.layout(kinds)])
+                self._pipelines[source, kinds] = self._compile(source, layout)
+            self._pipelines[key] = self._pipelines[source, kinds]
+        return self._pipelines[key]
 
     def grid(self, workgroups: int) -> tuple[int, int]:
         """For shaders that number their workgroups line by line, and ignore the spare ones."""

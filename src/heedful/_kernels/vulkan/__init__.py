@@ -104,6 +104,7 @@ class Params(NamedTuple):
     mask_token_stride: int
     mask_key_stride: int
     longest: int  # of the sequences' keys
+    vectors: int  # of a row of the output
 
 
 class WriteParams(NamedTuple):

@@ -2,7 +2,6 @@
 //
 // A team has one invocation for each octet of a row. It takes a few quads of each block's keys, and
 // keeps a softmax of its own. Keys and values go from memory straight to registers.
-# set vectors = layouts.values.vectors
 # include "softmax.wgsl"
 # include "stored.wgsl"
 # include "scores.wgsl"

@@ -4,7 +4,6 @@
 
 const LANES = {{ lanes }};
 const TEAMS = {{ teams }};
-const STRIPS = (VECTORS + LANES - 1) / LANES;
 
 var<workgroup> by_team: array<Part, LANES * TEAMS>;
 
@@ -15,23 +14,24 @@ fn main(
     @builtin(local_invocation_index) invocation: u32,
 ) {
     let id = i32(workgroup.y * grid.x + workgroup.x);
-    let row = id / STRIPS;
+    let strips = (params.vectors + LANES - 1) / LANES;
+    let row = id / strips;
     if row >= params.units * params.group * params.tokens {
         return;
     }
     let thread = i32(invocation);
     let team = thread / LANES;
-    let vector = id % STRIPS * LANES + thread % LANES;
+    let vector = id % strips * LANES + thread % LANES;
 
     var whole = no_keys();
     for (var number = team; number < params.parts; number += TEAMS) {
         let at = part_at(row, number);
-        let statistics = parts[at + VECTORS];
-        whole = join(whole, Part(parts[at + min(vector, VECTORS - 1)], statistics.x, statistics.y));
+        let statistics = parts[at + params.vectors];
+        whole = join(whole, Part(parts[at + min(vector, params.vectors - 1)], statistics.x, statistics.y));
     }
     by_team[thread] = whole;
     workgroupBarrier();
-    if team == 0 && vector < VECTORS {
+    if team == 0 && vector < params.vectors {
 # for other in range(1, teams)
         whole = join(whole, by_team[thread + {{ other }} * LANES]);
 # endfor

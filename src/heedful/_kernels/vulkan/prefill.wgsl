@@ -2,7 +2,6 @@
 //
 // Invocations form a grid. In the first product each holds a few rows by four keys, and in the
 // second the same rows by a few vectors of values. Between the two, each weighs a share of one row.
-# set vectors = layouts.values.vectors
 # include "softmax.wgsl"
 # include "stored.wgsl"
 # include "scores.wgsl"

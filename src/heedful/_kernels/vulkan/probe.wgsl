@@ -7,6 +7,8 @@ var<workgroup> strays: atomic<u32>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(local_invocation_index) invocation: u32) {
+    atomicStore(&strays, 0u);  // lavapipe does not clear workgroup memory, as WGSL says it must
+    workgroupBarrier();
 # if subgroups
     // Do four neighbours in a workgroup lie side by side in a subgroup?
     let neighbours = vec2(subgroupShuffleXor(invocation, 1u), subgroupShuffleXor(invocation, 2u));

@@ -12,7 +12,6 @@
 @group(0) @binding(5) var<storage, read_write> results: array<vec4f>;
 @group(0) @binding(6) var<storage, read_write> parts: array<vec4f>;
 
-const VECTORS = {{ vectors }};
 // Where a running maximum starts. No visible score is lower, and a hidden one still weighs 0.
 const LOWEST = -0x1.fffffep127f;
 
@@ -74,14 +73,14 @@ fn log_sum_exp(whole: Part) -> f32 {
 
 fn finish(row: i32, vector: i32, part: Part) {
     let whole = with_sink(row, part);
-    results[row * (VECTORS + 1) + vector] = normalised(whole.sums, whole);
+    results[row * (params.vectors + 1) + vector] = normalised(whole.sums, whole);
     if vector == 0 {
-        results[row * (VECTORS + 1) + VECTORS] = vec4(log_sum_exp(whole));
+        results[row * (params.vectors + 1) + params.vectors] = vec4(log_sum_exp(whole));
     }
 }
 
 fn part_at(row: i32, number: i32) -> i32 {
-    return (row * params.parts + number) * (VECTORS + 1);
+    return (row * params.parts + number) * (params.vectors + 1);
 }
 
 fn deliver(row: i32, number: i32, vector: i32, found: Part) {
@@ -92,6 +91,6 @@ fn deliver(row: i32, number: i32, vector: i32, found: Part) {
     }
     parts[part_at(row, number) + vector] = part.sums;
     if vector == 0 {
-        parts[part_at(row, number) + VECTORS] = vec4(part.top, part.total, 0.0, 0.0);
+        parts[part_at(row, number) + params.vectors] = vec4(part.top, part.total, 0.0, 0.0);
     }
 }

@@ -106,6 +106,7 @@ fn opaque(x: f32) -> f32 {
 
 const KEY_OCTETS = {{ layouts.keys.octets }};
 const VALUE_OCTETS = {{ layouts.values.octets }};
+const VECTORS = 2 * VALUE_OCTETS;
 
 fn query_octet(row: i32, octet: i32) -> Octet {
     return expand_queries(fetch_queries(0, row, octet));

@@ -1,5 +1,4 @@
 // One row's weights, for debugging. Each invocation owns whole vectors of four keys.
-# set vectors = 0
 # include "softmax.wgsl"
 # include "stored.wgsl"
 # include "scores.wgsl"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful import _cache_ops
+from heedful import _cache_ops, _cache_vulkan
 from heedful._api import attention, attention_weights
 from heedful._backends import Result
 from heedful._core.autocast import autocast
@@ -133,4 +133,6 @@ def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> 
     else:
         mask = keys.whole_mask()
     tensors, settings = split_options(query, k, v, mask, window=pattern.window, **options)
+    if keys.cache is not None and keys.cache._resident is not None:
+        return _cache_vulkan.attend(keys.cache._resident, tensors, (store, reading), settings)
     return _cache_ops.attend(tensors, (store, reading), parse_variant, settings)

@@ -14,6 +14,7 @@ from transformers.cache_utils import (
 )
 
 from heedful._cache import KVCache, Quant, check_capacity
+from heedful._cache_vulkan import is_vulkan
 from heedful._core.errors import CacheFullError
 from heedful._core.formats import parse_quant
 
@@ -30,13 +31,21 @@ class HeedfulCache(Cache):
         config: The model's.
         capacity: The most tokens in a row: the padded prompt and all new ones.
         quant: As for `heedful.KVCache`.
+        device: `"vulkan"` or `"vulkan:N"` keeps the cache there, for a model on the CPU.
     """
 
-    def __init__(self, config: PreTrainedConfig, capacity: int, quant: Quant = None) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, capacity: int, quant: Quant = None, *,
+        device: torch.device | str | None = None,
+    ) -> None:  # fmt: skip
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config: expected a model's config, found {type(config).__name__}")
         capacity = check_capacity(capacity)
         parse_quant(quant)
+        if device is not None and not is_vulkan(device):
+            raise ValueError(
+                f"device: expected 'vulkan', or None for the model's, found {device!r}"
+            )
         layers = DynamicCache(config=config).layers
         attending = [place for place, x in enumerate(layers) if isinstance(x, CacheLayerMixin)]
         for place in attending:
@@ -46,7 +55,9 @@ class HeedfulCache(Cache):
                     f"found that layer {place} needs a {type(layers[place]).__name__}"
                 )
             window = getattr(layers[place], "sliding_window", None)
-            layers[place] = _Layer(capacity, quant, window, checks_room=place == attending[0])
+            layers[place] = _Layer(
+                capacity, quant, device, window, checks_room=place == attending[0]
+            )
         super().__init__(layers=layers)
 
     @property
@@ -91,9 +102,16 @@ class _Layer(CacheLayerMixin):
 
     held: KVCache
 
-    def __init__(self, capacity: int, quant: Quant, window: int | None, checks_room: bool) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        quant: Quant,
+        device: torch.device | str | None,
+        window: int | None,
+        checks_room: bool,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._capacity, self._quant = capacity, quant
+        self._capacity, self._quant, self._device = capacity, quant, device
         # It keeps every key all the same. Masks are sized by a layer of their own kind.
         self.sliding_window, self.is_sliding = window, window is not None
         self._checks_room = checks_room  # on the device; one layer does it for all
@@ -104,9 +122,9 @@ class _Layer(CacheLayerMixin):
         self.batch_size, heads, _, dim = key_states.shape
         self.held = KVCache(
             self.batch_size, heads, self._capacity, dim, value_dim=value_states.shape[3],
-            dtype=value_states.dtype, device=key_states.device, quant=self._quant,
+            dtype=value_states.dtype, device=self._device or key_states.device, quant=self._quant,
         )  # fmt: skip
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self._device is None:
             for x in self.held._state().values():
                 if x is not None:  # CUDA graphs may write only to tensors that stay where they are
                     torch._dynamo.mark_static_address(x)
@@ -159,7 +177,7 @@ class _Layer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.is_initialized:
-            self._keep_rows(torch.arange(self.batch_size, device=self.held.device)[indices])
+            self._keep_rows(torch.arange(self.batch_size, device=self.held.lengths.device)[indices])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
@@ -170,8 +188,10 @@ class _Layer(CacheLayerMixin):
         old, live = self.held, slice(self._known_length())
         if len(rows) != self.batch_size:
             shapes = ((len(rows), old._k.shape[1], 0, dim) for _, dim in old._reading.sides)
-            self.lazy_initialization(*(old._k.new_empty(x, dtype=old.dtype) for x in shapes))
+            self.lazy_initialization(*(old.lengths.new_empty(x, dtype=old.dtype) for x in shapes))
             self.held.lengths.copy_(old.lengths[0])
+        if self.held._resident is not None and old._resident is not None:
+            self.held._resident.copy_rows(old._resident, rows.tolist(), old.lengths.tolist())
         for target, source in zip(self.held._tensors(), old._tensors(), strict=True):
             target[:, :, live] = source[:, :, live].index_select(0, rows.to(old.device))
 

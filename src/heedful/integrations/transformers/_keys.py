@@ -68,7 +68,8 @@ def gather_keys(
     if lengths is None or torch.compiler.is_compiling() or not is_served_on_host(query.device):
         return keys
     quantized = not (keys.k.is_floating_point() and keys.v.is_floating_point())
-    return keys if quantized else keys.first(int(lengths[0]))
+    resident = keys.cache is not None and keys.cache._resident is not None
+    return keys if quantized or resident else keys.first(int(lengths[0]))
 
 
 def _from_top_left(pattern: Pattern, q_len: int, k_len: int) -> Pattern:
