@@ -16,6 +16,7 @@ import heedful
 from heedful._backends import gpu, launcher
 from heedful._search.compiling import AbsentDriver, dump_cubin, resources_of
 from heedful.compat.fbgemm import gqa_attn_splitk
+from heedful.compat.flash_attn import flash_attn_with_kvcache
 
 # One card of each kind: T4, A100, RTX 3090 and 4090, H100, B200, RTX 5090, MI210, MI300X, MI355X
 # and RX 7900 XTX.
@@ -34,6 +35,7 @@ GPUS = {
 }
 
 PRODUCTS = r"HMMA|HGMMA|v_mfma|v_wmma"
+SCALAR_PRODUCTS = r"tt\.dot .* -> tensor<\w+, #blocked"
 # A float32 matrix leaving the tensor cores' layout for one of another kind.
 MOVED_SCORES = r"convert_layout .*x\d\d+xf32, #mma\d*> -> tensor<\w+, #(?!mma)"
 
@@ -80,11 +82,19 @@ def call_fbgemm(dtype, dim, length):
     gqa_attn_splitk(q, rows, rows, torch.zeros(2, dtype=torch.int32), 0.1, 4, 4)
 
 
+def call_rotary(dtype, dim, length):
+    x = torch.zeros(2, 1, 2, dim, dtype=getattr(torch, dtype))
+    cache, table = x.new_zeros(2, length + 1, 2, dim), x.new_zeros(length + 1, dim // 4)
+    flash_attn_with_kvcache(x, cache, cache, x, x, table, table, 0)
+
+
 def call(dtype, dim, v_dim, kind, length):
     if isinstance(kind, dict):
         return call_cache(dtype, dim, v_dim, kind, length)
     if kind == "fbgemm":
         return call_fbgemm(dtype, dim, length)
+    if kind == "rotary":
+        return call_rotary(dtype, dim, length)
     kind, _, training = kind.partition("-")
     q, v = (torch.zeros(2, 4, length, x, dtype=getattr(torch, dtype)) for x in (dim, v_dim))
     for x in (q, v):
@@ -121,6 +131,7 @@ def compile_case(target, backend, *case):
             "needed_by_first_call": length == 512,
             "shared_limit": GPUS[target].shared_bytes,
             "products": len(re.findall(PRODUCTS, code)),
+            "scalar_products": len(re.findall(SCALAR_PRODUCTS, binary.asm["ttgir"])),
             "moved_scores": len(re.findall(MOVED_SCORES, binary.asm["ttgir"])),
             "waits": code.count("WARPGROUP.DEPBAR"),
             **resources_of(binary)._asdict(),

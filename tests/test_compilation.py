@@ -52,6 +52,8 @@ CASES = {
         ("sm75", "triton", "float16", 192, 128, "causal"),
         ("gfx942", "triton", "bfloat16", 192, 128, "everything"),
         ("gfx942", "triton", "float32", 512, 512, "causal"),
+        ("sm100", "triton", "bfloat16", 256, 256, "causal"),
+        ("gfx1100", "triton", "float16", 128, 128, "causal"),
     ],
     "triton-caches": [
         ("sm90", "triton", "bfloat16", 128, 128, {"quant": "int8", "tokens": 40}),
@@ -59,7 +61,25 @@ CASES = {
         ("sm86", "triton", "float16", 256, 256, {"page_size": 16}),
         ("sm75", "triton", "float16", 64, 64, {"quant": "fp8"}),
         ("gfx942", "triton", "bfloat16", 128, 128, {"quant": ("int4", "fp8"), "page_size": 16}),
+        ("gfx950", "triton", "bfloat16", 64, 64, "rotary"),
     ],
+}
+
+
+TARGETS = ["sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
+TARGETS += ["gfx90a", "gfx942", "gfx950", "gfx1100"]
+# Every portable kernel but `finish_rows`, which only `hopper` launches.
+ON_EVERY_TARGET = [
+    (64, "everything-training"),
+    *((dim, "causal-training") for dim in (128, 256, 512)),
+    (64, "rotary"),
+    (128, {"quant": ("int4", "fp8"), "page_size": 16}),
+    (256, {"tokens": 40}),
+    (512, {}),
+]
+PORTABLE = {
+    *("portable_forward", "portable_backward", "portable_decode", "bias_gradient"),
+    *("summarise_mask", "prepare_rows", "reserve_slots", "write_rows", "rotate_rows"),
 }
 
 
@@ -92,6 +112,31 @@ def test_kernels_compile(release, family):
             assert attending, case
             for kernel in attending:
                 assert_well_compiled(case, kernel)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_portable_kernel_fits_every_target(target):
+    dtype = "float16" if target == "sm75" else "bfloat16"
+    cases = [(target, "triton", dtype, dim, dim, kind) for dim, kind in ON_EVERY_TARGET]
+    cases.append((target, "triton", "float32", 512, 512, "causal"))
+    compiled = run_offline("compile_offline.py", "installed", json.dumps(cases))[1]
+    assert {x["kernel"] for kernels in compiled for x in kernels} == PORTABLE
+    for case, kernels in zip(cases, compiled, strict=True):
+        for kernel in kernels:
+            assert kernel["shared_bytes"] <= kernel["shared_limit"], (case, kernel)
+            # Triton has no matrix instructions for sm75, nor for float32 on RDNA.
+            scalar = target == "sm75" or (target, case[2]) == ("gfx1100", "float32")
+            if kernel["kernel"].endswith(("ward", "decode", "gradient")):
+                assert (kernel["products"] == 0) == scalar, (case, kernel)
+                assert (kernel["scalar_products"] > 0) == scalar, (case, kernel)
+
+
+@pytest.mark.parametrize(("release", "target"), [("3.6.0", "sm90"), ("3.9.0", "gfx942")])
+def test_a_search_compiles_in_other_processes(release, target):
+    """The process that measures must find those binaries, and compile nothing again."""
+    found = run_offline("search_offline.py", release, target)
+    assert len({x["hash"] for x in found}) == len(found) > 2
+    assert all(x["was_cached"] and x["same_resources"] for x in found), found
 
 
 def test_kernels_copied_for_standalone_packages_serve_every_size():

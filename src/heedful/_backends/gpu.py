@@ -29,6 +29,13 @@ class Gpu:
         """The threads of a warp."""
         return 64 if self.vendor == "amd" and self.capability < (10, 0) else 32
 
+    @property
+    def has_matrix_units(self) -> bool:
+        """That Triton uses. It leaves Turing's idle, and gfx10 has none."""
+        if self.vendor == "amd":
+            return self.capability[0] != 10
+        return self.vendor != "nvidia" or self.capability >= (8, 0)
+
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")

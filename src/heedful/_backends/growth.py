@@ -6,6 +6,7 @@ serves its whole family: it reads that length, and the strides that go with it, 
 
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor
 
 from heedful._core.call import Tensors
@@ -16,6 +17,7 @@ SHORT_QUERY = 16
 MOST_KEYS = 2**24
 MOST_ENTRIES = 2**33
 VECTOR = 8  # the most elements to which an alignment matters
+_ON_ROCM = torch.version.hip is not None
 
 
 def has_family(tensors: Tensors, store: Store | None = None) -> bool:
@@ -36,4 +38,6 @@ def lasting_signature(x: Tensor) -> Hashable:
     """What the keys, or the values, of a family have in common."""
     (batch, heads, _, dim), (*outer, token_stride, dim_stride) = x.shape, x.stride()
     alignment = outer[0] % VECTOR, outer[1] % VECTOR, x.data_ptr() & 15
-    return batch, heads, dim, token_stride, dim_stride, alignment, x.dtype, x.device
+    # Triton compiles 32-bit offsets for AMD if the storage is smaller than this.
+    is_large = _ON_ROCM and x.untyped_storage().nbytes() >= 2**31
+    return batch, heads, dim, token_stride, dim_stride, alignment, x.dtype, x.device, is_large

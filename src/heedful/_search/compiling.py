@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from heedful._backends.gpu import Gpu, describe
+from heedful._backends import gpu
+from heedful._backends.gpu import Gpu
 from heedful._backends.launcher import Launch, check_fit
 
 
@@ -30,7 +31,7 @@ class Recipe(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Equal for equal binaries, since a launch compiles with stand-ins for its integers."""
+        """Knobs that are not compiled in leave it alone, since integers have stand-ins."""
         return repr(self)
 
 
@@ -75,10 +76,10 @@ def recipe_of(launch: Launch, tensors: Sequence[Any]) -> Recipe:
     from triton.runtime import driver
 
     arguments, options = launch.compiler_input(tensors)
-    gpu, target = describe(launch.device), driver.active.get_current_target()
-    assert gpu is not None
+    found, target = gpu.describe(launch.device), driver.active.get_current_target()
+    assert found is not None
     module, name = launch.kernel.function.fn.__module__, launch.kernel.name
-    return Recipe(module, name, _detached(tuple(arguments)), (*options.items(),), target, gpu)
+    return Recipe(module, name, _detached(tuple(arguments)), (*options.items(),), target, found)
 
 
 def compile_recipe(recipe: Recipe) -> Resources:

@@ -76,7 +76,7 @@ def duel(path: Path, key: Key, rivals: Sequence[Knobs | None], rounds: int) -> l
     return [samples[str(x)] for x in rivals]
 
 
-class _Subject:
+class Subject:
     """One call, on scratch tensors."""
 
     def __init__(self, call: Call) -> None:
@@ -153,12 +153,12 @@ class _Poison(TorchFunctionMode):
 
 
 @functools.lru_cache(OPEN_CALLS)
-def _load(path: Path) -> _Subject:
+def _load(path: Path) -> Subject:
     torch.manual_seed(0)
-    return _Subject(pickle.loads(path.read_bytes()))
+    return Subject(pickle.loads(path.read_bytes()))
 
 
-def _open(path: Path) -> _Subject:
+def _open(path: Path) -> Subject:
     subject = _load(path)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if subject.call.tf32 else "ieee"
     if subject.call.device.type == "cuda":

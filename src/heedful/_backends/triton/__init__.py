@@ -28,9 +28,16 @@ def why_not(problem: Problem) -> str | None:
         return "needs compute capability 7.5 or later"
     if problem.dtype == torch.bfloat16 and gpu.vendor == "nvidia" and gpu.capability < (8, 0):
         return "needs compute capability 8.0 or later for bfloat16"
+    if gpu.vendor == "nvidia" and gpu.shared_bytes <= 2**16 and _trains_on_wide_rows(problem):
+        return "lacks the shared memory for float32 gradients past head dim 256"
     if problem.dtype == torch.bfloat16 and gpu.vendor == "interpreter":
         return "runs in Triton's interpreter, whose bfloat16 products are wrong"
     return None
+
+
+def _trains_on_wide_rows(problem: Problem) -> bool:
+    is_wide = problem.dtype == torch.float32 and width_of(problem) > 256
+    return is_wide and any(x.requires_grad for x in problem.tensors[:3])
 
 
 def plan(problem: Problem) -> Plan:

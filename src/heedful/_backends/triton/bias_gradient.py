@@ -9,9 +9,10 @@ from torch import Tensor
 
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.passes import D_LSE, PASS_OPERANDS, Work
+from heedful._backends.passes import D_LSE, PASS_OPERANDS, Work, width_of
 from heedful._backends.shapes import cdiv
 from heedful._backends.tiling import Tiling
+from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     TENSOR,
     describe,
@@ -28,10 +29,11 @@ BiasPlan = Callable[[Tensors, Work], Tensor]
 
 def plan(problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool) -> BiasPlan:
     width = problem.dim + problem.v_dim
+    rows, keys, warps, _ = hinted_tile(problem, "backward", width_of(problem)) or (64, 64, 4, 1)
     return plan_tuned(
         "bias_gradient",
         problem,
-        space_around(problem, Config(64, 64, 4, 1), width, width, 64),
+        space_around(problem, Config(rows, keys, warps, 1), width, width, 64),
         functools.partial(_plan_with, problem, d_out, of_slopes, merged),
         lambda: [*describe_products(problem), "of the slopes" if of_slopes else "of the mask"],
     )

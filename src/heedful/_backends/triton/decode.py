@@ -11,6 +11,7 @@ from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel
 from heedful._backends.shapes import power_of_two_from, surely
 from heedful._backends.split_k import Shape
+from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.tiles import can_share
 from heedful._core.problem import Problem
 from heedful._tuning.space import Space, doublings
@@ -27,9 +28,9 @@ def plan(problem: Problem) -> Plan:
         for m, n in ((64, 64), (64, 32), (32, 32))
         if n <= best.block_n
     ]
-    smallest = Shape(16, 16, 4 if can_share(gpu, 16, 16, 4) else 1, 1, 2, 4, 2)
+    smallest = Shape(min(best.block_m, 16), 16, 4 if can_share(gpu, 16, 16, 4) else 1, 1, 2, 4, 2)
     values = {
-        "block_m": doublings(16, best.block_m),
+        "block_m": doublings(8, max(best.block_m, 16)),
         "block_n": doublings(16, 256),
         "stages": (1, 2, 3, 4),
         "resident": (1, 2, 3, 4),
@@ -44,30 +45,30 @@ def plan(problem: Problem) -> Plan:
     def is_promising(shape: Shape) -> bool:
         merged = shape.merge_rows * shape.merge_parts * width
         sums = max(shape.block_m * (width + shape.block_n), merged) // (shape.warps * gpu.wave)
-        return sums + SPARE_REGISTERS <= split_k.registers_of(shape)
+        fills_products = shape.block_m >= smallest.block_m
+        return fills_products and sums + SPARE_REGISTERS <= split_k.registers_of(shape)
 
     defaults = [*dict.fromkeys([best, *smaller]), smallest]
     return split_k.plan(problem, Space(defaults, values, (), allows, is_promising), _kernel())
 
 
 def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
-    """Measured on an H100."""
     _, reading = split_k.cache_of(problem)
-    block_m = 16 if surely(problem.heads // problem.kv_heads * problem.q_len <= 16) else 64
+    few = surely(problem.heads // problem.kv_heads * problem.q_len <= 16)
+    block_m, merge_rows = (16, 4) if few else (64, 16)
     if gpu.vendor == "interpreter":
         return Shape(block_m, 64, 4, 1, 5, 4, 4)
-    merge_rows = 4 if block_m == 16 else 16
     merge = merge_rows, min(max(8192 // (merge_rows * width), 2), 16)
-    stages = 3 if gpu.vendor == "nvidia" else 2
+    resident = 1 + (reading.k_format is not None)
+    if tile := hinted_tile(problem, "few" if few else "many", width):
+        if tile[2] == 8:  # these are the tiles that lack registers
+            return Shape(*tile, 1, 4, 4)
+        return Shape(*tile, 2 if gpu.shared_bytes < 2**17 else resident, *merge)
+    # These were measured on an H100.
     if problem.dtype == torch.float32:
         return Shape(min(block_m, 32), 32, 4 if width <= 128 else 8, 2, 2, *merge)
-    block_n = min(16384 // width, 128)
-    if block_m == 64 and width > 256:
-        block_m = 32
-    small_rows = reading.k_format is not None or gpu.shared_bytes < 2**17
-    return Shape(
-        block_m, block_n // (1 + (gpu.shared_bytes < 2**17)), 4, stages, 1 + small_rows, *merge
-    )
+    block_m = min(block_m, 32) if width > 256 else block_m
+    return Shape(block_m, min(16384 // width, 128), 4, 3, resident, *merge)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.shapes import power_of_two_from
 from heedful._backends.tiling import COMMON_OPERANDS, Tiling
+from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._core.call import Tensors
@@ -45,21 +46,20 @@ def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:
 
 
 def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
-    """Measured on an H100."""
+    if tile := hinted_tile(problem, "forward", width):
+        return Config(*tile)
     if gpu.vendor == "interpreter":
         return Config(64, 64, 4, 1)
+    # These were measured on an H100.
     if problem.dtype == torch.float32:
         if width <= 128:
             return Config(128, 64 if width <= 64 else 32, 8, 2)
         return Config(32 if width <= 256 else 16, 32, 8, 2)
-    stages = 3 if gpu.vendor == "nvidia" else 2
     if width <= 64:
-        return Config(128, 64, 4, stages)
-    if width <= 128 and gpu.vendor == "nvidia" and gpu.capability == (9, 0):
+        return Config(128, 64, 4, 3)
+    if width <= 128:
         # Two of these share an SM, and one's softmax overlaps the other's products.
         return Config(64, 64, 4, 3 if problem.tensors.mask is None else 2)
-    if width <= 128:
-        return Config(128, 64, 8, stages)
     return Config(128, 64, 8, 2) if width <= 256 else Config(64, 32, 8, 2)
 
 

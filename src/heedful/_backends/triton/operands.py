@@ -59,7 +59,9 @@ def describe_products(problem: Problem) -> list[str]:
 def slice_width(problem: Problem, dim: int) -> int:
     """For a head dim that products sum over."""
     width = power_of_two_from(dim, MIN_BLOCK)
-    return min(width, FLOAT32_SLICE) if problem.dtype == torch.float32 else width
+    # Scalar products of wider slices spill.
+    in_float32 = problem.dtype == torch.float32 or not gpu_of(problem).has_matrix_units
+    return min(width, FLOAT32_SLICE) if in_float32 else width
 
 
 def allows_tf32() -> bool:

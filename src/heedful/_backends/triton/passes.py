@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import gpu_of
+from heedful._backends.gpu import is_interpreted
 from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.passes import PASS_OPERANDS, Pass, PassPlan, Work, output_layouts, span_of
 from heedful._backends.shapes import power_of_two_from
 from heedful._backends.tiling import Tiling
+from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
     TENSOR,
@@ -61,19 +62,19 @@ def _plan_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> P
 
 
 def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
-    """Measured on an H100."""
-    gpu = gpu_of(problem)
-    if gpu.vendor == "interpreter":
+    if tile := hinted_tile(problem, "backward", width):
+        return Config(*tile)
+    if is_interpreted(problem):
         return Config(64, 64, 4, 1)
+    # These were measured on an H100.
     if problem.dtype == torch.float32:
         return Config(64, 32, 4 if width <= 64 else 8, 2) if width <= 128 else Config(16, 16, 4, 1)
-    stages = 3 if gpu.vendor == "nvidia" else 2
     if width <= 64:
-        return Config(64, 64, 4, stages)
+        return Config(64, 64, 4, 3)
     if width <= 128:
-        return Config(128, 64, 8, stages)
+        return Config(128, 64, 8, 3)
     if width <= 256:
-        return Config(128, 32, 8, stages) if kind.sums else Config(128, 64, 8, 2)
+        return Config(128, 32, 8, 3) if kind.sums else Config(128, 64, 8, 2)
     return Config(32, 16, 8, 1)
 
 

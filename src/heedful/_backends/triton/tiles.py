@@ -49,11 +49,8 @@ def space_around(
 ) -> Space[Config]:
     """Lengths play no part, so a new one compiles nothing."""
     gpu = gpu_of(problem)
-    smaller = [
-        replace(x, stages=min(x.stages, best.stages)) if gpu.vendor == "amd" else x
-        for x in _SMALLER
-        if x.block_m <= best.block_m and x.block_n <= best.block_n
-    ]
+    smaller = [x for x in _SMALLER if x.block_m <= best.block_m and x.block_n <= best.block_n]
+    smaller = [replace(x, stages=min(x.stages, best.stages)) for x in smaller]
 
     def may_fit(config: Config) -> bool:
         buffers = max(config.stages - 1, 1) * config.block_n * walked_width
@@ -68,16 +65,16 @@ def space_around(
 
     def is_promising(config: Config) -> bool:
         sums = config.block_m * (summed_width + config.block_n) // (config.warps * gpu.wave)
-        return may_fit(config) and sums <= MOST_SUMS
+        return may_fit(config) and sums <= MOST_SUMS and config.block_m >= min(best.block_m, 16)
 
-    values = {"block_m": doublings(16, 256), "block_n": doublings(16, 128), "stages": (1, 2, 3, 4)}
+    values = {"block_m": doublings(8, 256), "block_n": doublings(16, 128), "stages": (1, 2, 3, 4)}
     values |= vendor_values(gpu, has_products=True)
     seeds = [{name: getattr(x, name) for name in values} for x in _SEEDS.get(gpu.vendor, ())]
-    smallest = Config(16, 16, 4 if can_share(gpu, 16, 16, 4) else 1, 1)
-    defaults = [*filter(may_fit, dict.fromkeys([best, *smaller])), smallest]
+    smallest = Config(min(best.block_m, 16), 16, 4 if can_share(gpu, 16, 16, 4) else 1, 1)
+    defaults = list(dict.fromkeys([*filter(may_fit, [best, *smaller]), smallest]))
     return Space(defaults, values, seeds, allows, is_promising)
 
 
 def can_share(gpu: Gpu, rows: int, keys: int, warps: int) -> bool:
-    """Triton 3.6 cannot share a 16 by 16 product between AMD waves."""
-    return gpu.vendor != "amd" or rows * keys > 256 or warps == 1
+    """Triton 3.6 cannot share a 16 by 16 product between waves of 64 threads."""
+    return gpu.wave < 64 or rows * keys > 256 or warps == 1

@@ -1,0 +1,169 @@
+"""What tuning gains and costs, and the small kernels against `torch.compile`.
+
+It tunes into a temporary cache, so the user's own is neither read nor changed.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+from rich.console import Console
+
+import heedful
+from heedful._bench import timing
+from heedful._bench.cases import Case
+from heedful._bench.decode import DecodeCase
+from heedful._bench.suites import SUITES
+from heedful._core import formats
+from heedful._core.rotary import Rotation, rotate
+from heedful._rotary_ops import rotate as our_rotate
+from heedful._search.calls import Recorder
+from heedful._search.cases import CaseTask
+from heedful._search.measuring import Subject
+from heedful._search.showing import search_and_show
+from heedful._tuning import store
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPE = torch.bfloat16 if ON_GPU else torch.float16
+# None of these is in a suite.
+UNSEEN = [
+    Case(4, 28, 4, 3000, 128, causal=True),
+    Case(1, 40, 8, 12000, 128, causal=True),
+    Case(32, 12, 12, 384, 64),
+    Case(64, 16, 16, 257, 80),
+    Case(3, 32, 32, 1100, 96, causal=True),
+    Case(2, 16, 8, 5000, 256, causal=True, window=1024),
+    Case(1, 64, 8, 2500, 64, causal=True, window=128),
+    Case(2, 10, 10, 4000, 40),
+    Case(4, 16, 16, 1800, 128, causal=True, as_mask=True),
+    Case(4, 28, 4, 3000, 128, causal=True, backward=True),
+    Case(32, 12, 12, 384, 64, backward=True),
+    Case(3, 32, 32, 1100, 96, causal=True, backward=True),
+    DecodeCase(12, 32, 8, 1024, 128),
+    DecodeCase(33, 12, 12, 700, 64),
+    DecodeCase(8, 64, 1, 8192, 128),
+    DecodeCase(3, 28, 4, 20000, 128),
+    DecodeCase(6, 16, 8, 3000, 256, page_size=64),
+    DecodeCase(24, 40, 8, 2000, 128, quant="int8"),
+    DecodeCase(5, 32, 8, 9000, 64, quant="int4"),
+    DecodeCase(2, 64, 8, 6000, 128, quant="fp8", tokens=2),
+]
+
+
+def search(cases, budget, backend):
+    dtype = str(DTYPE).removeprefix("torch.")
+    tasks = [CaseTask(case, DEVICE.type, dtype, backend) for case in cases]
+    start = time.perf_counter()
+    findings = search_and_show(tasks, budget, True, None, Console(width=240))
+    print(f"{findings.done} of {len(tasks)} cases in {time.perf_counter() - start:.0f} s")
+    return findings
+
+
+def unseen(budget, backend):
+    entries = search(UNSEEN, budget, backend).entries
+    attending = [x for key, x in entries.items() if key.kernel.endswith(("ward", "decode"))]
+    if attending:
+        ratio = statistics.geometric_mean(x.default_us / x.tuned_us for x in attending)
+        print(f"The default takes {ratio:.3f} times as long as the tuned attention kernels.")
+
+
+def model(budget, backend):
+    search([case for x in SUITES["voxtral-mini-3b"] for case in x.cases], budget, backend)
+
+
+def small_kernels(tokens):
+    """Each is (name, kernel, our call, the same in PyTorch, its inputs, the bytes that move)."""
+    q, k, v, d_out = torch.randn(4, 4, 16, tokens, 128, dtype=DTYPE, device=DEVICE)
+    firsts = torch.zeros(4, dtype=torch.int32, device=DEVICE)
+    for quant in (None, "fp8", "int8", "int4"):
+        cache = heedful.KVCache(*k.shape, dtype=DTYPE, device=DEVICE, quant=quant)
+        names, stored = formats.parse_quant(quant), cache._store.sides(cache._k, cache._v)
+
+        def write(k, v, firsts, stored, names=names):
+            slots = firsts[:, None] + torch.arange(tokens, device=DEVICE)
+            items = torch.arange(4, device=DEVICE)[:, None]
+            for x, name, targets in zip((k, v), names, stored, strict=True):
+                for part, target in zip(formats.quantize(x, name), targets, strict=True):
+                    if target is not None:
+                        target[items, :, slots] = part.transpose(1, 2)
+
+        ours, moved = functools.partial(cache.append, k, v), 2 * k.nbytes + cache.nbytes
+        yield f"write {quant or 'plain'}", "write_rows", ours, write, (k, v, firsts, stored), moved
+
+    cos, sin = torch.randn(2, tokens, 64, dtype=DTYPE, device=DEVICE)
+    for interleaved in (False, True):
+        rotation = Rotation(q, cos, sin, firsts, 1, interleaved)
+        ours = functools.partial(our_rotate, rotation)
+        name = "rotary, interleaved" if interleaved else "rotary, in halves"
+        yield name, "rotate_rows", ours, rotate, (rotation,), 2 * q.nbytes
+
+    def differentiate():
+        leaf = q.detach().requires_grad_()
+        heedful.attention(leaf, k[:, :, :16], v[:, :, :16]).backward(d_out)
+
+    def row_sums(out, d_out):
+        return (out.float() * d_out).sum(-1)
+
+    yield "row sums", "prepare_rows", differentiate, row_sums, (q, d_out), 2 * q.nbytes
+
+    length = max(tokens, 128)
+    mask = torch.rand(4, 1, length, length, device=DEVICE) < 0.5
+
+    def summary(mask):
+        tiles = mask.view(4, -1, 128, length // 128, 128)
+        return 2 * tiles.any((2, 4)) + ~tiles.all((2, 4))
+
+    x = q.new_zeros(4, 1, length, 128)
+    ours = functools.partial(heedful.attention, x, x, x, mask=mask)
+    yield "mask summary", "summarise_mask", ours, summary, (mask,), mask.nbytes
+
+
+def small(backend, sizes):
+    copied = timing.copy_rate(DEVICE)
+    for tokens in sizes:
+        for name, kernel, ours, formula, given, moved in small_kernels(tokens):
+            with Recorder() as recorder, heedful.use_backend(backend):
+                ours()
+            subject = Subject(recorder.calls()[0])
+            key = next(x for x in subject.rehearse({})[0] if x.kernel == kernel)
+            assert subject.find_fault({}) is None
+            torch.compiler.reset()
+            compiled = torch.compile(formula, mode="max-autotune-no-cudagraphs", dynamic=False)
+            (theirs := functools.partial(compiled, *given))()
+            timers = {
+                "ours": subject.timer(key, None),
+                "compiled": timing.make_timer([theirs], DEVICE),
+            }
+            own, other = map(statistics.median, timing.race(timers, 7).values())
+            print(
+                f"{name:20} {tokens:5} tokens: {own * 1e6:8.1f} us, {other / own:5.2f} times as "
+                f"fast as torch.compile, {moved / own / copied:4.0%} of the copy rate"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["unseen", "model", "small"])
+    parser.add_argument("--budget", type=float, default=500, help="seconds for a search")
+    parser.add_argument("--backend", choices=["hopper", "triton"])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8192], help="for `small`")
+    parser.add_argument("--keep", metavar="FILE", help="write what was tuned here, as a table")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HEEDFUL_CACHE_DIR"] = folder
+        if arguments.part == "small":
+            small(arguments.backend or "triton", arguments.tokens)
+        else:
+            {"unseen": unseen, "model": model}[arguments.part](arguments.budget, arguments.backend)
+        if arguments.keep:
+            with open(arguments.keep, "w") as file:
+                file.write(store.as_text(store.user_entries()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The compiling half of a search, for a GPU that is not here. test_compilation.py runs this."""
+
+import json
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from compile_offline import pretend
+
+import heedful
+from heedful._backends.launcher import watching
+from heedful._search import measuring
+from heedful._search.calls import Recorder
+from heedful._search.compilers import Compilers
+from heedful._search.compiling import resources_of
+from heedful._search.replays import REPLAYS
+from heedful._tuning import lookup
+
+
+def compile_candidates(path):
+    with Recorder() as recorder, watching(run=False):
+        heedful.attention(*torch.zeros(3, 2, 4, 300, 64, dtype=torch.bfloat16), causal=True)
+    (call,) = recorder.calls()
+    path.write_bytes(pickle.dumps(call))
+    (key,) = measuring.survey(path)
+    by_binary = {x.recipes[0].identity: x for x in measuring.propose(path, key, None, [])}
+    proposals, compilers = [*by_binary.values()][:3], Compilers(2)
+    compilers.start(x.recipes[0] for x in proposals)
+    hits = []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+    for knobs, (recipe,) in proposals:
+        resources = compilers.result(recipe)
+        with lookup.trying({key: knobs} if knobs else {}), watching(run=False) as launches:
+            REPLAYS[call.operator](call.scratch())
+        binary = launches[0][0].compile(launches[0][1])
+        same = resources == resources_of(binary)
+        yield {"hash": binary.hash, "was_cached": hits.pop(), "same_resources": same}
+    compilers.close()
+
+
+if __name__ == "__main__":
+    pretend(sys.argv[1])
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = folder
+        print(json.dumps(list(compile_candidates(Path(folder, "call")))))
