@@ -20,8 +20,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("LP_NUM_THREADS", "1")  # lavapipe's
 VULKAN_ADAPTER = os.environ.get("HEEDFUL_VULKAN_ADAPTER") or "software"
-# These need gradients, dropout, CUDA or a split's parts. test_vulkan.py checks the refusals.
-NOT_FOR_VULKAN = re.compile(r"gradient|dropout|autograd|training|_gpu\.py|opcheck|fbgemm")
+# These need gradients, dropout, CUDA or a split's parts, or only test a compiler.
+NOT_FOR_VULKAN = re.compile(
+    r"gradient|dropout|autograd|training|_gpu\.py|opcheck|fbgemm|compiles_once"
+)
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ def vulkan(adapter, monkeypatch):
     device = open_device(current_adapter())
     for name in ("limits", "has_subgroups", "flushes_subnormals"):
         monkeypatch.setattr(device, name, getattr(device, name))
+    monkeypatch.setattr(device, "queries", None)
     monkeypatch.setattr("heedful._dispatch._plans", {})
     with heedful.use_backend("vulkan"):
         yield device

@@ -7,9 +7,11 @@ import torch
 from heedful._backends import Plan
 from heedful._backends.gpu import MAX_LENGTH
 from heedful._backends.torch import plan_append  # a cache in CPU tensors is written where it lies
-from heedful._backends.vulkan.adapters import current_adapter, find_adapters
+from heedful._backends.vulkan.adapters import chosen, current_adapter, find_adapters
 from heedful._backends.vulkan.calls import Call
-from heedful._backends.vulkan.rows import name_of
+from heedful._backends.vulkan.device import open_device
+from heedful._backends.vulkan.rows import name_of, own_layout
+from heedful._backends.vulkan.slabs import check_unit
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import Problem, needs_gradients
 from heedful._kernels.vulkan import DTYPES
@@ -41,7 +43,7 @@ def why_not(problem: Problem) -> str | None:
         return "does not return the parts of a split"
     if not problem.resident:
         try:
-            current_adapter()
+            _check_adapter(problem)
         except UnsupportedError as refusal:
             return str(refusal).removeprefix(PREFIX)
     return None
@@ -51,6 +53,15 @@ def why_not_held(dtype: torch.dtype, dim: int) -> str | None:
     if name_of(dtype) not in DTYPES:
         return f"takes float16, bfloat16 and float32, not {dtype}"
     return f"takes head dims up to {MAX_DIM}" if dim > MAX_DIM else None
+
+
+def _check_adapter(problem: Problem) -> None:
+    """That there is one, and that it can hold a head's keys and values."""
+    limits = open_device(current_adapter()).limits
+    if not problem.is_empty and not problem.packed:
+        sides = (None, problem.dim), (None, problem.v_dim)
+        for name, dim in sides if problem.cache is None else problem.cache[1].sides:
+            check_unit(own_layout(chosen.storage, problem.dtype, dim, name), problem.k_len, limits)
 
 
 def plan(problem: Problem) -> Plan:

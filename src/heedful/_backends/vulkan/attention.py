@@ -51,7 +51,6 @@ class Attention:
         self._window = [UNBOUNDED if x is None else min(x, UNBOUNDED) for x in variant[:2]]
         self._numbers = (*self._window, scale, variant.softcap or 0.0, -math.inf)
         self._kinds = ("uniform", READ, *map(slabs.read_kind, layouts), WRITTEN, WRITTEN)
-        self._queries: Plane | None = None
         exact = layouts.queries.dtype == "float32" or device.adapter.kind == "software"
         self._most_blocks = MOST_EXACT_BLOCKS if exact else MOST_BLOCKS
         self._pipeline = device.pipeline(config.shader, self._kinds, layouts=layouts, config=config)
@@ -65,7 +64,8 @@ class Attention:
         """Fill the piece's results, after whatever `work` holds already."""
         device, cut = self.device, self._cut(piece)
         params = self._add_inputs(work, slab, piece, cut)
-        bindings = functools.partial(slab.for_reading, self._kinds, self._queries)
+        queries = device.queries if self.layouts.queries.storage == "texture" else None
+        bindings = functools.partial(slab.for_reading, self._kinds, queries)
         result_bytes, part_bytes = self._output_bytes(piece, cut)
         device.reserve("results", result_bytes)
         device.reserve("parts", part_bytes)
@@ -153,10 +153,12 @@ class Attention:
         ))  # fmt: skip
 
     def _upload_queries(self, rows: Tensor) -> int:
-        if self._queries is None or not 0 <= self._queries.capacity - len(rows) < 4:
-            self._queries = Plane(self.device, self.layouts.queries, 1, len(rows))
-        self._queries.upload(rows)
-        return self._queries.fold
+        plane: Plane | None = self.device.queries
+        layout = self.layouts.queries
+        if plane is None or plane.layout != layout or not 0 <= plane.capacity - len(rows) < 4:
+            plane = self.device.queries = Plane(self.device, layout, 1, len(rows))
+        plane.upload(rows)
+        return plane.fold
 
     def _take_results(self, found: Tensor, piece: Piece) -> None:
         rows, width = self._result_shape(piece)

@@ -45,12 +45,19 @@ class Device:
     def __init__(self, adapter: Adapter) -> None:
         features = {"subgroup", "timestamp-query"} & set(adapter._handle.features)
         self.adapter = adapter
-        self.gpu = adapter._handle.request_device_sync(required_features=sorted(features))
+        try:
+            self.gpu = adapter._handle.request_device_sync(required_features=sorted(features))
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())
+            raise UnsupportedError(
+                f"back end vulkan cannot open {adapter.name}: {reason}"
+            ) from error
         self.queue = self.gpu.queue
         self.lock = threading.RLock()
         self.limits = _limits_of(self.gpu.limits, adapter)
         self.has_subgroups, self.flushes_subnormals = self._probe("subgroup" in features)
         self.shared: dict[str, Any] = {}
+        self.queries: Any = None  # the last texture of queries, which the next step uses again
         self.generation = 0  # changes when a shared buffer is replaced
         self.stopwatch: Stopwatch | None = None
         self._pipelines: dict[Hashable, Any] = {}

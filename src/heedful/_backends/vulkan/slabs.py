@@ -33,6 +33,13 @@ def why_too_large(layout: RowLayout, capacity: int, limits: Limits) -> str | Non
     return None
 
 
+def check_unit(layout: RowLayout, capacity: int, limits: Limits) -> None:
+    if reason := why_too_large(layout, capacity, limits):
+        raise UnsupportedError(
+            f"back end vulkan cannot hold the {capacity:,} tokens of one head, which {reason}"
+        )
+
+
 def read_kind(layout: RowLayout) -> str:
     return "texture" if layout.storage == "texture" else READ
 
@@ -143,10 +150,7 @@ def divide(
     # One token of each unit must leave room in a piece for the rest of a step.
     most = limits.piece_bytes // 4 // sum(x.nbytes for x in layouts)
     for layout in layouts:
-        if reason := why_too_large(layout, capacity, limits):
-            raise UnsupportedError(
-                f"back end vulkan cannot hold the {capacity:,} tokens of one head, which {reason}"
-            )
+        check_unit(layout, capacity, limits)
         unit_bytes = _padded(capacity, fold_for(layout, capacity, limits)) * layout.nbytes
         most = min(most, limits.binding_bytes // unit_bytes)
         if layout.storage == "texture":

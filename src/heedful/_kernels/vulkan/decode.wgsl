@@ -22,6 +22,19 @@ const PITCH = TERMS | 1;
 var<workgroup> terms: array<vec4f, {{ config.term_vectors(layouts) }}>;
 var<workgroup> scores: array<vec4f, QUADS * ROWS>;
 
+// Past the walk's end every load is of the last key, which costs next to nothing.
+fn first_key_at(span: Span, walk: Walk, step: i32) -> i32 {
+    return select(span.length, block_at(walk, step) * 4 * QUADS, step < walk.stop);
+}
+
+# macro fetch(declaration, name, first_key)
+#   for n in quads
+#     for key in range(4)
+    {{ declaration }} {{ name }}_{{ n }}_{{ key }} = fetch_{{ name }}(stored_unit, slot_of(span, {{ first_key }} + 4 * (team + {{ n }} * TEAMS) + {{ key }}), {{ name[:-1] }}_octet);
+#     endfor
+#   endfor
+# endmacro
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) invocation: u32) {
     let thread = i32(invocation % THREADS);  // the remainder tells a compiler its range
@@ -47,17 +60,13 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     var sums_{{ r }} = Octet();
 # endfor
 
+    // A block's keys are fetched as soon as those before are used up, and so are its values.
+    // Loads are then always in flight, and no compiler can put them off until their use.
+    var first_key = first_key_at(span, walk, walk.first);
+{{ fetch("var", "keys", "first_key") }}
+{{ fetch("var", "values", "first_key") }}
     for (var step = walk.first; step < walk.stop; step++) {
-        let first_key = block_at(walk, step) * 4 * QUADS;
-
-        // Every load of the block starts before any is used.
-# for name, octet in [("keys", "key_octet"), ("values", "value_octet")]
-#   for n in quads
-#     for key in range(4)
-        let {{ name }}_{{ n }}_{{ key }} = fetch_{{ name }}(stored_unit, slot_of(span, first_key + 4 * (team + {{ n }} * TEAMS) + {{ key }}), {{ octet }});
-#     endfor
-#   endfor
-# endfor
+        let next_key = first_key_at(span, walk, step + 1);
 
         // Each lane's terms of the products.
 # for n in quads
@@ -69,7 +78,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             let high = transpose(mat4x4f(key_0[1], key_1[1], key_2[1], key_3[1]));
 #   for r in rows
             var term_{{ r }} = add_product(add_product(vec4f(), low, query_{{ r }}[0]), high, query_{{ r }}[1]);
+#     if layouts.keys.octets < config.lanes(layouts)
             term_{{ r }} = select(vec4f(), term_{{ r }}, lane < KEY_OCTETS);
+#     endif
 #     for shuffle in range(config.shuffles)
             term_{{ r }} += subgroupShuffleXor(term_{{ r }}, {{ 2 ** shuffle }}u);
 #     endfor
@@ -81,6 +92,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             }
         }
 # endfor
+{{ fetch("", "keys", "next_key") }}
         workgroupBarrier();
 
         // The scores, each quad of each row by one invocation.
@@ -115,6 +127,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 #   endfor
         }
 # endfor
+{{ fetch("", "values", "next_key") }}
+        first_key = next_key;
     }
 
     // Join the teams.

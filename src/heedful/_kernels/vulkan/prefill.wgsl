@@ -34,16 +34,20 @@ fn stage(at: i32, octet: Octet) {
     staged[at + 1] = octet[1];
 }
 
-# macro each_octet(lines, width)
+{# Invocations share some lines of octets, taking turns. A whole turn leaves none idle. #}
+# macro turns(lines, width)
 #   for turn in range(-(-lines * width // config.threads))
-    {
-        let line = (thread + {{ turn }} * THREADS) / {{ width }};
-        let octet = (thread + {{ turn }} * THREADS) % {{ width }};
-        if line < {{ lines }} {
-            {{ caller(turn) }}
-        }
-    }
+#     set number = "(thread + %d * THREADS)" % turn
+{{ caller(turn, "(%s / %d)" % (number, width), "(%s %% %d)" % (number, width), (turn + 1) * config.threads <= lines * width) }}
 #   endfor
+# endmacro
+
+# macro stage_fetched(name, lines, width, first_line, pitch)
+#   call(turn, line, octet, is_whole) turns(lines, width)
+            if {{ "true" if is_whole else "%s < %d" % (line, lines) }} {
+                stage(({{ first_line }} + {{ line }}) * {{ pitch }} + 2 * {{ octet }}, expand_{{ name }}({{ name }}_{{ turn }}));
+            }
+#   endcall
 # endmacro
 
 @compute @workgroup_size(THREADS)
@@ -63,9 +67,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let span = span_of(unit);
     let walk = walk_of(span, unit, first_row, ROWS, part, KEYS);
     let row = row_of(span, unit, first_row + weighed);
-# for turn in range(-(-config.rows * config.staged_octets // config.threads))
-    let query_{{ turn }} = row_index(unit, first_row + (thread + {{ turn }} * THREADS) / STAGED_OCTETS);
-# endfor
+# call(turn, line, octet, is_whole) turns(config.rows, config.staged_octets)
+    let query_{{ turn }} = row_index(unit, first_row + {{ line }});
+# endcall
 
     var top = LOWEST;
     var total = 0.0;
@@ -83,15 +87,16 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         var products_{{ r }} = vec4f();
 # endfor
         for (var first = 0; first < KEY_OCTETS; first += STAGED_OCTETS) {
-#   call(turn) each_octet(config.rows, config.staged_octets)
-            stage(line * PITCH + 2 * octet, query_octet(query_{{ turn }}, min(first + octet, KEY_OCTETS - 1)));
-#   endcall
-#   call(turn) each_octet(config.keys, config.staged_octets)
-            // A column's four keys lie COLUMNS lines apart.
-            let slot = slot_of(span, first_key + line % COLUMNS * 4 + line / COLUMNS);
-            let fetched = fetch_keys(stored_unit, slot, min(first + octet, KEY_OCTETS - 1));
-            stage((ROWS + line) * PITCH + 2 * octet, expand_keys(fetched));
-#   endcall
+            // Every load starts before any is stored. A column's four keys lie COLUMNS lines apart.
+# call(turn, line, octet, is_whole) turns(config.rows, config.staged_octets)
+            let queries_{{ turn }} = fetch_queries(0, query_{{ turn }}, min(first + {{ octet }}, KEY_OCTETS - 1));
+# endcall
+# call(turn, line, octet, is_whole) turns(config.keys, config.staged_octets)
+            let slot_{{ turn }} = slot_of(span, first_key + {{ line }} % COLUMNS * 4 + {{ line }} / COLUMNS);
+            let keys_{{ turn }} = fetch_keys(stored_unit, slot_{{ turn }}, min(first + {{ octet }}, KEY_OCTETS - 1));
+# endcall
+{{ stage_fetched("queries", config.rows, config.staged_octets, 0, "PITCH") }}
+{{ stage_fetched("keys", config.keys, config.staged_octets, "ROWS", "PITCH") }}
             workgroupBarrier();
             for (var turn = 0; turn < 2 * min(STAGED_OCTETS, KEY_OCTETS - first); turn += {{ config.unrolled }}) {
 # for u in range(config.unrolled)
@@ -154,10 +159,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 #   endfor
 # endfor
         for (var first = 0; first < KEYS; first += STAGED_VALUES) {
-#   call(turn) each_octet(config.staged_values(layouts), layouts.values.octets)
-            let fetched = fetch_values(stored_unit, slot_of(span, first_key + first + line), octet);
-            stage(line * VALUE_PITCH + 2 * octet, expand_values(fetched));
-#   endcall
+# call(turn, line, octet, is_whole) turns(config.staged_values(layouts), layouts.values.octets)
+            let values_{{ turn }} = fetch_values(stored_unit, slot_of(span, first_key + first + {{ line }}), {{ octet }});
+# endcall
+{{ stage_fetched("values", config.staged_values(layouts), layouts.values.octets, 0, "VALUE_PITCH") }}
             workgroupBarrier();
             for (var turn = 0; turn < STAGED_VALUES / 4; turn++) {
                 let quad = turn & (STAGED_VALUES / 4 - 1);

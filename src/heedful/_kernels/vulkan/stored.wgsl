@@ -114,7 +114,7 @@ fn query_octet(row: i32, octet: i32) -> Octet {
 
 // A key past the length reads as the last one, so whatever lies there is never touched.
 fn slot_of(span: Span, key: i32) -> i32 {
-    return span.start + min(key, span.length - 1);
+    return span.start + min(key, max(span.length - 1, 0));
 }
 
 // `sum + vectors * factors`, in 16 multiply-adds.
