@@ -104,6 +104,11 @@ def test_a_workgroup_never_takes_all_of_very_many_keys(vulkan, monkeypatch):
     check(q[:, :, :1], k, v + 3)
 
 
+def test_rounding_does_not_build_up_over_a_wide_float32_head(vulkan):
+    for _ in range(20):
+        check(*inputs(HOST, 40, 300, 512, heads=(1, 1), batch=1, dtype=torch.float32))
+
+
 @pytest.mark.parametrize(
     ("kind", "rows"),
     [("discrete", 1), ("discrete", 4), ("discrete", 8), ("discrete", 280), ("integrated", 280)],
@@ -116,6 +121,15 @@ def test_the_configs_of_gpus(vulkan, monkeypatch, kind, rows):
     q = HOST.randn(2, group, tokens, 128)
     check_cached(q, cache)
     check_cached(q, cache, **make_options(EVERYTHING, HOST, 2, group, tokens, 2100))
+
+
+def test_a_config_tuned_on_a_cpu_cache_serves_one_on_the_device(vulkan):
+    q, keys = HOST.randn(1, 4, 1, 64), []
+    for device in ("cpu", "vulkan"):
+        with lookup.trying({}) as choices:
+            heedful.cached_attention(q, KVCache(1, 2, 64, 64, dtype=q.dtype, device=device))
+        keys += choices
+    assert keys[0] == keys[1] and keys[0].kernel == "vulkan_decode"
 
 
 def test_every_adapter_gets_a_config_within_its_limits(vulkan):

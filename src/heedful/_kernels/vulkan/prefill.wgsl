@@ -82,7 +82,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     for (var step = walk.first; step < walk.stop; step++) {
         let first_key = block_at(walk, step) * KEYS;
 
-        // Queries times keys.
+        // Queries times keys. In float32 each stage is summed on its own, or rounding would build up.
+# set running = "stage" if exact else "products"
 # for r in own_rows
         var products_{{ r }} = vec4f();
 # endfor
@@ -98,6 +99,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {{ stage_fetched("queries", config.rows, config.staged_octets, 0, "PITCH") }}
 {{ stage_fetched("keys", config.keys, config.staged_octets, "ROWS", "PITCH") }}
             workgroupBarrier();
+# for r in own_rows if exact
+            var stage_{{ r }} = vec4f();
+# endfor
             for (var turn = 0; turn < 2 * min(STAGED_OCTETS, KEY_OCTETS - first); turn += {{ config.unrolled }}) {
 # for u in range(config.unrolled)
                 {
@@ -108,11 +112,14 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 #   endfor
                     ));
 #   for r in own_rows
-                    products_{{ r }} = add_product(products_{{ r }}, by_dim, staged[(own_line + {{ r }} * LINES) * PITCH + vector]);
+                    {{ running }}_{{ r }} = add_product({{ running }}_{{ r }}, by_dim, staged[(own_line + {{ r }} * LINES) * PITCH + vector]);
 #   endfor
                 }
 # endfor
             }
+# for r in own_rows if exact
+            products_{{ r }} += stage_{{ r }};
+# endfor
             workgroupBarrier();
         }
 # for r in own_rows
@@ -148,7 +155,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         }
         workgroupBarrier();
 
-        // Weights times values. In float32 a block is summed on its own, or rounding would build up.
+        // Weights times values. In float32 each block is summed on its own too.
 # set running = "block" if exact else "sums"
 # for r in own_rows
 #   for v in own_vectors
