@@ -65,7 +65,9 @@ def plan(problem: Problem, training: bool = False) -> Plan:
     def allows(config: Config) -> bool:
         # A mask's summary has no tiles of 192 rows.
         fits_mask = config.warpgroups == 2 or problem.tensors.mask is None
-        return fits_mask and config.active <= config.warpgroups
+        # At these head dims the kernel slices Q, which it can only do in shared memory.
+        fits_dim = not (config.queries_in_registers and 128 < problem.dim <= 192)
+        return fits_mask and fits_dim and config.active <= config.warpgroups
 
     def is_promising(config: Config) -> bool:
         sums = (config.block_v + config.block_n) // 2

@@ -54,7 +54,7 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
     if problem.dtype == torch.float32:
         if width <= 128:
             return Config(128, 64 if width <= 64 else 32, 8, 2)
-        return Config(32 if width <= 256 else 16, 32, 8, 2)
+        return Config(32, 32, 8, 2) if width <= 256 else Config(16, 32, 8, 1)
     if width <= 64:
         return Config(128, 64, 4, 3)
     if width <= 128:
