@@ -5,9 +5,9 @@ OTHER_TRITONS := 3.6.0 3.9.0
 # The compatibility layer is tested against this release, which loads with torch 2.14 and 2.15.
 EXECUTORCH := 1.6.0
 
-# The tests that spend their time in compilers.
+# The tests that spend their time in compilers, the tuner's among them.
 COMPILING := tests/test_compilation.py tests/test_packages.py tests/test_export_models.py \
-	tests/test_transformers_compiled.py
+	tests/test_transformers_compiled.py tests/test_configs.py tests/test_search.py
 
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 

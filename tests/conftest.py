@@ -12,6 +12,7 @@ import heedful
 import heedful.vulkan
 from heedful._backends.vulkan.adapters import current_adapter
 from heedful._backends.vulkan.device import open_device
+from heedful._tuning import store
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -154,6 +155,30 @@ def _quicker_interpreter():
             return with_setup(helper, *arguments, **keywords)
 
         InterpretedFunction.__call__ = call
+
+
+def _forget_tuning():
+    store.user_entries.cache_clear()
+    store.shipped_entries.cache_clear()
+    store._warned.clear()
+    heedful._dispatch.forget_plans()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _untuned(tmp_path_factory):
+    """Keeps the tests away from the user's own tuning cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path_factory.mktemp("untuned")))
+        yield
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """One that does not exist yet."""
+    monkeypatch.setenv("HEEDFUL_CACHE_DIR", str(tmp_path / "cache"))
+    _forget_tuning()
+    yield tmp_path / "cache"
+    _forget_tuning()
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import random
 import sys
 import time
 
-if "heedful._search.workers" in sys.orig_argv:
+if "heedful._bench.processes" in sys.orig_argv:
     from heedful._backends.launcher import Launch
     from heedful._bench import timing
     from heedful._search import measuring
@@ -22,6 +22,8 @@ if "heedful._search.workers" in sys.orig_argv:
             return random.uniform(1, 1.5)
         if knobs is None:
             return 9.0
+        if "workgroups" in knobs:
+            return 1 + abs(math.log2(knobs["workgroups"] / 32))
         # Least at 8 rows and 2 warps, which is neither a first candidate nor next to one.
         steps = math.log2(knobs.get("rows", 1) / 8), math.log2(knobs["warps"] / 2)
         return 1 + sum(map(abs, steps))

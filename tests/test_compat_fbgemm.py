@@ -71,6 +71,21 @@ def test_output_and_splits(backend, kind, groups, splits):
             assert (error.abs() <= 0.02 * weights.sum(1, keepdim=True)).all()
 
 
+@pytest.mark.parametrize("encoding", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+def test_every_fp8_code_in_both_encodings(backend, encoding):
+    codes = torch.arange(256, dtype=torch.uint8).view(256, 1, 1, 1).expand(-1, 1, 1, 16)
+    header = torch.tensor([0.5, 0], dtype=torch.float16).view(torch.uint8).expand(256, 1, 1, -1)
+    values = backend.tensor(torch.cat([header, codes], 3)).view(4, 64, 1, 1, 20).transpose(1, 3)
+    values = values[:, 0]  # four sequences of one token, with a code for each of 64 heads
+    q, positions = backend.randn(4, 1, 64, 16), backend.tensor([0] * 4, torch.int32)
+    keys = torch.zeros_like(values)
+    out = gqa_attn_splitk(q, keys, values, positions, 1.0, 1, 1, True, FP8, fp8_dtype=encoding)[0]
+    expected = (codes.contiguous().view(encoding).float() / 2).half().view(out.shape)
+    torch.testing.assert_close(out.cpu(), expected, atol=0, rtol=0, equal_nan=True)
+    with pytest.raises(TypeError, match="fp8_dtype: expected"):
+        gqa_attn_splitk(q, keys, values, positions, 1.0, 1, fp8_dtype=torch.float16)
+
+
 def test_known_bytes(backend):
     row = [0x00, 0x38, 0x00, 0xC0] + [0x21, 0xF0] * 32  # scale 0.5, shift -2; codes 1, 2, 0, 15
     cache = backend.tensor(row, torch.uint8).view(1, 1, 1, 68)

@@ -15,6 +15,7 @@ from heedful._backends.choosing import KERNELS
 from heedful._backends.gpu import Gpu
 from heedful._backends.launcher import DoesNotFitError, Launch, watching
 from heedful._backends.triton import hints
+from heedful._backends.vulkan import configs as vulkan_configs
 from heedful._dispatch import forget_plans
 from heedful._tuning import lookup, store
 from heedful.tuning import use_config
@@ -23,7 +24,7 @@ from heedful.tuning import use_config
 def forward(backend):
     options = make_options(EVERYTHING, backend, 1, 2, 70, 150)
     check(*inputs(backend, 70, 150, 32, heads=(2, 1), batch=1), **options)
-    if not backend.interpreted:
+    if backend.device == "cuda":
         check(*inputs(backend, 700, 900), causal=True)
         check(*inputs(backend, 700, 900, 128), causal=True)
 
@@ -44,7 +45,7 @@ def of_bias(backend):
 
 
 def decode(backend):
-    for quant, page_size in ((None, 16), ("int4", None))[: 2 - backend.interpreted]:
+    for quant, page_size in ((None, 16), ("int4", None))[: 1 + (backend.device == "cuda")]:
         k, v = backend.randn(2, 2, 1, 300, 64)
         form = {"quant": quant, "page_size": page_size}
         cache = heedful.KVCache(2, 1, 300, 64, dtype=k.dtype, device=k.device, **form)
@@ -62,9 +63,9 @@ def append(backend):
 
 
 CHECKS = {
-    **dict.fromkeys(("hopper_forward", "portable_forward"), forward),
+    **dict.fromkeys(("hopper_forward", "portable_forward", "vulkan_prefill"), forward),
     **dict.fromkeys(("hopper_backward", "portable_backward"), backward),
-    **dict.fromkeys(("hopper_decode", "portable_decode"), decode),
+    **dict.fromkeys(("hopper_decode", "portable_decode", "vulkan_decode"), decode),
     **dict.fromkeys(("prepare_rows", "finish_rows"), backward),
     "bias_gradient": of_bias,
     "summarise_mask": summary,
@@ -82,7 +83,8 @@ def choices_of(kernel, backend):
 
 @pytest.mark.parametrize(
     ("backend", "kernel"),
-    [("hopper" if x.startswith(("hopper", "finish")) else "triton", x) for x in KERNELS],
+    [("hopper" if x.startswith(("hopper", "finish")) else "triton", x) for x in KERNELS]
+    + [("vulkan", x) for x in vulkan_configs.KERNELS],
     indirect=["backend"],
 )
 def test_every_candidate_is_right(backend, cache_folder, kernel):
@@ -245,7 +247,7 @@ def test_a_damaged_cache_gives_one_warning_and_the_defaults(portable, cache_fold
 @pytest.mark.parametrize(
     ("knobs", "options", "message"),
     [
-        ({"block_m": 48}, {}, r"portable_forward: block_m: expected one of \[16, .*found 48"),
+        ({"block_m": 48}, {}, r"portable_forward: block_m: expected one of \[8, .*found 48"),
         ({"blocks": 64}, {}, "expected one of block_m, .*found 'blocks'"),
         ({"block_m": 256, "block_n": 128}, {"mask": True}, "do not go together"),
     ],

@@ -18,12 +18,14 @@ from test_rotary import check_rotation
 
 import heedful
 from heedful._backends.launcher import watching
+from heedful._backends.vulkan.attention import Attention
+from heedful._backends.vulkan.work import Work
+from heedful._bench.processes import FailedError, Worker
 from heedful._cli import main
 from heedful._search import measuring
 from heedful._search.calls import Recorder
 from heedful._search.descent import ROUNDS, beats
 from heedful._search.saving import save
-from heedful._search.workers import FailedError, Worker
 from heedful._tuning.keys import Key
 from heedful._tuning.store import Entry
 from heedful.tuning import tune
@@ -197,6 +199,35 @@ def test_every_kind_of_call_is_recorded_and_checked(backend, tmp_path):
     expected = {f"{family}_{x}" for x in ("forward", "backward", "decode")}
     expected |= {"bias_gradient", "summarise_mask", "prepare_rows", "write_rows", "rotate_rows"}
     assert kernels >= expected
+
+
+def test_a_cache_on_a_vulkan_device_is_tuned(adapter, plant, cache_folder, monkeypatch):
+    plant()
+    form = {"dtype": torch.float16, "quant": "int8", "storage": "texture"}
+    cache = heedful.KVCache(1, 1, 64, 16, device="vulkan", **form)
+    q, k, v = torch.randn(3, 1, 1, 50, 16).half()
+    with heedful.use_backend("vulkan"):
+        with tune(300):
+            cache.append(k, v)
+            check_cached(q[:, :, :2], cache)
+        (entry,) = saved(cache_folder)
+        assert (entry["kernel"], entry["config"]["workgroups"]) == ("vulkan_decode", 32)
+        configs, run = [], Attention.run
+        monkeypatch.setattr(Attention, "run", lambda x, *a: configs.append(x.config) or run(x, *a))
+        check_cached(q[:, :, :2], cache)
+    assert [x.workgroups for x in configs] == [32]
+
+
+def test_a_shader_that_writes_nothing_is_caught(adapter, tmp_path, monkeypatch):
+    with heedful.use_backend("vulkan"), Recorder() as recorder:
+        heedful.attention(*torch.randn(3, 1, 1, 50, 16))
+    (path := tmp_path / "call").write_bytes(pickle.dumps(recorder.calls()[0]))
+    (key,) = measuring.survey(path)
+    seconds, fault = measuring.screen(path, key, None)
+    assert fault is None and 0 < seconds < 60
+    submit = Work.submit
+    monkeypatch.setattr(Work, "submit", lambda x, *a: x.dispatches.clear() or submit(x, *a))
+    assert "an error of" in measuring.screen(path, key, None).fault
 
 
 def test_a_model_with_growing_keys_records_few_calls(transformers):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from heedful import _dispatch
 from heedful._backends import Result, vulkan
@@ -23,6 +24,7 @@ from heedful._backends.vulkan.device import open_device
 from heedful._backends.vulkan.pool import Pool
 from heedful._backends.vulkan.work import Work
 from heedful._cache_ops import refuse_gradients
+from heedful._core import formats
 from heedful._core.cache_problem import Cache, check_addition, check_cached_call
 from heedful._core.call import Settings, Tensors, Variant, parse_variant, tensor
 from heedful._core.errors import CacheFullError, UnsupportedError
@@ -99,6 +101,8 @@ def attend(
         _advance(cache, new)
     if known is None:
         _dispatch.keep_plan(key, call)
+    if torch._C._len_torch_dispatch_stack() and not weights:
+        _tell_tuner(tensors, cache, settings, pool)
     _dispatch.check_for_nan(result[0], tensors._replace(k=None, v=None))  # type: ignore[arg-type]
     return result
 
@@ -129,6 +133,19 @@ def move(pool: Pool, k: Tensor, cache: Cache, sources: Any) -> None:
     pool.copy_rows(pool, list(map(int, sources)), _after(k, cache, None, None)[0])
 
 
+def _tell_tuner(tensors: Tensors, cache: Cache, settings: Settings, pool: Pool) -> None:
+    """It notes operators, so it gets the one that a cache on the CPU would have called."""
+    (store, reading), like = cache, tensors.k
+    (k, *of_keys), (v, *of_values) = (
+        formats.allocate(like.shape[:3], dim, name, like.dtype, like.device)  # type: ignore[arg-type]
+        for name, dim in reading.sides
+    )
+    stored = *of_keys, *of_values, *store[4:]
+    arguments = *tensors._replace(k=k, v=v), *parse_variant(*settings), *stored, *reading, "vulkan"
+    recorder: Any = _get_current_dispatch_mode_stack()[-1]
+    recorder.note(torch.ops.heedful.cached_attention.default, arguments, pool)
+
+
 def _after(
     k: Tensor, cache: Cache, new: tuple[Tensor, Tensor] | None, counts: list[int] | None
 ) -> tuple[list[int], Write | None]:
@@ -155,8 +172,9 @@ def _advance(cache: Cache, new: tuple[Tensor, Tensor]) -> None:
 
 
 def signature_of(tensors: Sequence[Tensor | None]) -> list[Any]:
-    """Raises for whatever would record the call, since it could not see the device's work."""
-    recorded = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    """Raises for any recorder but the tuner's, since it could not see the device's work."""
+    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
+    recorded = torch._C._is_tracing() or not all(hasattr(x, "note") for x in modes)
     signature = None if recorded else _dispatch.signature_of(tensors)
     if signature is not None and forward_ad._current_level < 0:
         return signature

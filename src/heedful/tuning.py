@@ -10,6 +10,7 @@ import torch
 from rich.console import Console
 
 from heedful._backends.choosing import KERNELS
+from heedful._backends.vulkan import configs as vulkan_configs
 from heedful._core.call import count, flag, number
 from heedful._dispatch import forget_plans
 from heedful._search.calls import Recorder
@@ -48,8 +49,8 @@ def use_config(kernel: str, /, **knobs: int) -> Iterator[None]:
 
     Its other knobs stay as the heuristic sets them. A call that cannot take the values raises.
     """
-    if not isinstance(kernel, str) or kernel not in KERNELS:
-        raise ValueError(f"kernel: expected one of {', '.join(KERNELS)}, found {kernel!r}")
+    if kernel not in (names := (*KERNELS, *vulkan_configs.KERNELS)):
+        raise ValueError(f"kernel: expected one of {', '.join(names)}, found {kernel!r}")
     previous = dict(lookup.explicit)
     lookup.explicit[kernel] = {name: count(name, value) for name, value in knobs.items()}
     forget_plans()

@@ -53,6 +53,7 @@ class Form:
     per_word: int = 1
     offset_unit: float | None = None
     nan_codes: bool = False
+    fnuz: bool = False
     use_ptx: bool = False
 
 
@@ -99,7 +100,7 @@ def describe_rows(
     return (
         Form(
             data, scales, offsets, form.code, form.per_word, form.offset_unit, form.nan_codes,
-            use_ptx=paired and not form.nan_codes,
+            form.fnuz, use_ptx=paired and not form.nan_codes,
         ),
         (data_strides, scale_strides, offset_strides),
     )  # fmt: skip

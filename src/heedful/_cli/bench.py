@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,42 +9,36 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from heedful._bench.config import DTYPES, Config, provider_name, read_config
-from heedful._bench.recording import Journal, describe_setting, key_of, measurements
+from heedful._bench.recording import Journal, describe_setting, measurements
 from heedful._bench.run import Job, Outcome
-from heedful._bench.suites import SUITES
 from heedful._bench.worker import Worker
 from heedful._cli.bench_tables import make_table
-from heedful._cli.terminal import make_console, positive_integer, positive_number, printable, warn
-from heedful._dispatch import BACKENDS
+from heedful._cli.jobs import (
+    Schedule,
+    add_case_arguments,
+    choose_config,
+    device_for,
+    line_of,
+    make_schedule,
+)
+from heedful._cli.terminal import make_console, positive_integer, positive_number, printable
 from heedful._results import records, spreadsheet
 from heedful._results.files import InputError, check_writable
 
 ROUNDS = 7
 RECORDED_ROUNDS = 15  # enough for a rank test to single out one case among thousands
 
-Schedule = list[tuple[str, list[Job]]]  # by table
-
 
 def add_command(parser: argparse.ArgumentParser) -> None:
+    add_case_arguments(parser)
     add = parser.add_argument
-    add(
-        "suite", nargs="?", metavar="SUITE | CONFIG",
-        help=f"{', '.join(SUITES)}, or a YAML or JSON file; default: every suite",
-    )  # fmt: skip
     add("--out", type=Path, metavar="FILE", help="write the results here, as JSON")
     add("--csv", type=Path, metavar="FILE", help="write a summary of them here")
     add(
         "--provider", action="append", metavar="NAME",
         help="a built-in one or module:function; repeat it; the first is set against the rest",
     )  # fmt: skip
-    add("--filter", metavar="REGEX", help="keep the cases whose line in --dry-run matches")
     add("--dry-run", action="store_true", help="list the cases and their count")
-    add("--backend", choices=BACKENDS, help="default: the best for each case")
-    add(
-        "--dtype", choices=DTYPES,
-        help="default: bfloat16 on a GPU that has it, float16 on others, float32 on the CPU",
-    )  # fmt: skip
     add(
         "--rounds", type=positive_integer, metavar="N",
         help=f"samples of each time; default: {ROUNDS}, or {RECORDED_ROUNDS} if they are written",
@@ -60,16 +52,16 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     device = device_for(arguments.backend)
-    config = _choose_config(arguments, device)
+    config = choose_config(arguments, device, scaled_down=device.type != "cuda")
     out, csv = (
         given or (Path(named) if named else None)
         for given, named in ((arguments.out, config.out), (arguments.csv, config.csv))
     )
     rounds = arguments.rounds or (RECORDED_ROUNDS if out else ROUNDS)
-    schedule = _schedule(arguments, config, device, rounds)
+    schedule = make_schedule(arguments, config, device, rounds)
     jobs = [job for _, table in schedule for job in table]
     if arguments.dry_run:
-        print(*map(_line, jobs), _count(jobs), sep="\n")
+        print(*map(line_of, jobs), _count(jobs), sep="\n")
         return 0
     for path in filter(None, (out, csv)):
         check_writable(path)
@@ -96,61 +88,6 @@ def _run(arguments: argparse.Namespace) -> int:
     if journal:
         journal.path.unlink()
     return int(any(x[job.providers[0]].status in ("wrong", "failed") for job, x in rows))
-
-
-def device_for(backend: str | None) -> torch.device:
-    """Where the cases' tensors lie."""
-    return torch.device("cuda" if torch.cuda.is_available() and backend != "vulkan" else "cpu")
-
-
-def _choose_config(arguments: argparse.Namespace, device: torch.device) -> Config:
-    name, on_gpu = arguments.suite, device.type == "cuda"
-    if name is not None and name not in SUITES:
-        if not Path(name).exists():
-            nearest = difflib.get_close_matches(name, SUITES, 1, 0)[0]
-            raise InputError(f"{name}: no such file or suite; the nearest suite is {nearest}")
-        return read_config(Path(name), arguments.dtype, warn)
-    sections = [x for suite in ([name] if name else SUITES) for x in SUITES[suite]]
-    dtype = "float32"
-    if on_gpu:
-        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    else:
-        cause = "with tensors on the CPU" if arguments.backend == "vulkan" else "with no GPU"
-        warn(f"{cause}, the suites' larger cases are scaled down")
-        sections = [replace(x, cases=[case.reduced() for case in x.cases]) for x in sections]
-    return Config(sections, arguments.dtype or dtype, None, None, None)
-
-
-def _schedule(
-    arguments: argparse.Namespace, config: Config, device: torch.device, rounds: int
-) -> Schedule:
-    try:
-        chosen = tuple(dict.fromkeys(map(provider_name, arguments.provider or ())))
-    except ValueError as error:
-        raise InputError(f"--provider: {error}") from error
-    try:
-        wanted = re.compile(arguments.filter or "")
-    except re.error as error:
-        raise InputError(f"--filter: {error}") from error
-    schedule, seen = [], set()
-    for section in config.sections:
-        peers = section.gpu_peers if device.type == "cuda" else section.cpu_peers
-        providers = chosen or tuple(dict.fromkeys(("heedful", *peers)))
-        jobs = []
-        for case in section.cases:
-            job = Job(case, providers, device.type, config.dtype, arguments.backend, rounds)
-            if wanted.search(_line(job)) and job not in seen:
-                seen.add(job)
-                jobs.append(job)
-        schedule += [(section.title, jobs)] if jobs else []
-    if not schedule:
-        raise InputError(f"--filter: {arguments.filter!r} matches no case; --dry-run lists them")
-    return schedule
-
-
-def _line(job: Job) -> str:
-    key = key_of(job, "")
-    return f"{job.latency.split()[0]} {key.variant} {key.shape}"
 
 
 def _count(jobs: list[Job]) -> str:

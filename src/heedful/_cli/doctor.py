@@ -15,6 +15,8 @@ import torch
 from heedful import __version__
 from heedful._backends import gpu
 from heedful._backends.choosing import is_current
+from heedful._backends.vulkan import configs as vulkan_configs
+from heedful._backends.vulkan import find_adapters
 from heedful._cli.terminal import printable
 from heedful._core.call import Tensors, Variant
 from heedful._core.problem import check_call
@@ -37,6 +39,7 @@ def _run(arguments: argparse.Namespace) -> int:
     sections = {
         "Versions": _versions(),
         **{f"Device {x}": _device(x) for x in (*gpus, torch.device("cpu"))},
+        "Vulkan adapters": _adapters(),
         "What Triton needs to launch a kernel": _build_tools(needed=bool(gpus)),
         "Tuning": _tuning(),
     }
@@ -77,7 +80,17 @@ def _device(device: torch.device) -> Iterator[Line]:
         )
     problem = check_call(Tensors(probe, probe, probe), Variant())
     for name, backend in BACKENDS.items():
-        yield Line(f"{name}: {backend.why_not(problem) or 'usable'}")
+        try:
+            yield Line(f"{name}: {backend.why_not(problem) or 'usable'}")
+        except ValueError as error:  # the environment names an adapter that is not there
+            yield Line(f"{name}: {error}", True)
+
+
+def _adapters() -> Iterator[Line]:
+    if isinstance(found := find_adapters(), str):
+        yield Line(f"none: the back end {found}")
+    else:
+        yield from (Line(f"{adapter}, {adapter.driver}") for adapter in found)
 
 
 def _build_tools(needed: bool) -> Iterator[Line]:
@@ -111,7 +124,8 @@ def _tuning() -> Iterator[Line]:
 
 
 def _count(entries: store.Entries) -> str:
-    current = [entry for key, entry in entries.items() if is_current(key)]
+    shaders = vulkan_configs.source_digest()
+    current = [x for key, x in entries.items() if is_current(key) or key.source == shaders]
     counts = {
         "with a quicker config": sum(x.config is not None for x in current),
         "unfinished": sum(not x.finished for x in current),

@@ -23,6 +23,7 @@ class Format(NamedTuple):
     group: int | None = None  # dims that share a scale; None divides the row among the scales
     offset_unit: float | None = None  # shift = offset * offset_unit * scale; None for pairs
     nan_codes: bool = False  # our own writers mark NaN in the scale instead
+    fnuz: bool = False  # gfx942's fp8: each code is worth half as much, and only 0x80 is NaN
 
     @property
     def per_word(self) -> int:
@@ -45,6 +46,7 @@ FORMATS = {
     # Keys have a few large channels, so they get most of the bytes that scales may take.
     "int4-keys": Format("int4", KEY_GROUP, 1 / 8),
     "fp8-with-nan": Format("fp8", nan_codes=True),
+    "fp8-fnuz": Format("fp8", nan_codes=True, fnuz=True),
     "int8-zero-point": Format("int8", offset_unit=-1.0),
 }
 
@@ -208,7 +210,7 @@ def _unpack(words: Tensor, form: Format) -> Tensor:
         pairs = words.view(torch.uint8).to(torch.int16)
         return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
     if form.nan_codes:
-        return words.view(torch.float8_e4m3fn)
+        return words.view(torch.float8_e4m3fnuz if form.fnuz else torch.float8_e4m3fn)
     codes = words.view(torch.int8)
     if form.code == "int8":
         return codes

@@ -1,6 +1,6 @@
 """The calls that a program makes, recorded for another process to make on scratch data."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from heedful._backends.shapes import is_traced
 from heedful._backends.triton import allows_tf32
+from heedful._backends.vulkan import adapters
+from heedful._backends.vulkan.pool import Pool
 from heedful._core.masks import compact_mask
 from heedful._search.replays import REPLAYS
 from heedful._tuning.keys import bucket
@@ -43,6 +45,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
     device: torch.device
     tf32: bool
+    vulkan: tuple[int, str] | None  # the adapter and the storage
 
     def scratch(self) -> dict[str, Any]:
         """The arguments, with tensors of their own."""
@@ -65,16 +68,23 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func.namespace != "heedful" or func._opname not in REPLAYS or not _is_real(args[0]):
-            return func(*args, **(kwargs or {}))
-        named = zip((x.name for x in func._schema.arguments), args, strict=False)
-        arguments = {name: _kept(name, x) for name, x in named}  # before an append changes them
+        if func.namespace == "heedful" and func._opname in REPLAYS and _is_real(args[0]):
+            self.note(func, args)
+        return func(*args, **(kwargs or {}))
+
+    def note(self, operator: Any, given: Sequence[Any], pool: Pool | None = None) -> None:
+        """`pool` is that of a cache on a Vulkan device."""
+        named = zip((x.name for x in operator._schema.arguments), given, strict=False)
+        arguments = {name: _kept(name, x) for name, x in named}
         if "deterministic" in arguments:
             arguments["deterministic"] |= torch.are_deterministic_algorithms_enabled()
-        result = func(*args, **(kwargs or {}))
-        call = Call(func._opname, arguments, args[0].device, allows_tf32())
+        vulkan = None
+        if pool is not None:
+            vulkan = pool.device.adapter.index, pool.storage
+        elif arguments["backend"] == "vulkan":
+            vulkan = adapters.current_adapter().index, adapters.chosen.storage
+        call = Call(operator._opname, arguments, given[0].device, allows_tf32(), vulkan)
         self._calls[(call.operator, *map(_roughly, arguments.values()), *call[2:])] = call
-        return result
 
     def calls(self) -> list[Call]:
         """The latest first, since a generation's later steps are its longer ones."""

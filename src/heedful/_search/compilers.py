@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from heedful._bench.processes import FailedError, Worker
 from heedful._search.compiling import Recipe, Resources, compile_recipe
-from heedful._search.workers import FailedError, Worker
 
 PATIENCE = 120
 

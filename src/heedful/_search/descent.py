@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from heedful._bench.processes import FailedError, Worker
 from heedful._search import measuring
 from heedful._search.compilers import Compilers
 from heedful._search.measuring import Proposal
-from heedful._search.workers import FailedError, Worker
 from heedful._tuning.keys import Key
 from heedful._tuning.space import Knobs, spell
 from heedful._tuning.store import Entry

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from heedful._backends import gpu
 from heedful._backends.launcher import DoesNotFitError, watching
-from heedful._bench import timing
+from heedful._backends.vulkan import adapters
+from heedful._bench import timing, vulkan
 from heedful._core.reference import error_and_limit
 from heedful._search.calls import Call
 from heedful._search.compiling import Recipe, recipe_of
@@ -24,6 +25,7 @@ from heedful._tuning.space import Knobs
 
 OPEN_CALLS = 4
 MOST_COPIES = 16
+MOST_UPLOADS = 2  # in a round on Vulkan, where each call uploads its tensors
 SCREEN_SECONDS = 0.005
 # Of the default's results, in norm. Two right ways to quantize to int4 differ by a few percent.
 GROSS_ERROR = 0.1
@@ -52,7 +54,10 @@ def propose(path: Path, key: Key, centre: Knobs | None, extra: list[Knobs]) -> l
     candidates = space.neighbours(centre or own)
     if centre is None:
         candidates = space.worth_trying([*extra, *space.first_candidates(), *candidates])
-    proposals = [Proposal(x, subject.rehearse({key: x})[1]) for x in candidates if x != own]
+    # Vulkan's driver and the interpreter have nothing to compile ahead.
+    proposals = [
+        Proposal(x, recipes and subject.rehearse({key: x})[1]) for x in candidates if x != own
+    ]
     return [Proposal(None, recipes), *proposals] if centre is None else proposals
 
 
@@ -98,10 +103,14 @@ class Subject:
 
     def timer(self, key: Key, knobs: Knobs | None) -> timing.Timer:
         """Of that kernel's launches alone, and of a mask's summary, which follows its tiles."""
+        candidates = {} if knobs is None else {key: knobs}
+        if self.call.vulkan:
+            timer = vulkan.device_timer([functools.partial(self._run, candidates)])
+            return lambda repetitions: timer(min(repetitions, MOST_UPLOADS))
         names = {key.kernel} if key.kernel.endswith("_rows") else {key.kernel, "summarise_mask"}
 
         def launches_on(arguments: Arguments) -> timing.Call:
-            with lookup.trying({} if knobs is None else {key: knobs}), watching(run=True) as made:
+            with lookup.trying(candidates), watching(run=True) as made:
                 self._replay(arguments)
             timed = [
                 functools.partial(x, *tensors) for x, tensors in made if x.kernel.name in names
@@ -126,6 +135,8 @@ class Subject:
         return pairs
 
     def _run(self, candidates: dict[Key, Knobs]) -> Outputs:
+        if self.call.vulkan:
+            vulkan.current_device().forget_results()
         with lookup.trying(candidates), _Poison():
             return self._replay(self._copies[0])
 
@@ -163,4 +174,7 @@ def _open(path: Path) -> Subject:
     torch.backends.cuda.matmul.fp32_precision = "tf32" if subject.call.tf32 else "ieee"
     if subject.call.device.type == "cuda":
         torch.cuda.set_device(subject.call.device)
+    if subject.call.vulkan:
+        index, adapters.chosen.storage = subject.call.vulkan
+        adapters.chosen.adapter = adapters.all_adapters()[index]
     return subject

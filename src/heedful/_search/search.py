@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from heedful._bench.processes import ClosedError, FailedError, Worker
 from heedful._dispatch import forget_plans
 from heedful._search import measuring
 from heedful._search.calls import Call
@@ -18,7 +19,6 @@ from heedful._search.cases import CaseTask, record_case
 from heedful._search.compilers import Compilers
 from heedful._search.descent import Descent
 from heedful._search.saving import save
-from heedful._search.workers import ClosedError, FailedError, Worker
 from heedful._tuning import store
 from heedful._tuning.keys import Key
 from heedful._tuning.store import Entry

@@ -1,6 +1,7 @@
 """FBGEMM's `torch.ops.fbgemm.gqa_attn_splitk`, on caches in FBGEMM's own bytes."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from heedful.compat._layout import check_alike, heads_first, tokens_first
 __all__ = ["gqa_attn_splitk"]
 
 _FP8 = 1  # as `cache_logical_dtype_int`, where 0 is bfloat16 and 2 is INT4
+_FP8_FORMATS = {torch.float8_e4m3fn: "fp8-with-nan", torch.float8_e4m3fnuz: "fp8-fnuz"}
 _HEADER_BYTES = 4  # a float16 scale and shift for each group
 _MOST_SPLITS = 1024
 
@@ -32,11 +34,14 @@ def gqa_attn_splitk(
     kv_cache_quant_num_groups: int = 1,
     use_tensor_cores: bool = True,
     cache_logical_dtype_int: int = 0,
+    *,
+    fp8_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attention of one query token over the keys 0 to `seq_positions[b]`, inclusive.
 
     `XQ` is `[B, 1, H, D]` and the caches `[B, T, Hkv, row]`. A uint8 cache holds FP8 rows if
-    `cache_logical_dtype_int` is 1, and otherwise INT4 rows.
+    `cache_logical_dtype_int` is 1, and otherwise INT4 rows. `fp8_dtype` is their encoding:
+    `torch.float8_e4m3fn`, the default, or `torch.float8_e4m3fnuz`, which gfx942 uses.
 
     Returns the output, `[B, 1, H, D]`; each split's unnormalised output, `[B, splits, H, D]`; and
     each split's highest score and sum of exponentials, `[B, 2, splits, H]`. Without
@@ -56,9 +61,12 @@ def gqa_attn_splitk(
         raise ValueError(
             f"cache_logical_dtype_int: expected 0, 1 or 2, found {cache_logical_dtype_int}"
         )
+    if fp8_dtype not in (None, *_FP8_FORMATS):
+        expected = " or ".join(map(str, _FP8_FORMATS))
+        raise TypeError(f"fp8_dtype: expected {expected}, found {fp8_dtype!r}")
     dim, name = q.shape[3], None
     if k.dtype == torch.uint8:
-        name = "fp8-with-nan" if cache_logical_dtype_int == _FP8 else "int4"
+        name = _fp8_format(fp8_dtype, k) if cache_logical_dtype_int == _FP8 else "int4"
         check_dtype("XQ", q, (torch.bfloat16, torch.float16, torch.float32))
     keys, values = (
         _rows(label, x, dim, name, kv_cache_quant_num_groups)
@@ -82,6 +90,17 @@ def gqa_attn_splitk(
     dead = torch.arange(k.shape[2], device=k.device) > positions[:, None, None]
     weights = (products * qk_scale).masked_fill(dead, -math.inf).softmax(2).masked_fill(dead, 0)
     return tokens_first(out), weights, products
+
+
+def _fp8_format(dtype: torch.dtype | None, cache: Tensor) -> str:
+    on_rocm = dtype is None and cache.is_cuda and torch.version.hip
+    if on_rocm and torch.cuda.get_device_capability(cache.device) == (9, 4):
+        warnings.warn(
+            "the cache is read as float8_e4m3fn, but FBGEMM's builds for this GPU write "
+            "float8_e4m3fnuz: pass fp8_dtype to say which it holds",
+            stacklevel=4,
+        )
+    return _FP8_FORMATS[dtype or torch.float8_e4m3fn]
 
 
 def _rows(label: str, cache: Tensor, dim: int, name: str | None, groups: int) -> Rows:

@@ -41,6 +41,8 @@ def why_not(problem: Problem) -> str | None:
         return "takes a scale and a softcap within float32's range"
     if problem.cache is not None and problem.cache[1].keeps_parts:
         return "does not return the parts of a split"
+    if problem.cache is not None and problem.cache[1].k_format == "fp8-fnuz":
+        return "does not read fp8 in the fnuz encoding"
     if not problem.resident:
         try:
             _check_adapter(problem)

@@ -122,7 +122,7 @@ def choose(problem: Problem, layouts: Layouts, device: Device) -> Config:
     def make_key() -> Key | None:
         if problem.cache is not None and problem.cache[1].invariant:
             return None
-        facts = [*describe_attention(problem), f"{layouts.queries.storage}/{layouts.keys.storage}"]
+        facts = [*describe_attention(problem), f"in {layouts.keys.storage}s"]
         adapter = device.adapter
         return Key(kernel, adapter.name, adapter.driver, source_digest(), ", ".join(facts))
 

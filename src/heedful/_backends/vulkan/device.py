@@ -76,6 +76,12 @@ class Device:
                 old.destroy()  # stale bind groups would keep it alive
         return self.shared[name]
 
+    def forget_results(self) -> None:
+        """So that a shader which writes nothing cannot pass off the last one's as its own."""
+        for name in ("results", "parts"):
+            self.shared.pop(name).destroy()
+            self.reserve(name, LEAST_SHARED_BYTES)
+
     def layout(self, kinds: tuple[str, ...]) -> Any:
         """Of a bind group. A kind is a type of buffer, "texture", or a written texture's format."""
         if kinds not in self._layouts:

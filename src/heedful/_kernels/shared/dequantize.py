@@ -82,7 +82,9 @@ def _part(words, scale, shift, PART: tl.constexpr, FORM: tl.constexpr):
             # e4m3 is float16 with a shorter exponent, so this needs no fp8 hardware.
             half = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
             code = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-            if FORM.nan_codes:
+            if FORM.fnuz:
+                code = tl.where((bits & 0xFF) == 0x80, float("nan"), code * 0.5)
+            elif FORM.nan_codes:
                 code = tl.where((bits & 0x7F) == 0x7F, float("nan"), code)
         return (code * scale.to(tl.float32) + shift.to(tl.float32)).to(scale.dtype)
 

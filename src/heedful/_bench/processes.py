@@ -1,4 +1,4 @@
-"""Other processes, so that a crash or a hang costs one candidate.
+"""Other processes, so that a crash or a hang costs one question.
 
 `multiprocessing` would import the user's script again in each of them, and run their model.
 """
