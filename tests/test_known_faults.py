@@ -1,16 +1,18 @@
-"""Small inputs that have broken other attention kernels, with their right answers."""
+"""Small inputs that have broken other attention kernels, with their right answers.
+
+`heedful check` holds more. These need options beyond SDPA's, or ask more than it asks of a peer.
+"""
 
 import math
 
 import pytest
 import torch
 from conftest import skip_if_refused
-from support import assert_close, boundaries, check, inputs, ramp
+from support import boundaries, check, inputs, ramp
 
 import heedful
 from heedful import attention
 from heedful import scaled_dot_product_attention as sdpa
-from heedful._core.reference import reference
 
 
 def assert_rows(out, expected):
@@ -71,28 +73,9 @@ def test_mask_in_another_dtype(backend, dtype):
     check(*tensors, mask=backend.randn(1, 2, 64, 64, dtype=dtype))
 
 
-def test_huge_finite_inputs(backend):
-    dtype = torch.float32 if backend.interpreted else torch.bfloat16
-    x = torch.full((1, 1, 1, 64), 133120, dtype=dtype, device=backend.device)
-    assert torch.equal(attention(x, x, x), x)
-
-
 def test_very_negative_rows_are_not_zeroed(backend):
     q, k, v = ramp(backend, 1, 64, 128, dtype=backend.half)
     assert_rows(attention(q.fill_(32), k.fill_(-64), v), [31.5])
-
-
-def test_nan_query_stays_nan(backend):
-    for k_len in (3, 16):
-        q, k, v = inputs(backend, 16, k_len, 8, heads=(4, 4), dtype=backend.finest)
-        assert sdpa(q.fill_(math.nan), k, v).isnan().all()
-
-
-def test_float32_does_not_use_tf32(backend):
-    tensors = inputs(backend, 128, 128, 32, heads=(1, 1), batch=1, dtype=torch.float32)
-    with skip_if_refused():
-        out = attention(*tensors, causal=True)
-    assert (out - reference(*tensors, causal=True)[0]).abs().max() < 1e-5
 
 
 def test_softcap_is_applied(backend):
@@ -129,14 +112,6 @@ def test_head_dim_72_sliced_from_nan_gives_the_same_bits(backend):
     assert all(torch.equal(attention(q, k, v), first) for _ in range(3))
 
 
-def test_head_dim_5_with_shared_heads(backend):
-    q, k, v = inputs(backend, 1, 1, 5, heads=(2, 1), batch=1)
-    with skip_if_refused():
-        assert (
-            attention(q, k, v.copy_(torch.arange(1, 6))).flatten().tolist() == [1, 2, 3, 4, 5] * 2
-        )
-
-
 def test_wider_values_keep_their_shape_under_compile(backend):
     heads = 1 if backend.interpreted else 8
     q, k, v = inputs(backend, 256, 256, 128, 512, (heads, heads), 1, backend.half)
@@ -146,18 +121,6 @@ def test_wider_values_keep_their_shape_under_compile(backend):
     assert torch.equal(
         torch.compile(sdpa, fullgraph=True, backend="aot_eager")(q, k, v, diagonal), v
     )
-
-
-@pytest.mark.parametrize(("batch", "heads"), [(65536, 8), (1, 65536)])
-def test_batches_and_heads_past_65535(backend, batch, heads):
-    if backend.interpreted:
-        pytest.skip("the interpreter would take minutes over this many programs")
-    batch, heads = (batch, heads) if backend.device == "cuda" else (batch, 65536 // batch)
-    q, k, v = inputs(backend, 4, 4, heads=(heads, heads), batch=batch)
-    out = sdpa(q, k, v)
-    for part in (slice(0, 3), slice(-3, None)):
-        some = [x[part, part] for x in (q, k, v)]
-        assert_close(out[part, part], reference(*some)[0], reference(*some, dtype=q.dtype)[0])
 
 
 def test_offsets_past_32_bits(backend):

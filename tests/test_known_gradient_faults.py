@@ -1,4 +1,7 @@
-"""Inputs that have broken the backward passes of other attention kernels."""
+"""Inputs that have broken the backward passes of other attention kernels.
+
+`heedful check` holds more. These need options beyond SDPA's, or ask more than it asks of a peer.
+"""
 
 import functools
 
@@ -10,23 +13,12 @@ from support import (
     assert_gradients_close,
     boundaries,
     check_gradients,
-    deterministic,
     gradients_of,
     inputs,
-    ramp,
 )
 
 import heedful
 from heedful._core.reference import reference
-
-
-def test_padding_row_gets_zero_gradients(backend):
-    q, k, v = (x.requires_grad_() for x in ramp(backend, 6, 10, heads=2))
-    mask = backend.tensor(torch.ones(6, 10, dtype=torch.bool).tril())
-    mask[5] = False
-    heedful.scaled_dot_product_attention(q, k, v, mask).sum().backward()
-    assert all(x.grad.isfinite().all() for x in (q, k, v))
-    assert not q.grad[:, :, 5].any()
 
 
 def test_row_of_lowest_floats_shares_its_gradient_among_the_keys(backend):
@@ -60,24 +52,6 @@ def test_very_negative_logits_in_a_half_full_tile(backend, length):
         terms = reference(q, k, v, **options)[0] * cotangents[0]
         rounding = torch.finfo(q.dtype).eps * terms.norm(dim=3).max()
         assert (d_q - exact)[..., 0].abs().max() <= rounding * 960 / 8
-
-
-def test_huge_finite_inputs(backend):
-    dtype = torch.float32 if backend.interpreted else torch.bfloat16
-    q, k, v = (
-        torch.full((1, 1, 1, 64), 133120.0, dtype=dtype, device=backend.device) for _ in "qkv"
-    )
-    heedful.attention(*(x.requires_grad_() for x in (q, k, v))).sum().backward()
-    assert torch.equal(v.grad, torch.ones_like(v))
-    assert q.grad.isfinite().all() and k.grad.isfinite().all()
-
-
-def test_nan_query_reaches_the_gradients(backend):
-    q, k, v = inputs(backend, 16, 16, 8, dtype=backend.finest)
-    leaves = [x.requires_grad_() for x in (q.fill_(torch.nan), k, v)]
-    assert all(
-        x.isnan().all() for x in torch.autograd.grad(heedful.attention(*leaves).sum(), leaves)
-    )
 
 
 def test_float32_does_not_use_tf32(backend):
@@ -114,13 +88,3 @@ def test_backward_is_not_causal_unless_asked(backend):
     q, k, v = inputs(backend, 128, 128, heads=(1, 1), batch=1)
     heedful.attention(q.zero_(), k, v.requires_grad_()).sum().backward()
     assert torch.equal(v.grad, torch.ones_like(v))
-
-
-def test_deterministic_mode_repeats_its_bits(backend):
-    length, heads, repeats = (2048, 8, 20) if backend.device == "cuda" else (70, 1, 2)
-    tensors = inputs(backend, length, length, 128, None, (heads, heads), 2, backend.half)
-    out = heedful.attention(*(x.requires_grad_() for x in tensors), causal=True)
-    d_out = torch.randn_like(out)
-    with deterministic():
-        first, *others = (torch.autograd.grad(out, tensors, d_out, True) for _ in range(repeats))
-    assert all(all(map(torch.equal, first, x)) for x in others)

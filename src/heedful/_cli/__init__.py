@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from heedful._cli import bench, compare, doctor, report, tune
+from heedful._cli import bench, check, compare, doctor, report, tune
 from heedful._cli.terminal import printable
 from heedful._core.errors import UnsupportedError
 from heedful._results.files import InputError
@@ -14,7 +14,7 @@ from heedful._results.files import InputError
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="heedful", description="Exact, fused attention.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (bench, compare, report, tune, doctor):
+    for module in (bench, compare, report, tune, check, doctor):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         module.add_command(commands.add_parser(name, help=summary, description=summary))
     if isinstance(sys.stdout, io.TextIOWrapper):  # names from files may not fit its encoding

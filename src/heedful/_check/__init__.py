@@ -1,0 +1,1 @@
+"""`heedful check`: inputs that have broken attention kernels, for any function like SDPA."""
