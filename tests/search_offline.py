@@ -22,6 +22,12 @@ from heedful._tuning import lookup
 
 
 def compile_candidates(path):
+    # What this process has compiled before must not change a kernel's key.
+    x = torch.zeros(1, 1, 20, 64, dtype=torch.bfloat16)
+    with watching(run=False) as launches:
+        heedful.attention(x[:, :, :1], x, x)
+    launches[0][0].compile(launches[0][1])
+
     with Recorder() as recorder, watching(run=False):
         heedful.attention(*torch.zeros(3, 2, 4, 300, 64, dtype=torch.bfloat16), causal=True)
     (call,) = recorder.calls()

@@ -17,7 +17,7 @@ from support import check, check_cached, check_gradients, inputs
 from test_rotary import check_rotation
 
 import heedful
-from heedful._backends.launcher import watching
+from heedful._backends.launcher import Launch, watching
 from heedful._backends.vulkan.attention import Attention
 from heedful._backends.vulkan.work import Work
 from heedful._bench.processes import FailedError, Worker
@@ -199,6 +199,16 @@ def test_every_kind_of_call_is_recorded_and_checked(backend, tmp_path):
     expected = {f"{family}_{x}" for x in ("forward", "backward", "decode")}
     expected |= {"bias_gradient", "summarise_mask", "prepare_rows", "write_rows", "rotate_rows"}
     assert kernels >= expected
+
+
+def test_a_kernel_that_writes_nothing_finds_no_old_answer(tmp_path, monkeypatch):
+    with Recorder() as recorder:
+        heedful.attention(*torch.randn(3, 1, 1, 50, 16, device=DEVICE))
+    (path := tmp_path / "call").write_bytes(pickle.dumps(recorder.calls()[0]))
+    (key,) = measuring.survey(path)
+    assert measuring.screen(path, key, None).fault is None
+    monkeypatch.setattr(Launch, "__call__", lambda *arguments: None)
+    assert "an error of inf" in measuring.screen(path, key, None).fault
 
 
 def test_a_cache_on_a_vulkan_device_is_tuned(adapter, plant, cache_folder, monkeypatch):

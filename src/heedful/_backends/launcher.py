@@ -93,7 +93,8 @@ class Launch:
         self._values = tuple(arguments[name] for name in self._names)
         self._index = device.index
         self._profiler_hooks = knobs.runtime.launch_enter_hook
-        self._binary: Any = None
+        self._loaded: Any = None
+        self._binary: Any = None  # the same, from the first call on
 
     def __call__(self, *tensors: Any) -> None:
         if self._binary is None:
@@ -126,14 +127,14 @@ class Launch:
     def compile(self, tensors: Sequence[Any]) -> Any:
         """For any values of the scalars."""
         arguments, options = self.compiler_input(tensors)
-        binary = self.kernel.function.warmup(*arguments, **options)
+        binary = compile_function(self.kernel.function, arguments, options)
         if (target := gpu.describe(self.device)) is not None:
             check_fit(binary, target)
         return binary
 
     def prepare(self, tensors: Sequence[Any]) -> None:
         """Do now whatever the first call could fail at."""
-        if self._binary is None and _runs and not gpu.interpreting() and not is_traced(tensors[0]):
+        if self._loaded is None and _runs and not gpu.interpreting() and not is_traced(tensors[0]):
             from triton import OutOfResources
 
             with torch.cuda.device(self.device):
@@ -142,7 +143,7 @@ class Launch:
                     self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
                 except OutOfResources as error:  # only the driver knows of registers
                     raise DoesNotFitError(f"kernel {self.kernel.name}: {error}") from error
-            self._binary = binary
+            self._loaded = binary
 
     def _first_call(self, tensors: Sequence[Any]) -> None:
         if not _runs:
@@ -156,6 +157,7 @@ class Launch:
             self.kernel.function[(self.programs,)](*tensors, *self._values)
         else:
             self.prepare(tensors)
+            self._binary = self._loaded
             self(*tensors)
         if _watched is not None:
             _watched.append((self, tensors))
@@ -226,6 +228,21 @@ def watching(run: bool) -> Iterator[list[tuple[Launch, Sequence[Any]]]]:
         yield _watched
     finally:
         _watched, _runs = previous
+
+
+def compile_function(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    _hash_helpers_first(function)
+    return function.warmup(*arguments, **options)
+
+
+def _hash_helpers_first(function: Any) -> None:
+    """Triton 3.6's key for its disk cache would depend on which kernels the process used before."""
+    if getattr(function, "hash", "") is None:
+        for name in function.fn.__code__.co_names:
+            found = function.__globals__.get(name)
+            for helper in getattr(found, "hash_attrs", [found]):  # an aggregate has its methods
+                _hash_helpers_first(helper)
+        hash(function)
 
 
 def check_fit(binary: Any, target: gpu.Gpu) -> None:

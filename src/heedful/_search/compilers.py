@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from heedful._bench.processes import FailedError, Worker
+from heedful._bench.processes import Worker
 from heedful._search.compiling import Recipe, Resources, compile_recipe
 
 PATIENCE = 120
@@ -27,7 +27,7 @@ class Compilers:
                     self._results[identity] = self._threads.submit(self._compile, recipe)
 
     def result(self, recipe: Recipe) -> Resources | None:
-        """Of one that was started. None if it does not compile, or does not fit."""
+        """Once started. None if it does not fit; raises `FailedError` if it does not compile."""
         return self._results[recipe.identity].result()
 
     def close(self) -> None:
@@ -38,7 +38,5 @@ class Compilers:
         worker = self._idle.get()
         try:
             return worker.ask(compile_recipe, recipe)
-        except FailedError:
-            return None
         finally:
             self._idle.put(worker)

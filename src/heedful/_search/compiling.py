@@ -18,7 +18,7 @@ from torch import Tensor
 
 from heedful._backends import gpu
 from heedful._backends.gpu import Gpu
-from heedful._backends.launcher import Launch, check_fit
+from heedful._backends.launcher import DoesNotFitError, Launch, check_fit, compile_function
 
 
 class Recipe(NamedTuple):
@@ -82,14 +82,17 @@ def recipe_of(launch: Launch, tensors: Sequence[Any]) -> Recipe:
     return Recipe(module, name, _detached(tuple(arguments)), (*options.items(),), target, found)
 
 
-def compile_recipe(recipe: Recipe) -> Resources:
-    """Raises `DoesNotFitError`, or whatever the compiler does."""
+def compile_recipe(recipe: Recipe) -> Resources | None:
+    """None if it does not fit."""
     from triton.runtime import driver
 
     driver.set_active(AbsentDriver(recipe.target))
     kernel = getattr(importlib.import_module(recipe.module), recipe.kernel)
-    binary = kernel.warmup(*recipe.arguments, **dict(recipe.options))
-    check_fit(binary, recipe.gpu)
+    binary = compile_function(kernel, recipe.arguments, dict(recipe.options))
+    try:
+        check_fit(binary, recipe.gpu)
+    except DoesNotFitError:
+        return None
     return resources_of(binary)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from heedful._bench.processes import FailedError, Worker
 from heedful._search import measuring
 from heedful._search.compilers import Compilers
+from heedful._search.compiling import Recipe
 from heedful._search.measuring import Proposal
 from heedful._tuning.keys import Key
 from heedful._tuning.space import Knobs, spell
@@ -67,22 +68,26 @@ class Descent:
 
     def _screen(self, proposal: Proposal) -> float:
         assert proposal.knobs is not None
-        for recipe in proposal.recipes:
-            if recipe.kernel == self.key.kernel and recipe.identity not in self._usual:
-                used = self._compilers.result(recipe)
-                if not used or used.spills > self._usual_spills + MOST_SPILLS[recipe.gpu.vendor]:
-                    self.counts["pruned"] += 1
-                    return math.inf
         try:
-            seconds, fault = self._measurer.ask(
-                measuring.screen, self._path, self.key, proposal.knobs
-            )
+            seconds, fault = math.inf, None
+            if all(map(self._is_lean, proposal.recipes)):
+                seconds, fault = self._measurer.ask(
+                    measuring.screen, self._path, self.key, proposal.knobs
+                )
         except FailedError as error:
             seconds, fault = math.inf, str(error)
         if fault:
             self.faults.append(f"{spell(proposal.knobs)}: {fault}")
         self.counts["faulty" if fault else "timed" if seconds < math.inf else "pruned"] += 1
         return seconds
+
+    def _is_lean(self, recipe: Recipe) -> bool:
+        if recipe.kernel != self.key.kernel or recipe.identity in self._usual:
+            return True
+        used = self._compilers.result(recipe)
+        return (
+            used is not None and used.spills <= self._usual_spills + MOST_SPILLS[recipe.gpu.vendor]
+        )
 
     def _duel(self, holder: Knobs | None, challenger: Knobs | None) -> Entry | None:
         """On new samples, since the quickest of many rough times is partly luck."""

@@ -32,7 +32,7 @@ def reserve_slots(
         batch = first + tl.arange(0, BLOCK)
         inside = batch < batch_size
         length = tl.load(lengths + batch, inside, other=0)
-        count = tokens
+        count = tl.full([BLOCK], tokens, tl.int32)  # 3.9's interpreter mistypes a scalar's tests
         if counts is not None:
             count = tl.load(counts + batch, inside, other=0)
         fits = (
