@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -69,7 +70,7 @@ def test_descent_finds_the_best_config_and_later_calls_use_it(plant, cache_folde
     (entry,) = saved(cache_folder)
     assert entry["config"].items() >= {"rows": 8, "warps": 2}.items()
     assert (entry["default_us"], entry["tuned_us"], entry["finished"]) == (9e6, 1e6, True)
-    assert "9.00   rows=8, warps=2" in capsys.readouterr().err
+    assert re.search(r"write_rows: .* 9\.00 *\n +rows=8, warps=2", capsys.readouterr().err)
 
     with watching(run=True) as launches:
         cache, k = append_one_token()

@@ -33,14 +33,15 @@ def search_and_show(
 
 
 def _table(findings: Findings) -> Table:
-    figures = (Column(x, justify="right") for x in ("default, us", "tuned, us", "speed-up"))
-    table = Table("kernel", "call", *figures, "config", box=box.SIMPLE_HEAD)
+    names = "default, us", "tuned, us", "speed-up"
+    figures = (Column(name, justify="right", no_wrap=True) for name in names)
+    table = Table("kernel, call and config", *figures, box=box.SIMPLE_HEAD)
     for key in sorted(findings.entries):
         config, default, tuned, finished = findings.entries[key]
         remark = " (from before)" if key in findings.earlier else "" if finished else " (so far)"
         times = f"{default:,.1f}", f"{tuned:,.1f}", f"{default / tuned:.2f}"
-        chosen = Text((spell(config) if config else "the default") + remark)
-        table.add_row(key.kernel, key.call, *times, chosen)
+        chosen = spell(config) if config else "the default"
+        table.add_row(Text(f"{key.kernel}: {key.call}\n  {chosen}{remark}"), *times)
     return table
 
 
