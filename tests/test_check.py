@@ -1,5 +1,6 @@
 """`heedful check`: heedful passes it, and broken functions do not."""
 
+import codeop
 import json
 from pathlib import Path
 
@@ -23,8 +24,15 @@ def verdict_of(target, case, device="cpu", dtype="float32"):
 
 
 def paste(lines):
+    """One line at a time, as Python's prompt takes them."""
+    names, pending = {}, []
     with deterministic(False):  # which undoes what the lines switch on
-        exec(lines, {})
+        for line in [*lines.splitlines(), ""]:
+            pending.append(line)
+            if statement := codeop.compile_command("\n".join(pending)):
+                pending.clear()
+                exec(statement, names)
+    assert not pending
 
 
 def assert_reproduces(verdict):
@@ -82,6 +90,13 @@ def test_each_kind_catches_its_fault_and_reproduces_it(kind):
             paste(verdict.reproduction.replace(broken.partition(":")[2], "sound"))
             caught += not verdict.raised or kind == "empty inputs"
     assert caught
+
+
+def test_a_reproduction_forces_the_back_end():
+    """PyTorch's CPU kernel has no dropout, so a refusal shows that it was forced."""
+    trial = Trial(BY_TITLE["options: dropout_p"], find_target("flash"), "cpu", "float32")
+    with pytest.raises(RuntimeError, match="No available kernel"), pytest.warns(UserWarning):
+        paste(trial.script(trial.steps()))
 
 
 def test_refusals_are_unsupported_and_give_their_reason():

@@ -1,6 +1,7 @@
 """Run one case on one target, in this process."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,9 +46,10 @@ class Trial:
         return [f"{opening}\n{wait}", _FORM, f"{closing}\n{wait}" if closing else ""]
 
     def script(self, steps: list[str], comparison: str = "") -> str:
-        # The blank line ends the block, if this is pasted at Python's prompt.
         body = self.target.forced("\n".join(filter(None, steps)))
-        return f"{self.target.header}\n{body}\n\n{comparison}".strip()
+        script = f"{self.target.header}\n{body}\n{comparison}".strip()
+        # At Python's prompt, only a blank line ends a block.
+        return re.sub(r"^( .*\n)(?=\S)", r"\1\n", script, flags=re.MULTILINE)
 
 
 def judge(trial: Trial) -> Verdict:
