@@ -55,7 +55,7 @@ def run(capsys, *arguments):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)
 def test_heedful_passes(backend, case):
     if backend.device == "cpu" and case.cpu_gib:
-        pytest.skip("a CPU would take minutes over so many scores")
+        pytest.skip("a CPU would take too long over so many scores")
     if backend.interpreted and any(x in case.name for x in SLOW_TO_INTERPRET):
         pytest.skip("the interpreter would take too long over this many programs")
     is_slow = backend.interpreted or backend.name == "vulkan"
