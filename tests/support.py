@@ -8,6 +8,7 @@ import math
 import torch
 
 import heedful
+from heedful._check import comparing
 from heedful._core.reference import error_and_limit, reference
 
 
@@ -147,21 +148,16 @@ def assert_gradients_close(found, truth, tensors, options, cotangents):
 
 def cancellation_floor(name, truth, tensors, options, d_out):
     """The rounding of terms that cancel in a gradient, as docs/backends.md states it."""
-    if name == "v" or 0 in (d_out.numel(), tensors[2].numel()):
-        return 0.0
-    q, k, v, d_out = (x.detach().double() for x in (*tensors, d_out))
-    floor = torch.finfo(torch.promote_types(tensors[0].dtype, torch.float32)).eps
-    floor *= d_out.norm(dim=-1).max() * v.norm(dim=-1).max()
-    if name in ("q", "k"):
-        floor *= (k if name == "q" else q).abs().max()
-    if name == "sinks":
+    floor = comparing.cancellation_floor(name, *tensors, d_out)
+    if name == "sinks" and 0 not in (d_out.numel(), tensors[2].numel()):
+        q, d_out = tensors[0], d_out.double()
         out, lse = truth(*tensors, dtype=torch.float64, **options)
         products = (out * d_out).sum(-1)
         terms = (options["sinks"][:, None] - lse).exp() * (products.T if q.dim() == 3 else products)
         floor += (
             torch.finfo(tensors[0].dtype).eps * terms.movedim(-2, 0).flatten(1).norm(dim=1).max()
         )
-    return floor.item()
+    return float(floor)
 
 
 def random_documents(backend, batch, length):

@@ -88,3 +88,18 @@ def test_backward_is_not_causal_unless_asked(backend):
     q, k, v = inputs(backend, 128, 128, heads=(1, 1), batch=1)
     heedful.attention(q.zero_(), k, v.requires_grad_()).sum().backward()
     assert torch.equal(v.grad, torch.ones_like(v))
+
+
+def test_many_rows_of_a_group_on_few_keys(backend):
+    sizes = {"heads": (8, 1), "batch": 1, "dtype": backend.finest}
+    for _ in range(1 if backend.interpreted else 20):
+        check_gradients(*inputs(backend, 400, 3, 24, 128, **sizes))
+
+
+@pytest.mark.parametrize("sinks", [None, [-9.0, 1.0]], ids=["alone", "sinks"])
+def test_slopes_far_from_the_keys(backend, sinks):
+    """With equal values their gradient is zero, and each distance multiplies the rounding."""
+    for _ in range(1 if backend.interpreted else 20):
+        q, k, v = inputs(backend, 13, 300, heads=(2, 2), batch=1, dtype=backend.finest)
+        options = {"alibi": backend.tensor([0.01, 0.02]), "sinks": sinks and backend.tensor(sinks)}
+        check_gradients(q, k, v[:, :, :1].expand_as(v), **options)

@@ -141,7 +141,7 @@ def _flashinfer(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
 
 
 _sdpa = functools.partial(_like_sdpa, pytorch_sdpa)
-_SDPA_BACKENDS = {
+SDPA_BACKENDS = {
     "math": SDPBackend.MATH,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -151,7 +151,7 @@ CONTENDERS: dict[str, Contender] = {
     "heedful": _heedful,
     **{f"heedful-{x}": _forced(functools.partial(use_backend, x), _heedful) for x in BACKENDS},
     "sdpa": _sdpa,
-    **{x: _forced(functools.partial(sdpa_kernel, y), _sdpa) for x, y in _SDPA_BACKENDS.items()},
+    **{x: _forced(functools.partial(sdpa_kernel, y), _sdpa) for x, y in SDPA_BACKENDS.items()},
     "flex": _flex,
     "flash-attn": _flash_attn,
     "fakv": functools.partial(_flash_attn, with_cache=True),

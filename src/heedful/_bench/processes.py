@@ -19,7 +19,11 @@ T = TypeVar("T")
 
 
 class FailedError(Exception):
-    """The function raised, or its process crashed or hung."""
+    """The function raised, or its process was lost."""
+
+
+class LostError(FailedError):
+    """The process crashed or hung."""
 
 
 class ClosedError(Exception):
@@ -49,7 +53,7 @@ class Worker:
                 self._stop()
                 if self._closed:
                     raise ClosedError from None
-                raise FailedError(
+                raise LostError(
                     f"it crashed, or gave no answer within {self._patience:g} s"
                 ) from None
             finally:

@@ -74,7 +74,7 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
                 ):
                     raise
                 timing.wait_for(device)  # raises if it left the GPU unusable
-                outcome[name] = _refusal(error, [str(x.message) for x in warned])
+                outcome[name] = result_of_error(error, [str(x.message) for x in warned])
             else:
                 timers |= {name: timer} if timer else {}
         for name, seconds in timing.race(timers, job.rounds, announce).items():
@@ -105,7 +105,7 @@ def _admit(job: Job, entry: Entry, device: torch.device) -> tuple[Result, timing
     return Result("ok", "", samples, entry.backend, share, entry.flops, entry.bytes), timer
 
 
-def _refusal(error: Exception, warned: list[str]) -> Result:
+def result_of_error(error: Exception, warned: list[str]) -> Result:
     if str(error).startswith(("No available kernel", "No viable backend")):
         # SDPA warns of its reason, among headings and notes on the back ends that are off.
         notes = (" ".join(x.partition("(Triggered internally")[0].split()) for x in warned)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from heedful._bench.run import _refusal, describe
+from heedful._bench.run import describe, result_of_error
 from heedful._check.case import Case
 from heedful._check.comparing import find_excess
 from heedful._check.targets import Target
@@ -83,7 +83,7 @@ def _verdict_on(error: Exception, case: Case, warned: list[str], script: str) ->
         return Verdict("not run", "the memory ran out")
     if case.refusal and case.refusal in str(error).lower():
         return Verdict("unsupported", describe(error))
-    refusal = _refusal(error, warned)
+    refusal = result_of_error(error, warned)
     if refusal.status == "unsupported" and not isinstance(error, ModuleNotFoundError):
         return Verdict("unsupported", refusal.reason)
     return Verdict("fail", describe(error), script, raised=True)

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-from heedful._bench.processes import FailedError, Worker
+from heedful._bench.processes import FailedError, LostError, Worker
 from heedful._check import memory_cases, value_cases
 from heedful._check.judging import Trial, Verdict, judge
 from heedful._check.targets import Target
@@ -38,7 +38,7 @@ class Runner:
             verdict = worker.ask(_judge_in_time, trial, self._timeout)
         except FailedError as error:
             self.close()
-            reason = "the process crashed" if str(error).startswith("it crashed") else str(error)
+            reason = "the process crashed" if isinstance(error, LostError) else str(error)
             if time.monotonic() - start >= self._timeout:
                 reason = f"no answer within {self._timeout:g} s"
             return Verdict("fail", reason, trial.script(trial.steps()))

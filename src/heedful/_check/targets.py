@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
-from heedful._bench.contenders import _SDPA_BACKENDS
+from heedful._bench.contenders import SDPA_BACKENDS
 from heedful._dispatch import BACKENDS
 
 _HEEDFUL = "import heedful\nsdpa = heedful.scaled_dot_product_attention"
@@ -25,7 +25,7 @@ class Target:
 
 
 def pytorch_context(name: str) -> str:
-    backend = _SDPA_BACKENDS[name].name
+    backend = SDPA_BACKENDS[name].name
     return f"torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{backend})"
 
 
@@ -35,7 +35,7 @@ BUILT_IN = {
         Target("heedful", _HEEDFUL),
         *(Target(f"heedful-{x}", _HEEDFUL, f'heedful.use_backend("{x}")') for x in BACKENDS),
         Target("sdpa", _PYTORCH),
-        *(Target(x, _PYTORCH, pytorch_context(x)) for x in _SDPA_BACKENDS),
+        *(Target(x, _PYTORCH, pytorch_context(x)) for x in SDPA_BACKENDS),
     )
 }
 

@@ -19,7 +19,7 @@ from heedful._check.case import Case
 from heedful._check.judging import STATUSES, Trial, Verdict
 from heedful._check.running import CASES, Runner
 from heedful._check.targets import BUILT_IN, Target, find_target
-from heedful._cli.jobs import device_for
+from heedful._cli.jobs import device_for, usual_dtype
 from heedful._cli.terminal import make_console, positive_number, printable
 from heedful._dispatch import BACKENDS
 from heedful._results.files import InputError, check_writable, write_atomically
@@ -50,7 +50,7 @@ def _run(arguments: argparse.Namespace) -> int:
     targets = _choose_targets(arguments.targets, arguments.backend)
     cases = _choose_cases(arguments.filter)
     device = _choose_device(arguments.device or device_for(arguments.backend).type)
-    dtype = arguments.dtype or _usual_dtype(device)
+    dtype = arguments.dtype or usual_dtype(torch.device(device))
     if arguments.json:
         check_writable(arguments.json)
     verdicts = _judge_all(targets, cases, device, dtype, arguments.timeout)
@@ -97,13 +97,6 @@ def _choose_device(name: str) -> str:
     if name not in present:
         raise InputError(f"--device: expected {' or '.join(present)} here, found {name!r}")
     return name
-
-
-def _usual_dtype(device: str) -> str:
-    if device == "cpu":
-        return "float32"
-    with torch.cuda.device(device):
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
 def _judge_all(

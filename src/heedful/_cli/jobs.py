@@ -38,22 +38,26 @@ def device_for(backend: str | None) -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() and backend != "vulkan" else "cpu")
 
 
+def usual_dtype(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "float32"
+    with torch.cuda.device(device):
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
 def choose_config(arguments: argparse.Namespace, device: torch.device, scaled_down: bool) -> Config:
-    name, on_gpu = arguments.suite, device.type == "cuda"
+    name = arguments.suite
     if name is not None and name not in SUITES:
         if not Path(name).exists():
             nearest = difflib.get_close_matches(name, SUITES, 1, 0)[0]
             raise InputError(f"{name}: no such file or suite; the nearest suite is {nearest}")
         return read_config(Path(name), arguments.dtype, warn)
     sections = [x for suite in ([name] if name else SUITES) for x in SUITES[suite]]
-    dtype = "float32"
-    if on_gpu:
-        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if scaled_down:
         cause = "with tensors on the CPU" if arguments.backend == "vulkan" else "with no GPU"
         warn(f"{cause}, the suites' larger cases are scaled down")
         sections = [replace(x, cases=[case.reduced() for case in x.cases]) for x in sections]
-    return Config(sections, arguments.dtype or dtype, None, None, None)
+    return Config(sections, arguments.dtype or usual_dtype(device), None, None, None)
 
 
 def make_schedule(

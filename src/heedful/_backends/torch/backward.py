@@ -62,7 +62,14 @@ def _add_block(
         block = mask_block(sums.mask, rows, keys)
         block += d_scores.sum_to_size(block.shape)
     if sums.alibi is not None:
-        sums.alibi.sub_((d_scores * rules.distances(rows, keys)).sum((2, 3)))
+        distances = rules.distances(rows, keys).to(q.dtype)
+        if not merged:
+            # A row's sum is known, and a long distance would multiply what rounding leaves of it.
+            centres = (weights * distances).sum(3)
+            d_lse = None if results.d_lse is None else results.d_lse[:, :, rows]
+            sums.alibi.sub_((centres * _row_sums(delta, lse, d_lse, rules.sinks)).sum(2))
+            distances = distances - centres[..., None]
+        sums.alibi.sub_((d_scores * distances).sum((2, 3)))
     if (softcap := rules.variant.softcap) is not None:
         d_scores *= 1 - (products * (rules.scale / softcap)).tanh().square()
     if sums.q is not None:
@@ -72,7 +79,18 @@ def _add_block(
         sums.k[:, :, keys] += _sum_over_rows(d_scores, q * rules.scale, k.shape[1])
 
 
+def _row_sums(delta: Tensor, lse: Tensor, d_lse: Tensor | None, sinks: Tensor | None) -> Tensor:
+    """Of the scores' gradients: with the sink's, they add up to the gradient of `lse`."""
+    total = torch.zeros_like(delta) if d_lse is None else d_lse
+    if sinks is not None:
+        total = total + (sinks[:, None] - lse).exp() * delta
+    return total.masked_fill(lse == -math.inf, 0)
+
+
 def _sum_over_rows(by_key: Tensor, by_dim: Tensor, kv_heads: int) -> Tensor:
     """[batch, kv_heads, keys, dim]. A GQA group's heads count as more rows."""
-    left, right = (x.unflatten(1, (kv_heads, -1)).flatten(2, 3) for x in (by_key, by_dim))
-    return torch.matmul(left.mT, right)
+    left, right = (x.unflatten(1, (kv_heads, -1)) for x in (by_key, by_dim))
+    # With few keys BLAS sums all the rows in one chain, which loses bits that float32 shows.
+    if left.shape[4] < left.shape[3] and left.shape[2] > 1:
+        return torch.matmul(left.mT, right).sum(2)
+    return torch.matmul(left.flatten(2, 3).mT, right.flatten(2, 3))

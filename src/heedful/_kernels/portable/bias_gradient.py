@@ -13,6 +13,7 @@ from heedful._kernels.shared.dense_mask import load_mask
 from heedful._kernels.shared.dropout import keeps, start_dropout
 from heedful._kernels.shared.gradients import held_rules, score_gradients
 from heedful._kernels.shared.scores import load_slope
+from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_terms
 from heedful._kernels.shared.tiles import row_offsets, sequence_at
 from heedful._kernels.shared.visibility import plan_walk
@@ -30,9 +31,10 @@ def bias_gradient(
     """`gradient` is contiguous, of `shape`. `repeats` counts the tiles to sum along each axis.
 
     `delta` comes from the rounded output, and a slope's gradient multiplies its error by the
-    row's mean distance. `OWN_DELTA` takes that out again, by summing each row's true one.
+    row's mean distance. `OWN_DELTA` takes that out again, since a row's score gradients and its
+    sink's must add up to the gradient of `lse`.
     """
-    mask, _summary, prefixes, document_starts, document_stops, alibi, _sinks, seed = extras[:8]
+    mask, _summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
     sizes, _order, limits, scoring, dropout, mask_strides, _summary_strides, lse_strides = tiling
     rules = (limits, prefixes, document_starts, document_stops)
     tiles = (shape[0], shape[1], tl.cdiv(shape[2], BLOCK_M), tl.cdiv(shape[3], BLOCK_N))
@@ -72,9 +74,9 @@ def bias_gradient(
             d_scores = score_gradients(weights, d_weights, by_row[2][:, None], kept, dropout)
             if OF_SLOPES:
                 distances = tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
+                surplus += tl.sum(d_scores, 1)
                 d_scores *= -distances
                 reach += tl.sum(weights * distances, 1)
-                surplus += tl.sum(score_gradients(weights, d_weights, 0.0, kept, dropout), 1)
             sums += tl.where((rows < q_len)[:, None], d_scores, 0.0)
 
     if SUMS_ROWS:
@@ -85,7 +87,10 @@ def bias_gradient(
         sequence = sequence_at(own[0], sizes, extras[8], extras[9])
         rows = own[2] * BLOCK_M + tl.arange(0, BLOCK_M)
         offsets, real = row_offsets(lse_strides, sequence, own[1], rows), rows < sequence[2]
-        surplus -= tl.load(terms + offsets, real)
+        if sinks is not None:
+            top, log_total, delta = load_terms((terms, lse_strides), sequence, own[1], rows)
+            sink = tl.load(sinks + own[1]).to(tl.float32)
+            surplus -= tl.exp2((sink - top * scoring[0]) * LOG2_E - log_total) * delta
         if d_lse is not None:
             surplus -= tl.load(d_lse + offsets, real)
         sums += tl.where(real & (reach > 0), reach * surplus, 0.0)[:, None]
