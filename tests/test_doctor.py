@@ -2,6 +2,7 @@
 
 import sysconfig
 
+import pytest
 import torch
 from conftest import HAS_GPU, require_module
 
@@ -48,3 +49,13 @@ def test_it_counts_entries_and_marks_a_damaged_cache(cache_folder, capsys):
     (cache_folder / "tuning.json").write_text("{")
     assert main(["doctor"]) == 1
     assert f" ! {cache_folder / 'tuning.json'}: cut short" in capsys.readouterr().out
+
+
+def test_an_absent_adapter_gets_one_line(adapter, cache_folder, capsys, monkeypatch):
+    monkeypatch.setenv("HEEDFUL_VULKAN_ADAPTER", "no such GPU")
+    monkeypatch.setattr("heedful._backends.vulkan.adapters.chosen.adapter", None)
+    main(["doctor"])
+    assert "vulkan: cannot follow HEEDFUL_VULKAN_ADAPTER: expected" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", "--backend", "vulkan"])
+    assert "found 'no such GPU'" in capsys.readouterr().err

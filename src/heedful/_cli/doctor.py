@@ -80,10 +80,7 @@ def _device(device: torch.device) -> Iterator[Line]:
         )
     problem = check_call(Tensors(probe, probe, probe), Variant())
     for name, backend in BACKENDS.items():
-        try:
-            yield Line(f"{name}: {backend.why_not(problem) or 'usable'}")
-        except ValueError as error:  # the environment names an adapter that is not there
-            yield Line(f"{name}: {error}", True)
+        yield Line(f"{name}: {backend.why_not(problem) or 'usable'}")
 
 
 def _adapters() -> Iterator[Line]:

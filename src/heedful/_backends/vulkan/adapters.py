@@ -99,7 +99,10 @@ def current_adapter() -> Adapter:
     if chosen.adapter is not None:
         return chosen.adapter
     if wanted := os.environ.get(VARIABLE):
-        return named_adapter(VARIABLE, wanted)
+        try:
+            return named_adapter(VARIABLE, wanted)
+        except ValueError as error:  # no argument of the call is at fault
+            raise UnsupportedError(f"back end vulkan cannot follow {error}") from None
     best = min(all_adapters(), key=lambda x: list(KINDS.values()).index(x.kind))
     if best.kind == "software":
         raise UnsupportedError(
