@@ -8,7 +8,7 @@ import importlib
 import math
 import pkgutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ def find_contender(name: str) -> Contender:
     if name in CONTENDERS:
         return CONTENDERS[name]
     return functools.partial(_like_sdpa, pkgutil.resolve_name(name))
+
+
+def forcing(backend: str | None) -> AbstractContextManager[None]:
+    """For a `--backend` that may not have been given."""
+    return use_backend(backend) if backend else nullcontext()
 
 
 def within(context: Callable[[], AbstractContextManager[Any]], call: Call) -> Call:

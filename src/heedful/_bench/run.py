@@ -1,6 +1,5 @@
 """Run one case: check each provider against float64, then time those that are right."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,10 +9,10 @@ import torch._functorch.config
 
 from heedful._bench import timing, vulkan
 from heedful._bench.cases import Case
+from heedful._bench.contenders import forcing
 from heedful._bench.decode import DecodeCase
 from heedful._bench.entries import Entry, entries_for
 from heedful._core.errors import UnsupportedError
-from heedful._dispatch import use_backend
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,9 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
     device = torch.device(job.device)
     if "flex" in job.providers:
         torch.compiler.reset()  # past a few recompilations it would silently run unfused
-    forced = use_backend(job.backend) if job.backend else contextlib.nullcontext()
     # A backward pass is repeated, so a compiled one must not overwrite what was saved for it.
     repeatable = torch._functorch.config.patch(donated_buffer=False)
-    with forced, repeatable, warnings.catch_warnings(action="ignore"):
+    with forcing(job.backend), repeatable, warnings.catch_warnings(action="ignore"):
         enter = entries_for(job.case, device, getattr(torch, job.dtype))
         outcome: Outcome = {}
         timers: dict[str, timing.Timer] = {}

@@ -1,16 +1,15 @@
 """Search for the kernels' quickest configs on this machine, and keep them."""
 
 import argparse
-import contextlib
 import warnings
 
 import torch
 
 from heedful._api import explain
 from heedful._backends.vulkan.adapters import current_adapter
+from heedful._bench.contenders import forcing
 from heedful._cli.jobs import add_case_arguments, choose_config, device_for, make_schedule
 from heedful._cli.terminal import make_console, positive_integer, positive_number, warn
-from heedful._dispatch import use_backend
 from heedful._results.files import InputError
 from heedful._search.cases import CaseTask
 from heedful._search.search import BUDGET, MOST_JOBS
@@ -35,7 +34,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     device = device_for(arguments.backend)
     probe = torch.zeros(1, 1, 1, 64, dtype=torch.float16, device=device)
-    with use_backend(arguments.backend) if arguments.backend else contextlib.nullcontext():
+    with forcing(arguments.backend):
         serving = explain(probe, probe, probe).backend
     if serving == "torch":
         raise InputError("the torch back end has nothing to tune; heedful doctor lists the others")

@@ -16,8 +16,9 @@ from heedful._search.replays import REPLAYS
 from heedful._tuning.keys import bucket
 
 # The arguments whose values change no kernel's work. Masks, lengths and tables do, and are copied.
-_DATA = {"q", "k", "v", "x", "new_k", "new_v", "out", "statistics", "d_out", "d_lse"}
+_DATA = {"q", "k", "v", "x", "new_k", "new_v", "d_out", "d_lse"}
 _DATA |= {"k_scales", "k_offsets", "v_scales", "v_offsets"}
+_RESULTS = {"out", "statistics"}  # a replay makes its own forward pass
 
 
 class Blank(NamedTuple):
@@ -102,6 +103,8 @@ def _is_real(x: Tensor) -> bool:
 def _kept(name: str, x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
+    if name in _RESULTS:
+        return None
     if name in _DATA:
         return Blank(tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.itemsize)
     return (compact_mask(x) if name == "mask" else x).detach().clone()

@@ -1,13 +1,12 @@
 """The calls that a benchmark's case makes."""
 
-import contextlib
 from typing import NamedTuple
 
 import torch
 
 from heedful._backends.launcher import watching
 from heedful._bench.cases import Case
-from heedful._bench.contenders import find_contender
+from heedful._bench.contenders import find_contender, forcing
 from heedful._bench.decode import FBGEMM, DecodeCase, hold
 from heedful._cache import KVCache
 from heedful._dispatch import use_backend
@@ -30,8 +29,7 @@ def record_case(task: CaseTask) -> list[Call]:
             attend = hold("heedful", case, q, k, v).attend
     else:
         attend = find_contender("heedful")(case, q, k, v)
-    forced = use_backend(task.backend) if task.backend else contextlib.nullcontext()
-    with forced, watching(run=False), Recorder() as recorder:
+    with forcing(task.backend), watching(run=False), Recorder() as recorder:
         if isinstance(case, DecodeCase) and case.quant != FBGEMM:
             step = KVCache(
                 case.batch, case.kv_heads, case.tokens, case.dim,

@@ -76,7 +76,8 @@ def screen(path: Path, key: Key, knobs: Knobs | None) -> Screening:
 
 def duel(path: Path, key: Key, rivals: Sequence[Knobs | None], rounds: int) -> list[list[float]]:
     """The seconds that each takes in each round."""
-    timers = {str(x): _open(path).timer(key, x) for x in rivals}
+    distinct = {str(x): x for x in rivals}  # at the first step the holder is the default
+    timers = {name: _open(path).timer(key, x) for name, x in distinct.items()}
     samples = timing.race(timers, rounds)
     return [samples[str(x)] for x in rivals]
 
