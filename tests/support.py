@@ -109,7 +109,7 @@ def gradients_of(function, tensors, options, cotangents, dtype=None):
     return dict(zip(leaves, found, strict=True))
 
 
-def check_gradients(q, k, v, boundaries=(), with_lse=False, **options):
+def check_gradients(q, k, v, boundaries=(), with_lse=False, only=None, **options):
     """The error rule, for every gradient of a call. With `boundaries`, it is a packed one."""
     ours, truth = functools.partial(heedful.attention, return_lse=True), reference
     if boundaries:
@@ -121,16 +121,17 @@ def check_gradients(q, k, v, boundaries=(), with_lse=False, **options):
         def truth(*qkv, **o):
             return packed_reference(*qkv, *boundaries, **o)
 
-    return compare_gradients(ours, truth, (q, k, v), options, with_lse)
+    return compare_gradients(ours, truth, (q, k, v), options, with_lse, only)
 
 
-def compare_gradients(ours, truth, tensors, options, with_lse=False):
+def compare_gradients(ours, truth, tensors, options, with_lse=False, only=None):
     q, _, v = tensors
     d_out = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
     d_lse = torch.randn(q.shape[:3] if q.dim() == 4 else q.shape[1::-1], device=q.device)
     cotangents = d_out, d_lse if with_lse else None
     found = gradients_of(ours, tensors, options, cotangents)
-    assert_gradients_close(found, truth, tensors, options, cotangents)
+    judged = {name: found[name] for name in only or found}
+    assert_gradients_close(judged, truth, tensors, options, cotangents)
     return found
 
 
