@@ -94,7 +94,7 @@ def measure(part: Part, path: Path, rounds: int) -> Row:
         return row | {"verdict": "WRONG"}
     inputs = part.inputs[-1]
     timers = {
-        name: timing.make_timer([functools.partial(run, *inputs)], inputs[0].device, in_graph=False)
+        name: timing.wall_timer(functools.partial(run, *inputs), inputs[0].device)
         for name, run in (("eager ms", part.module), ("package ms", package))
     }
     for name, seconds in timing.race(timers, rounds).items():

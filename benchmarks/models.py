@@ -22,7 +22,7 @@ from heedful._bench import timing
 from heedful.integrations.transformers import HeedfulCache, register
 
 DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16
-ROUNDS, CHECKED_STEPS = 3, 4
+ROUNDS, FORWARD_ROUNDS, CHECKED_STEPS = 3, 15, 4
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,13 @@ def generate(model: Any, tokens: Tensor, new: int, attention: str, cache: Any = 
     return script
 
 
+def step_times(runs: dict[str, Callable[[], Script]]) -> dict[str, float]:
+    steps: dict[str, list[float]] = {name: [] for name in runs}
+    for _, (name, run) in itertools.product(range(ROUNDS), runs.items()):
+        steps[name] += [b - a for a, b in itertools.pairwise(run().times[CHECKED_STEPS:])]
+    return {name: statistics.median(x) for name, x in steps.items()}
+
+
 def race_decoding(
     model: Any, tokens: Tensor, new: int, contenders: dict[str, tuple[str, Any]]
 ) -> None:
@@ -115,10 +122,7 @@ def race_decoding(
     logits = {name: torch.stack(run().logits) for name, run in runs.items()}
     sdpa = next(iter(logits.values()))
     errors = {name: check(name, x, sdpa, truth, "int4" not in name) for name, x in logits.items()}
-    steps: dict[str, list[float]] = {name: [] for name in runs}
-    for _, (name, run) in itertools.product(range(ROUNDS), runs.items()):
-        steps[name] += [b - a for a, b in itertools.pairwise(run().times[CHECKED_STEPS:])]
-    rates = {name: len(tokens) / statistics.median(x) for name, x in steps.items()}
+    rates = {name: len(tokens) / seconds for name, seconds in step_times(runs).items()}
     best = max(rate for name, rate in rates.items() if contenders[name][0] == "sdpa")
     for name, rate in rates.items():
         cache = contenders[name][1]
@@ -134,17 +138,12 @@ def race_forward(model: Any, call: Callable[[Any], Tensor]) -> None:
         return call(model)
 
     def timer(attention: str, repetitions: int) -> float:
-        run(attention)
-        timing.wait_for(DEVICE)
-        start = time.perf_counter()
-        for _ in range(repetitions):
-            call(model)
-        timing.wait_for(DEVICE)
-        return (time.perf_counter() - start) / repetitions
+        model.set_attn_implementation(attention)
+        return timing.wall_timer(functools.partial(call, model), DEVICE)(repetitions)
 
     error = check("heedful", run("heedful"), run("sdpa"), call(in_float32(model)))
     timers = {x: functools.partial(timer, x) for x in ("heedful", "sdpa")}
-    ours, sdpa = map(statistics.median, timing.race(timers, 3 * ROUNDS).values())
+    ours, sdpa = map(statistics.median, timing.race(timers, FORWARD_ROUNDS).values())
     print(f"  heedful: {ours * 1e3:,.1f} ms, {sdpa / ours:.2f} times as fast as sdpa, {error}")
 
 

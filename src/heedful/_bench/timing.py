@@ -69,6 +69,21 @@ def make_timer(calls: Sequence[Call], device: torch.device, in_graph: bool = Tru
     return _event_timer(replay, laps * len(calls))
 
 
+def wall_timer(call: Call, device: torch.device) -> Timer:
+    """What a user waits for: host and device together, after a call that is not timed."""
+
+    def timer(repetitions: int) -> float:
+        call()
+        wait_for(device)
+        start = time.perf_counter()
+        for _ in range(repetitions):
+            call()
+        wait_for(device)
+        return (time.perf_counter() - start) / repetitions
+
+    return timer
+
+
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
