@@ -91,6 +91,18 @@ def test_packed_documents_do_not_see_each_other(name, given):
     assert_close(ours(tokens, position_ids=positions, **extra).logits, apart)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_positions_are_read_again_in_each_pass(mode):
+    ours, eager = decoders("llama")
+    tokens = TOKENS[1:]
+    with mode():
+        positions = torch.empty_like(tokens)
+        for lengths in ([7], [3, 4], [5, 2], [7]):
+            positions[0] = torch.cat([torch.arange(x) for x in lengths])
+            apart = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
+            assert_close(ours(tokens, position_ids=positions).logits, apart)
+
+
 def test_padding_in_the_middle_and_own_masks_start_no_document():
     models = decoders("llama")
     real = torch.tensor([[1, 1, 0, 0, 1, 1, 1]], device=DEVICE).bool()

@@ -157,18 +157,23 @@ def run(
     parse: Callable[..., Variant],
     settings: Settings,
     backend: str | None,
+    tokens_first: bool = False,
 ) -> Result:
     """Serve a call. It is parsed and checked only if none like it came before.
 
     The operator's settings are parsed already, so its `parse` is `Variant` itself.
     """
-    key = (parse, settings, backend, uses_tf32(tensors[0]), *signature)
+    key = (parse, settings, backend, tokens_first, uses_tf32(tensors[0]), *signature)
     plan: Plan | None = find_plan(key)
     if plan is not None:
         return plan(tensors)
-    family = family_key(key[:4], tensors)
+    family = family_key(key[:5], tensors)
     if (plan := find_plan(family)) is None:
-        plan, serves_family = _make_plan(tensors, parse(*settings), backend, parse is Variant)
+        variant = parse(*settings)
+        check_are_tensors(tensors)
+        problem = check_call(tensors, variant)
+        problem = replace(problem, through_operator=parse is Variant, tokens_first=tokens_first)
+        plan, serves_family = _make_plan(problem, backend)
         family = family if serves_family else None
     result = plan(tensors)
     keep_plan(key, plan, family)
@@ -199,11 +204,8 @@ def run_by_formula(tensors: Tensors, variant: Variant, backend: str | None) -> R
     return torch_backend.attend_by_formula(tensors, variant)
 
 
-def _make_plan(
-    tensors: Tensors, variant: Variant, backend: str | None, through_operator: bool
-) -> tuple[Plan, bool]:
-    check_are_tensors(tensors)
-    problem = replace(check_call(tensors, variant), through_operator=through_operator)
+def _make_plan(problem: Problem, backend: str | None) -> tuple[Plan, bool]:
+    tensors, variant = problem.tensors, problem.variant
     serving = backend_for(problem, backend)
     plan: Plan
     if variant.dropout > 0:

@@ -22,13 +22,16 @@ library.define(f"attention_weights({CALL}) -> (Tensor, Tensor)")
 library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 
 
-def attention(tensors: Tensors, parse: Callable[..., Variant], settings: Settings) -> Result:
+def attention(
+    tensors: Tensors, parse: Callable[..., Variant], settings: Settings, tokens_first: bool = False
+) -> Result:
+    """`tokens_first` asks for that order in the output's memory, where it is free."""
     backend = _dispatch.forced.backend
     tensors = autocast(tensors)
     watched = is_watched()
     # A call that nothing is watching saves the host time of the operator and of parsing.
     if not watched and (signature := _dispatch.signature_of(tensors)) is not None:
-        return _dispatch.run(tensors, signature, parse, settings, backend)
+        return _dispatch.run(tensors, signature, parse, settings, backend, tokens_first)
     check_are_tensors(tensors)
     variant, deterministic = parse(*settings), _dispatch.forced.deterministic
     if _is_transformed_eagerly() if watched else needs_gradients(tensors):

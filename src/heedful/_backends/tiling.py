@@ -113,7 +113,9 @@ class Tiling:
         tensors, variant = problem.tensors, problem.variant
         self._variant, self._by_keys = variant, span is not None
         self.order = _order(problem, tile_rows, span)
-        self.out_shape, self.out_strides = output_layout(tensors.q, problem.v_dim)
+        self.out_shape, self.out_strides = output_layout(
+            tensors.q, problem.v_dim, tokens_first=problem.tokens_first
+        )
         self._has_options = any(x is not None for x in tensors[3:]) or variant.dropout > 0
         self._mask = None
         if tensors.mask is not None:

@@ -36,6 +36,7 @@ class Problem:
     cache: tuple[Store, Reading] | None = None
     needs_formula: bool = False  # under a transform that the fused passes have no rule for
     resident: bool = False  # the cache is on a Vulkan device, and `k` and `v` only give its sizes
+    tokens_first: bool = False  # the caller would otherwise copy the output into that order
 
     @property
     def packed(self) -> bool:
@@ -80,14 +81,15 @@ def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def output_layout(
-    q: Tensor, v_dim: int, heads: int | None = None
+    q: Tensor, v_dim: int, heads: int | None = None, tokens_first: bool = False
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Shape and strides. Heads and tokens keep the query's order, which saves models a copy."""
     width, heads = v_dim or 1, q.shape[1] if heads is None else heads
     if q.dim() == 3:
         return (q.shape[0], heads, v_dim), (heads * width, width, 1)
     batch, _, length, _ = q.shape
-    inner = (width, heads * width) if q.stride(1) < q.stride(2) else (length * width, width)
+    tokens_first = tokens_first or q.stride(1) < q.stride(2)
+    inner = (width, heads * width) if tokens_first else (length * width, width)
     return (batch, heads, length, v_dim), (heads * length * width, *inner, 1)
 
 

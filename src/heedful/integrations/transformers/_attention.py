@@ -6,22 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful import _cache_ops, _cache_vulkan
-from heedful._api import attention, attention_weights
+from heedful import _cache_ops, _cache_vulkan, _ops
+from heedful._api import attention_weights
 from heedful._backends import Result
 from heedful._core.autocast import autocast
-from heedful._core.call import Tensors, parse_variant, split_options
+from heedful._core.call import Tensors, Variant, parse_variant, split_options
 from heedful._core.problem import needs_gradients
 from heedful._core.store import Reading, Store
 from heedful.integrations.transformers._cache import Stored
 from heedful.integrations.transformers._keys import Keys, gather_keys
-from heedful.integrations.transformers._keywords import (
-    SHAPING,
-    documents_of,
-    refuse_others,
-)
-from heedful.integrations.transformers._masks import is_ours
+from heedful.integrations.transformers._keywords import are_idle, refuse_others
 from heedful.integrations.transformers._models import masks_known_to
+from heedful.integrations.transformers._packing import documents_of
 
 
 def attend(
@@ -35,12 +31,15 @@ def attend(
     is_causal: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    refuse_others(module, keywords)
-    if attention_mask is None and isinstance(key, Tensor) and _is_plain_step(query, key, keywords):
-        # Eager decoding is bound by the host, so the commonest call takes the shortest way.
-        out = attention(query, key, value, dropout=dropout, scale=scaling)  # type: ignore[arg-type]
-        return out.transpose(1, 2).contiguous(), None
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if attention_mask is None and isinstance(key, Tensor) and are_idle(keywords):
+        batch, _, length, _ = query.shape
+        # Eager decoders and encoders are bound by the host, so they take the shortest way.
+        if (length == 1 or not causal) and batch == key.shape[0]:
+            tensors = Tensors(query, key, value)  # type: ignore[arg-type]
+            out, _ = _ops.attention(tensors, _parse_plain, (scaling, dropout), True)
+            return out.transpose(1, 2).contiguous(), None
+    refuse_others(module, keywords)
     if attention_mask is None and masks_known_to(type(getattr(module, "config", None))) == "eager":
         causal = False
     if query.shape[0] == 1 and key.shape[0] != 1:
@@ -49,7 +48,7 @@ def attend(
     sinks = keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
     by_row = sinks is not None and sinks.dim() > 1
     options: dict[str, Any] = {
-        "documents": _documents(query, keys, attention_mask, causal, keywords),
+        "documents": documents_of(module, query, keys, attention_mask, causal, keywords),
         "softcap": keywords.get("softcap") or None,
         "sinks": None if by_row else sinks,
         "scale": scaling,
@@ -67,11 +66,8 @@ def attend(
     return out.transpose(1, 2).contiguous(), weights
 
 
-def _is_plain_step(query: Tensor, key: Tensor, keywords: dict[str, Any]) -> bool:
-    batch, _, length, _ = query.shape
-    if length != 1 or batch != key.shape[0]:
-        return False
-    return all(x is None or x is False or name not in SHAPING for name, x in keywords.items())
+def _parse_plain(scale: float | None, dropout: float) -> Variant:
+    return parse_variant(scale=scale, dropout=dropout)
 
 
 def _attend(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
@@ -82,8 +78,8 @@ def _attend(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
         and not needs_gradients((query, keys.k, keys.v, keys.bias, options["sinks"]))
     ):
         return _attend_to_live_keys(query, keys, options)
-    result = attention(query, keys.k, keys.v, **_as_options(query, keys), **options)
-    return result if options["return_lse"] else (result, None)
+    tensors, settings = split_options(query, keys.k, keys.v, **_as_options(query, keys), **options)
+    return _ops.attention(tensors, parse_variant, settings, tokens_first=True)
 
 
 def _share_beside(sinks: Any, lse: Tensor) -> Tensor:
@@ -93,17 +89,6 @@ def _share_beside(sinks: Any, lse: Tensor) -> Tensor:
             f"sinks: expected [heads] or [batch, heads, queries, sinks], found {list(sinks.shape)}"
         )
     return torch.sigmoid(lse[..., None] - sinks.to(lse.dtype).logsumexp(3, keepdim=True))
-
-
-def _documents(
-    query: Tensor, keys: Keys, given: Tensor | None, causal: bool, keywords: dict[str, Any]
-) -> Tensor | None:
-    kept, q_len, k_len = keys.pattern.kept, query.shape[2], keys.k.shape[2]
-    ours = is_ours(given)  # a mask of the caller's own has the last word
-    if ours and keys.mask is not None and k_len == q_len:
-        diagonal = keys.mask[:, 0].diagonal(0, 1, 2)
-        kept = diagonal if diagonal.dtype == torch.bool else diagonal == 0
-    return documents_of(query, k_len, kept, causal and ours, keywords)
 
 
 def _as_options(query: Tensor, keys: Keys) -> dict[str, Any]:
