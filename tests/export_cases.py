@@ -98,10 +98,10 @@ def every_option(mask, prefix, documents, alibi, sinks):
     return tensors | {"mask": mask[:, None], "causal": True, "window": (70, 0), "softcap": 5.0}
 
 
-def option_axes(rows):
-    by_key = {0: BATCH, 1: KEYS}
-    masks = {0: BATCH, 1: rows, 2: KEYS}
-    return {0: BATCH, 1: rows}, by_key, by_key, masks, {0: BATCH}, by_key, {0: BATCH}, None
+def option_axes(rows, batch=BATCH):
+    by_key = {0: batch, 1: KEYS}
+    masks = {0: batch, 1: rows, 2: KEYS}
+    return {0: batch, 1: rows}, by_key, by_key, masks, {0: batch}, by_key, {0: batch}, None
 
 
 def packed_inputs(device, dtype, *lengths):
@@ -149,13 +149,13 @@ def judge_cached(module, results, inputs):
     truth(module, (out, lse), (q, k, v))
 
 
-def cached_case(fused, sizes, dynamic=True, **form):
+def cached_case(fused, sizes, dynamic=True, batch=2, **form):
     def module(device, dtype):
-        cache = heedful.KVCache(2, KV_HEADS, CAPACITY, DIM, dtype=dtype, device=device, **form)
+        cache = heedful.KVCache(batch, KV_HEADS, CAPACITY, DIM, dtype=dtype, device=device, **form)
         return Cached(cache, fused)
 
     def inputs(device, dtype, start, count):
-        return *tokens(device, dtype, 2, count, count), torch.tensor(start, device=device)
+        return *tokens(device, dtype, batch, count, count), torch.tensor(start, device=device)
 
     axes = (*[{1: Dim("new", min=1, max=CAPACITY)}] * 3, None)
     return Case(module, inputs, axes if dynamic else None, sizes, judge_cached)
@@ -171,6 +171,12 @@ CASES = {
     "decode": plain_case(
         every_option, option_inputs, option_axes(Dim.STATIC), [(2, 1, 12), (1, 1, 700), (9, 1, 1)]
     ),
+    "small-decode": plain_case(
+        every_option,
+        option_inputs,
+        option_axes(Dim.STATIC, Dim.STATIC),
+        [(1, 3, 12), (1, 3, 700), (1, 3, 1)],
+    ),
     "packed": Case(
         lambda *_: Function(attend_packed),
         packed_inputs,
@@ -182,5 +188,8 @@ CASES = {
     "decomposed-cache": cached_case(False, STEPS, quant="int4"),
     "paged-decode": cached_case(
         True, [(0, 1), (1, 1), (2, 1)], dynamic=False, quant=("fp8", "int8"), page_size=2
+    ),
+    "one-row-decode": cached_case(
+        True, [(x, 8) for x in range(0, 160, 8)], dynamic=False, batch=1, quant="int4", page_size=16
     ),
 }

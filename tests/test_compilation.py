@@ -114,6 +114,12 @@ def test_kernels_compile(release, family):
                 assert_well_compiled(case, kernel)
 
 
+@pytest.mark.parametrize("release", [*RELEASES, "installed"])
+def test_descriptors_are_encoded_as_by_triton_and_once_for_each_address(release):
+    records = run_offline("launch_offline.py", release)
+    assert records == [{"same": True, "encodings": count} for count in (3, 3, 0)]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_portable_kernel_fits_every_target(target):
     dtype = "float16" if target == "sm75" else "bfloat16"
@@ -148,15 +154,15 @@ def test_kernels_copied_for_standalone_packages_serve_every_size():
 @pytest.mark.parametrize(
     ("release", "target", "exports"),
     [
-        ("3.6.0", "sm90", ["static", "decode", "decomposed-cache"]),
-        ("installed", "sm90", ["causal", "paged-decode"]),
-        ("3.9.0", "gfx942", ["options", "fused-cache"]),
+        ("3.6.0", "sm90", ["static", "decode", "small-decode", "decomposed-cache"]),
+        ("installed", "sm90", ["causal", "paged-decode", "one-row-decode"]),
+        ("3.9.0", "gfx942", ["options", "small-decode", "fused-cache"]),
     ],
 )
 def test_kernels_copied_for_standalone_packages_compile(release, target, exports):
     for kernels in run_offline("standalone_offline.py", release, target, *exports):
-        attending = kernels[-1]
-        assert attending["kernel"] in ("portable_forward", "portable_decode")
+        attending = kernels[-2 if kernels[-1]["kernel"] == "merge_parts" else -1]
+        assert attending["kernel"] in ("portable_forward", "portable_decode", "attend_part")
         assert attending["shared_bytes"] <= attending["shared_limit"]
         assert attending["products"] > 0
         assert attending["wide_loads"] > 0, "Inductor lost the tensors' alignment"

@@ -127,7 +127,7 @@ def test_attention_stays_one_node_through_saving_and_decompositions():
 def test_programs_serve_other_sizes_whole_and_decomposed(name):
     case = CASES[name]
     program = case.export(DEVICE, DTYPE)
-    cached = "cache" in name or "paged" in name
+    cached = bool(program.graph_signature.buffers)
     assert calls(program) == (["append", "cached_attention"] if cached else ["attention"])
     decomposed = decompose(program)
     assert calls(decomposed) == []

@@ -102,6 +102,12 @@ def test_never_waits_for_the_device(backend):
     assert torch.equal(out, dense.transpose(1, 2).flatten(0, 1))
 
 
+def test_one_plan_serves_tensors_that_move_and_return(backend):
+    sets = [inputs(backend, 70, 70) for _ in range(2)]
+    for q, k, v in (*sets, (sets[0][0], sets[1][2], sets[0][1]), *sets):
+        check(q.normal_(), k, v)
+
+
 def test_first_call_in_a_new_thread(backend):
     q, k, v = inputs(backend, 70, 70)
     expected = heedful.attention(q, k, v).cpu()

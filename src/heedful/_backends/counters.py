@@ -1,4 +1,7 @@
-"""Counters that kernels find at zero and leave at zero, so that no launch has to clear them."""
+"""Counters that kernels find at zero and leave at zero, so that no launch has to clear them.
+
+Beside a stream's tickets lies room for the split-K kernel's parts, which spares an allocation.
+"""
 
 import threading
 from collections.abc import Callable
@@ -11,8 +14,9 @@ from heedful._core.problem import Problem
 _by_stream: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
 STREAM_TICKETS = 2**13
+STREAM_SUMS = 2**19
 RESERVED_TICKETS = 2**18
-_tickets_by_stream: dict[tuple[int, int], Tensor] = {}
+_workspaces: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # by device and stream
 _reserves: dict[int, Tensor] = {}  # by device: what no captured launch has taken yet
 _stocked: set[int] = set()  # the devices where that is at least half
 _taken: list[Tensor] = []  # graphs hold bare addresses, and nothing says when one is dropped
@@ -42,21 +46,25 @@ def _stream_counter(like: Tensor) -> Tensor:
     return counter
 
 
-def tickets(device: torch.device, count: int, may_keep: bool) -> Tensor:
-    """At least `count` int32 zeros. Without `may_keep`, no new memory outlives the call."""
-    index = device.index
+def workspace(device: torch.device, sums: int, count: int, may_keep: bool) -> tuple[Tensor, Tensor]:
+    """At least `sums` float32 entries, and `count` int32 zeros, for the next launch alone.
+
+    Without `may_keep`, no new memory outlives the call.
+    """
+    index, tickets = device.index, None
     if device.type == "cuda" and index == torch._C._cuda_getDevice() and count <= STREAM_TICKETS:
         if torch._C._cuda_isCurrentStreamCapturing():
-            found = _take_reserved(index, count)
+            tickets = _take_reserved(index, count)
         else:
             key = (index, torch._C._cuda_getCurrentRawStream(index))
-            found = _tickets_by_stream.get(key)
-            if may_keep and (found is None or index not in _stocked):
+            kept = _workspaces.get(key)
+            if may_keep and (kept is None or index not in _stocked):
                 reserve_tickets(device)
-                found = _tickets_by_stream.setdefault(key, _zeros(STREAM_TICKETS, device))
-        if found is not None:
-            return found
-    return _zeros(count, device)
+                fresh = _room(STREAM_SUMS, device), _zeros(STREAM_TICKETS, device)
+                kept = _workspaces.setdefault(key, fresh)
+            if kept is not None:
+                return kept if sums <= STREAM_SUMS else (_room(sums, device), kept[1])
+    return _room(sums, device), _zeros(count, device) if tickets is None else tickets
 
 
 def reserve_tickets(device: torch.device) -> None:
@@ -83,3 +91,7 @@ def _take_reserved(index: int, count: int) -> Tensor | None:
 
 def _zeros(count: int, device: torch.device) -> Tensor:
     return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+def _room(count: int, device: torch.device) -> Tensor:
+    return torch.empty(count, dtype=torch.float32, device=device)

@@ -1,5 +1,10 @@
 """TMA descriptors for the Hopper kernels, made once per plan and bound to a tensor per call."""
 
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +13,7 @@ from heedful._backends.shapes import axis_strides
 
 VECTOR = 8  # 16-bit elements in the 16 bytes to which TMA aligns
 PACKED_SPAN = 2**30
+MOST_ENCODED = 4096
 
 
 def is_describable(x: Tensor) -> bool:
@@ -41,9 +47,57 @@ class Descriptor:
         self._type = TensorDescriptor
         self._fields = vars(TensorDescriptor(x, shape, strides, block, layout)) | {"base": None}
 
-    def __call__(self, x: Tensor) -> Any:
+    def __call__(self, x: Any) -> Any:
         # The constructor would repeat its checks, which the plan's signature has settled.
         descriptor = object.__new__(self._type)
         descriptor.__dict__ = self._fields.copy()
         descriptor.base = x
         return descriptor
+
+
+def described(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list[Any]:
+    """A kernel's operands as Triton takes them. Those with descriptors come first."""
+    return [*map(Descriptor.__call__, descriptors, tensors), *tensors[len(descriptors) :]]
+
+
+def launcher_of(
+    binary: Any, descriptors: Sequence[Descriptor]
+) -> tuple[Callable[..., None], Callable[[Sequence[Any]], list[Any]]]:
+    """A loaded kernel's entry, and the function that makes its operands.
+
+    Triton encodes each descriptor at every launch, which takes a third of a call's host time. An
+    encoding depends only on the address, and a model's tensors keep returning to the same few. So
+    encodings are kept, and go to the launcher that lies behind Triton's encoding.
+    """
+    if not descriptors:
+        return binary.run, list
+    encoding = binary.run.launch
+    inner = inspect.getclosurevars(encoding).nonlocals if inspect.isfunction(encoding) else {}
+    if "launcher" not in inner:  # a Triton that is built otherwise
+        return binary.run, functools.partial(described, descriptors)
+    entry = copy.copy(binary.run)
+    entry.launch = inner["launcher"]
+    forms = zip(descriptors, binary.metadata.tensordesc_meta, strict=True)
+    encoders, count = [functools.partial(_encode, *form) for form in forms], len(descriptors)
+
+    def operands(tensors: Sequence[Any]) -> list[Any]:
+        flat: list[Any] = []
+        for place, encoder in enumerate(encoders):
+            flat += _encoded(encoder, tensors[place].data_ptr())
+        flat += tensors[count:]
+        return flat
+
+    return entry, operands
+
+
+@functools.lru_cache(MOST_ENCODED)
+def _encoded(encoder: Callable[[int], list[Any]], address: int) -> list[Any]:
+    return encoder(address)
+
+
+def _encode(descriptor: Descriptor, metadata: Any, address: int) -> list[Any]:
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # newer releases take one
+    bound = descriptor(SimpleNamespace(data_ptr=lambda: address))
+    return list(make_tensordesc_arg(bound, metadata, *unused))

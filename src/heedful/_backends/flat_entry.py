@@ -21,11 +21,11 @@ from heedful._core.errors import UnsupportedError
 
 
 def trace_launch(
-    function: Any, programs: int, arguments: Sequence[Any], options: Mapping[str, Any]
+    function: Any, programs: int, arguments: Sequence[Any], options: Mapping[str, Any], folds: bool
 ) -> None:
     flat: list[Any] = []
     spelt = [
-        _spell_constant(value) if name.isupper() else _spell(value, flat)
+        _spell_constant(value) if name.isupper() else _spell(value, flat, folds)
         for name, value in zip(function.arg_names, arguments, strict=True)
     ]
     parameters = ", ".join(f"x{place}" for place in range(len(flat)))
@@ -35,12 +35,12 @@ def trace_launch(
     torch.library.wrap_triton(_define(source, function))[(programs,)](*flat, **passed_on)
 
 
-def _spell(value: Any, flat: list[Any]) -> str:
+def _spell(value: Any, flat: list[Any], folds: bool) -> str:
     """The expression that rebuilds an argument, whose tensors and integers move to `flat`."""
     if value is None:
         return "None"
     if isinstance(value, tuple):
-        return f"({''.join(_spell(item, flat) + ', ' for item in value)})"
+        return f"({''.join(_spell(item, flat, folds) + ', ' for item in value)})"
     if isinstance(value, float):
         return f"tl.full((), {value!r}, tl.float32)"
     if isinstance(value, Tensor):
@@ -49,9 +49,12 @@ def _spell(value: Any, flat: list[Any]) -> str:
             flat.append(value)
         name = next(f"x{place}" for place, x in enumerate(flat) if x is value)
         return f"{name}.to(tl.pointer_type(tl.uint8))" if value.dtype == torch.bool else name
+    dtype = "tl.int64" if isinstance(value, (Wide, WideSymbol)) else "tl.int32"
+    if folds and isinstance(value, int):
+        return f"tl.full((), {+value}, {dtype})"
     flat.append(value.size if isinstance(value, WideSymbol) else +value)
     # Inductor picks an integer's width itself, and turns 1 into a constant.
-    return f"tl.cast(x{len(flat) - 1}, tl.int{64 if isinstance(value, (Wide, WideSymbol)) else 32})"
+    return f"tl.cast(x{len(flat) - 1}, {dtype})"
 
 
 def _spell_constant(value: Any) -> str:

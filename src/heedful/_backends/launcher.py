@@ -5,8 +5,7 @@ but the tensors, checks them on its first call, and from then on goes straight t
 """
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends import gpu
+from heedful._backends.descriptors import Descriptor, described, launcher_of
 from heedful._backends.flat_entry import trace_launch
 from heedful._backends.shapes import address_of, is_traced, surely
 from heedful._backends.wide import Wide, WideSymbol
@@ -60,6 +60,7 @@ Operands = Mapping[str, "Operand | Operands"]
 class Kernel:
     function: Any
     operands: Operands
+    folds_integers: bool = False  # whether a traced launch compiles in those that are static
 
     def __post_init__(self) -> None:
         if list(self.operands) != self.function.arg_names[: len(self.operands)]:
@@ -73,7 +74,7 @@ class Kernel:
 class Launch:
     """`arguments` holds the scalars and CONSTANTS by name; `options` are the compiler's.
 
-    `wrappers` turn the tensors at some places into what the kernel takes, such as descriptors.
+    The kernel takes its first tensors through `descriptors`.
     """
 
     def __init__(
@@ -83,12 +84,12 @@ class Launch:
         programs: int,
         arguments: Mapping[str, Any],
         options: Mapping[str, Any],
-        wrappers: Sequence[tuple[int, Callable[[Tensor], Any]]] = (),
+        descriptors: Sequence[Descriptor] = (),
     ) -> None:
         from triton import knobs
 
         self.kernel, self.device, self.programs = kernel, device, programs
-        self._options, self._wrappers = options, wrappers
+        self._options, self._descriptors = options, descriptors
         self._names = kernel.function.arg_names[len(kernel.operands) :]
         self._values = tuple(arguments[name] for name in self._names)
         self._index = device.index
@@ -114,14 +115,16 @@ class Launch:
 
     def with_scalars(self, **scalars: Any) -> Self:
         """The same binary with other values, which must have the same types and fit them."""
-        launch = copy.copy(self)
+        launch = object.__new__(type(self))  # quicker than `copy.copy`
+        launch.__dict__ = self.__dict__.copy()
         launch._values = tuple(map(scalars.get, self._names, self._values))
         return launch
 
     def compiler_input(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Check the arguments, and return the kernel's arguments and options for compiling it."""
         scalars = self._check(tensors)
-        operands = _dtypes_only(tuple(tensors)) if is_traced(tensors[0]) else self._wrap(tensors)
+        traced = is_traced(tensors[0])
+        operands = _dtypes_only(tuple(tensors)) if traced else described(self._descriptors, tensors)
         return [*operands, *scalars], {"grid": (1,), "enable_fp_fusion": True, **self._options}
 
     def compile(self, tensors: Sequence[Any]) -> Any:
@@ -143,6 +146,7 @@ class Launch:
                     self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
                 except OutOfResources as error:  # only the driver knows of registers
                     raise DoesNotFitError(f"kernel {self.kernel.name}: {error}") from error
+            self._entry, self._operands = launcher_of(binary, self._descriptors)
             self._loaded = binary
 
     def _first_call(self, tensors: Sequence[Any]) -> None:
@@ -150,8 +154,8 @@ class Launch:
             self._check(tensors)
         elif is_traced(tensors[0]):
             self.compile(tensors)  # Inductor could not step down to tiles that fit
-            arguments = (*tensors, *self._values)
-            trace_launch(self.kernel.function, self.programs, arguments, self._options)
+            function, folds = self.kernel.function, self.kernel.folds_integers
+            trace_launch(function, self.programs, (*tensors, *self._values), self._options, folds)
         elif gpu.interpreting():
             self._check(tensors)
             self.kernel.function[(self.programs,)](*tensors, *self._values)
@@ -166,19 +170,14 @@ class Launch:
         binary = self._binary
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if getattr(self._profiler_hooks, "calls", True):
-            self._run_with_hooks(*self._wrap(tensors), *self._values, stream=stream)
+            operands = described(self._descriptors, tensors)
+            self._run_with_hooks(*operands, *self._values, stream=stream)
         else:
             # The entry that Inductor uses. Calling an empty chain of hooks costs 2.5 us.
-            binary.run(
+            self._entry(
                 self.programs, 1, 1, stream, binary.function, binary.packed_metadata,
-                None, None, None, *self._wrap(tensors), *self._values,
+                None, None, None, *self._operands(tensors), *self._values,
             )  # fmt: skip
-
-    def _wrap(self, tensors: Sequence[Any]) -> list[Any]:
-        wrapped = list(tensors)
-        for place, wrapper in self._wrappers:
-            wrapped[place] = wrapper(tensors[place])
-        return wrapped
 
     def _check(self, tensors: Sequence[Any]) -> list[Any]:
         """Return the scalars and constants to compile with."""

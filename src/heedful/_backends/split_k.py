@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heedful._backends import Plan, Result, layouts
 from heedful._backends.choosing import AmdKnobs, plan_tuned
-from heedful._backends.counters import tickets
+from heedful._backends.counters import workspace
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
 from heedful._backends.growth import SHORT_QUERY, has_family
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
@@ -33,7 +33,7 @@ OPERANDS: Operands = {
     "q": Operand(FLOATS, (4,)),
     "out": Operand(FLOATS, (4,)),
     "lse": Operand((torch.float32,), (3,), contiguous=True, optional=True),
-    "partials": Operand((torch.float32,), (3,), alignment=16, contiguous=True),
+    "partials": Operand((torch.float32,), (1, 3), alignment=16, contiguous=True),
     "tickets": Operand((torch.int32,), (1,), alignment=16),
     "keys": ROWS,
     "values": ROWS,
@@ -44,7 +44,7 @@ OPERANDS: Operands = {
         **dict.fromkeys(("alibi", "sinks"), FACTORS),
     },
 }
-_NO_STORE = Store()
+NO_STORE = Store()
 _NO_EXTRAS = (None,) * 6
 
 
@@ -96,7 +96,7 @@ class Dealing(NamedTuple):
 
 def cache_of(problem: Problem) -> tuple[Store, Reading]:
     """Plain keys and values are a cache whose slots are all live."""
-    return problem.cache or (_NO_STORE, Reading(problem.k_len, problem.dim, problem.v_dim))
+    return problem.cache or (NO_STORE, Reading(problem.k_len, problem.dim, problem.v_dim))
 
 
 def suits(problem: Problem) -> bool:
@@ -137,6 +137,58 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     all_units = problem.batch * problem.kv_heads * row_tiles
     programs, slots, dealing = _deal(problem, reading, shape, all_units, rows)
 
+    config, scalars, mask = describe_launch(problem, shape, dealing)
+    out_layout = output_layout(tensors.q, problem.v_dim)
+    arguments = {"scalars": scalars, "CONFIG": config}
+    options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1} | shape.amd_options
+    if gpu.vendor == "nvidia":
+        options["maxnreg"] = registers_of(shape)
+    launch = Launch(kernel, problem.device, programs, arguments, options)
+
+    partial_shape = (slots, rows, config.partial_width)
+    scratch = 1 if config.keeps_partials else slots * rows * config.partial_width
+    merges = not surely(dealing.splits == 1)
+    ticket_count = slots if merges else 1
+    lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
+    has_options = any(x is not None for x in tensors[3:])
+    v_dim, unit = problem.v_dim, scoring_of(problem).unit
+    device, may_keep = problem.device, not problem.through_operator
+
+    launch_for = None
+    if not traced and has_family(tensors, store):
+        launch_for = _family_launches(launch, scalars, tensors, config)
+
+    def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
+        q, k, v = tensors[:3]
+        out = q.new_empty_strided(*out_layout)
+        lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
+        if traced:
+            partials = q.new_empty(partial_shape, dtype=torch.float32)
+            # Zeros take a launch of their own.
+            counters = (q.new_zeros if merges else q.new_empty)(ticket_count, dtype=torch.int32)
+        else:
+            partials, counters = workspace(device, scratch, ticket_count, may_keep)
+            if config.keeps_partials:
+                partials = q.new_empty(partial_shape, dtype=torch.float32)
+        (launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride()))(
+            q, out, lse, partials, counters, (k, *store[:2]), (v, *store[2:4]), store[4:],
+            extras_of(tensors, mask) if has_options else _NO_EXTRAS,
+        )  # fmt: skip
+        if not config.keeps_partials:
+            return out, lse
+        by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
+        return out, _by_head(by_tile, config, v_dim, unit)
+
+    return run
+
+
+def describe_launch(
+    problem: Problem, shape: Shape, dealing: Dealing
+) -> tuple[Config, tuple[Any, ...], MaskView | None]:
+    """The kernel's `CONFIG` and `scalars`, and how it reads the mask."""
+    gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
+    (store, reading), group = cache_of(problem), problem.heads // problem.kv_heads
+    row_tiles = cdiv(group * problem.q_len, shape.block_m)
     keys, values = store.sides(tensors.k, tensors.v)
     block_d, block_v = (
         layouts.block_of(dim, name)
@@ -175,42 +227,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
         tuple(scoring_of(problem)),
         (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
     )
-    arguments = {"scalars": scalars, "CONFIG": config}
-    options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1} | shape.amd_options
-    if gpu.vendor == "nvidia":
-        options["maxnreg"] = registers_of(shape)
-    launch = Launch(kernel, problem.device, programs, arguments, options)
-
-    partial_shape = (slots, rows, config.partial_width)
-    ticket_count = 1 if surely(dealing.splits == 1) else slots
-    lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
-    has_options = any(x is not None for x in tensors[3:])
-    v_dim, unit = problem.v_dim, scoring_of(problem).unit
-    device, may_keep = problem.device, not problem.through_operator
-
-    launch_for = None
-    if not traced and has_family(tensors, store):
-        launch_for = _family_launches(launch, scalars, tensors, config)
-
-    def run(tensors: Tensors, store: Store = _NO_STORE) -> Result:
-        q, k, v = tensors[:3]
-        out = q.new_empty_strided(*out_layout)
-        lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
-        partials = q.new_empty(partial_shape, dtype=torch.float32)
-        if traced:
-            counters = q.new_zeros(ticket_count, dtype=torch.int32)
-        else:
-            counters = tickets(device, ticket_count, may_keep)
-        (launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride()))(
-            q, out, lse, partials, counters, (k, *store[:2]), (v, *store[2:4]), store[4:],
-            _extras(tensors, mask) if has_options else _NO_EXTRAS,
-        )  # fmt: skip
-        if not config.keeps_partials:
-            return out, lse
-        by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
-        return out, _by_head(by_tile, config, v_dim, unit)
-
-    return run
+    return config, scalars, mask
 
 
 def _family_launches(
@@ -287,7 +304,7 @@ def _by_head(by_tile: Tensor, config: Config, v_dim: int, unit: float) -> Tensor
     return torch.cat([parts[..., :v_dim], stats[..., :1] * unit, stats[..., 1:2]], 4).flatten(2, 3)
 
 
-def _extras(tensors: Tensors, mask: MaskView | None) -> tuple[Tensor | None, ...]:
+def extras_of(tensors: Tensors, mask: MaskView | None) -> tuple[Tensor | None, ...]:
     prefix, alibi, sinks = (
         None if x is None else x.contiguous()
         for x in (tensors.prefix, tensors.alibi, tensors.sinks)

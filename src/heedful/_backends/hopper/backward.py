@@ -109,7 +109,7 @@ def _plan_pass_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config)
         min(tiling.order.tiles, processors),
         {"tiling": tiling.scalars, "own": own, "CONFIG": config},
         {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
-        list(enumerate(descriptors)),
+        descriptors,
     )
     get_counter = counter_source(problem)
 

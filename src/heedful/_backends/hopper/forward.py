@@ -104,9 +104,9 @@ def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:
         {"tiling": tiling.scalars, "own": own, "CONFIG": replace(config, active=0)},
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
         [
-            (0, Descriptor(q, WARPGROUP_ROWS, config.block_d)),
-            (1, Descriptor(k, config.block_n, config.block_d)),
-            (2, Descriptor(v, config.block_n, config.block_v)),
+            Descriptor(q, WARPGROUP_ROWS, config.block_d),
+            Descriptor(k, config.block_n, config.block_d),
+            Descriptor(v, config.block_n, config.block_v),
         ],
     )
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from heedful._backends import Plan, split_k
-from heedful._backends.choosing import vendor_values
+from heedful._backends.choosing import plan_tuned, vendor_values
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel
 from heedful._backends.shapes import power_of_two_from, surely
 from heedful._backends.split_k import Shape
+from heedful._backends.triton import two_launches
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.tiles import can_share
 from heedful._core.problem import Problem
@@ -49,7 +50,11 @@ def plan(problem: Problem) -> Plan:
         return fills_products and sums + SPARE_REGISTERS <= split_k.registers_of(shape)
 
     defaults = [*dict.fromkeys([best, *smaller]), smallest]
-    return split_k.plan(problem, Space(defaults, values, (), allows, is_promising), _kernel())
+    space = Space(defaults, values, (), allows, is_promising)
+    if two_launches.suits(problem):
+        plan_with = functools.partial(two_launches.plan, problem)
+        return plan_tuned("portable_decode", problem, space, plan_with, lambda: None)
+    return split_k.plan(problem, space, _kernel())
 
 
 def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:

@@ -10,8 +10,8 @@ from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.shapes import power_of_two_from
-from heedful._backends.tiling import COMMON_OPERANDS, Tiling
+from heedful._backends.shapes import is_traced, power_of_two_from, surely
+from heedful._backends.tiling import COMMON_OPERANDS, Tiling, count_heads, count_row_tiles
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
@@ -56,7 +56,10 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
             return Config(128, 64 if width <= 64 else 32, 8, 2)
         return Config(32, 32, 8, 2) if width <= 256 else Config(16, 32, 8, 1)
     if width <= 64:
-        return Config(128, 64, 4, 3)
+        # Low tiles win if three on each SM are all. Only an exported kernel may go by the length.
+        tiles = count_heads(problem) * count_row_tiles(problem, 64)
+        is_small = is_traced(problem.tensors.q) and surely(tiles <= 3 * gpu.processors)
+        return Config(64 if is_small else 128, 64, 4, 3)
     if width <= 128:
         # Two of these share an SM, and one's softmax overlaps the other's products.
         return Config(64, 64, 4, 3 if problem.tensors.mask is None else 2)

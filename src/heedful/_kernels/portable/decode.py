@@ -31,11 +31,11 @@ def portable_decode(
         tl.arange(0, CONFIG.out.block),
     )
     tensors = (q, out, lse, partials, tickets, keys, values, places, extras)
-    serve_units(tensors, scalars, ranges, _attend_unit, CONFIG)
+    serve_units(tensors, scalars, ranges, attend_unit, CONFIG)
 
 
 @triton.jit
-def _attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
+def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
     M: tl.constexpr = CONFIG.block_m
     N: tl.constexpr = CONFIG.block_n
     WIDTH: tl.constexpr = CONFIG.out.block

@@ -61,7 +61,7 @@ def store_part(place, rows, dims, sums, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def _load_part(pointers, exists, dims):
+def load_part(pointers, exists, dims):
     pairs = (pointers + dims.shape[0]).to(tl.pointer_type(tl.int64))
     pair = tl.load(pairs, exists, NO_PART, cache_modifier=PAST_L1)
     return (
@@ -118,7 +118,7 @@ def _merge(place, count, spacing, rows, results, CONFIG: tl.constexpr):
         old_top = top
         for index in tl.static_range(PARTS):
             exists = first + index < tl.where(rows < live_rows, count, 0)
-            part = _load_part(pointers + (first + index) * pitch, exists, dims)
+            part = load_part(pointers + (first + index) * pitch, exists, dims)
             top = tl.maximum(top, part[1])
             loaded += (part,)
         anchor = anchor_of(top)

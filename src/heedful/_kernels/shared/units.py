@@ -49,9 +49,7 @@ def serve_units(tensors, scalars, ranges, ATTEND: tl.constexpr, CONFIG: tl.const
     stop = tl.minimum(step + quota, steps)
     while step < stop:
         k_start, k_len = live_keys(batch, True, spans, sizes)
-        real_q_len = q_len
-        if counts is not None:
-            real_q_len = tl.minimum(tl.maximum(tl.load(counts + batch), 0), q_len).to(tl.int32)
+        real_q_len = count_queries(batch, counts, q_len)
         cost = tl.where(splits > 0, splits, unit_cost(k_len, dealing[2]))
         index = (step - begins) // cost
         unit_start = begins + index * cost
@@ -84,6 +82,14 @@ def serve_units(tensors, scalars, ranges, ATTEND: tl.constexpr, CONFIG: tl.const
         if index == units - 1:
             batch += 1
             begins = step
+
+
+@triton.jit
+def count_queries(batch, counts, q_len):
+    """Without the padding."""
+    if counts is not None:
+        q_len = tl.minimum(tl.maximum(tl.load(counts + batch), 0), q_len).to(tl.int32)
+    return q_len
 
 
 @triton.jit
