@@ -114,6 +114,8 @@ def test_slopes_far_from_the_keys(backend, sinks):
 def test_dq_and_dk_with_equal_values_in_16_bits(backend, request):
     if backend.name != "torch":
         reason = "the kernels start from the rounded output: see docs/backends.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+        # On a GPU plain PyTorch is less exact too, and the limit is seldom passed.
+        strict = backend.interpreted
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=strict))
     for _ in range(10):
         check_equal_values(backend, torch.float16, [-9.0, 1.0], ("q", "k"))
