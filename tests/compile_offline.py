@@ -7,6 +7,7 @@ JSON record for each compiled kernel.
 import json
 import re
 import sys
+from unittest import mock
 
 import torch
 import triton
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import heedful
 from heedful._backends import gpu, launcher
+from heedful._backends.triton import two_launches
 from heedful._search.compiling import AbsentDriver, dump_cubin, resources_of
 from heedful.compat.fbgemm import gqa_attn_splitk
 from heedful.compat.flash_attn import flash_attn_with_kvcache
@@ -88,11 +90,20 @@ def call_rotary(dtype, dim, length):
     flash_attn_with_kvcache(x, cache, cache, x, x, table, table, 0)
 
 
+def call_short(dtype, dim):
+    """At one length, since only an exported program takes this way."""
+    x = torch.zeros(1, 2, 700, dim, dtype=getattr(torch, dtype))
+    heedful.attention(x[:, :, :1], x, x)
+
+
 def call(dtype, dim, v_dim, kind, length):
     if isinstance(kind, dict):
         return call_cache(dtype, dim, v_dim, kind, length)
     if kind == "fbgemm":
         return call_fbgemm(dtype, dim, length)
+    if kind == "two-launches":
+        with mock.patch.object(two_launches, "is_traced", return_value=True):
+            return call_short(dtype, dim)
     if kind == "rotary":
         return call_rotary(dtype, dim, length)
     kind, _, training = kind.partition("-")

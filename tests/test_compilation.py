@@ -73,6 +73,7 @@ ON_EVERY_TARGET = [
     (64, "everything-training"),
     *((dim, "causal-training") for dim in (128, 256, 512)),
     (64, "rotary"),
+    (128, "two-launches"),
     (128, {"quant": ("int4", "fp8"), "page_size": 16}),
     (256, {"tokens": 40}),
     (512, {}),
@@ -80,6 +81,7 @@ ON_EVERY_TARGET = [
 PORTABLE = {
     *("portable_forward", "portable_backward", "portable_decode", "bias_gradient"),
     *("summarise_mask", "prepare_rows", "reserve_slots", "write_rows", "rotate_rows"),
+    *("attend_part", "merge_parts"),
 }
 
 
@@ -132,7 +134,7 @@ def test_every_portable_kernel_fits_every_target(target):
             assert kernel["shared_bytes"] <= kernel["shared_limit"], (case, kernel)
             # Triton has no matrix instructions for sm75, nor for float32 on RDNA.
             scalar = target == "sm75" or (target, case[2]) == ("gfx1100", "float32")
-            if kernel["kernel"].endswith(("ward", "decode", "gradient")):
+            if kernel["kernel"].endswith(("ward", "decode", "gradient", "_part")):
                 assert (kernel["products"] == 0) == scalar, (case, kernel)
                 assert (kernel["scalar_products"] > 0) == scalar, (case, kernel)
 

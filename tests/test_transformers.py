@@ -4,6 +4,7 @@ import random
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -101,6 +102,17 @@ def test_positions_are_read_again_in_each_pass(mode):
             positions[0] = torch.cat([torch.arange(x) for x in lengths])
             apart = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
             assert_close(ours(tokens, position_ids=positions).logits, apart)
+
+
+def test_positions_are_read_once_for_each_kind_of_layer(monkeypatch):
+    from heedful.integrations.transformers import _packing
+
+    reading = mock.Mock(wraps=_packing._restarts)
+    monkeypatch.setattr(_packing, "_restarts", reading)
+    ours, _ = decoders("gemma2", num_hidden_layers=6)
+    assert len(set(ours.config.layer_types)) == 2
+    ours(TOKENS, TOKENS != 0)
+    assert reading.call_count in (2, 3)  # the third if what was kept had to make room
 
 
 def test_padding_in_the_middle_and_own_masks_start_no_document():

@@ -65,7 +65,7 @@ def launcher_of(
 ) -> tuple[Callable[..., None], Callable[[Sequence[Any]], list[Any]]]:
     """A loaded kernel's entry, and the function that makes its operands.
 
-    Triton encodes each descriptor at every launch, which takes a third of a call's host time. An
+    Triton encodes each descriptor at every launch, which takes a fifth of a call's host time. An
     encoding depends only on the address, and a model's tensors keep returning to the same few. So
     encodings are kept, and go to the launcher that lies behind Triton's encoding.
     """

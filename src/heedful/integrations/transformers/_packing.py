@@ -22,7 +22,8 @@ class _Found(NamedTuple):
     documents: Tensor | None
 
 
-_last: list[_Found | None] = [None]
+MOST_MASKS = 8
+_found: dict[int, _Found] = {}  # by the mask's id, since sliding and full layers may take turns
 
 
 def documents_of(
@@ -44,13 +45,15 @@ def documents_of(
     if not _is_readable(positions):
         return _restarts(positions, keys).cumsum(1)
     version = None if positions.is_inference() else positions._version
-    found = _last[0]
+    found = _found.get(id(mask))
     if found is None or id(module) in found.layers or not _fits(found, positions, mask, version):
         restarts = _restarts(positions, keys)
         # One wait for the device spares every layer the documents that most calls do not have.
         documents = restarts.cumsum(1) if restarts.any() else None
         held = None if mask is None else weakref.ref(mask)
-        found = _last[0] = _Found(weakref.ref(positions), held, version, set(), documents)
+        if len(_found) >= MOST_MASKS:
+            _found.clear()
+        found = _found[id(mask)] = _Found(weakref.ref(positions), held, version, set(), documents)
     found.layers.add(id(module))
     return found.documents
 
