@@ -109,10 +109,11 @@ def test_positions_are_read_once_for_each_kind_of_layer(monkeypatch):
 
     reading = mock.Mock(wraps=_packing._restarts)
     monkeypatch.setattr(_packing, "_restarts", reading)
-    ours, _ = decoders("gemma2", num_hidden_layers=6)
-    assert len(set(ours.config.layer_types)) == 2
+    monkeypatch.setattr(_packing, "_found", {})
+    kinds = ["sliding_attention", "full_attention"] * 3
+    ours, _ = decoders("gemma2", num_hidden_layers=6, layer_types=kinds)
     ours(TOKENS, TOKENS != 0)
-    assert reading.call_count in (2, 3)  # the third if what was kept had to make room
+    assert reading.call_count == 2
 
 
 def test_padding_in_the_middle_and_own_masks_start_no_document():
