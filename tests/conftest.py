@@ -182,6 +182,14 @@ def cache_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _nothing_stays_forced():
+    """Or later tests would fail, and only in some orders."""
+    yield
+    left, heedful._dispatch.forced.backend = heedful._dispatch.forced.backend, None
+    assert left is None
+
+
+@pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
 

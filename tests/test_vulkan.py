@@ -104,10 +104,10 @@ def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
     assert "UnsupportedError: back end vulkan finds no Vulkan driver: install" in result.stderr
 
 
-def test_it_serves_only_when_forced_or_holding_the_cache(monkeypatch):
+def test_it_serves_only_when_forced_or_holding_the_cache():
     cache = filled_cache(HOST, [3], 8)
     q, k, v = inputs(HOST, 1, 1, batch=1)
-    monkeypatch.setattr("heedful._dispatch.forced.backend", None)
+    heedful._dispatch.forced.backend = None  # the fixture's `use_backend` puts back what it found
     assert "only when forced" in heedful.explain(q, k, v).reasons["vulkan"]
     assert heedful.explain(q, cache).backend == "vulkan"
     check_cached(q, cache)
