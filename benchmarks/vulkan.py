@@ -9,7 +9,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,11 +17,10 @@ from torch import Tensor
 
 import heedful
 import heedful.vulkan
-from heedful import _dispatch
 from heedful._bench.vulkan import cold_copies, current_device, device_timer
 from heedful._core.reference import error_and_limit, reference
-from heedful._tuning import lookup
 from heedful._tuning.space import Knobs, spell
+from heedful.tuning import use_config
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 CHECKED_ROWS = 16
@@ -136,17 +135,6 @@ def whole_step(k: Tensor, v: Tensor, storage: str, sizes: Sizes) -> Callable[[],
     return measure
 
 
-@contextlib.contextmanager
-def configured(kernel: str, knobs: Knobs) -> Iterator[None]:
-    _dispatch.forget_plans()
-    if knobs:
-        lookup.explicit[kernel] = knobs
-    try:
-        yield
-    finally:
-        lookup.explicit.pop(kernel, None)
-
-
 def run(sizes: Sizes, storages: list[str], sweep: bool) -> bool:
     """Whether every result was right."""
     device = current_device()
@@ -166,7 +154,7 @@ def run(sizes: Sizes, storages: list[str], sweep: bool) -> bool:
         measure = prepare(k, v, storage, sizes)
         for knobs in [{}, *OTHER_CONFIGS.get(kernel, []) * sweep]:
             try:
-                with configured(kernel, knobs):
+                with use_config(kernel, **knobs) if knobs else contextlib.nullcontext():
                     found = measure()
             except WrongResultError as error:
                 found, all_right = str(error), False
