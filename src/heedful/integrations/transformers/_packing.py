@@ -1,7 +1,6 @@
 """Packed documents. transformers overlooks them if there is a cache or any padding mask."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +14,13 @@ from heedful.integrations.transformers._masks import is_ours
 class _Found(NamedTuple):
     """What one layer read from the positions, for the later layers of its forward pass."""
 
-    positions: Callable[[], Tensor | None]  # both are weak
-    mask: Callable[[], Tensor | None] | None
-    version: int | None
+    sources: list[weakref.ref[Tensor]]  # while they live, no other tensors have their ids
     layers: set[int]  # that were told: one that asks again has begun another pass
     documents: Tensor | None
 
 
-MOST_MASKS = 8
-_found: dict[int, _Found] = {}  # by the mask's id, since sliding and full layers may take turns
+MOST_FOUND = 8  # more than one, since sliding and full layers may take turns
+_found: dict[tuple[int, int, int | None], _Found] = {}
 
 
 def documents_of(
@@ -44,23 +41,18 @@ def documents_of(
         return None
     if not _is_readable(positions):
         return _restarts(positions, keys).cumsum(1)
-    version = None if positions.is_inference() else positions._version
-    found = _found.get(id(mask))
-    if found is None or id(module) in found.layers or not _fits(found, positions, mask, version):
+    key = id(positions), id(mask), None if positions.is_inference() else positions._version
+    found = _found.get(key)
+    if found is None or id(module) in found.layers or any(x() is None for x in found.sources):
         restarts = _restarts(positions, keys)
         # One wait for the device spares every layer the documents that most calls do not have.
         documents = restarts.cumsum(1) if restarts.any() else None
-        held = None if mask is None else weakref.ref(mask)
-        if len(_found) >= MOST_MASKS:
+        if len(_found) >= MOST_FOUND:
             _found.clear()
-        found = _found[id(mask)] = _Found(weakref.ref(positions), held, version, set(), documents)
+        sources = [weakref.ref(x) for x in (positions, mask) if x is not None]
+        found = _found[key] = _Found(sources, set(), documents)
     found.layers.add(id(module))
     return found.documents
-
-
-def _fits(found: _Found, positions: Tensor, mask: Tensor | None, version: int | None) -> bool:
-    same_mask = found.mask is None if mask is None else found.mask and found.mask() is mask
-    return found.positions() is positions and found.version == version and bool(same_mask)
 
 
 def _is_readable(x: Tensor) -> bool:
