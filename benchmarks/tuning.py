@@ -22,7 +22,7 @@ from heedful._core import formats
 from heedful._core.rotary import Rotation, rotate
 from heedful._rotary_ops import rotate as our_rotate
 from heedful._search.calls import Recorder
-from heedful._search.cases import CaseTask
+from heedful._search.cases import CaseTask, record_case
 from heedful._search.measuring import Subject
 from heedful._search.showing import search_and_show
 from heedful._tuning import store
@@ -61,15 +61,31 @@ def search(cases, budget, backend):
     start = time.perf_counter()
     findings = search_and_show(tasks, budget, True, None, Console(width=240))
     print(f"{findings.done} of {len(tasks)} cases in {time.perf_counter() - start:.0f} s")
-    return findings
+    gains = [confirm(task, findings.entries) for task in tasks]
+    print(
+        f"Timed anew, the defaults take {statistics.geometric_mean(gains):.3f} times as long "
+        f"as the tuned configs: from {min(gains):.3f} to {max(gains):.3f}."
+    )
+
+
+def confirm(task, entries):
+    """A case's gain, apart from the search: its kernels together, at a benchmark's pace."""
+    subject = Subject(record_case(task)[0])
+    keys = subject.rehearse({})[0]
+    tuned = {x: entries[x].config for x in keys if x in entries and entries[x].config}
+    kernels = {x.kernel for x in keys}
+    timers = {
+        name: timing.make_timer(subject.launches(configs, kernels), DEVICE)
+        for name, configs in (("default", {}), ("tuned", tuned))
+    }
+    before, after = map(statistics.median, timing.race(timers, 7).values())
+    label = f"{task.case.shape}, {task.case.variant}{', both passes' * task.case.backward}"
+    print(f"{label:70}{before * 1e6:9.1f} us {after * 1e6:9.1f} us {before / after:6.3f}")
+    return before / after
 
 
 def unseen(budget, backend):
-    entries = search(UNSEEN, budget, backend).entries
-    attending = [x for key, x in entries.items() if key.kernel.endswith(("ward", "decode"))]
-    if attending:
-        ratio = statistics.geometric_mean(x.default_us / x.tuned_us for x in attending)
-        print(f"The default takes {ratio:.3f} times as long as the tuned attention kernels.")
+    search(UNSEEN, budget, backend)
 
 
 def model(budget, backend):
@@ -130,13 +146,12 @@ def small(backend, sizes):
             with Recorder() as recorder, heedful.use_backend(backend):
                 ours()
             subject = Subject(recorder.calls()[0])
-            key = next(x for x in subject.rehearse({})[0] if x.kernel == kernel)
             assert subject.find_fault({}) is None
             torch.compiler.reset()
             compiled = torch.compile(formula, mode="max-autotune-no-cudagraphs", dynamic=False)
             (theirs := functools.partial(compiled, *given))()
             timers = {
-                "ours": subject.timer(key, None),
+                "ours": timing.make_timer(subject.launches({}, {kernel}), DEVICE),
                 "compiled": timing.make_timer([theirs], DEVICE),
             }
             own, other = map(statistics.median, timing.race(timers, 7).values())

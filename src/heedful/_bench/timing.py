@@ -25,7 +25,10 @@ class CaptureError(RuntimeError):
 
 
 def race(
-    timers: Mapping[str, Timer], rounds: int, announce: Callable[[str], None] = lambda name: None
+    timers: Mapping[str, Timer],
+    rounds: int,
+    announce: Callable[[str], None] = lambda name: None,
+    round_seconds: float = ROUND_SECONDS,
 ) -> dict[str, list[float]]:
     """Seconds per call, in each round."""
     repetitions = dict.fromkeys(timers, 1)
@@ -35,13 +38,15 @@ def race(
             announce(name)
             seconds = timer(repetitions[name])
             if turn == 0:
-                repetitions[name] = max(1, int(ROUND_SECONDS / seconds))
+                repetitions[name] = max(1, int(round_seconds / seconds))
             else:
                 samples[name].append(seconds)
     return samples
 
 
-def make_timer(calls: Sequence[Call], device: torch.device, in_graph: bool = True) -> Timer:
+def make_timer(
+    calls: Sequence[Call], device: torch.device, in_graph: bool = True, pause: float = PAUSE_SECONDS
+) -> Timer:
     """The calls are made in turn. A CUDA graph's replays are free of host time."""
     if device.type != "cuda":
         return _clock_timer(calls)
@@ -51,7 +56,7 @@ def make_timer(calls: Sequence[Call], device: torch.device, in_graph: bool = Tru
             call()
 
     if not in_graph:
-        return _event_timer(run_all, len(calls), held=True)
+        return _event_timer(run_all, len(calls), pause, held=True)
     laps = -(-CALLS_PER_GRAPH // len(calls))
     graph = torch.cuda.CUDAGraph()
     try:
@@ -66,7 +71,7 @@ def make_timer(calls: Sequence[Call], device: torch.device, in_graph: bool = Tru
     def replay(calls: Sequence[Call] = calls) -> None:
         graph.replay()
 
-    return _event_timer(replay, laps * len(calls))
+    return _event_timer(replay, laps * len(calls), pause)
 
 
 def wall_timer(call: Call, device: torch.device) -> Timer:
@@ -145,13 +150,13 @@ def _clock_timer(calls: Sequence[Call]) -> Timer:
     return timer
 
 
-def _event_timer(run: Call, calls_per_run: int, held: bool = False) -> Timer:
+def _event_timer(run: Call, calls_per_run: int, pause: float, held: bool = False) -> Timer:
     """With `held`, the device spins until the runs are queued, so it never waits for the host."""
 
     def timer(repetitions: int) -> float:
         runs = max(1, repetitions // calls_per_run)
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        time.sleep(PAUSE_SECONDS)
+        time.sleep(pause)
         queueing = _clock_timer([run])(1)  # keeps the device busy while the timed runs are queued
         if held:
             runs = min(runs, HOST_CALLS)

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 KEY_GROUP = 16
 LARGEST_FP8 = 448.0
 FP8_TRIES = 8
+FP8_SAMPLING = 4  # scales are tried on the largest of so many entries
 TRIED_TOKENS = 256  # at a time
 
 
@@ -178,6 +179,7 @@ def _in_steps(x: Tensor, start: Tensor, step: Tensor) -> Tensor:
 
 def _best_scale(x: Tensor, tries: Tensor) -> Tensor:
     """A row's few large entries make most of its fp8 error, and some scale lands them on codes."""
+    x = x.abs().unflatten(-1, (-1, FP8_SAMPLING)).amax(-1)
     exact = x[..., None, :] * (1 / tries)[..., None]
     rounded = (exact.view(torch.int32) + 2**19 & -(2**20)).view(torch.float32)
     errors = (rounded - exact).square().sum(-1) * (tries / tries[..., :1]).square()

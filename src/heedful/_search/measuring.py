@@ -3,7 +3,7 @@
 import functools
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,8 @@ from heedful._tuning.space import Knobs
 OPEN_CALLS = 4
 MOST_COPIES = 16
 MOST_UPLOADS = 2  # in a round on Vulkan, where each call uploads its tensors
-SCREEN_SECONDS = 0.005
+# A quarter of a benchmark's, so that the GPU works for the same share of the time.
+ROUND_SECONDS, PAUSE_SECONDS = timing.ROUND_SECONDS / 4, timing.PAUSE_SECONDS / 4
 # Of the default's results, in norm. Two right ways to quantize to int4 differ by a few percent.
 GROSS_ERROR = 0.1
 
@@ -70,7 +71,7 @@ def screen(path: Path, key: Key, knobs: Knobs | None) -> Screening:
     except DoesNotFitError:
         return Screening()
     timer = subject.timer(key, knobs)
-    repetitions = max(1, int(SCREEN_SECONDS / (first := timer(1))))
+    repetitions = max(1, int(ROUND_SECONDS / (first := timer(1))))
     return Screening(min(first, timer(repetitions), timer(repetitions)))
 
 
@@ -78,7 +79,7 @@ def duel(path: Path, key: Key, rivals: Sequence[Knobs | None], rounds: int) -> l
     """The seconds that each takes in each round."""
     distinct = {str(x): x for x in rivals}  # at the first step the holder is the default
     timers = {name: _open(path).timer(key, x) for name, x in distinct.items()}
-    samples = timing.race(timers, rounds)
+    samples = timing.race(timers, rounds, round_seconds=ROUND_SECONDS)
     return [samples[str(x)] for x in rivals]
 
 
@@ -109,17 +110,22 @@ class Subject:
             timer = vulkan.device_timer([functools.partial(self._run, candidates)])
             return lambda repetitions: timer(min(repetitions, MOST_UPLOADS))
         names = {key.kernel} if key.kernel.endswith("_rows") else {key.kernel, "summarise_mask"}
+        calls = self.launches(candidates, names)
+        return timing.make_timer(calls, self.call.device, pause=PAUSE_SECONDS)
 
-        def launches_on(arguments: Arguments) -> timing.Call:
+    def launches(self, candidates: dict[Key, Knobs], kernels: Container[str]) -> list[timing.Call]:
+        """Each repeats the call's launches of these kernels, on its own copy of the tensors."""
+
+        def on(arguments: Arguments) -> timing.Call:
             with lookup.trying(candidates), watching(run=True) as made:
                 self._replay(arguments)
             timed = [
-                functools.partial(x, *tensors) for x, tensors in made if x.kernel.name in names
+                functools.partial(x, *tensors) for x, tensors in made if x.kernel.name in kernels
             ]
             return lambda: [launch() for launch in timed]
 
-        copies = self._past_l2() if key.kernel.endswith("decode") else self._copies[:1]
-        return timing.make_timer([*map(launches_on, copies)], self.call.device)
+        decodes = "hopper_decode" in kernels or "portable_decode" in kernels
+        return [*map(on, self._past_l2() if decodes else self._copies[:1])]
 
     @functools.cached_property
     def _expected(self) -> list[tuple[Any, Any]]:

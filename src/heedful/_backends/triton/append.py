@@ -11,7 +11,7 @@ from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
 from heedful._backends.layouts import INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
-from heedful._backends.shapes import cdiv
+from heedful._backends.shapes import cdiv, surely
 from heedful._backends.triton import rows
 from heedful._core.formats import FORMATS, Range, range_of
 from heedful._core.problem import FLOATS, Problem
@@ -19,7 +19,9 @@ from heedful._core.store import Addition, Store
 from heedful._tuning.keys import describe_rows
 
 WARPS = 4
-ENTRIES_PER_PROGRAM = 512  # few, since one token's latency matters more than a prompt's rate
+# Of a program. A step's latency wants few, and a prompt's rate wants each row in few threads.
+STEP_ENTRIES, PROMPT_ENTRIES = 512, 4096
+MOST_STEP_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Side:
     source: Layout
     form: Form
     range: Range | None
+    vectors: int  # of a row, that one thread quantizes
+    converts_fp8: bool  # with the GPU's own instruction
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class Config:
 def plan(problem: Problem, new: Addition) -> AppendPlan:
     assert problem.cache is not None
     width = max(layouts.block_of(dim, name) for name, dim in problem.cache[1].sides)
-    space = rows.pointwise_space(gpu_of(problem), width, ENTRIES_PER_PROGRAM)
+    entries = PROMPT_ENTRIES if surely(problem.q_len > MOST_STEP_TOKENS) else STEP_ENTRIES
+    space = rows.pointwise_space(gpu_of(problem), width, entries)
     plan_with = functools.partial(_plan_with, problem, new)
     return plan_tuned("write_rows", problem, space, plan_with, lambda: describe_rows(problem))
 
@@ -55,9 +60,12 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
         block = layouts.block_of(source.shape[3], name)
         layout, own_strides = layouts.describe_tensor(source, block)
         form, stored_strides = layouts.describe_rows(stored, name, block, gpu)
-        sides.append(
-            Side(layout, form, None if name is None else range_of(FORMATS[name], source.dtype))
-        )
+        bounds = None if name is None else range_of(FORMATS[name], source.dtype)
+        entries = min(chosen.rows * block // (chosen.warps * gpu.wave), block)  # of a thread
+        in_vectors = own_strides[2] is None and layout.align * source.itemsize == 16
+        vectors = max(entries // layout.align, 1) if name is not None and in_vectors else 1
+        converts = form.code == "fp8" and gpu.vendor == "nvidia" and gpu.capability >= (8, 9)
+        sides.append(Side(layout, form, bounds, vectors, converts))
         source_strides.append(own_strides)
         strides.append(stored_strides)
     config = Config(

@@ -115,9 +115,34 @@ def write_rows(
 
 @triton.jit
 def _load(tensor, strides, place, live, SIDE: tl.constexpr):
+    """Each thread gets `vectors` neighbouring ones of a row, and so does most of its reductions."""
     SOURCE: tl.constexpr = SIDE.source
-    pointers, inside = row_tile(tensor, strides, place, live, tl.arange(0, SOURCE.block), SOURCE)
-    return tl.load(pointers, inside, other=0.0)
+    VECTORS: tl.constexpr = SIDE.vectors
+    VECTOR: tl.constexpr = SOURCE.align
+    columns = tl.arange(0, SOURCE.block // VECTORS)
+    if VECTORS > 1:
+        columns = columns // VECTOR * (VECTORS * VECTOR) + columns % VECTOR
+    # One load would deal a row's vectors to different threads. Joins keep them in one.
+    tiles = ()
+    for n in tl.static_range(VECTORS):
+        pointers, inside = row_tile(tensor, strides, place, live, columns + n * VECTOR, SOURCE)
+        tiles += (tl.load(pointers, inside, other=0.0),)
+    if VECTORS == 1:
+        return tiles[0]
+    else:
+        LANES: tl.constexpr = SOURCE.block // VECTORS // VECTOR
+        for n in tl.static_range(VECTORS - 1):
+            tiles += (_interleave(tiles[2 * n], tiles[2 * n + 1], LANES),)
+        return tiles[2 * VECTORS - 2]
+
+
+@triton.jit
+def _interleave(first, second, LANES: tl.constexpr):
+    """Each lane's share of the first, then its share of the second."""
+    ROWS: tl.constexpr = first.shape[0]
+    WIDTH: tl.constexpr = first.shape[1]
+    both = tl.join(first, second).reshape(ROWS, LANES, WIDTH // LANES, 2)
+    return both.permute(0, 1, 3, 2).reshape(ROWS, 2 * WIDTH)
 
 
 @triton.jit
@@ -130,7 +155,7 @@ def _store(tensors, strides, place, live, rows, SIDE: tl.constexpr):
     if tensors[1] is None:
         _store_tile(tensors[0], strides[0], place, live, rows, DATA)
     else:
-        tiles = quantize(rows, FORM, RANGE)
+        tiles = quantize(rows, FORM, RANGE, SIDE.converts_fp8)
         _store_tile(tensors[0], strides[0], place, live, tiles[0], DATA)
         _store_tile(tensors[1], strides[1], place, live, tiles[1], SCALES)
         if tensors[2] is not None:

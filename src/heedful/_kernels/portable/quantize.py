@@ -5,10 +5,11 @@ import triton.language as tl
 
 LARGEST_FP8 = tl.constexpr(448.0)
 FP8_TRIES = tl.constexpr(8)
+FP8_SAMPLING = tl.constexpr(4)
 
 
 @triton.jit
-def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr):
+def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr, CONVERTS_FP8: tl.constexpr):
     """Return the words, then the pairs, or the scales and the offsets."""
     DTYPE: tl.constexpr = rows.dtype
     ROWS: tl.constexpr = rows.shape[0]
@@ -16,18 +17,18 @@ def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr):
     GROUPS: tl.constexpr = 1 if FORM.offset_unit is None else FORM.scales.block
     x = rows.to(tl.float32).reshape(ROWS, GROUPS, WIDTH // GROUPS)
     poison = tl.sum(x * 0, 2, keep_dims=True)  # NaN if the group is not finite
-    x = tl.clamp(tl.where(poison == 0, x, 0.0), -RANGE.limit, RANGE.limit)
-    stored = (tl.arange(0, WIDTH // GROUPS) < FORM.data.width * FORM.per_word)[None, None, :]
-    low = tl.min(tl.where(stored, x, RANGE.limit), 2, keep_dims=True)
-    high = tl.max(tl.where(stored, x, -RANGE.limit), 2, keep_dims=True)
-
     if FORM.code == "fp8":
-        shift = tl.zeros_like(low)
-        scale = _best_scale(x, tl.maximum(high, -low), DTYPE, RANGE)
-    elif FORM.code == "int8":
+        scale = _best_scale(x, DTYPE, RANGE)
+        shift = tl.zeros_like(scale)
+    else:
+        x = tl.clamp(x, -RANGE.limit, RANGE.limit)
+        stored = (tl.arange(0, WIDTH // GROUPS) < FORM.data.width * FORM.per_word)[None, None, :]
+        low = tl.min(tl.where(stored, x, RANGE.limit), 2, keep_dims=True)
+        high = tl.max(tl.where(stored, x, -RANGE.limit), 2, keep_dims=True)
+    if FORM.code == "int8":
         shift = (low * 0.5 + high * 0.5).to(DTYPE).to(tl.float32)
         scale = _round_up(tl.maximum(high - shift, shift - low) / 127, DTYPE, RANGE)
-    else:
+    elif FORM.code == "int4":
         shift = low
         scale = _round_up(high / 15 - low / 15, DTYPE, RANGE)
         if FORM.offset_unit is not None:
@@ -38,7 +39,13 @@ def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr):
             offset = _round(low / scale / FORM.offset_unit)
             shift = (offset * FORM.offset_unit * scale).to(DTYPE).to(tl.float32)
 
-    words = _pack(_in_steps(x, shift, scale).reshape(ROWS, WIDTH), FORM)
+    if CONVERTS_FP8:
+        low, high = (x * (1 / scale)).reshape(ROWS, WIDTH // 2, 2).split()
+        words = tl.inline_asm_elementwise(
+            "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2;", "=h,f,f", [high, low], tl.int16, True, 1
+        )
+    else:
+        words = _pack(_in_steps(x, shift, scale).reshape(ROWS, WIDTH), FORM)
     scale = (scale + poison).to(DTYPE).reshape(ROWS, GROUPS)
     if FORM.offset_unit is None:
         return words, tl.join(scale, shift.to(DTYPE).reshape(ROWS, 1)).reshape(ROWS, 2)
@@ -63,18 +70,23 @@ def _in_steps(x, start, step):
 
 
 @triton.jit
-def _best_scale(x, peak, DTYPE: tl.constexpr, RANGE: tl.constexpr):
-    first = _round_up(peak / LARGEST_FP8, DTYPE, RANGE)
-    best = first
+def _best_scale(x, DTYPE: tl.constexpr, RANGE: tl.constexpr):
+    x = tl.abs(x).reshape(x.shape[0], 1, x.shape[2] // FP8_SAMPLING, FP8_SAMPLING)
+    x = tl.minimum(tl.max(x, 3), RANGE.limit)
+    peak = tl.max(x, 2, keep_dims=True)
+    least_scale = peak * (1 / LARGEST_FP8)
+    best = _round_up(least_scale, DTYPE, RANGE)
+    per_first = 1 / best
     least = tl.full(peak.shape, float("inf"), tl.float32)
     for turn in tl.static_range(FP8_TRIES):
         # Only the first scale is sure not to round the peak up, which could overflow.
         stretch = tl.where(peak < RANGE.limit / 2, 2.0 ** (turn / FP8_TRIES), 1.0)
-        scale = _round_up(peak / LARGEST_FP8 * stretch, DTYPE, RANGE)
+        scale = _round_up(least_scale * stretch, DTYPE, RANGE)
         exact = x * (1 / scale)
         rounded = (exact.to(tl.int32, bitcast=True) + 2**19) & -(2**20)
         miss = rounded.to(tl.float32, bitcast=True) - exact
-        error = tl.sum(miss * miss, 2, keep_dims=True) * (scale / first) * (scale / first)
+        growth = scale * per_first
+        error = tl.sum(miss * miss, 2, keep_dims=True) * (growth * growth)
         best = tl.where(error < least, scale, best)
         least = tl.minimum(error, least)
     return best
