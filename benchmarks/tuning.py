@@ -16,6 +16,7 @@ from rich.console import Console
 import heedful
 from heedful._bench import timing
 from heedful._bench.cases import Case
+from heedful._bench.contenders import forcing
 from heedful._bench.decode import DecodeCase
 from heedful._bench.suites import SUITES
 from heedful._core import formats
@@ -122,17 +123,23 @@ def small_kernels(tokens):
         leaf = q.detach().requires_grad_()
         heedful.attention(leaf, k[:, :, :16], v[:, :, :16]).backward(d_out)
 
-    def row_sums(out, d_out):
-        return (out.float() * d_out).sum(-1)
+    def row_sums(out, d_out, softmax):
+        """The kernel also carries two of the forward pass's statistics over."""
+        _, top, log_total = softmax
+        sums = (out.float() * d_out).sum(-1).masked_fill(log_total.isposinf(), 0)
+        return torch.stack([sums, top, log_total])
 
-    yield "row sums", "prepare_rows", differentiate, row_sums, (q, d_out), 2 * q.nbytes
+    softmax = torch.randn(3, *q.shape[:3], device=DEVICE)
+    yield "row sums", "prepare_rows", differentiate, row_sums, (q, d_out, softmax), 2 * q.nbytes
 
     length = max(tokens, 128)
     mask = torch.rand(4, 1, length, length, device=DEVICE) < 0.5
 
     def summary(mask):
+        """Each tile's kind, and how many before it in its row are not empty."""
         tiles = mask.view(4, -1, 128, length // 128, 128)
-        return 2 * tiles.any((2, 4)) + ~tiles.all((2, 4))
+        visible = tiles.any((2, 4))
+        return 2 * visible + ~tiles.all((2, 4)), visible.cumsum(2)
 
     x = q.new_zeros(4, 1, length, 128)
     ours = functools.partial(heedful.attention, x, x, x, mask=mask)
@@ -143,7 +150,7 @@ def small(backend, sizes):
     copied = timing.copy_rate(DEVICE)
     for tokens in sizes:
         for name, kernel, ours, formula, given, moved in small_kernels(tokens):
-            with Recorder() as recorder, heedful.use_backend(backend):
+            with Recorder() as recorder, forcing(backend):
                 ours()
             subject = Subject(recorder.calls()[0])
             assert subject.find_fault({}) is None
@@ -172,7 +179,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HEEDFUL_CACHE_DIR"] = folder
         if arguments.part == "small":
-            small(arguments.backend or "triton", arguments.tokens)
+            small(arguments.backend, arguments.tokens)
         else:
             {"unseen": unseen, "model": model}[arguments.part](arguments.budget, arguments.backend)
         if arguments.keep:

@@ -42,6 +42,22 @@ def test_wholly_masked_tiles_do_not_poison_the_softmax(backend):
     assert_rows(sdpa(*ramp(backend, 4, 1500, 64), mask), [1124.5] * 4)
 
 
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize(("pitch", "offset"), [(512, 0), (512, 1), (515, 0)])
+def test_one_odd_entry_of_a_mask_is_found_in_its_tile(backend, additive, pitch, offset):
+    """At each byte of a word, with rows that can be read in vectors and rows that cannot."""
+    rows, keys = [0, 37, 95, 129], [256, 5, 130, 511]
+    q, k, v = ramp(backend, 130, 512)
+    for usual in (False, True):
+        visible = torch.full((130, 512), usual)
+        visible[rows, keys] = not usual
+        given = torch.where(visible, 0.0, -math.inf) if additive else visible
+        storage = backend.tensor(given.new_zeros(130 * pitch + 1))
+        mask = storage.as_strided((130, 512), (pitch, 1), offset).copy_(given)
+        lse = attention(q, k, v, mask=mask, return_lse=True)[1]
+        assert lse[0, 0].exp().round().tolist() == visible.sum(1).tolist()
+
+
 def test_causal_corner(backend):
     wide, tall = ramp(backend, 2, 5), ramp(backend, 5, 2)
     assert_rows(sdpa(*wide, is_causal=True), [0, 0.5])

@@ -10,6 +10,7 @@ from torch import Tensor
 from heedful._backends.choosing import AmdKnobs, plan_tuned, vendor_values
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand
+from heedful._backends.layouts import launch_options, overlaps_launches
 from heedful._backends.shapes import axis_strides, cdiv, is_symbol, is_traced, larger, surely
 from heedful._backends.wide import Wide
 from heedful._core.masks import compact_mask
@@ -21,6 +22,8 @@ MASK = Operand((torch.uint8, torch.bool, *FLOATS), (4,), optional=True)
 SUMMARY = Operand((torch.int32,), (4,), contiguous=True, optional=True)
 MOST_TILE_ENTRIES = 2**14  # the kernel counts them in 15 bits
 _BLOCKS_FOR_ONE_LAUNCH = 4
+_ENTRIES_PER_THREAD = 64
+_WARPS_FOR_SPANS = 256  # for each processor; with so many, programs can afford to be longer
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,11 @@ class MaskSummary:
             "BLOCK_M": tile_rows,
             "BLOCK_N": block_n,
             "BY_KEYS": by_keys,
+            "OVERLAPS": overlaps_launches(problem),
         }
-        tile_rows_in_all = batch * heads * row_tiles
+        gpu, tile_rows_in_all = gpu_of(problem), batch * heads * row_tiles
+        # Left alone, the compiler takes so many that too few loads are in flight.
+        registers = {"maxnreg": 64} if gpu.vendor == "nvidia" else {}
 
         def plan_with(config: Config) -> Callable[[Tensor, Tensor], None]:
             passes = [(1, blocks, 1)]
@@ -84,7 +90,7 @@ class MaskSummary:
                     problem.device,
                     tile_rows_in_all * parts,
                     arguments | {"span": span, "listing": listing},
-                    {"num_warps": config.warps, **config.amd_options},
+                    launch_options(problem, config.warps) | config.amd_options | registers,
                 )
                 for parts, span, listing in passes
             ]
@@ -99,8 +105,10 @@ class MaskSummary:
             facts = describe_mask(problem), f"length {bucket(length)}", f"{tile_rows} by {block_n}"
             return [*facts, "by keys" if by_keys else "by rows"]
 
-        gpu = gpu_of(problem)
-        best = Config(0 if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH) else 1, 256 // gpu.wave)
+        warps = min(max(tile_rows * block_n // _ENTRIES_PER_THREAD, 64), 256) // gpu.wave
+        is_large = surely(tile_rows_in_all * blocks * warps >= _WARPS_FOR_SPANS * gpu.processors)
+        span = 0 if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH) else 4 if is_large else 1
+        best = Config(span, warps)
         values = {"span": (0, 1, 2, 4, 8, 16), **vendor_values(gpu, has_products=False)}
         space = Space([best], values, [{"span": 4, "warps": 4}, {"span": 1, "warps": 2}])
         self._run = plan_tuned("summarise_mask", problem, space, plan_with, describe)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from heedful._bench.processes import Worker
-from heedful._search.compiling import Recipe, Resources, compile_recipe
+from heedful._search.compiling import Recipe, Resources, compile_recipe, load_compiler
 
 PATIENCE = 120
 
@@ -19,6 +19,11 @@ class Compilers:
             self._idle.put(worker)
         self._threads, self._lock = ThreadPoolExecutor(count), threading.Lock()
         self._results: dict[str, Future[Resources | None]] = {}
+
+    def warm_up(self) -> None:
+        """Start every process now, while the one that measures starts too."""
+        for worker in self._workers:
+            self._threads.submit(worker.ask, load_compiler)
 
     def start(self, recipes: Iterable[Recipe]) -> None:
         with self._lock:

@@ -82,6 +82,12 @@ def recipe_of(launch: Launch, tensors: Sequence[Any]) -> Recipe:
     return Recipe(module, name, _detached(tuple(arguments)), (*options.items(),), target, found)
 
 
+def load_compiler() -> None:
+    from triton.runtime.cache import triton_key
+
+    triton_key()  # a digest of all of Triton, which its first compilation would wait for
+
+
 def compile_recipe(recipe: Recipe) -> Resources | None:
     """None if it does not fit."""
     from triton.runtime import driver

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from heedful._bench.processes import ClosedError, FailedError, Worker
 from heedful._dispatch import forget_plans
 from heedful._search import measuring
@@ -60,6 +62,8 @@ class Search:
             threads = ThreadPoolExecutor(measuring.OPEN_CALLS)
             try:
                 deadline.start()
+                if any(torch.device(task.device).type == "cuda" for task in tasks):
+                    self._compilers.warm_up()
                 for future in [threads.submit(self._serve, x, folder, advance) for x in tasks]:
                     future.result()
             except ClosedError:

@@ -19,8 +19,9 @@ from heedful._core.store import Addition, Store
 from heedful._tuning.keys import describe_rows
 
 WARPS = 4
-# Of a program. A step's latency wants few, and a prompt's rate wants each row in few threads.
-STEP_ENTRIES, PROMPT_ENTRIES = 512, 4096
+# A program's entries and threads, measured on an H100. A step's latency wants few entries, and
+# quantizing a prompt wants each row in few threads.
+STEP, PROMPT, QUANTIZED_PROMPT = (128, 32), (1024, 128), (4096, 128)
 MOST_STEP_TOKENS = 16
 
 
@@ -44,9 +45,11 @@ class Config:
 
 def plan(problem: Problem, new: Addition) -> AppendPlan:
     assert problem.cache is not None
-    width = max(layouts.block_of(dim, name) for name, dim in problem.cache[1].sides)
-    entries = PROMPT_ENTRIES if surely(problem.q_len > MOST_STEP_TOKENS) else STEP_ENTRIES
-    space = rows.pointwise_space(gpu_of(problem), width, entries)
+    sides, size = problem.cache[1].sides, STEP
+    if surely(problem.q_len > MOST_STEP_TOKENS):
+        size = QUANTIZED_PROMPT if any(name for name, _ in sides) else PROMPT
+    width = max(layouts.block_of(dim, name) for name, dim in sides)
+    space = rows.pointwise_space(gpu_of(problem), width, *size)
     plan_with = functools.partial(_plan_with, problem, new)
     return plan_tuned("write_rows", problem, space, plan_with, lambda: describe_rows(problem))
 
@@ -88,7 +91,7 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
     options = layouts.launch_options(problem, WARPS)
     programs = cdiv(batch * problem.heads * problem.q_len, config.rows)
     reserve = Launch(_kernels()[0], problem.device, 1, arguments, options)
-    write = Launch(_kernels()[1], problem.device, programs, arguments, options | chosen.options)
+    write = Launch(_kernels()[1], problem.device, programs, arguments, chosen.options(problem))
 
     def run(k: Tensor, v: Tensor, store: Store, new: Addition) -> None:
         grants = None if new.overflowed is None else k.new_empty(2 * batch, dtype=torch.int32)

@@ -11,7 +11,7 @@ from heedful._backends import BackwardPlan
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.layouts import MIN_BLOCK
+from heedful._backends.layouts import MIN_BLOCK, overlaps_launches
 from heedful._backends.passes import (
     D_LSE,
     STATISTICS,
@@ -30,7 +30,7 @@ from heedful._core.gradients import Gradients, Request, Results, empty_gradient,
 from heedful._core.problem import Problem, lse_shape
 from heedful._tuning.keys import describe_rows
 
-ROW_TILE_ENTRIES = 4096
+ROW_TILE_ENTRIES = 1024
 MOST_COLUMNS = 256  # at a time
 
 
@@ -115,16 +115,18 @@ def _plan_rows(
         "sizes": (problem.heads, length, Wide(math.prod(planes) * length)),
         "scale": problem.scale,
         "SUMS_WIDTH": sums_width,
+        "OVERLAPS": overlaps_launches(problem),
     }
 
     def plan_with(config: rows.Config) -> Launch:
         programs = math.prod(planes) * cdiv(length, config.rows)
         tile = {"ROWS": config.rows, "COLUMNS": config.columns}
-        return Launch(kernel, problem.device, programs, arguments | tile, config.options)
+        return Launch(kernel, problem.device, programs, arguments | tile, config.options(problem))
 
     width = power_of_two_from(problem.v_dim, MIN_BLOCK) if loops else sums_width
     columns = min(width, MOST_COLUMNS)
-    best = rows.Config(min(ROW_TILE_ENTRIES // max(columns, sums_width), 64), 4, columns)
+    entries = rows.INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else ROW_TILE_ENTRIES
+    best = rows.Config(min(entries // max(columns, sums_width), 64), 4, columns)
     return plan_tuned(
         kernel.name,
         problem,

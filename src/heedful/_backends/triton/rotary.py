@@ -32,6 +32,7 @@ class Config:
     sin_stride: int
     interleaved: bool
     rows: int
+    overlaps: bool
 
 
 def plan(problem: Problem, rotation: Rotation) -> Callable[[Rotation], Tensor]:
@@ -57,7 +58,7 @@ def _plan_with(
     out, out_strides = layouts.describe(*out_layout, x.itemsize, chosen.columns)
     config = Config(
         source, out, pairs, power_of_two_from(pairs, 1), cos.stride(0), sin.stride(0),
-        interleaved, chosen.rows,
+        interleaved, chosen.rows, layouts.overlaps_launches(problem),
     )  # fmt: skip
     arguments = {
         "sizes": (problem.batch, problem.heads, problem.q_len, step, positions),
@@ -65,7 +66,7 @@ def _plan_with(
         "CONFIG": config,
     }
     programs = cdiv(problem.batch * problem.heads * problem.q_len, chosen.rows)
-    launch = Launch(_kernel(), problem.device, programs, arguments, chosen.options)
+    launch = Launch(_kernel(), problem.device, programs, arguments, chosen.options(problem))
 
     def run(rotation: Rotation) -> Tensor:
         x, cos, sin, firsts = rotation[:4]

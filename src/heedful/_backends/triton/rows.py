@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from heedful._backends.choosing import AmdKnobs, vendor_values
 from heedful._backends.gpu import Gpu
+from heedful._backends.layouts import launch_options
+from heedful._core.problem import Problem
 from heedful._tuning.space import Space, doublings
 
 MOST_ROWS = 512
@@ -17,15 +19,15 @@ class Config(AmdKnobs):
     warps: int
     columns: int  # at a time: a kernel loops over a row that is wider
 
-    @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, **self.amd_options}
+    def options(self, problem: Problem) -> dict[str, int]:
+        return launch_options(problem, self.warps) | self.amd_options
 
 
-def pointwise_space(gpu: Gpu, width: int, entries: int) -> Space[Config]:
-    """Around so many entries for each program."""
+def pointwise_space(gpu: Gpu, width: int, entries: int, threads: int = 128) -> Space[Config]:
+    """Around so many entries and threads for each program."""
     entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else entries
-    return space_around(gpu, Config(entries // width, 128 // gpu.wave, width), width)
+    best = Config(max(entries // width, 1), max(threads // gpu.wave, 1), width)
+    return space_around(gpu, best, width)
 
 
 def space_around(gpu: Gpu, best: Config, width: int, loops: bool = False) -> Space[Config]:

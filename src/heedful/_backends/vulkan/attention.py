@@ -80,8 +80,7 @@ class Attention:
             grid = (min(at_once, workgroups - first),)
             work.dispatches.append(Dispatch(self._pipeline, bindings, grid))
         if cut.merges:
-            strips = cdiv(self.layouts.values.vectors, MERGE_LANES)
-            grid_2d = device.grid(params.units * params.group * params.tokens * strips)
+            grid_2d = device.grid(self._merging_workgroups(piece))
             work.dispatches.append(Dispatch(self._merge, bindings, grid_2d))
         self._take_results(work.finish(result_bytes), piece)
 
@@ -105,6 +104,9 @@ class Attention:
         parts = cdiv(most, span)
         return Cut(tiles, parts, span, parts > 1 or self._invariant, span * block)
 
+    def _merging_workgroups(self, piece: Piece) -> int:
+        return math.prod(piece.q.shape[:3]) * cdiv(self.layouts.values.vectors, MERGE_LANES)
+
     def _result_shape(self, piece: Piece) -> tuple[int, int]:
         """A head's rows, and a row's floats. The last four hold `lse`."""
         tokens = piece.q.shape[2]
@@ -121,8 +123,11 @@ class Attention:
         limits, rows = self.device.limits, math.prod(piece.q.shape[:3])
         # Half of the inputs is left for new tokens.
         inputs = 2 * (rows * self.layouts.queries.nbytes + piece.option_bytes() + 1024)
-        if max(inputs, *self._output_bytes(piece, self._cut(piece))) > limits.piece_bytes:
+        cut = self._cut(piece)
+        if max(inputs, *self._output_bytes(piece, cut)) > limits.piece_bytes:
             return f"inputs or results exceed the binding limit of {limits.piece_bytes:,} bytes"
+        if cut.merges and self._merging_workgroups(piece) > limits.workgroups**2:
+            return f"results exceed the dispatch limit of {limits.workgroups:,} workgroups"
         reason = slabs.why_too_large(self.layouts.queries, rows, limits)
         return reason and f"queries {reason}"
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from heedful._backends.vulkan.adapters import Adapter
+from heedful._backends.vulkan.read_back import Reader
 from heedful._core.errors import UnsupportedError
 from heedful._kernels.vulkan import render
 
@@ -52,7 +53,7 @@ class Device:
             raise UnsupportedError(
                 f"back end vulkan cannot open {adapter.name}: {reason}"
             ) from error
-        self.queue = self.gpu.queue
+        self.queue, self.reader = self.gpu.queue, Reader(self.gpu)
         self.lock = threading.RLock()
         self.limits = _limits_of(self.gpu.limits, adapter)
         self.has_subgroups, self.flushes_subnormals = self._probe("subgroup" in features)

@@ -81,13 +81,5 @@ class Work:
     def finish(self, result_bytes: int) -> Tensor:
         """Submit, wait, and return so much of the results, as float32."""
         self.submit(result_bytes)
-        read_back = self.device.shared["read_back"]
-        try:
-            # Plain "READ" first submits an empty command buffer, to no purpose here.
-            read_back.map_async("READ_NOSYNC", 0, result_bytes).sync_wait()
-            found = read_back.read_mapped()
-            read_back.unmap()
-        except BaseException:  # after Ctrl-C it would stay mapped, and fail every later call
-            del self.device.shared["read_back"]
-            raise
+        found = self.device.reader.read(self.device.shared["read_back"], result_bytes)
         return torch.frombuffer(found, dtype=torch.float32)

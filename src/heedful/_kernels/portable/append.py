@@ -128,7 +128,7 @@ def _load(tensor, strides, place, live, SIDE: tl.constexpr):
         pointers, inside = row_tile(tensor, strides, place, live, columns + n * VECTOR, SOURCE)
         tiles += (tl.load(pointers, inside, other=0.0),)
     if VECTORS == 1:
-        return tiles[0]
+        return tiles[0]  # type: ignore[misc]
     else:
         LANES: tl.constexpr = SOURCE.block // VECTORS // VECTOR
         for n in tl.static_range(VECTORS - 1):

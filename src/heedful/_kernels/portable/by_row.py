@@ -8,6 +8,7 @@ import triton.language as tl
 
 from heedful._kernels.portable.operands import inside, load_slice, point_at
 from heedful._kernels.shared.gradients import interleave_columns, zero_unseeing
+from heedful._kernels.shared.overlap import wait_for_previous_kernel
 
 
 @triton.jit
@@ -15,18 +16,20 @@ def prepare_rows(
     out, d_out, d_lse, statistics, terms, d_q_sums, sizes, strides,
     V_DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, SUMS_WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Fill `terms`, whose `delta` all of a row's score gradients share, and zero the sums."""
     batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
     outs = point_at(out, strides[0], batch, head, rows, COLUMNS, ALIGN)
     d_outs = point_at(d_out, strides[1], batch, head, rows, COLUMNS, ALIGN)
+    wait_for_previous_kernel(OVERLAPS)
+    top = tl.load(statistics + sizes[2] + flat, real)
+    log_total = tl.load(statistics + 2 * sizes[2] + flat, real)
     products = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.static_range(0, V_DIM, COLUMNS):
         own = load_slice(outs, strides[0], first, real, V_DIM, "ieee").to(tl.float32)
         own *= load_slice(d_outs, strides[1], first, real, V_DIM, PRECISION).to(tl.float32)
         products = own if first == 0 else products + own
-    top = tl.load(statistics + sizes[2] + flat, real)
-    log_total = tl.load(statistics + 2 * sizes[2] + flat, real)
     # Whatever flows into a row that sees no key stops there.
     result = tl.where(log_total == float("inf"), 0.0, tl.sum(products, 1))
     if d_lse is not None:
@@ -43,9 +46,11 @@ def prepare_rows(
 def finish_rows(
     d_q_sums, terms, d_q, sizes, strides, scale,
     DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, SUMS_WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Turn the float32 sums that the Hopper kernel leaves into dQ."""
     batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
+    wait_for_previous_kernel(OVERLAPS)
     sums = tl.load(_sums_at(d_q_sums, flat, SUMS_WIDTH), real[:, None])
     sums = zero_unseeing(sums, tl.load(terms + 2 * sizes[2] + flat, real))
     results = point_at(d_q, strides[2], batch, head, rows, SUMS_WIDTH, ALIGN)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from heedful._kernels.shared.overlap import wait_for_previous_kernel
 from heedful._kernels.shared.stored import row_tile
 
 
@@ -21,6 +22,7 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
     real = batch < batch_size
     place = (batch, rows % heads, (0, token))
 
+    wait_for_previous_kernel(CONFIG.overlaps)
     position = tl.load(firsts + batch, real, other=0) + token.to(tl.int64) * step
     position = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None]
     pairs = tl.arange(0, HALF)

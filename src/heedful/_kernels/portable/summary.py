@@ -3,15 +3,16 @@
 import triton
 import triton.language as tl
 
-from heedful._kernels.shared.dense_mask import load_mask
+from heedful._kernels.shared.overlap import wait_for_previous_kernel
 
 CHUNK = tl.constexpr(256)
+STRIPS = tl.constexpr(4)
 
 
 @triton.jit
 def summarise_mask(
     mask, summary, sizes, strides, span, listing,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Each program sorts `span` blocks of a row of tiles, and with `listing` then lists that row.
 
@@ -27,29 +28,68 @@ def summarise_mask(
     pairs = summary + row.to(tl.int64) * 2 * (blocks + 1)
 
     batch, head = row // row_tiles // heads, row // row_tiles % heads
-    first, tokens, columns = row % row_tiles * BLOCK_M, tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-    for block in range(first_block, tl.minimum(first_block + span, blocks)):
+    first = row % row_tiles * BLOCK_M
+    wait_for_previous_kernel(OVERLAPS)
+    for block in tl.range(first_block, tl.minimum(first_block + span, blocks), disable_licm=True):
         if BY_KEYS:
-            shape, rows, key, keys = (length, height), block * BLOCK_N + columns, first, tokens
+            place = (batch, head, block * BLOCK_N, first)
+            counts = _count_tile(mask, strides, (length, height), place, BLOCK_N, BLOCK_M)
         else:
-            shape, rows, key, keys = (height, length), first + tokens, block * BLOCK_N, columns
-        tile = load_mask(mask, strides, shape, batch, head, rows, key, keys)
-        tl.store(pairs + 2 * block, _kind(tile, keys < shape[1] - key))
+            place = (batch, head, first, block * BLOCK_N)
+            counts = _count_tile(mask, strides, (height, length), place, BLOCK_M, BLOCK_N)
+        # Bit 1: some key is visible. Bit 0: the mask changes some score.
+        kind = 2 * tl.minimum(counts & 0xFFFF, 1) + tl.minimum(counts >> 16, 1)
+        tl.store(pairs + 2 * block, kind)
     if listing != 0:
         _list_blocks(pairs, blocks)
 
 
 @triton.jit
-def _kind(tile, in_range):
-    """Bit 1: some key is visible. Bit 0: the mask changes some score."""
+def _count_tile(mask, strides, shape, place, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """Two counts in one reduction, since a tile has fewer than 2 ** 15 entries."""
+    batch, head, first_row, first_key = place
+    batch_stride, head_stride, row_stride, key_stride = strides
+    start = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    WIDTH: tl.constexpr = 128 // mask.dtype.element_ty.primitive_bitwidth
+    in_vectors = ((batch_stride | head_stride | row_stride) & (WIDTH - 1)) == 0
+    in_vectors &= ((mask.to(tl.int64) & 15) == 0) & (first_key + KEYS <= shape[1])
+    if in_vectors & (key_stride is None):
+        rows = tl.minimum(first_row + tl.arange(0, ROWS), shape[0] - 1).to(tl.int64)
+        vectors = ((start + first_key + rows * row_stride) // WIDTH)[:, None]
+        if mask.dtype.element_ty.is_int():
+            words = mask.to(tl.pointer_type(tl.int32)) + vectors * 4
+            counts = tl.sum(_word_flags(tl.load(words + tl.arange(0, KEYS // 4)[None, :])))
+        else:
+            counts = tl.sum(_flags(tl.load(mask + vectors * WIDTH + tl.arange(0, KEYS)[None, :])))
+    else:
+        # All at once, these loads' addresses would take the registers of several programs.
+        STRIP: tl.constexpr = ROWS // STRIPS
+        keys = (first_key + tl.arange(0, KEYS))[None, :]
+        entries = keys.to(tl.int64) * (1 if key_stride is None else key_stride)
+        by_entry = tl.zeros([STRIP, KEYS], tl.int32)
+        for first in range(first_row, tl.minimum(first_row + ROWS, shape[0]), STRIP):
+            strip = (first + tl.arange(0, STRIP))[:, None]
+            inside = (strip < shape[0]) & (keys < shape[1])
+            tile = tl.load(mask + (start + strip.to(tl.int64) * row_stride) + entries, inside)
+            by_entry += tl.where(inside, _flags(tile), 0)
+        counts = tl.sum(by_entry)
+    return counts
+
+
+@triton.jit
+def _word_flags(words):
+    """Of four booleans at a time."""
+    has_zero_byte = ((words - 0x01010101) & ~words & -0x7F7F7F80) != 0
+    return (words != 0).to(tl.int32) + (has_zero_byte.to(tl.int32) << 16)
+
+
+@triton.jit
+def _flags(tile):
     if tile.dtype.is_int():
         visible, changed = tile != 0, tile == 0
     else:
         visible, changed = tile != float("-inf"), tile != 0
-    # Both counts share one reduction; a tile has fewer than 2 ** 15 entries.
-    counts = visible.to(tl.int32) + (changed.to(tl.int32) << 16)
-    counts = tl.sum(tl.where(in_range[None, :], counts, 0))
-    return 2 * tl.minimum(counts & 0xFFFF, 1) + tl.minimum(counts >> 16, 1)
+    return visible.to(tl.int32) + (changed.to(tl.int32) << 16)
 
 
 @triton.jit

@@ -147,10 +147,14 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let r = at / VECTORS;
         let vector = at % VECTORS;
         var whole = no_keys();
-        for (var other = 0; other < TEAMS; other++) {
-            let statistics = scores[other * ROWS + r];
-            whole = join(whole, Part(terms[(r * THREADS + other * LANES) * 2 + vector], statistics.x, statistics.y));
-        }
+# set teams = range(config.threads // config.lanes(layouts))
+# for other in teams
+        let statistics_{{ other }} = scores[{{ other }} * ROWS + r].xy;
+        whole.top = max(whole.top, statistics_{{ other }}.x);
+# endfor
+# for other in teams
+        whole = add(whole, Part(terms[(r * THREADS + {{ other }} * LANES) * 2 + vector], statistics_{{ other }}.x, statistics_{{ other }}.y));
+# endfor
         deliver(row_index(unit, first_row + r), part, vector, whole);
     }
 }

@@ -5,6 +5,7 @@
 const LANES = {{ lanes }};
 const TEAMS = {{ teams }};
 
+var<workgroup> tops: array<f32, LANES * TEAMS>;
 var<workgroup> by_team: array<Part, LANES * TEAMS>;
 
 @compute @workgroup_size(LANES * TEAMS)
@@ -29,11 +30,19 @@ fn main(
         let statistics = parts[at + params.vectors];
         whole = join(whole, Part(parts[at + min(vector, params.vectors - 1)], statistics.x, statistics.y));
     }
-    by_team[thread] = whole;
+    tops[thread] = whole.top;
+    workgroupBarrier();
+    var top = LOWEST;
+# for other in range(teams)
+    top = max(top, tops[thread % LANES + {{ other }} * LANES]);
+# endfor
+    by_team[thread] = add(Part(vec4f(), top, 0.0), whole);
     workgroupBarrier();
     if team == 0 && vector < params.vectors {
+        whole = by_team[thread];
 # for other in range(1, teams)
-        whole = join(whole, by_team[thread + {{ other }} * LANES]);
+        whole.sums += by_team[thread + {{ other }} * LANES].sums;
+        whole.total += by_team[thread + {{ other }} * LANES].total;
 # endfor
         finish(row, vector, whole);
     }

@@ -48,6 +48,12 @@ fn join(a: Part, b: Part) -> Part {
     return Part(a.sums * shares.x + b.sums * shares.y, top, a.total * shares.x + b.total * shares.y);
 }
 
+// The same where `whole` has the higher top already, so that no step waits for the last one's.
+fn add(whole: Part, part: Part) -> Part {
+    let share = exp(part.top - whole.top);
+    return Part(whole.sums + part.sums * share, whole.top, whole.total + part.total * share);
+}
+
 // A part without keys may have multiplied a hidden NaN by 0.
 fn cleaned(part: Part) -> Part {
     return Part(select(part.sums, vec4f(), is_empty(part)), part.top, part.total);
