@@ -1,11 +1,13 @@
 """What tuning gains and costs, and the small kernels against `torch.compile`.
 
-It tunes into a temporary cache, so the user's own is neither read nor changed.
+It tunes into a temporary cache, so the user's own is neither read nor changed. `table` rewrites
+the package's table for this GPU.
 """
 
 import argparse
 import functools
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -24,6 +26,7 @@ from heedful._core.rotary import Rotation, rotate
 from heedful._rotary_ops import rotate as our_rotate
 from heedful._search.calls import Recorder
 from heedful._search.cases import CaseTask, record_case
+from heedful._search.descent import LEAST_GAIN
 from heedful._search.measuring import Subject
 from heedful._search.showing import search_and_show
 from heedful._tuning import store
@@ -47,7 +50,7 @@ UNSEEN = [
     Case(3, 32, 32, 1100, 96, causal=True, backward=True),
     DecodeCase(12, 32, 8, 1024, 128),
     DecodeCase(33, 12, 12, 700, 64),
-    DecodeCase(8, 64, 1, 8192, 128),
+    DecodeCase(4, 48, 1, 11000, 128),
     DecodeCase(3, 28, 4, 20000, 128),
     DecodeCase(6, 16, 8, 3000, 256, page_size=64),
     DecodeCase(24, 40, 8, 2000, 128, quant="int8"),
@@ -62,18 +65,21 @@ def search(cases, budget, backend):
     start = time.perf_counter()
     findings = search_and_show(tasks, budget, True, None, Console(width=240))
     print(f"{findings.done} of {len(tasks)} cases in {time.perf_counter() - start:.0f} s")
-    gains = [confirm(task, findings.entries) for task in tasks]
+    confirmed = [confirm(task, findings.entries) for task in tasks]
+    gains = [gain for _, gain in confirmed]
     print(
         f"Timed anew, the defaults take {statistics.geometric_mean(gains):.3f} times as long "
         f"as the tuned configs: from {min(gains):.3f} to {max(gains):.3f}."
     )
+    return confirmed
 
 
 def confirm(task, entries):
-    """A case's gain, apart from the search: its kernels together, at a benchmark's pace."""
+    """A case's winners and their gain, timed apart from the search, at a benchmark's pace."""
     subject = Subject(record_case(task)[0])
     keys = subject.rehearse({})[0]
-    tuned = {x: entries[x].config for x in keys if x in entries and entries[x].config}
+    winners = {x: entries[x] for x in keys if x in entries and entries[x].config}
+    tuned = {key: x.config for key, x in winners.items()}
     kernels = {x.kernel for x in keys}
     timers = {
         name: timing.make_timer(subject.launches(configs, kernels), DEVICE)
@@ -82,7 +88,7 @@ def confirm(task, entries):
     before, after = map(statistics.median, timing.race(timers, 7).values())
     label = f"{task.case.shape}, {task.case.variant}{', both passes' * task.case.backward}"
     print(f"{label:70}{before * 1e6:9.1f} us {after * 1e6:9.1f} us {before / after:6.3f}")
-    return before / after
+    return winners, before / after
 
 
 def unseen(budget, backend):
@@ -91,6 +97,20 @@ def unseen(budget, backend):
 
 def model(budget, backend):
     search([case for x in SUITES["voxtral-mini-3b"] for case in x.cases], budget, backend)
+
+
+def table(budget, backend):
+    """Only steps over a cache, since a prompt's entries would make a new length compile."""
+    name = re.sub(r"\W+", "-", torch.cuda.get_device_name()).lower()
+    (path := store.TABLES / f"{name}.json").unlink(missing_ok=True)
+    cases = (case for suite in SUITES.values() for section in suite for case in section.cases)
+    steps = dict.fromkeys(x for x in cases if isinstance(x, DecodeCase) and x.tokens == 1)
+    confirmed = search(steps, budget, backend)
+    doubtful = {key for winners, gain in confirmed if gain < 1 + LEAST_GAIN for key in winners}
+    kept = {key: x for winners, _ in confirmed for key, x in winners.items() if key not in doubtful}
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(store.as_text(kept))
+    print(f"Wrote {path}")
 
 
 def small_kernels(tokens):
@@ -170,21 +190,18 @@ def small(backend, sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["unseen", "model", "small"])
+    parser.add_argument("part", choices=["unseen", "model", "table", "small"])
     parser.add_argument("--budget", type=float, default=500, help="seconds for a search")
     parser.add_argument("--backend", choices=["hopper", "triton"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8192], help="for `small`")
-    parser.add_argument("--keep", metavar="FILE", help="write what was tuned here, as a table")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HEEDFUL_CACHE_DIR"] = folder
         if arguments.part == "small":
             small(arguments.backend, arguments.tokens)
         else:
-            {"unseen": unseen, "model": model}[arguments.part](arguments.budget, arguments.backend)
-        if arguments.keep:
-            with open(arguments.keep, "w") as file:
-                file.write(store.as_text(store.user_entries()))
+            parts = {"unseen": unseen, "model": model, "table": table}
+            parts[arguments.part](arguments.budget, arguments.backend)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import warnings
 
 import pytest
@@ -18,6 +19,7 @@ from heedful._backends.triton import hints
 from heedful._backends.vulkan import configs as vulkan_configs
 from heedful._dispatch import forget_plans
 from heedful._tuning import lookup, store
+from heedful._tuning.keys import source_digest
 from heedful.tuning import use_config
 
 
@@ -91,7 +93,10 @@ def test_every_candidate_is_right(backend, cache_folder, kernel):
     tried = set()
     for key, (space, default) in choices_of(kernel, backend).items():
         around = space.neighbours(space.knobs_of(default))
-        for knobs in space.worth_trying([*space.first_candidates(), *around]):
+        draw = random.Random(0).choice
+        anywhere = [{name: draw(x) for name, x in space.values.items()} for _ in range(40)]
+        far = space.worth_trying(anywhere)[:2]
+        for knobs in space.worth_trying([*space.first_candidates(), *around, *far]):
             ignored = ("warps", "stages") if backend.interpreted else ()
             identity = (key, *(x for name, x in knobs.items() if name not in ignored))
             if identity not in tried:
@@ -103,6 +108,24 @@ def test_every_candidate_is_right(backend, cache_folder, kernel):
                     except DoesNotFitError:
                         tried.remove(identity)
     assert len(tried) >= 3
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_a_merge_keeps_to_its_own_tile_of_rows(backend, cache_folder):
+    cache = backend.cache(2, 8, 6000, 64, dtype=torch.float16)
+    cache.append(*backend.randn(2, 2, 8, 6000, 64))
+    with use_config("hopper_decode", block_m=8, merge_rows=16):
+        check_cached(backend.randn(2, 64, 2, 64), cache)
+
+
+def test_shipped_entries_are_for_todays_kernels():
+    """`python benchmarks/tuning.py table` measures them again."""
+    entries = store.shipped_entries()
+    assert entries
+    for key, found in entries.items():
+        assert key.source == source_digest(KERNELS[key.kernel])
+        assert "tokens 1," in key.call  # or a new length could compile
+        assert found.config and found.tuned_us < found.default_us
 
 
 HINTED = {

@@ -107,7 +107,7 @@ class MaskSummary:
 
         warps = min(max(tile_rows * block_n // _ENTRIES_PER_THREAD, 64), 256) // gpu.wave
         is_large = surely(tile_rows_in_all * blocks * warps >= _WARPS_FOR_SPANS * gpu.processors)
-        span = 0 if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH) else 4 if is_large else 1
+        span = 0 if surely(blocks <= _BLOCKS_FOR_ONE_LAUNCH) else 2 if is_large else 1
         best = Config(span, warps)
         values = {"span": (0, 1, 2, 4, 8, 16), **vendor_values(gpu, has_products=False)}
         space = Space([best], values, [{"span": 4, "warps": 4}, {"span": 1, "warps": 2}])

@@ -211,7 +211,7 @@ def describe_launch(
         block_n=shape.block_n,
         stages=shape.stages,
         scan=32 if surely(problem.batch <= 32) else 128 * shape.warps,
-        merge_rows=shape.merge_rows,
+        merge_rows=min(shape.merge_rows, shape.block_m),  # more would be the next tile's
         merge_parts=shape.merge_parts,
         partial_width=block_v + 8,
         keeps_partials=reading.keeps_parts,

@@ -11,7 +11,7 @@ from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
 from heedful._backends.layouts import INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
-from heedful._backends.shapes import cdiv, surely
+from heedful._backends.shapes import cdiv
 from heedful._backends.triton import rows
 from heedful._core.formats import FORMATS, Range, range_of
 from heedful._core.problem import FLOATS, Problem
@@ -19,10 +19,8 @@ from heedful._core.store import Addition, Store
 from heedful._tuning.keys import describe_rows
 
 WARPS = 4
-# A program's entries and threads, measured on an H100. A step's latency wants few entries, and
-# quantizing a prompt wants each row in few threads.
-STEP, PROMPT, QUANTIZED_PROMPT = (128, 32), (1024, 128), (4096, 128)
-MOST_STEP_TOKENS = 16
+PROMPT_ENTRIES = 1024  # of a program
+QUANTIZED_PROMPT_ENTRIES = 4096  # so that few threads share a row, and the work on its scales
 
 
 @dataclass(frozen=True)
@@ -45,11 +43,10 @@ class Config:
 
 def plan(problem: Problem, new: Addition) -> AppendPlan:
     assert problem.cache is not None
-    sides, size = problem.cache[1].sides, STEP
-    if surely(problem.q_len > MOST_STEP_TOKENS):
-        size = QUANTIZED_PROMPT if any(name for name, _ in sides) else PROMPT
+    sides = problem.cache[1].sides
+    entries = QUANTIZED_PROMPT_ENTRIES if any(name for name, _ in sides) else PROMPT_ENTRIES
     width = max(layouts.block_of(dim, name) for name, dim in sides)
-    space = rows.pointwise_space(gpu_of(problem), width, *size)
+    space = rows.pointwise_space(problem, width, entries)
     plan_with = functools.partial(_plan_with, problem, new)
     return plan_tuned("write_rows", problem, space, plan_with, lambda: describe_rows(problem))
 

@@ -18,6 +18,7 @@ from heedful._core.problem import Problem
 from heedful._tuning.space import Space, doublings
 
 SPARE_REGISTERS = 32  # of a thread, for addresses and counters
+MANY_PARTS = 16
 
 
 def plan(problem: Problem) -> Plan:
@@ -59,7 +60,11 @@ def plan(problem: Problem) -> Plan:
 
 def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
     _, reading = split_k.cache_of(problem)
-    few = surely(problem.heads // problem.kv_heads * problem.q_len <= 16)
+    group, units = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads
+    few = surely(group * problem.q_len <= 16)
+    # Few units are each cut into many parts, and several low tiles merge them side by side.
+    if group > 16 and not (reading.invariant or reading.splits):
+        few = surely(group * problem.q_len <= 64) and surely(MANY_PARTS * units <= gpu.processors)
     block_m, merge_rows = (16, 4) if few else (64, 16)
     if gpu.vendor == "interpreter":
         return Shape(block_m, 64, 4, 1, 5, 4, 4)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from heedful._backends import layouts
 from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.layouts import INDEX, Layout
 from heedful._backends.shapes import cdiv, power_of_two_from
@@ -19,7 +18,7 @@ from heedful._core.problem import FLOATS, Problem
 from heedful._core.rotary import Rotation
 from heedful._tuning.keys import describe_rows
 
-ENTRIES_PER_PROGRAM = 1024
+PROMPT_ENTRIES = 2048  # of a program
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def plan(problem: Problem, rotation: Rotation) -> Callable[[Rotation], Tensor]:
     return plan_tuned(
         "rotate_rows",
         problem,
-        rows.pointwise_space(gpu_of(problem), width, ENTRIES_PER_PROGRAM),
+        rows.pointwise_space(problem, width, PROMPT_ENTRIES),
         functools.partial(_plan_with, problem, rotation),
         lambda: [*describe_rows(problem), f"{rotation.cos.shape[1]} pairs {order}"],
     )

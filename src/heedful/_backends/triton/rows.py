@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from heedful._backends.choosing import AmdKnobs, vendor_values
-from heedful._backends.gpu import Gpu
+from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.layouts import launch_options
+from heedful._backends.shapes import surely
 from heedful._core.problem import Problem
 from heedful._tuning.space import Space, doublings
 
+MOST_STEP_TOKENS = 16
+STEP_ENTRIES = 128  # of a program of one warp, since a decoding step waits for the slowest thread
 MOST_ROWS = 512
 MOST_ENTRIES = 128  # of a thread
 INTERPRETED_ENTRIES = 2**16  # the interpreter's time goes by programs, not by entries
@@ -23,11 +26,13 @@ class Config(AmdKnobs):
         return launch_options(problem, self.warps) | self.amd_options
 
 
-def pointwise_space(gpu: Gpu, width: int, entries: int, threads: int = 128) -> Space[Config]:
-    """Around so many entries and threads for each program."""
+def pointwise_space(problem: Problem, width: int, prompt_entries: int) -> Space[Config]:
+    """A prompt's programs take so many entries each. The sizes were measured on an H100."""
+    gpu, entries, warps = gpu_of(problem), STEP_ENTRIES, 1
+    if surely(problem.q_len > MOST_STEP_TOKENS):
+        entries, warps = prompt_entries, 128 // gpu.wave
     entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else entries
-    best = Config(max(entries // width, 1), max(threads // gpu.wave, 1), width)
-    return space_around(gpu, best, width)
+    return space_around(gpu, Config(max(entries // width, 1), warps, width), width)
 
 
 def space_around(gpu: Gpu, best: Config, width: int, loops: bool = False) -> Space[Config]:

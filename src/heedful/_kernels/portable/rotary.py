@@ -22,13 +22,8 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
     real = batch < batch_size
     place = (batch, rows % heads, (0, token))
 
-    wait_for_previous_kernel(CONFIG.overlaps)
-    position = tl.load(firsts + batch, real, other=0) + token.to(tl.int64) * step
-    position = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None]
     pairs = tl.arange(0, HALF)
-    cosines = _load_angles(cos + position * CONFIG.cos_stride, pairs, PAIRS)
-    sines = _load_angles(sin + position * CONFIG.sin_stride, pairs, PAIRS)
-
+    wait_for_previous_kernel(CONFIG.overlaps)
     if CONFIG.interleaved:
         dims = tl.arange(0, 2 * HALF)
         both = _load(x, strides[0], place, real, dims, 2 * PAIRS, X)
@@ -36,6 +31,12 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
     else:
         first = _load(x, strides[0], place, real, pairs, PAIRS, X)
         second = _load(x, strides[0], place, real, PAIRS + pairs, 2 * PAIRS, X)
+
+    position = tl.load(firsts + batch, real, other=0) + token.to(tl.int64) * step
+    position = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None]
+    cosines = _load_angles(cos + position * CONFIG.cos_stride, pairs, PAIRS)
+    sines = _load_angles(sin + position * CONFIG.sin_stride, pairs, PAIRS)
+
     first, second = first * cosines - second * sines, first * sines + second * cosines
     if CONFIG.interleaved:
         both = tl.join(first, second).reshape(CONFIG.rows, 2 * HALF)
