@@ -27,9 +27,9 @@ CHECKED_ROWS = 16
 # What `--sweep` tries beside the default.
 OTHER_CONFIGS: dict[str, list[Knobs]] = {
     "vulkan_decode": [
-        *({"workgroups": x} for x in (384, 512, 1024)),
+        *({"workgroups": x} for x in (256, 512, 1024)),
         {"shuffles": 0},
-        {"quads": 1, "workgroups": 512},
+        {"rows": 4, "quads": 1, "workgroups": 256},
         {"quads": 1, "threads": 256},
         {"threads": 64, "workgroups": 512},
         {"threads": 256, "workgroups": 128},

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from conftest import BACKENDS, require_module
+from conftest import BACKENDS, HAS_GPU, require_module
 from support import EVERYTHING, check, check_cached, check_gradients, inputs, make_options
 from test_rotary import check_rotation
 
@@ -76,6 +76,9 @@ CHECKS = {
 }
 
 
+SHARES = 3 if HAS_GPU else 1  # each candidate takes seconds to compile there
+
+
 def choices_of(kernel, backend):
     forget_plans()
     with lookup.trying({}) as choices:
@@ -89,14 +92,15 @@ def choices_of(kernel, backend):
     + [("vulkan", x) for x in vulkan_configs.KERNELS],
     indirect=["backend"],
 )
-def test_every_candidate_is_right(backend, cache_folder, kernel):
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_candidate_is_right(backend, cache_folder, kernel, share):
     tried = set()
     for key, (space, default) in choices_of(kernel, backend).items():
         around = space.neighbours(space.knobs_of(default))
         draw = random.Random(0).choice
         anywhere = [{name: draw(x) for name, x in space.values.items()} for _ in range(40)]
         far = space.worth_trying(anywhere)[:2]
-        for knobs in space.worth_trying([*space.first_candidates(), *around, *far]):
+        for knobs in space.worth_trying([*space.first_candidates(), *around, *far])[share::SHARES]:
             ignored = ("warps", "stages") if backend.interpreted else ()
             identity = (key, *(x for name, x in knobs.items() if name not in ignored))
             if identity not in tried:
@@ -107,7 +111,7 @@ def test_every_candidate_is_right(backend, cache_folder, kernel):
                         CHECKS[kernel](backend)
                     except DoesNotFitError:
                         tried.remove(identity)
-    assert len(tried) >= 3
+    assert len(tried) >= 3 // SHARES
 
 
 @pytest.mark.parametrize("backend", ["hopper"], indirect=True)

@@ -60,7 +60,10 @@ def test_sdpa_becomes_one_node_for_every_length(name):
     def inputs(length):
         return randn((2, 4, 5, 8), (2, 4, length, 8), (5, length))
 
-    program = export(SDPA_CALLS[name], *inputs(7), axes=(None, {2: LENGTH}, {1: LENGTH}))
+    # On a GPU, SDPA asks questions about the length as it chooses its own kernel.
+    options = {"prefer_deferred_runtime_asserts_over_guards": HAS_GPU}
+    axes = None, {2: LENGTH}, {1: LENGTH}
+    program = export(SDPA_CALLS[name], *inputs(7), axes=axes, **options)
     ours, replaced, left = replace_sdpa(program)
     assert (len(replaced), left) == (1, {})
     assert calls(ours) == ["attention"]

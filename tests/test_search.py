@@ -29,6 +29,7 @@ from heedful._search.descent import ROUNDS, beats
 from heedful._search.saving import save
 from heedful._tuning.keys import Key
 from heedful._tuning.store import Entry
+from heedful.compat.fbgemm import gqa_attn_splitk
 from heedful.tuning import tune
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -200,6 +201,19 @@ def test_every_kind_of_call_is_recorded_and_checked(backend, tmp_path):
     expected = {f"{family}_{x}" for x in ("forward", "backward", "decode")}
     expected |= {"bias_gradient", "summarise_mask", "prepare_rows", "write_rows", "rotate_rows"}
     assert kernels >= expected
+
+
+def test_scratch_tensors_share_memory_as_the_calls_did():
+    """Scales inside their rows are read for free. Apart, they would take other configs."""
+    rows = torch.zeros(2, 2, 70, 1, 68, dtype=torch.uint8, device=DEVICE)
+    q = torch.randn(2, 1, 8, 128, device=DEVICE).half()
+    with Recorder() as recorder:
+        gqa_attn_splitk(q, *rows, torch.tensor([69, 5], dtype=torch.int32, device=DEVICE), 0.1, 2)
+    subject = measuring.Subject(call := recorder.calls()[0])
+    scratch = call.scratch()
+    for side in "kv":
+        assert scratch[side].data_ptr() - scratch[f"{side}_scales"].data_ptr() == 4
+    assert subject.find_fault({}) is None
 
 
 def test_a_kernel_that_writes_nothing_finds_no_old_answer(tmp_path, monkeypatch):

@@ -110,11 +110,15 @@ def test_rounding_does_not_build_up_over_a_wide_float32_head(vulkan):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows"),
-    [("discrete", 1), ("discrete", 4), ("discrete", 8), ("discrete", 280), ("integrated", 280)],
+    ("kind", "rows", "is_lone"),
+    [
+        *(("discrete", rows, False) for rows in (1, 4, 8, 280)),
+        ("discrete", 4, True),
+        ("integrated", 280, False),
+    ],
 )
-def test_the_configs_of_gpus(vulkan, monkeypatch, kind, rows):
-    config = configs.heuristic(rows, layouts_for(128), like(vulkan, kind))
+def test_the_configs_of_gpus(vulkan, monkeypatch, kind, rows, is_lone):
+    config = configs.heuristic(rows, layouts_for(128), like(vulkan, kind), is_lone)
     monkeypatch.setitem(lookup.explicit, f"vulkan_{config.shader}", asdict(config))
     group, tokens = min(rows, 4), max(rows // 4, 1)
     cache = filled_cache(HOST, [2100, 77], 2100, 128, 1)

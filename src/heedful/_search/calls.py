@@ -27,18 +27,43 @@ class Blank(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    misalignment: int  # in elements
+    address: int | None  # None if it lay on a Vulkan device
 
-    def fill(self, device: torch.device, is_scale: bool) -> Tensor:
+    @property
+    def nbytes(self) -> int:
+        """From its first entry to its last."""
         span = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-        flat = torch.empty(self.misalignment + max(span, 0), dtype=self.dtype, device=device)
-        if is_scale:
-            flat.uniform_(0.01, 0.03)
+        return max(span, 0) * self.dtype.itemsize
+
+    def fill(self, memory: Tensor, is_scale: bool) -> Tensor:
+        flat = memory.view(self.dtype)
+        x = flat.as_strided(self.shape, self.strides)
+        if is_scale:  # it may lie between the rows of its codes
+            x[tuple(slice(None if step else 1) for step in self.strides)].uniform_(0.01, 0.03)
         elif flat.is_floating_point():
             flat.normal_()
         else:
-            flat.view(torch.uint8).random_().bitwise_and_(0xBF)  # no NaN among fp8 codes
-        return flat.as_strided(self.shape, self.strides, self.misalignment)
+            memory.random_().bitwise_and_(0xBF)  # no NaN among fp8 codes
+        return x
+
+
+def _allocate(blanks: dict[str, Blank], device: torch.device) -> dict[str, Tensor]:
+    """Bytes that overlap and are aligned as the originals were, so that they are read as fast."""
+    groups: list[dict[str, slice]] = []
+    end = 0
+    for name, x in sorted(blanks.items(), key=lambda pair: pair[1].address or 0):
+        start = x.address or 0
+        if x.address is None or start >= end:
+            groups.append({})
+        groups[-1][name] = slice(start, start + x.nbytes)
+        end = max(end, 0 if x.address is None else start + x.nbytes)
+    found: dict[str, Tensor] = {}
+    for places in groups:
+        first = min(x.start for x in places.values()) // 16 * 16
+        size = max(x.stop for x in places.values()) - first
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+        found |= {name: memory[x.start - first : x.stop - first] for name, x in places.items()}
+    return found
 
 
 class Call(NamedTuple):
@@ -50,13 +75,16 @@ class Call(NamedTuple):
 
     def scratch(self) -> dict[str, Any]:
         """The arguments, with tensors of their own."""
-
-        def make(name: str, x: Any) -> Any:
-            if isinstance(x, Blank):
-                return x.fill(self.device, name.endswith("_scales"))
-            return x.to(self.device, copy=True) if isinstance(x, Tensor) else x
-
-        return {name: make(name, x) for name, x in self.arguments.items()}
+        blanks = {name: x for name, x in self.arguments.items() if isinstance(x, Blank)}
+        memory = _allocate(blanks, self.device)
+        made = {
+            name: blanks[name].fill(memory[name], name.endswith("_scales"))
+            for name in sorted(blanks, key=lambda name: name.endswith("_scales"))
+        }
+        return {
+            name: x.to(self.device, copy=True) if isinstance(x, Tensor) else made.get(name, x)
+            for name, x in self.arguments.items()
+        }
 
 
 class Recorder(TorchDispatchMode):
@@ -106,7 +134,7 @@ def _kept(name: str, x: Any) -> Any:
     if name in _RESULTS:
         return None
     if name in _DATA:
-        return Blank(tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.itemsize)
+        return Blank(tuple(x.shape), x.stride(), x.dtype, None if x.is_meta else x.data_ptr())
     return (compact_mask(x) if name == "mask" else x).detach().clone()
 
 

@@ -13,6 +13,7 @@ MOST_ROWS = 16
 MOST_SUMS = 2048  # of a warp: more would spill
 BUFFER_BYTES = 200 * 1024
 BYTES_IN_FLIGHT = 144 * 1024  # more than this hides no more of the memory's latency
+LEAST_IN_FLIGHT = 72 * 1024  # enough for int4, whose time goes into unpacking
 COPY_BYTES = 4  # the least that an asynchronous copy moves
 _VALUES = {
     "block_m": (8, 16),
@@ -50,6 +51,8 @@ def space_for(problem: Problem) -> Space[Shape] | None:
         block_n //= 2
     warps = min(warps, block_n // 16)
     stages = 4 if quantized and 4 * resident * block_n * row_bytes <= BYTES_IN_FLIGHT else 3
+    if quantized and block_n == 256 and 2 * block_n * row_bytes >= LEAST_IN_FLIGHT:
+        stages = 2
     best = Shape(block_m, block_n, warps, stages, resident, merge_rows=warps * block_m // 8)
 
     def allows(shape: Shape) -> bool:

@@ -26,7 +26,7 @@ UNBOUNDED = 2**30  # as a side of a window: more than any length, and no sum ove
 # lavapipe also ends an invocation's loops, silently, after 65,535 turns in all.
 MOST_BLOCKS, MOST_EXACT_BLOCKS = 256, 64
 INVARIANT_DECODE_BLOCKS = 8
-MERGE_LANES, MERGE_TEAMS = 8, 16
+MERGE_LANES, MERGE_TEAMS = 16, 8
 
 
 class Cut(NamedTuple):
@@ -44,7 +44,7 @@ class Attention:
 
     def __init__(
         self, device: Device, layouts: Layouts, config: Config | Weights, variant: Variant,
-        scale: float, invariant: bool = False, parts: int = 0,
+        scale: float, invariant: bool = False, parts: int = 0, has_extras: bool = True,
     ) -> None:  # fmt: skip
         self.device, self.layouts, self.config = device, layouts, config
         self._invariant, self._parts = invariant, parts
@@ -53,8 +53,9 @@ class Attention:
         self._kinds = ("uniform", READ, *map(slabs.read_kind, layouts), WRITTEN, WRITTEN)
         exact = layouts.queries.dtype == "float32" or device.adapter.kind == "software"
         self._most_blocks = MOST_EXACT_BLOCKS if exact else MOST_BLOCKS
-        self._pipeline = device.pipeline(config.shader, self._kinds, layouts=layouts, config=config)
-        self._merge = device.pipeline("merge", self._kinds, lanes=MERGE_LANES, teams=MERGE_TEAMS)
+        pipeline = functools.partial(device.pipeline, kinds=self._kinds, has_extras=has_extras)
+        self._pipeline = pipeline(config.shader, layouts=layouts, config=config)
+        self._merge = pipeline("merge", lanes=MERGE_LANES, teams=MERGE_TEAMS)
 
     def pieces(self, piece: Piece) -> list[Piece]:
         """Raises if the adapter's limits allow no division."""

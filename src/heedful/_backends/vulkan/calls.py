@@ -123,9 +123,11 @@ class Call:
             config = (
                 configs.Weights() if self._weights else configs.choose(problem, layouts, device)
             )
+            given = problem.tensors
+            extras = given.mask, given.documents, given.alibi, given.sinks, problem.variant.softcap
             found = self._attentions[key] = Attention(
                 device, layouts, config, problem.variant, problem.scale, reading.invariant,
-                reading.splits,
+                reading.splits, any(x is not None for x in extras),
             )  # fmt: skip
         return found
 

@@ -18,6 +18,7 @@ MOST_SUMS = 32  # vectors in one invocation
 # Enough to fill a large GPU about twice over, and few enough to run all at once.
 WORKGROUPS = {"discrete": 256, "software": 8}
 OTHER_WORKGROUPS = 64
+FEW_UNITS = 8
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,14 @@ KERNELS = tuple(f"vulkan_{shader}" for shader in VALUES)
 
 
 def choose(problem: Problem, layouts: Layouts, device: Device) -> Config:
-    default = heuristic(problem.heads // problem.kv_heads * problem.q_len, layouts, device)
+    invariant = problem.cache is not None and problem.cache[1].invariant
+    is_lone = problem.batch * problem.kv_heads <= FEW_UNITS and not invariant
+    default = heuristic(problem.heads // problem.kv_heads * problem.q_len, layouts, device, is_lone)
     kernel = f"vulkan_{default.shader}"
     allows = functools.partial(is_valid, layouts=layouts, device=device)
 
     def make_key() -> Key | None:
-        if problem.cache is not None and problem.cache[1].invariant:
+        if invariant:
             return None
         facts = [*describe_attention(problem), f"in {layouts.keys.storage}s"]
         adapter = device.adapter
@@ -150,19 +153,22 @@ def is_valid(config: Config, layouts: Layouts, device: Device) -> bool:
     )
 
 
-def heuristic(rows: int, layouts: Layouts, device: Device) -> Config:
-    """`rows` are a unit's: its group's heads times the query's tokens.
+def heuristic(rows: int, layouts: Layouts, device: Device, is_lone: bool = False) -> Config:
+    """`rows` are a unit's: its group's heads times the query's tokens. A lone call has few units.
 
-    The choices follow from counts of registers and of loads, and none has been timed on a GPU.
+    A discrete GPU's choices were timed on an H100. The others follow from counts of registers.
     """
-    choices = _decode_choices if rows <= MOST_DECODE_ROWS else _prefill_choices
     workgroups = WORKGROUPS.get(device.adapter.kind, OTHER_WORKGROUPS)
-    return next(
-        x for x in choices(rows, layouts, device, workgroups) if is_valid(x, layouts, device)
-    )
+    if rows <= MOST_DECODE_ROWS:
+        choices = _decode_choices(rows, layouts, device, workgroups, is_lone)
+    else:
+        choices = _prefill_choices(rows, layouts, device, workgroups)
+    return next(x for x in choices if is_valid(x, layouts, device))
 
 
-def _decode_choices(rows: int, layouts: Layouts, device: Device, workgroups: int) -> list[Config]:
+def _decode_choices(
+    rows: int, layouts: Layouts, device: Device, workgroups: int, is_lone: bool
+) -> list[Config]:
     shuffles = 2 * device.has_subgroups
     if device.adapter.kind == "software":  # where compiling takes longer than running
         return [Decode(4, 64, 1, shuffles, workgroups)]
@@ -170,6 +176,8 @@ def _decode_choices(rows: int, layouts: Layouts, device: Device, workgroups: int
     # Two quads of 16-bit keys and values take 64 registers, beside 16 for each row.
     roomy = device.adapter.kind == "discrete" and height <= 4
     quads = 2 if roomy and layouts.keys.dtype != "float32" else 1
+    if roomy and is_lone and height == 4:  # its parts are short, and a small shader starts sooner
+        height, quads, workgroups = 2, 1, 2 * workgroups
     shapes = ((height, 128), (height, 64), (4, 64))
     return [Decode(*x, quads, shuffles, workgroups) for x in shapes]
 

@@ -21,7 +21,7 @@ struct Reach { window: vec2i, prefix: vec2i }
 fn reach_of(span: Span, unit: i32, token: i32) -> Reach {
     let position = span.position + token;
     var bounds = vec2(0, span.length);
-    if params.documents_at != 0 {
+    if HAS_EXTRAS && params.documents_at != 0 {
         let at = params.documents_at + 2 * (unit / params.kv_heads * params.longest + max(position, 0));
         bounds = select(vec2(integer_at(at), min(integer_at(at + 1), span.length)), vec2i(), position < 0);
     }
@@ -42,7 +42,7 @@ fn row_of(span: Span, unit: i32, number: i32) -> Row {
     row.reach = reach_of(span, unit, token);
     row.position = span.position + token;
     row.last_key = span.length - 1;
-    if params.alibi_at != 0 {
+    if HAS_EXTRAS && params.alibi_at != 0 {
         row.slope = float_at(params.alibi_at + unit * params.group + number % params.group);
     }
     row.mask = unit / params.kv_heads * params.mask_item_stride + token * params.mask_token_stride
@@ -96,13 +96,13 @@ fn scores_of(row: Row, first_key: i32, products: vec4f) -> vec4f {
     let keys = first_key + vec4(0, 1, 2, 3);
     var visible = within(keys, row.reach.window) | within(keys, row.reach.prefix);
     var scores = products * params.scale;
-    if params.softcap != 0.0 {
+    if HAS_EXTRAS && params.softcap != 0.0 {
         scores = params.softcap * exact_tanh(scores / params.softcap);
     }
-    if params.alibi_at != 0 {
+    if HAS_EXTRAS && params.alibi_at != 0 {
         scores -= row.slope * vec4f(abs(row.position - keys));
     }
-    if params.mask_at != 0 {
+    if HAS_EXTRAS && params.mask_at != 0 {
         let at = row.mask + min(keys, vec4(max(row.last_key, 0))) * params.mask_key_stride;
         if params.mask_is_boolean != 0 {
             visible &= ((mask_words(at >> vec4(2u)) >> (vec4u(at & vec4(3)) * 8u)) & vec4(0xffu)) != vec4u();

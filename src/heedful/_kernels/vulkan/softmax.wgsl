@@ -12,6 +12,10 @@
 @group(0) @binding(5) var<storage, read_write> results: array<vec4f>;
 @group(0) @binding(6) var<storage, read_write> parts: array<vec4f>;
 
+// Whether a call has a mask, documents, slopes, a cap or sinks. A short dispatch fetches its code
+// from memory, so even the branches that it skips take time.
+const HAS_EXTRAS = {{ has_extras | lower }};
+
 // Where a running maximum starts. No visible score is lower, and a hidden one still weighs 0.
 const LOWEST = -0x1.fffffep127f;
 
@@ -60,7 +64,7 @@ fn cleaned(part: Part) -> Part {
 }
 
 fn with_sink(row: i32, part: Part) -> Part {
-    if params.sinks_at == 0 {
+    if !HAS_EXTRAS || params.sinks_at == 0 {
         return part;
     }
     let head = row / params.tokens % (params.kv_heads * params.group);
