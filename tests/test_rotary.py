@@ -21,8 +21,8 @@ def rotated(x, cos, sin, interleaved):
 
 def check_rotation(backend, dim=24, pairs=5, tokens=3, interleaved=False, layout=lambda x: x):
     k, v = (layout(x) for x in backend.randn(2, 2, tokens, 3, dim))
-    caches, firsts = k.new_zeros(2, 2, 16, 3, dim), backend.tensor([7, 0], torch.int32)
-    angles = backend.tensor(6 * torch.rand(16, pairs))
+    caches, firsts = k.new_zeros(2, 2, 48, 3, dim), backend.tensor([7, 0], torch.int32)
+    angles = backend.tensor(6 * torch.rand(48, pairs))
     tables = torch.cat([angles.cos(), angles.sin()], 1).chunk(2, 1)  # views, as servers keep them
     before = k.clone()
     flash_attn_with_kvcache(k, *caches, k, v, *tables, firsts, rotary_interleaved=interleaved)
@@ -40,6 +40,13 @@ def test_any_shape_and_layout(backend, seed):
     pairs = chance.choice([1, dim // 4, dim // 2 - 1, dim // 2])
     layout = list(LAYOUTS.values())[seed]
     check_rotation(backend, dim, pairs, chance.choice([1, 9]), seed % 2 == 0, layout)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("tokens", [17, 32, 41])
+def test_prompts_whose_heads_or_tokens_are_adjacent(backend, tokens, interleaved):
+    for layout in (lambda x: x, LAYOUTS["tokens-first"]):
+        check_rotation(backend, 128, 64, tokens, interleaved, layout)
 
 
 def test_the_operator_follows_its_fake(backend):
