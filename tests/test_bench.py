@@ -15,9 +15,9 @@ from heedful._bench import contenders, decode
 from heedful._bench.config import MODS
 from heedful._bench.decode import DecodeCase
 from heedful._bench.run import run_job
+from heedful._bench.runner import Runner
 from heedful._bench.suites import SUITES, Case, Section
 from heedful._bench.timing import peak_memory
-from heedful._bench.worker import Worker
 from heedful._cli import main
 from heedful._results import records
 from heedful.compat import flash_attn
@@ -33,6 +33,7 @@ def wrong_gradient(q, k, v, **options): return right(q, k.detach(), v, **options
 def hungry(q, k, v, **options): return torch.empty(2**50, device=q.device)
 def crashes(q, k, v, **more): return os._exit(7) if q.shape[2] == 8 else right(q, k, v, **more)
 def hangs(q, k, v, **options): time.sleep(999)
+def forks(q, k, v, **options): os.fork() or time.sleep(30); os._exit(7)
 def waits(q, k, v, **options): return right(q, k, v, **options) + 0 * q.sum().item()
 def refused(q, k, v, **options):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
@@ -56,7 +57,7 @@ def _quick(monkeypatch, tmp_path):
 def here(monkeypatch, tmp_path):
     """Runs jobs in this process, which sees a test's patches."""
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(Worker, "run", lambda worker, job: run_job(job))
+    monkeypatch.setattr(Runner, "run", lambda runner, job: run_job(job))
 
 
 @pytest.fixture
@@ -157,6 +158,12 @@ def test_a_crash_a_hang_or_no_memory_costs_one_provider_one_case():
     assert hung.reason == "no answer within 0.5 s"
 
 
+def test_neither_a_fork_nor_a_file_named_like_a_module_hides_a_crash():
+    Path("statistics.py").write_text("raise SystemExit(1)")
+    (found,) = bench(["mine:forks"], "--timeout", "20", status=1).values()
+    assert found.reason == "the process crashed with code 7"
+
+
 @pytest.mark.parametrize("backend", ["torch-gpu"], indirect=True)
 def test_a_broken_graph_capture_costs_only_its_provider(backend):
     found = list(bench(["sdpa", "mine:waits", "math"], s=[8, 9]).values())
@@ -184,13 +191,13 @@ def test_a_compiled_backward_pass_can_be_repeated(here):
 def test_an_interrupted_run_resumes(here, monkeypatch, capsys):
     started = []
 
-    def run(worker, job):
+    def run(runner, job):
         started.append(job.case.length)
         if started == [8, 9]:
             raise KeyboardInterrupt
         return run_job(job)
 
-    monkeypatch.setattr(Worker, "run", run)
+    monkeypatch.setattr(Runner, "run", run)
     earlier = records.Measurement(records.Key(*"abcd", "latency"), records.Setting(), (1.0,))
     records.write(Path("out.json"), [earlier])
     assert list(bench(["sdpa"], s=[8, 9], status=130).values()) == [earlier]

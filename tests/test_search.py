@@ -85,7 +85,9 @@ def test_descent_finds_the_best_config_and_later_calls_use_it(plant, cache_folde
     assert saved(cache_folder) == [entry]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("idle", "an error of"), ("crash", "it crashed")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("idle", "an error of"), ("crash", "crashed with code")]
+)
 def test_a_faulty_candidate_never_wins(plant, cache_folder, capsys, fault, cause):
     plant(fault)
     with tune(300):
@@ -101,10 +103,10 @@ def test_a_faulty_candidate_never_wins(plant, cache_folder, capsys, fault, cause
 def test_a_worker_that_hangs_is_replaced():
     worker = Worker(60, survives_errors=True)
     first = worker.ask(os.getpid)
-    worker._patience = 0.2
+    worker.patience = 0.2
     with pytest.raises(FailedError, match="no answer within"):
         worker.ask(time.sleep, 600)
-    worker._patience = 60
+    worker.patience = 60
     assert worker.ask(os.getpid) != first
     worker.close()
 

@@ -4,26 +4,25 @@
 """
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from heedful._bench.run import describe
 
 T = TypeVar("T")
+EXIT_SECONDS = 5
 
 
 class FailedError(Exception):
-    """The function raised, or its process was lost."""
-
-
-class LostError(FailedError):
-    """The process crashed or hung."""
+    """The function raised, or its process crashed or hung."""
 
 
 class ClosedError(Exception):
@@ -31,38 +30,31 @@ class ClosedError(Exception):
 
 
 class Worker:
-    """One process, started when it is needed. Threads that share it take turns."""
+    """One process, started when it is needed. Threads that share it take turns.
 
-    def __init__(self, patience: float, survives_errors: bool) -> None:
-        self._patience, self._survives_errors = patience, survives_errors
+    `patience` is in seconds, for one answer. A quiet process's output is dropped.
+    """
+
+    def __init__(self, patience: float, survives_errors: bool, quiet: bool = True) -> None:
+        self.patience, self._survives_errors, self._quiet = patience, survives_errors, quiet
         self._process: subprocess.Popen[bytes] | None = None
         self._turn, self._starting, self._closed = threading.Lock(), threading.Lock(), False
 
-    def ask(self, function: Callable[..., T], *arguments: Any) -> T:
+    def ask(
+        self, function: Callable[..., T], *arguments: Any, hear: Callable[[Any], None] | None = None
+    ) -> T:
+        """With `hear`, the function's last argument tells it news, which renews the patience."""
         with self._turn:
-            process = self._start()
-            assert process.stdin is not None and process.stdout is not None
-            alarm = threading.Timer(self._patience, process.kill)
-            alarm.start()
-            try:
-                pickle.dump((function, arguments), process.stdin)
-                process.stdin.flush()
-                result: T
-                result, failure = pickle.load(process.stdout)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                self._stop()
-                if self._closed:
-                    raise ClosedError from None
-                raise LostError(
-                    f"it crashed, or gave no answer within {self._patience:g} s"
-                ) from None
-            finally:
-                alarm.cancel()
-            if failure is None:
+            kind, content = self._exchange((function, arguments, hear is not None))
+            while hear is not None and kind == "news":
+                hear(content)
+                kind, content = self._exchange(None)
+            if kind == "result":
+                result: T = content
                 return result
             if not self._survives_errors:
                 self._stop()
-            raise FailedError(failure)
+            raise FailedError(content)
 
     def close(self) -> None:
         """From any thread. A question that is under way raises `ClosedError`."""
@@ -73,15 +65,47 @@ class Worker:
         with self._turn:
             self._stop()
 
+    def finish(self) -> None:
+        """Give the process time to end by itself, and so to clean up after its compilers."""
+        if (process := self._process) is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=EXIT_SECONDS)
+        self.close()
+
+    def _exchange(self, question: object) -> tuple[str, Any]:
+        process = self._start()
+        assert process.stdin is not None and process.stdout is not None
+        deadline = time.monotonic() + self.patience
+        alarm = threading.Timer(self.patience, process.kill)
+        alarm.start()
+        try:
+            if question is not None:
+                pickle.dump(question, process.stdin)
+                process.stdin.flush()
+            message: tuple[str, Any] = pickle.load(process.stdout)
+            return message
+        except (EOFError, OSError, pickle.UnpicklingError):
+            is_late = time.monotonic() >= deadline
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(EXIT_SECONDS)  # for its own exit code
+            self._stop()
+            if self._closed:
+                raise ClosedError from None
+            if is_late:
+                raise FailedError(f"no answer within {self.patience:g} s") from None
+            raise FailedError(f"the process crashed with code {process.returncode}") from None
+        finally:
+            alarm.cancel()
+
     def _start(self) -> subprocess.Popen[bytes]:
         with self._starting:
             if self._closed:
                 raise ClosedError
             self._process = self._process or subprocess.Popen(
-                [sys.executable, "-m", __name__],
+                [sys.executable, "-P", "-m", __name__],  # or the user's files could hide modules
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # a compiler prints pages about each failure
+                stderr=subprocess.DEVNULL if self._quiet else None,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
             return self._process
@@ -97,14 +121,21 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing prints among them
-    while True:  # until the parent kills it, or is gone and this raises
-        function, arguments = pickle.load(sys.stdin.buffer)
-        try:
-            answer: tuple[Any, str | None] = function(*arguments), None
-        except Exception as error:
-            answer = None, describe(error)
-        pickle.dump(answer, answers)
+    if sys.platform != "win32":  # a fork that kept the pipe open would hide this one's end
+        os.register_at_fork(after_in_child=answers.close)
+
+    def send(kind: str, content: Any) -> None:
+        pickle.dump((kind, content), answers)
         answers.flush()
+
+    with contextlib.suppress(EOFError, BrokenPipeError), answers:  # until the parent has finished
+        while True:
+            function, arguments, tells = pickle.load(sys.stdin.buffer)
+            try:
+                answer = "result", function(*arguments, *[functools.partial(send, "news")] * tells)
+            except Exception as error:
+                answer = "failure", describe(error)
+            send(*answer)
 
 
 if __name__ == "__main__":

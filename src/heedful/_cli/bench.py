@@ -11,7 +11,7 @@ from rich.progress import track
 
 from heedful._bench.recording import Journal, describe_setting, measurements
 from heedful._bench.run import Job, Outcome
-from heedful._bench.worker import Worker
+from heedful._bench.runner import Runner
 from heedful._cli.bench_tables import make_table
 from heedful._cli.jobs import (
     Schedule,
@@ -103,12 +103,12 @@ def _run_tables(
     copied: float | None,
 ) -> list[tuple[Job, Outcome]]:  # fmt: skip
     finished = []
-    with contextlib.closing(Worker(patience)) as worker:
+    with contextlib.closing(Runner(patience)) as runner:
         for title, jobs in schedule:
             rows = []
             for job in track(jobs, title, console=Console(stderr=True), transient=True):
                 if (outcome := journal.find(job) if journal else None) is None:
-                    outcome = worker.run(job)
+                    outcome = runner.run(job)
                     if journal:
                         journal.add(job, outcome)
                 rows.append((job, outcome))
