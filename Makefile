@@ -8,16 +8,24 @@ EXECUTORCH := 1.6.0
 # The tests that spend their time in compilers, the tuner's among them.
 COMPILING := tests/test_compilation.py tests/test_packages.py tests/test_export_models.py \
 	tests/test_transformers_compiled.py tests/test_configs.py tests/test_search.py
+# The tests of attention inside something larger: a model, a traced program or a benchmark.
+INTEGRATION := tests/test_real_models.py tests/test_transformers.py tests/test_transformers_cache.py \
+	tests/test_finetune_example.py tests/test_vulkan_programs.py tests/test_docs.py \
+	tests/test_tracing.py tests/test_export.py tests/test_distributed.py \
+	tests/test_bench.py tests/test_compare.py tests/test_report.py
 
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: bench test compile lint
+.PHONY: bench test integration compile lint
 
 bench: .venv/installed
 	$(BIN)/heedful bench $(ARGS)
 
 test: .venv/installed-dev
-	$(PYTEST) $(addprefix --ignore ,$(COMPILING)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(INTEGRATION) $(COMPILING)) $(ARGS)
+
+integration: .venv/installed-dev
+	$(PYTEST) $(INTEGRATION) $(ARGS)
 
 compile: .venv/installed-dev
 	$(PYTEST) $(COMPILING) $(ARGS)

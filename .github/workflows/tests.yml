@@ -43,4 +43,4 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers
       - run: xargs pip install '.[bench,examples,vulkan]' pytest pytest-xdist <<<"$PINS"
-      - run: make test BIN="$(dirname "$(command -v pytest)")" --old-file .venv/installed-dev
+      - run: make test integration BIN="$(dirname "$(command -v pytest)")" --old-file .venv/installed-dev
