@@ -30,6 +30,7 @@ class Config:
     cos_stride: int
     sin_stride: int
     interleaved: bool
+    tokens_adjacent: bool  # rather than heads: programs take the rows in memory's order
     rows: int
     overlaps: bool
 
@@ -55,9 +56,10 @@ def _plan_with(
     out_layout = x.shape, torch.empty_like(x, device="meta").stride()
     source, source_strides = layouts.describe_tensor(x, chosen.columns)
     out, out_strides = layouts.describe(*out_layout, x.itemsize, chosen.columns)
+    tokens_adjacent = problem.q_len > rows.MOST_STEP_TOKENS and x.stride(2) < x.stride(1)
     config = Config(
         source, out, pairs, power_of_two_from(pairs, 1), cos.stride(0), sin.stride(0),
-        interleaved, chosen.rows, layouts.overlaps_launches(problem),
+        interleaved, tokens_adjacent, chosen.rows, layouts.overlaps_launches(problem),
     )  # fmt: skip
     arguments = {
         "sizes": (problem.batch, problem.heads, problem.q_len, step, positions),

@@ -15,12 +15,14 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
     PAIRS: tl.constexpr = CONFIG.pairs
     HALF: tl.constexpr = CONFIG.pair_block
     batch_size, heads, tokens, step, positions = sizes
-    # Heads vary fastest, so that a program's rows share their angles.
     rows = tl.program_id(0) * CONFIG.rows + tl.arange(0, CONFIG.rows)
-    token = rows // heads % tokens
+    if CONFIG.tokens_adjacent:
+        head, token = rows // tokens % heads, rows % tokens
+    else:
+        head, token = rows % heads, rows // heads % tokens
     batch = rows // heads // tokens
     real = batch < batch_size
-    place = (batch, rows % heads, (0, token))
+    place = (batch, head, (0, token))
 
     pairs = tl.arange(0, HALF)
     wait_for_previous_kernel(CONFIG.overlaps)
@@ -53,7 +55,9 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
 
 @triton.jit
 def _load_angles(starts, pairs, PAIRS: tl.constexpr):
-    return tl.load(starts + pairs[None, :], (pairs < PAIRS)[None, :], other=0.0).to(tl.float32)
+    """Every head reads them, so they are to stay in L2 while the rows stream through it."""
+    real = (pairs < PAIRS)[None, :]
+    return tl.load(starts + pairs[None, :], real, 0.0, eviction_policy="evict_last").to(tl.float32)
 
 
 @triton.jit
