@@ -203,7 +203,8 @@ def run_all(backend: Backend, arguments: argparse.Namespace) -> collections.Coun
     kinds = itertools.groupby(range(arguments.count), lambda x: x // arguments.per_kind)
     with ThreadPoolExecutor(arguments.jobs) as pool, contextlib.ExitStack() as workers:
         for _ in range(arguments.jobs):
-            idle.put(workers.enter_context(contextlib.closing(Worker(300, survives_errors=False))))
+            worker = Worker(arguments.timeout, survives_errors=False)
+            idle.put(workers.enter_context(contextlib.closing(worker)))
         futures = [pool.submit(run_kind, index, list(numbers)) for index, numbers in kinds]
         try:
             return collections.Counter(status for x in futures for status in x.result())
@@ -222,6 +223,7 @@ def main() -> int:
     add("--per-kind", type=positive_integer, default=20, help="cases of each kind; default: 20")
     add("--jobs", type=positive_integer, default=min(16, os.cpu_count() or 1), help="processes")
     add("--minutes", type=positive_number, default=1e5, help="start no case after so long")
+    add("--timeout", type=positive_number, default=300, help="seconds for one case")
     add("--only", type=int, metavar="CASE", help="run this one, in this process")
     arguments = parser.parse_args()
     backend = Backend(arguments.backend or "best", device_for(arguments.backend).type)

@@ -1,0 +1,201 @@
+"""Every CUDA kernel under NVIDIA's `compute-sanitizer`, on ragged shapes.
+
+Each scenario has a process of its own. A kernel with a planted fault shows that the tool is
+looking. It needs the `dev` extra. The exit status is 1 on any report, or if a kernel did not run.
+"""
+
+import argparse
+import functools
+import itertools
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import support
+from conftest import Backend
+
+import heedful
+from heedful._backends import launcher
+from heedful._backends.triton import two_launches
+from heedful._cli.terminal import positive_integer, positive_number
+from heedful.compat.fbgemm import gqa_attn_splitk
+from heedful.compat.flash_attn import flash_attn_with_kvcache
+
+KERNELS = {
+    "hopper_forward", "hopper_backward", "hopper_decode",
+    "portable_forward", "portable_backward", "portable_decode",
+    "attend_part", "merge_parts", "bias_gradient", "summarise_mask",
+    "prepare_rows", "finish_rows", "reserve_slots", "write_rows", "rotate_rows",
+}  # fmt: skip
+TOOLS = ("memcheck", "racecheck")
+CONTROL = "planted fault"
+
+
+def dense(
+    backend: Backend, dim: int, names: tuple[str, ...], deterministic: bool = False, **extra: float
+) -> None:
+    """With more tiles than an H100 has processors, so that persistent programs take several."""
+    batch, heads, q_len, k_len = 3, (24, 6), 201, 333
+    q, k, v = support.inputs(backend, q_len, k_len, dim, None, heads, batch, backend.half)
+    options = support.make_options(names, backend, batch, heads[0], q_len, k_len) | extra
+    for x in (q, k, v):
+        x.requires_grad_()
+    with support.deterministic(deterministic):
+        out = heedful.attention(q, k, v, **options)
+        out.backward(torch.randn_like(out))
+
+
+def packed(backend: Backend) -> None:
+    """Every option at once, with the gradients of the bias and the slopes."""
+    q_lengths, k_lengths = [130, 0, 77], [200, 9, 61]
+    given = support.inputs(backend, sum(q_lengths), sum(k_lengths), 72, batch=1)
+    q, k, v = (x[0].transpose(0, 1) for x in given)
+    options = support.make_options(support.EVERYTHING, backend, 3, 4, 130, 200)
+    for x in (q, k, v, options["mask"], options["alibi"]):
+        x.requires_grad_()
+    bounds = (support.boundaries(backend, x) for x in (q_lengths, k_lengths))
+    heedful.varlen_attention(q, k, v, *bounds, 130, 200, dropout=0.1, **options).sum().backward()
+
+
+def cached(backend: Backend, tokens: int, dim: int, names: tuple[str, ...], **form: object) -> None:
+    """The longest row is split among programs, and ends in the cache's last slot."""
+    lengths, capacity = [1501 - tokens, 0, 77], 1501
+    cache = support.filled_cache(backend, lengths, capacity, dim, 2, backend.half, **form)
+    q, k, v = support.inputs(backend, tokens, tokens, dim, None, (8, 2), 3, backend.half)
+    options = support.make_options(names, backend, 3, 8, tokens, cache.capacity)
+    heedful.cached_attention(q, cache, k, v, **options)
+
+
+def foreign_caches(backend: Backend) -> None:
+    """FBGEMM's int4 rows, and flash-attn's cache with both kinds of rotation."""
+    lengths = backend.tensor([699, 5], torch.int32)
+    rows = backend.tensor(torch.randint(64, (2, 700, 1, 16 + 64)), torch.uint8)
+    gqa_attn_splitk(backend.randn(2, 1, 8, 128, dtype=backend.half), rows, rows, lengths, 0.1, 4, 4)
+    for tokens, interleaved in ((1, True), (37, False)):
+        x, (k, v) = backend.randn(2, tokens, 3, 80), backend.randn(2, 2, 699 + tokens, 3, 80)
+        cos, sin = backend.randn(2, 699 + tokens, 24)
+        flash_attn_with_kvcache(
+            x, k, v, x, x, cos, sin, lengths, causal=True, rotary_interleaved=interleaved
+        )
+
+
+def standalone_step(backend: Backend) -> None:
+    with mock.patch.object(two_launches, "is_traced", return_value=True):
+        heedful.attention(*support.inputs(backend, 1, 701, batch=1))
+
+
+def planted_fault(backend: Backend) -> None:
+    """It writes past its tensor, and two warps share memory with no barrier."""
+    source = """
+    __global__ void planted_fault(int* x) {
+        __shared__ volatile int shared[64];
+        shared[threadIdx.x] = 1;
+        x[threadIdx.x] = shared[63 - threadIdx.x];
+    }"""
+    kernel = torch.cuda._compile_kernel(source, "planted_fault")
+    kernel(block=(64, 1, 1), args=[backend.tensor([0] * 63, torch.int32)])
+
+
+ON_BOTH = {
+    "causal, dim 128": functools.partial(dense, dim=128, names=("causal",)),
+    "deterministic, dim 64": functools.partial(dense, dim=64, names=(), deterministic=True),
+    "window, dim 256": functools.partial(dense, dim=256, names=("window",)),
+    "mask and dropout": functools.partial(dense, dim=64, names=("mask",), dropout=0.1),
+    "packed, every option": packed,
+    "cache": functools.partial(cached, tokens=1, dim=128, names=()),
+    "int4 pages": functools.partial(cached, tokens=4, dim=64, names=(), quant="int4", page_size=16),
+    "fp8 and int8, every option": functools.partial(
+        cached, tokens=21, dim=128, names=support.EVERYTHING, quant=("fp8", "int8")
+    ),
+}
+SCENARIOS: dict[str, tuple[str | None, Callable[[Backend], None]]] = {
+    CONTROL: (None, planted_fault),
+    **{f"{x}: {name}": (x, run) for name, run in ON_BOTH.items() for x in ("hopper", "triton")},
+    "triton: foreign caches": ("triton", foreign_caches),
+    "triton: standalone step": ("triton", standalone_step),
+}
+
+
+def run_scenario(name: str) -> set[str]:
+    """The kernels that it launched."""
+    backend, scenario = SCENARIOS[name]
+    torch.manual_seed(0)
+    with heedful.use_backend(backend or "torch"), launcher.watching(run=True) as launches:
+        scenario(Backend(backend or "torch", "cuda"))
+    torch.cuda.synchronize()
+    return {launch.kernel.name for launch, _ in launches}
+
+
+def sanitize(tool: str, name: str, port: int, timeout: float) -> tuple[bool, set[str]]:
+    """Whether the report is as it should be, and the kernels that ran."""
+    command = [
+        "compute-sanitizer", "--tool", tool, "--target-processes", "application-only",
+        "--kernel-name", f"regex={'|'.join(KERNELS)}|planted_fault", "--report-api-errors", "no",
+        "--show-backtrace", "no", "--print-limit", "30", "--port", str(port),
+        sys.executable, __file__, "--only", name,
+    ]  # fmt: skip
+    # In PyTorch's pool, a tensor's neighbours would count as its own memory.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    start = time.monotonic()
+    try:
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=timeout, check=False
+        )
+        output = done.stdout + done.stderr
+    except subprocess.TimeoutExpired as late:
+        output = f"no end within {timeout:g} s, after {late.stdout!r}"
+    reports = re.search(r"SUMMARY: (\d+)", output)
+    launched = re.search(r"^launched: (.*)", output, re.MULTILINE)
+    if name == CONTROL:
+        is_right = bool(reports and int(reports[1]))
+    else:
+        is_right = bool(launched and reports and not int(reports[1]))
+    verdict = "as expected" if is_right else f"FAILED\n{output}"
+    print(f"{tool}, {name}, {time.monotonic() - start:.0f} s: {verdict}", flush=True)
+    return is_right, set(launched[1].split() if launched else ())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--jobs", type=positive_integer, default=os.cpu_count() or 1, help="processes")
+    add("--timeout", type=positive_number, default=600, help="seconds for one scenario")
+    add(
+        "--filter", default="", metavar="REGEX", help="keep the runs whose 'tool, scenario' matches"
+    )
+    add("--only", choices=SCENARIOS, metavar="SCENARIO", help="run this one, with no sanitizer")
+    arguments = parser.parse_args()
+    if arguments.only:
+        print("launched:", *sorted(run_scenario(arguments.only)))
+        return 0
+
+    runs = [
+        x for x in itertools.product(TOOLS, SCENARIOS) if re.search(arguments.filter, ", ".join(x))
+    ]
+    ports = itertools.count(20000, 10)  # by default, all would share the same ten
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        futures = {x: pool.submit(sanitize, *x, next(ports), arguments.timeout) for x in runs}
+    passed = bool(runs)
+    for tool in TOOLS:
+        results = [x.result() for run, x in futures.items() if run[0] == tool]
+        failures = sum(not is_right for is_right, _ in results)
+        missed = KERNELS.difference(*(launched for _, launched in results))
+        print(
+            f"{tool}: {failures} of {len(results)} failed; not run: {', '.join(missed) or 'none'}"
+        )
+        passed &= not failures and bool(arguments.filter or not missed)
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
