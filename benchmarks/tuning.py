@@ -143,14 +143,17 @@ def small_kernels(tokens):
         leaf = q.detach().requires_grad_()
         heedful.attention(leaf, k[:, :, :16], v[:, :, :16]).backward(d_out)
 
-    def row_sums(out, d_out, softmax):
+    def row_sums(out, remainder, d_out, softmax):
         """The kernel also carries two of the forward pass's statistics over."""
         _, top, log_total = softmax
-        sums = (out.float() * d_out).sum(-1).masked_fill(log_total.isposinf(), 0)
+        exact = (out.float().view(torch.int32) + (remainder.int() << 8)).view(torch.float32)
+        sums = (exact * d_out).sum(-1).masked_fill(log_total.isposinf(), 0)
         return torch.stack([sums, top, log_total])
 
     softmax = torch.randn(3, *q.shape[:3], device=DEVICE)
-    yield "row sums", "prepare_rows", differentiate, row_sums, (q, d_out, softmax), 2 * q.nbytes
+    given = q, torch.randint_like(q, -128, 128, dtype=torch.int8), d_out, softmax
+    moved = sum(x.nbytes for x in given[:3])
+    yield "row sums", "prepare_rows", differentiate, row_sums, given, moved
 
     length = max(tokens, 128)
     mask = torch.rand(4, 1, length, length, device=DEVICE) < 0.5

@@ -96,26 +96,23 @@ def test_many_rows_of_a_group_on_few_keys(backend):
         check_gradients(*inputs(backend, 400, 3, 24, 128, **sizes))
 
 
-def check_equal_values(backend, dtype, sinks, only=None):
-    q, k, v = inputs(backend, 13, 300, heads=(2, 2), batch=1, dtype=dtype)
-    options = {"alibi": backend.tensor([0.01, 0.02]), "sinks": sinks and backend.tensor(sinks)}
-    check_gradients(q, k, v[:, :, :1].expand_as(v), only=only, **options)
+@pytest.mark.parametrize("lead", [4, 7, 12, 3000])
+@pytest.mark.parametrize("dim", [24, 128])
+def test_rows_that_one_key_dominates(backend, dim, lead):
+    """The output is nearly that key's value, and the gradients come from the small difference."""
+    for dtype in dict.fromkeys([torch.float16, backend.half]):
+        q, k, v = inputs(backend, 2, 5, dim, heads=(1, 1), batch=1, dtype=dtype)
+        q, k = q / 4, k / 4
+        q[..., 0], k[..., 0] = lead, 0
+        k[:, :, 3, 0] = 1
+        check_gradients(q, k, v, scale=1.0)
 
 
 @pytest.mark.parametrize("sinks", [None, [-9.0, 1.0]], ids=["alone", "sinks"])
-def test_slopes_far_from_the_keys(backend, sinks):
-    """With equal values their gradient is zero, and each distance multiplies the rounding."""
-    # The next test has the other two.
-    only = ("v", "alibi", "sinks") if sinks and backend.finest == torch.float16 else None
-    for _ in range(1 if backend.interpreted else 20):
-        check_equal_values(backend, backend.finest, sinks, only)
-
-
-def test_dq_and_dk_with_equal_values_in_16_bits(backend, request):
-    if backend.name != "torch":
-        reason = "the kernels start from the rounded output: see docs/backends.md"
-        # On a GPU plain PyTorch is less exact too, and the limit is seldom passed.
-        strict = backend.interpreted
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=strict))
-    for _ in range(10):
-        check_equal_values(backend, torch.float16, [-9.0, 1.0], ("q", "k"))
+def test_equal_values_and_slopes_far_from_the_keys(backend, sinks):
+    """The scores' gradients nearly cancel, and each distance multiplies their rounding."""
+    options = {"alibi": backend.tensor([0.01, 0.02]), "sinks": sinks and backend.tensor(sinks)}
+    for dtype in dict.fromkeys([backend.finest, torch.float16]):
+        for _ in range(3 if backend.interpreted else 20):
+            q, k, v = inputs(backend, 13, 300, heads=(2, 2), batch=1, dtype=dtype)
+            check_gradients(q, k, v[:, :, :1].expand_as(v), **options)

@@ -158,8 +158,9 @@ def test_opcheck_of_training(backend, name):
         leaves = (None if x is None else x.requires_grad_() for x in tensors)
         arguments = (*leaves, *variant, backend.name)
     elif name == "attention_backward":
-        out, statistics = torch.ops.heedful.attention_forward.default(*arguments)
-        results = None, out, statistics, torch.randn_like(out), torch.randn_like(statistics[0])
+        out, statistics, remainder = torch.ops.heedful.attention_forward.default(*arguments)
+        flowing = torch.randn_like(out), torch.randn_like(statistics[0])
+        results = None, out, statistics, remainder, *flowing
         arguments = (*tensors, *variant, *results, [True] * 6, False, False, backend.name)
     results = torch.library.opcheck(getattr(torch.ops.heedful, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}

@@ -34,7 +34,7 @@ class _Setting:
 def attend(tensors: Tensors, variant: Variant, backend: str | None, deterministic: bool) -> Result:
     seed = draw_seed(tensors.q.device) if variant.dropout > 0 else None
     setting = _Setting(variant, backend, deterministic, Wanted())
-    out, lse, _ = _Attention.apply(*tensors, seed, setting)
+    out, lse, *_ = _Attention.apply(*tensors, seed, setting)
     if out.requires_grad and not _Witness.can_watch(out):
         out = out.clone()  # compilers drop this unless the caller changes it
     return out, lse if variant.return_lse else None
@@ -45,7 +45,7 @@ def attend_part(
 ) -> tuple[Tensor, Tensor]:
     """The output and `lse`, outside the graph."""
     with torch.no_grad():
-        out, statistics = _training_ops.forward(tensors, variant, seed, backend)
+        out, statistics, _ = _training_ops.forward(tensors, variant, seed, backend)
         return out, statistics[0]
 
 
@@ -55,46 +55,48 @@ def differentiate_part(
 ) -> Gradients:  # fmt: skip
     """What the keys in `tensors` add to the gradients, given the results merged over all keys."""
     with torch.no_grad():
-        results = Results(seed, out, statistics_of(lse), d_out, d_lse)
+        results = Results(seed, out, statistics_of(lse), None, d_out, d_lse)
         request = Request(wanted, merged=True)
         return _training_ops.backward(tensors, variant, results, request, backend)
 
 
 class _Attention(torch.autograd.Function):
-    """From a call's tensors, a seed and a setting to the output, `lse` and the statistics."""
+    """From a call's tensors, a seed and a setting to the output, `lse` and what backward needs."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
         *tensors, seed, setting = arguments
-        variant = setting.variant
-        out, statistics = _training_ops.forward(Tensors(*tensors), variant, seed, setting.backend)
+        variant, backend = setting.variant, setting.backend
+        out, statistics, remainder = _training_ops.forward(
+            Tensors(*tensors), variant, seed, backend
+        )
         lse = statistics[0].clone() if variant.return_lse else statistics.new_empty(0)
-        return out, lse, statistics
+        return out, lse, statistics, remainder
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         *tensors, ctx.setting = inputs
-        out, _, statistics = output
+        out, _, statistics, remainder = output
         ctx.witness = None
         if _Witness.can_watch(out):
             ctx.witness = _Witness(out)
             out = out.data
         ctx.mark_non_differentiable(statistics)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, out, statistics)
+        ctx.save_for_backward(*tensors, out, statistics, remainder)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> Any:
-        *given, seed, out, statistics = ctx.saved_tensors
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> Any:
+        *given, seed, out, statistics, remainder = ctx.saved_tensors
         tensors, setting = Tensors(*given), ctx.setting
         if ctx.witness is not None and ctx.witness.saw_change():
             out = attend_part(tensors, setting.variant, seed, setting.backend)[0]
         d_out = torch.zeros_like(out) if d_out is None else d_out
         d_lse = d_lse if setting.variant.return_lse else None
         wanted = Wanted(*(ctx.needs_input_grad[place] for place in _PLACES))
-        results = Results(seed, out.detach(), statistics, d_out, d_lse)
+        results = Results(seed, out.detach(), statistics, remainder, d_out, d_lse)
         arguments = (*tensors, *results, replace(setting, wanted=wanted))
         if forward_ad._current_level >= 0:
             gradients = _gradients_by_formula(*arguments)

@@ -218,7 +218,7 @@ def _make_plan(problem: Problem, backend: str | None) -> tuple[Plan, bool]:
 
 
 def _run_with_dropout(plan: TrainingPlan, variant: Variant, tensors: Tensors) -> Result:
-    out, statistics = plan(tensors, draw_seed(tensors.q.device))
+    out, statistics, _ = plan(tensors, draw_seed(tensors.q.device))
     return out, statistics[0].clone() if variant.return_lse else None
 
 

@@ -16,18 +16,21 @@ from heedful._core.gradients import (
     Results,
     Wanted,
     empty_gradient,
+    empty_remainder,
     sources,
 )
 from heedful._core.problem import check_call, lse_shape, output_layout, wide_dtype
 from heedful._library import CALL, TAGS, is_watched, library, unflatten
 
+Forward = tuple[Tensor, Tensor, Tensor | None]  # the output, the statistics and the remainder
+
 library.define(
-    f"attention_forward({CALL}, Tensor? seed, str? backend) -> (Tensor, Tensor)", tags=TAGS
+    f"attention_forward({CALL}, Tensor? seed, str? backend) -> (Tensor, Tensor, Tensor)", tags=TAGS
 )
 # After the call come the fields of `Results`, then those of `Request`.
 library.define(
-    f"attention_backward({CALL}, Tensor? seed, Tensor out, Tensor statistics, Tensor d_out, "
-    "Tensor? d_lse, bool[] wanted, bool deterministic, bool merged, str? backend) "
+    f"attention_backward({CALL}, Tensor? seed, Tensor out, Tensor statistics, Tensor? remainder, "
+    "Tensor d_out, Tensor? d_lse, bool[] wanted, bool deterministic, bool merged, str? backend) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=TAGS,
 )
@@ -35,12 +38,12 @@ library.define(
 
 def forward(
     tensors: Tensors, variant: Variant, seed: Tensor | None, backend: str | None
-) -> tuple[Tensor, Tensor]:
-    """The output and the statistics. Call it, and `backward`, where autograd records nothing."""
+) -> Forward:
+    """Call this, and `backward`, where autograd records nothing."""
     if not is_watched() and (signature := _dispatch.signature_of(tensors)) is not None:
         return _forward(signature, tensors, variant, seed, backend, False)
-    out, statistics = torch.ops.heedful.attention_forward.default(*tensors, *variant, seed, backend)
-    return out, statistics
+    found: Forward = torch.ops.heedful.attention_forward.default(*tensors, *variant, seed, backend)
+    return found
 
 
 def backward(
@@ -58,18 +61,18 @@ def backward(
 def _forward(
     signature: list[Any], tensors: Tensors, variant: Variant, seed: Tensor | None,
     backend: str | None, through_operator: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> Forward:  # fmt: skip
     key = (_forward, variant, backend, through_operator, _dispatch.uses_tf32(tensors.q), *signature)
     plan = known = _dispatch.find_plan(key)
     if plan is None:
         problem = replace(check_call(tensors, variant), through_operator=through_operator)
         plan = _dispatch.backend_for(problem, backend).plan_training(problem)
     _dispatch.check_readable_boundaries(tensors, variant)
-    out, statistics = plan(tensors, seed)
+    out, statistics, remainder = plan(tensors, seed)
     if known is None:
         _dispatch.keep_plan(key, plan)
     _dispatch.check_for_nan(out, tensors)
-    return out, statistics
+    return out, statistics, remainder
 
 
 def _backward(
@@ -89,17 +92,23 @@ def _backward(
     return gradients
 
 
-def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _forward_operator(*arguments: Any) -> Forward:
     tensors, variant, (seed, backend) = unflatten(arguments)
     with torch.no_grad():
-        return _forward(_dispatch.plain_signature(tensors), tensors, variant, seed, backend, True)
+        signature = _dispatch.plain_signature(tensors)
+        out, statistics, remainder = _forward(signature, tensors, variant, seed, backend, True)
+        return out, statistics, empty_remainder(out).zero_() if remainder is None else remainder
 
 
-def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _forward_fake(*arguments: Any) -> Forward:
     tensors, variant, _ = unflatten(arguments)
     q = tensors.q
     out = q.new_empty_strided(*output_layout(q, check_call(tensors, variant).v_dim))
-    return out, q.new_empty((PLANES, *lse_shape(q)), dtype=wide_dtype(q.dtype))
+    return (
+        out,
+        q.new_empty((PLANES, *lse_shape(q)), dtype=wide_dtype(q.dtype)),
+        empty_remainder(out),
+    )
 
 
 def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
@@ -158,7 +167,8 @@ def _as_one_batch(operator: Any, stacked: list[Any]) -> Any:
 
     results = operator(*map(fold, names, stacked))
     if operator is torch.ops.heedful.attention_forward.default:
-        return (results[0].unflatten(0, sizes), results[1].unflatten(1, sizes)), (0, 1)
+        axes = 0, 1, 0
+        return tuple(x.unflatten(axis, sizes) for x, axis in zip(results, axes, strict=True)), axes
     unfolded = tuple(x.unflatten(0, sizes) if x.dim() == 4 else x for x in results)
     return unfolded, tuple(0 if x.dim() == 4 else None for x in results)
 

@@ -6,6 +6,7 @@ problem's signature (see also `growth`), and keeps none of its tensors alive.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from heedful._core.store import Addition, Store
 AppendPlan = Callable[[Tensor, Tensor, Store, Addition], None]
 Result = tuple[Tensor, Tensor | None]
 Plan = Callable[..., Result]  # takes `Tensors`, and over a cache also its `Store`
-# Also takes dropout's seed, and returns the output and the statistics.
-TrainingPlan = Callable[[Tensors, Tensor | None], tuple[Tensor, Tensor]]
+# Also takes dropout's seed, and returns the output, the statistics and any remainder.
+TrainingPlan = Callable[[Tensors, Tensor | None], tuple[Tensor, Tensor, Tensor | None]]
+ForwardPlan = Callable[..., Any]  # either of these two
 BackwardPlan = Callable[[Tensors, Results], Gradients]

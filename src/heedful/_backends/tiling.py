@@ -16,7 +16,7 @@ from heedful._backends.shapes import cdiv, larger, surely
 from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.dropout import boost_of, threshold_of
-from heedful._core.gradients import PLANES
+from heedful._core.gradients import PLANES, empty_remainder, has_remainder
 from heedful._core.masks import document_bounds
 from heedful._core.problem import (
     FLOATS,
@@ -41,8 +41,10 @@ EXTRAS = {
     "cu_seqlens_q": OPTION_INDEX,
     "cu_seqlens_k": OPTION_INDEX,
 }
+REMAINDER = Operand((torch.int8,), (3, 4), optional=True)
 COMMON_OPERANDS: Operands = {
     "lse": Operand((torch.float32,), (2, 3, 4), contiguous=True, optional=True),
+    "remainder": REMAINDER,
     "extras": EXTRAS,
 }
 _NO_EXTRAS = (None,) * len(EXTRAS)
@@ -116,6 +118,7 @@ class Tiling:
         self.out_shape, self.out_strides = output_layout(
             tensors.q, problem.v_dim, tokens_first=problem.tokens_first
         )
+        self._has_remainder = training and has_remainder(tensors.q)
         self._has_options = any(x is not None for x in tensors[3:]) or variant.dropout > 0
         self._mask = None
         if tensors.mask is not None:
@@ -139,11 +142,13 @@ class Tiling:
             self._lse_shape and tuple(map(Wide, lse_strides + [math.prod(rows)] * training)),
         )
 
-    def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None]:
+    def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, `lse` and the output's remainder."""
         out = q.new_empty_strided(self.out_shape, self.out_strides)
         if self._lse_shape is None:
-            return out, None
-        return out, q.new_empty(self._lse_shape, dtype=torch.float32)
+            return out, None, None
+        remainder = empty_remainder(out) if self._has_remainder else None
+        return out, q.new_empty(self._lse_shape, dtype=torch.float32), remainder
 
     def extras(self, tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """The operand `extras`."""

@@ -42,11 +42,14 @@ class Results(NamedTuple):
     `statistics` stacks three tensors shaped like `lse`: `lse`, then `top` and `log_total`, by which
     a kernel's score s has the weight 2 ** ((s - top) * gain - log_total). `lse` alone would do but
     for rounding, which erases the total beside a large score.
+
+    `remainder` is what the kernels' rounding dropped from `out`: see `_kernels.shared.remainder`.
     """
 
     seed: Tensor | None
     out: Tensor
     statistics: Tensor
+    remainder: Tensor | None
     d_out: Tensor
     d_lse: Tensor | None
 
@@ -55,6 +58,17 @@ def statistics_of(lse: Tensor) -> Tensor:
     """For results of which only `lse` is known."""
     log_total = torch.where(lse == -math.inf, math.inf, lse / math.log(2))
     return torch.stack([lse, torch.zeros_like(lse), log_total])
+
+
+def has_remainder(x: Tensor) -> bool:
+    return x.itemsize == 2
+
+
+def empty_remainder(out: Tensor) -> Tensor:
+    """An operator's result cannot be None, so for a wide dtype it has no entries."""
+    if has_remainder(out):
+        return out.new_empty_strided(out.shape, out.stride(), dtype=torch.int8)
+    return out.new_empty((*out.shape[:-1], 0), dtype=torch.int8)
 
 
 def sources(tensors: Tensors) -> Gradients:

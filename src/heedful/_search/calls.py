@@ -18,7 +18,7 @@ from heedful._tuning.keys import bucket
 # The arguments whose values change no kernel's work. Masks, lengths and tables do, and are copied.
 _DATA = {"q", "k", "v", "x", "new_k", "new_v", "d_out", "d_lse"}
 _DATA |= {"k_scales", "k_offsets", "v_scales", "v_offsets"}
-_RESULTS = {"out", "statistics"}  # a replay makes its own forward pass
+_RESULTS = {"out", "statistics", "remainder"}  # a replay makes its own forward pass
 
 
 class Blank(NamedTuple):

@@ -31,10 +31,10 @@ def _forward(arguments: Arguments) -> Outputs:
     tensors, variant, _ = unflatten((*arguments.values(),))
     problem, seed = check_call(tensors, variant), arguments["seed"]
     serving = _dispatch.backend_for(problem, arguments["backend"])
-    out, statistics = serving.plan_training(problem)(tensors, seed)
+    out, statistics, remainder = serving.plan_training(problem)(tensors, seed)
     if "d_out" not in arguments:
         return [out, statistics[0]]
-    results = Results(seed, out, statistics, arguments["d_out"], arguments["d_lse"])
+    results = Results(seed, out, statistics, remainder, arguments["d_out"], arguments["d_lse"])
     request = Request(Wanted(*arguments["wanted"]), arguments["deterministic"])
     return [out, *serving.plan_backward(problem, results, request)(tensors, results)]
 

@@ -1,6 +1,6 @@
 """Back end `hopper`: Gluon kernels for compute capability 9.0."""
 
-from heedful._backends import Plan, split_k, triton
+from heedful._backends import Plan, TrainingPlan, split_k, triton
 from heedful._backends.descriptors import VECTOR, is_describable
 from heedful._backends.gpu import gpu_of, why_no_kernel
 from heedful._backends.hopper import decode, forward
@@ -37,5 +37,5 @@ def plan(problem: Problem) -> Plan:
     return triton.plan(problem) if space is None else split_k.plan(problem, space, decode.kernel())
 
 
-def plan_training(problem: Problem) -> Plan:
+def plan_training(problem: Problem) -> TrainingPlan:
     return forward.plan(problem, training=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from heedful._backends import Plan, Result
+from heedful._backends import ForwardPlan
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
@@ -61,7 +61,7 @@ class Config:
     active: int = 0  # warpgroups, or 0 to go by an estimate. This one is not compiled in.
 
 
-def plan(problem: Problem, training: bool = False) -> Plan:
+def plan(problem: Problem, training: bool = False) -> ForwardPlan:
     def allows(config: Config) -> bool:
         # A mask's summary has no tiles of 192 rows.
         fits_mask = config.warpgroups == 2 or problem.tensors.mask is None
@@ -85,7 +85,7 @@ def plan(problem: Problem, training: bool = False) -> Plan:
     )
 
 
-def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:
+def _plan_with(problem: Problem, training: bool, config: Config) -> ForwardPlan:
     processors, estimate = gpu_of(problem).processors, functools.partial(_estimate_time, problem)
     active = config.active or min(range(2, config.warpgroups + 1), key=estimate)
     tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n, training)
@@ -112,17 +112,17 @@ def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:
 
     get_counter = counter_source(problem)
 
-    def run(tensors: Tensors, extra: Store | Tensor | None = None) -> Result:
+    def run(tensors: Tensors, extra: Store | Tensor | None = None) -> tuple[Tensor | None, ...]:
         """`extra` is a cache's store, or dropout's seed."""
         q = tensors.q
-        out, lse = tiling.allocate(q)
+        out, lse, remainder = tiling.allocate(q)
         counter = get_counter(q) if counting else out  # unused then, so any pointer will do
         if isinstance(extra, Store):
             extras = (*tiling.extras(tensors)[:-1], extra.lengths)  # as the keys' boundaries
         else:
             extras = tiling.extras(tensors, extra)
-        launch(q, tensors.k, tensors.v, out, counter, lse, extras)
-        return out, lse
+        launch(q, tensors.k, tensors.v, out, counter, lse, remainder, extras)
+        return (out, lse, remainder) if training else (out, lse)
 
     return run
 

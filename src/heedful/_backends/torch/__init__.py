@@ -74,12 +74,12 @@ def plan_training(problem: Problem) -> TrainingPlan:
     variant = problem.variant._replace(return_lse=True)
     without_dropout = plan(replace(problem, variant=variant))
 
-    def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+    def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor, None]:
         out, lse = (
             without_dropout(tensors) if seed is None else attend_by_formula(tensors, variant, seed)
         )
         assert lse is not None
-        return out, statistics_of(lse)
+        return out, statistics_of(lse), None
 
     return run
 
@@ -96,7 +96,7 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
         if tensors.cu_seqlens_q is not None:
             return packed.differentiate_padded(tensors, variant, results, request, mask_shape)
         if causal is not None:
-            fused = cpu.fused_gradients(*tensors[:3], scale, causal, results)
+            fused = cpu.fused_gradients(*tensors[:3], scale, causal, results, request.merged)
             if fused is not None:
                 return fused
         rules = make_rules(tensors, variant, seed=results.seed)

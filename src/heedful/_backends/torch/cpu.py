@@ -103,7 +103,7 @@ def fused(
 
 
 def fused_gradients(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, results: Results
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, results: Results, merged: bool
 ) -> Gradients | None:
     """From PyTorch's kernel, for a 16-bit call with no options; None if it could be wrong.
 
@@ -115,9 +115,11 @@ def fused_gradients(
     if not lse.abs().max() <= LARGEST_PRECISE_LSE:
         return None
     # In 16 bits, the kernel would add up its blocks' gradients in 16 bits.
-    d_out, *inputs = (x.to(lse.dtype).contiguous() for x in (results.d_out, q, k, v, results.out))
+    d_out, q, k, v = (x.to(lse.dtype).contiguous() for x in (results.d_out, q, k, v))
+    # In a row that one key dominates, the output's rounding would outweigh the gradients.
+    out = results.out.to(lse.dtype) if merged else fused(q, k, v, scale, causal)[0]
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return Gradients(*kernel(d_out, *inputs, lse, 0.0, causal, scale=scale))
+    return Gradients(*kernel(d_out, q, k, v, out.contiguous(), lse, 0.0, causal, scale=scale))
 
 
 def doubtful_rows(lse: Tensor) -> Tensor | None:

@@ -71,10 +71,10 @@ def differentiate_padded(
     def pad_rows(x: Tensor) -> Tensor:
         return pad(x, bounds[0], variant.max_seqlen_q)
 
-    seed, out, statistics, d_out, d_lse = results
+    seed, out, statistics, _, d_out, d_lse = results
     statistics = pad_rows(statistics.permute(2, 1, 0)).movedim(3, 0)
     d_lse = None if d_lse is None else pad_rows(d_lse.T)
-    padded = Results(seed, pad_rows(out), statistics, pad_rows(d_out), d_lse)
+    padded = Results(seed, pad_rows(out), statistics, None, pad_rows(d_out), d_lse)
     found = backward.differentiate(q, k, v, rules, padded, request, mask_shape)
     if found.sinks is not None and results.d_lse is not None:
         # A token outside every sequence has its sink as its `lse`.

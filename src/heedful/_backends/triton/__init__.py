@@ -2,7 +2,7 @@
 
 import torch
 
-from heedful._backends import BackwardPlan, Plan, split_k
+from heedful._backends import BackwardPlan, Plan, TrainingPlan, split_k
 from heedful._backends.gpu import gpu_of, why_no_kernel
 from heedful._backends.passes import separate_passes, width_of
 from heedful._backends.triton import backward, decode, forward, passes
@@ -44,7 +44,7 @@ def plan(problem: Problem) -> Plan:
     return decode.plan(problem) if split_k.suits(problem) else forward.plan(problem)
 
 
-def plan_training(problem: Problem) -> Plan:
+def plan_training(problem: Problem) -> TrainingPlan:
     return forward.plan(problem, training=True)
 
 

@@ -22,11 +22,19 @@ from heedful._backends.passes import (
     span_of,
 )
 from heedful._backends.shapes import axis_strides, cdiv, power_of_two_from
+from heedful._backends.tiling import REMAINDER
 from heedful._backends.triton import bias_gradient, rows
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
-from heedful._core.gradients import Gradients, Request, Results, empty_gradient, sinks_gradient
+from heedful._core.gradients import (
+    Gradients,
+    Request,
+    Results,
+    empty_gradient,
+    has_remainder,
+    sinks_gradient,
+)
 from heedful._core.problem import Problem, lse_shape
 from heedful._tuning.keys import describe_rows
 
@@ -42,7 +50,7 @@ def plan(
     wanted, merged = request.wanted, request.merged
     copies = not _is_ordinary(results.d_out)
     d_out = _copy(results.d_out) if copies else results.d_out
-    plan_rows = functools.partial(_plan_rows, problem, results.out, d_out, sums_width)
+    plan_rows = functools.partial(_plan_rows, problem, results._replace(d_out=d_out), sums_width)
     prepare = plan_rows(_kernels()[0], loops=True)
     finish = plan_rows(_kernels()[1], loops=False) if sums_width else None
     launches = [plan_pass(problem, d_out, x) for x in passes]
@@ -64,7 +72,7 @@ def plan(
         statistics = results.statistics.contiguous()
         terms = torch.empty_like(statistics)
         sums = statistics.new_empty((*row_shape, sums_width)) if sums_width else None
-        prepare(results.out, d_out, d_lse, statistics, terms, sums)
+        prepare(results.out, _remainder_of(results), d_out, d_lse, statistics, terms, sums)
         d_q, d_k, d_v = (
             q.new_empty_strided(*layout) if needed else None
             for layout, needed in zip(layouts, wanted[:3], strict=True)
@@ -87,6 +95,10 @@ def plan(
     return run
 
 
+def _remainder_of(results: Results) -> Tensor | None:
+    return results.remainder if has_remainder(results.out) else None
+
+
 def _is_ordinary(d_out: Tensor) -> bool:
     """The gradient of a sum, for one, is a single value expanded, which no kernel reads well."""
     vector = math.gcd(16 // d_out.itemsize, d_out.shape[-1])
@@ -105,13 +117,14 @@ def _sum_spans(by_span: Tensor | None, source: Tensor) -> Tensor | None:
 
 
 def _plan_rows(
-    problem: Problem, out: Tensor, d_out: Tensor, sums_width: int, kernel: Kernel, loops: bool
+    problem: Problem, results: Results, sums_width: int, kernel: Kernel, loops: bool
 ) -> Callable[..., None]:
     q, gpu = problem.tensors.q, gpu_of(problem)
     *planes, length = lse_shape(q)
-    arguments = describe(
-        problem, [layout_of(out), layout_of(d_out), gradient_layout(q, problem.heads)]
-    ) | {
+    layouts = [layout_of(results.out), layout_of(results.d_out), gradient_layout(q, problem.heads)]
+    if (remainder := _remainder_of(results)) is not None:
+        layouts.append(layout_of(remainder))
+    arguments = describe(problem, layouts) | {
         "sizes": (problem.heads, length, Wide(math.prod(planes) * length)),
         "scale": problem.scale,
         "SUMS_WIDTH": sums_width,
@@ -141,8 +154,9 @@ def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._kernels.portable.by_row import finish_rows, prepare_rows
 
     sums = Operand((torch.float32,), (3, 4), alignment=16, contiguous=True, optional=True)
-    given = {"out": TENSOR, "d_out": TENSOR, "d_lse": D_LSE, "statistics": STATISTICS}
+    given = {"out": TENSOR, "remainder": REMAINDER, "d_out": TENSOR, "d_lse": D_LSE}
+    by_row = {"statistics": STATISTICS, "terms": STATISTICS}
     return (
-        Kernel(prepare_rows, {**given, "terms": STATISTICS, "d_q_sums": sums}),
+        Kernel(prepare_rows, {**given, **by_row, "d_q_sums": sums}),
         Kernel(finish_rows, {"d_q_sums": sums, "terms": STATISTICS, "d_q": TENSOR}),
     )

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from heedful._backends import Plan, Result
+from heedful._backends import ForwardPlan
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel, Launch
@@ -19,7 +19,7 @@ from heedful._core.call import Tensors
 from heedful._core.problem import Problem
 
 
-def plan(problem: Problem, training: bool = False) -> Plan:
+def plan(problem: Problem, training: bool = False) -> ForwardPlan:
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
     best = _best_config(gpu_of(problem), problem, max(widths))
     return plan_tuned(
@@ -31,16 +31,16 @@ def plan(problem: Problem, training: bool = False) -> Plan:
     )
 
 
-def _plan_with(problem: Problem, training: bool, config: Config) -> Plan:
+def _plan_with(problem: Problem, training: bool, config: Config) -> ForwardPlan:
     tiling = Tiling(problem, config.block_m, config.block_n, training)
     layouts = [*map(layout_of, problem.tensors[:3]), (tiling.out_shape, tiling.out_strides)]
     arguments = describe(problem, layouts) | config.constants | {"tiling": tiling.scalars}
     launch = Launch(_kernel(), problem.device, tiling.order.tiles, arguments, config.options)
 
-    def run(tensors: Tensors, seed: Tensor | None = None) -> Result:
-        out, lse = tiling.allocate(tensors.q)
-        launch(tensors.q, tensors.k, tensors.v, out, lse, tiling.extras(tensors, seed))
-        return out, lse
+    def run(tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        out, lse, remainder = tiling.allocate(tensors.q)
+        launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, tiling.extras(tensors, seed))
+        return (out, lse, remainder) if training else (out, lse)
 
     return run
 

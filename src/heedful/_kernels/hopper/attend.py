@@ -19,6 +19,7 @@ from heedful._kernels.hopper.warpgroup import (
 )
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask
 from heedful._kernels.shared.dropout import keeps, start_dropout
+from heedful._kernels.shared.remainder import remainder_of, undo_top_rounding
 from heedful._kernels.shared.scores import change_scores, load_slope
 from heedful._kernels.shared.softmax import (
     normalise,
@@ -35,7 +36,8 @@ from heedful._kernels.shared.visibility import hide_invisible, row_positions, vi
 def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.constexpr):
     mailbox, _rings, active, _rules, _dense = shared
     scoring, _alibi, sinks, _seed, dropout = softmax
-    out, out_strides, lse, lse_strides = results
+    out, remainder, out_strides, lse, lse_strides = results
+    DTYPE: gl.constexpr = out.dtype.element_ty
     V: gl.constexpr = CONFIG.block_v
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.block_n))
     if active > PART:
@@ -61,8 +63,14 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
                 item += walk[0]
             factor, row_lse = softmax_finish(state, total, scoring[0], sinks, head)
             boosted = factor if dropout is None else factor * dropout[1]
+            boosted = undo_top_rounding(boosted, state, DTYPE)
             result = normalise(accumulator, by_row(boosted, accumulator))
             store_rows(out, out_strides, sequence, head, first_row, result, CONFIG.v_dim, True)
+            if remainder is not None:
+                rest = remainder_of(result, DTYPE)
+                store_rows(
+                    remainder, out_strides, sequence, head, first_row, rest, CONFIG.v_dim, True
+                )
             if lse is not None:
                 store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)
             tickets += 1

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from heedful._kernels.hopper.attend import attend_tiles
-from heedful._kernels.hopper.ring import coordinates, make_ring
+from heedful._kernels.hopper.ring import LOADER, coordinates, gather_lanes, idle, make_ring
 from heedful._kernels.hopper.schedule import (
     NO_MORE_TILES,
     make_mailbox,
@@ -21,7 +21,9 @@ from heedful._kernels.hopper.warpgroup import ROWS
 
 
 @gluon.jit
-def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.constexpr):
+def hopper_forward(
+    q, k, v, out, counter, lse, remainder, extras, tiling, own, CONFIG: gl.constexpr
+):
     mask, summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
     cu_q, cu_k = extras[8:]
     sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
@@ -43,7 +45,7 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
     queue = (counter, counting, sizes, order, cu_q, cu_k, cache)
     shared = (mailbox, rings, active, rules, dense)
     softmax = (scoring, alibi, sinks, seed, dropout)
-    results = (out, out_strides, lse, lse_strides)
+    results = (out, remainder, out_strides, lse, lse_strides)
     # The last list shares out the registers. The first partition gets what is left.
     if GROUPS == 2:
         gl.warp_specialize(
@@ -52,9 +54,10 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
                 (attend_tiles, (shared, softmax, results, 1, CONFIG)),
                 (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
                 (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
+                (idle, ()),
             ],
-            [4, 1, 1],
-            [240, 24, 24],
+            [4, 1, 1, 2],
+            [240, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
@@ -64,9 +67,10 @@ def hopper_forward(q, k, v, out, counter, lse, extras, tiling, own, CONFIG: gl.c
                 (attend_tiles, (shared, softmax, results, 2, CONFIG)),
                 (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
                 (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
+                (idle, ()),
             ],
-            [4, 4, 1, 1],
-            [160, 160, 32, 32],
+            [4, 4, 1, 1, 2],
+            [160, 160, 32, 32, 32],
         )
 
 
@@ -80,6 +84,7 @@ def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
     item = 0
     ticket = mailbox.read(tickets)
     while ticket[1] != NO_MORE_TILES:
+        gather_lanes(LOADER)
         sequence, head, first_row, walk = ticket
         batch, q_start, q_len, k_start, k_len = sequence
         steps = walk[0]

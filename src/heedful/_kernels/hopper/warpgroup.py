@@ -6,8 +6,7 @@ from triton.experimental.gluon import language as gl
 from heedful._kernels.shared.tiles import row_offsets
 
 ROWS = gl.constexpr(64)
-# Named barriers from here up are free: Triton takes two, and one for each partition.
-FIRST_TURN_BARRIER = gl.constexpr(12)
+FIRST_TURN_BARRIER = gl.constexpr(12)  # after the named barriers in `ring`
 
 
 @gluon.constexpr_function
@@ -62,10 +61,11 @@ def store_rows(
 ):
     """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us.
 
-    `WIDE` stores are of 16 bytes, and take a little shared memory to regroup the registers.
+    `WIDE` stores are of 8 entries, and take a little shared memory to regroup the registers.
     """
     DTYPE: gl.constexpr = out.dtype.element_ty
-    VECTORS: gl.constexpr = vector_layout(result.type.layout, DTYPE) if WIDE else result.type.layout
+    LAYOUT: gl.constexpr = result.type.layout
+    VECTORS: gl.constexpr = vector_layout(LAYOUT, gl.float16) if WIDE else LAYOUT
     result = result.to(DTYPE)
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
     dims = gl.arange(0, result.shape[1], gl.SliceLayout(0, VECTORS))

@@ -9,11 +9,12 @@ import triton.language as tl
 from heedful._kernels.portable.operands import inside, load_slice, point_at
 from heedful._kernels.shared.gradients import interleave_columns, zero_unseeing
 from heedful._kernels.shared.overlap import wait_for_previous_kernel
+from heedful._kernels.shared.remainder import with_remainder
 
 
 @triton.jit
 def prepare_rows(
-    out, d_out, d_lse, statistics, terms, d_q_sums, sizes, strides,
+    out, remainder, d_out, d_lse, statistics, terms, d_q_sums, sizes, strides,
     V_DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, SUMS_WIDTH: tl.constexpr, PRECISION: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -27,8 +28,12 @@ def prepare_rows(
     log_total = tl.load(statistics + 2 * sizes[2] + flat, real)
     products = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.static_range(0, V_DIM, COLUMNS):
-        own = load_slice(outs, strides[0], first, real, V_DIM, "ieee").to(tl.float32)
-        own *= load_slice(d_outs, strides[1], first, real, V_DIM, PRECISION).to(tl.float32)
+        own = load_slice(outs, strides[0], first, real, V_DIM, "ieee")
+        if remainder is not None:
+            places = point_at(remainder, strides[3], batch, head, rows, COLUMNS, ALIGN)
+            own = with_remainder(own, load_slice(places, strides[3], first, real, V_DIM, "ieee"))
+        flowing = load_slice(d_outs, strides[1], first, real, V_DIM, PRECISION)
+        own = own.to(tl.float32) * flowing.to(tl.float32)
         products = own if first == 0 else products + own
     # Whatever flows into a row that sees no key stops there.
     result = tl.where(log_total == float("inf"), 0.0, tl.sum(products, 1))

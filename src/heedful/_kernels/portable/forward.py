@@ -14,6 +14,7 @@ from heedful._kernels.portable.operands import (
 )
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask, summary_offset
 from heedful._kernels.shared.dropout import keeps, start_dropout
+from heedful._kernels.shared.remainder import remainder_of, undo_top_rounding
 from heedful._kernels.shared.scores import change_scores, load_slope
 from heedful._kernels.shared.softmax import (
     normalise,
@@ -35,7 +36,7 @@ from heedful._kernels.shared.visibility import (
 
 @triton.jit
 def portable_forward(
-    q, k, v, out, lse, extras, tiling, strides,
+    q, k, v, out, lse, remainder, extras, tiling, strides,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
@@ -107,7 +108,13 @@ def portable_forward(
 
     factor, row_lse = softmax_finish(state, total, unit, sinks, head)
     out_tile = point_at(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
-    result = normalise(accumulator, (factor if seed is None else factor * dropout[1])[:, None])
-    tl.store(out_tile, result, inside(out_tile, rows < q_len, V_DIM))
+    boosted = factor if seed is None else factor * dropout[1]
+    if HALF:
+        boosted = undo_top_rounding(boosted, state, out.dtype.element_ty)
+    result, real = normalise(accumulator, boosted[:, None]), inside(out_tile, rows < q_len, V_DIM)
+    tl.store(out_tile, result, real)
+    if remainder is not None:
+        places = point_at(remainder, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
+        tl.store(places, remainder_of(result, out.dtype.element_ty), real)
     if lse is not None:
         store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)
