@@ -12,6 +12,7 @@ from heedful._kernels.hopper.warpgroup import (
     pack,
     pass_turn,
     product_layout,
+    round_in_pairs,
     store_rows,
     thread_sums,
     unpack,
@@ -65,9 +66,10 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
             boosted = factor if dropout is None else factor * dropout[1]
             boosted = undo_top_rounding(boosted, state, DTYPE)
             result = normalise(accumulator, by_row(boosted, accumulator))
-            store_rows(out, out_strides, sequence, head, first_row, result, CONFIG.v_dim, True)
+            rounded = result if remainder is None else round_in_pairs(result, DTYPE)
+            store_rows(out, out_strides, sequence, head, first_row, rounded, CONFIG.v_dim, True)
             if remainder is not None:
-                rest = remainder_of(result, DTYPE)
+                rest = remainder_of(result, rounded)
                 store_rows(
                     remainder, out_strides, sequence, head, first_row, rest, CONFIG.v_dim, True
                 )

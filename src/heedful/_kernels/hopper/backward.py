@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from heedful._kernels.hopper.d_queries import make_exchange
 from heedful._kernels.hopper.differentiate import differentiate_tiles
-from heedful._kernels.hopper.ring import LOADER, coordinates, gather_lanes, idle, make_ring
+from heedful._kernels.hopper.ring import coordinates, make_ring
 from heedful._kernels.hopper.row_feed import feed_rows, make_row_buffers
 from heedful._kernels.hopper.schedule import (
     NO_MORE_TILES,
@@ -63,10 +63,9 @@ def hopper_backward(
                 (_load_tiles, (shared, descriptors, sizes[2], CONFIG)),
                 (schedule_tiles, (mailbox, queue, rules, dense, N, True)),
                 (feed_rows, (shared, rows, scoring[0], N)),
-                (idle, ()),
             ],
-            [4, 1, 1, 1, 1],
-            [240, 24, 24, 24, 24],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
@@ -75,10 +74,9 @@ def hopper_backward(
                 (differentiate_tiles, (shared, rows, softmax, results, exchange, 1, CONFIG)),
                 (_load_tiles, (shared, descriptors, sizes[2], CONFIG)),
                 (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
-                (idle, ()),
             ],
-            [4, 1, 1, 2],
-            [240, 24, 24, 24],
+            [4, 1, 1],
+            [240, 24, 24],
         )
 
 
@@ -91,7 +89,6 @@ def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
     item = 0
     ticket = mailbox.read(tickets)
     while ticket[1] != NO_MORE_TILES:
-        gather_lanes(LOADER)
         sequence, unit, first, walk = ticket
         batch, held_start, held_len, walked_start, walked_len = sequence
         first_item = item

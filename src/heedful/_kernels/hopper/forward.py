@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from heedful._kernels.hopper.attend import attend_tiles
-from heedful._kernels.hopper.ring import LOADER, coordinates, gather_lanes, idle, make_ring
+from heedful._kernels.hopper.ring import coordinates, make_ring
 from heedful._kernels.hopper.schedule import (
     NO_MORE_TILES,
     make_mailbox,
@@ -54,10 +54,9 @@ def hopper_forward(
                 (attend_tiles, (shared, softmax, results, 1, CONFIG)),
                 (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
                 (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
-                (idle, ()),
             ],
-            [4, 1, 1, 2],
-            [240, 24, 24, 24],
+            [4, 1, 1],
+            [240, 24, 24],
         )
     else:
         gl.warp_specialize(
@@ -67,10 +66,9 @@ def hopper_forward(
                 (attend_tiles, (shared, softmax, results, 2, CONFIG)),
                 (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
                 (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
-                (idle, ()),
             ],
-            [4, 4, 1, 1, 2],
-            [160, 160, 32, 32, 32],
+            [4, 4, 1, 1],
+            [160, 160, 32, 32],
         )
 
 
@@ -84,7 +82,6 @@ def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
     item = 0
     ticket = mailbox.read(tickets)
     while ticket[1] != NO_MORE_TILES:
-        gather_lanes(LOADER)
         sequence, head, first_row, walk = ticket
         batch, q_start, q_len, k_start, k_len = sequence
         steps = walk[0]

@@ -7,8 +7,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from heedful._kernels.hopper.versions import aggregate, tma_load
 
 PACKED_SPAN = gl.constexpr(2**30)
-# Named barriers. Triton takes the first two, and one for each role.
-SCHEDULER, LOADER, ROW_FEEDER = gl.constexpr(9), gl.constexpr(10), gl.constexpr(11)
 
 
 @aggregate
@@ -59,21 +57,6 @@ class Ring:
     @gluon.jit
     def release(self, item):
         mbarrier.arrive(self.emptied.index(self.slot(item)))
-
-
-@gluon.jit
-def gather_lanes(BARRIER: gl.constexpr):
-    """In a role of one warp, between its use of a buffer and the arrival of its first lane.
-
-    Triton's own `bar.warp.sync` would do, but racecheck does not follow that to an mbarrier.
-    """
-    barrier = gl.to_tensor(BARRIER)
-    gl.inline_asm_elementwise("bar.sync $1, 32;", "=r,r,~{memory}", [barrier], gl.int32, False, 1)
-
-
-@gluon.jit
-def idle():
-    """The role of the warps that fill up a warpgroup. Racecheck objects to Triton's own filling."""
 
 
 @gluon.jit

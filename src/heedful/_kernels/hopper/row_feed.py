@@ -7,7 +7,6 @@ scores too large for that keeps them apart.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from heedful._kernels.hopper.ring import ROW_FEEDER, gather_lanes
 from heedful._kernels.hopper.schedule import NO_MORE_TILES, ticket_block
 from heedful._kernels.shared.gradients import rows_first
 from heedful._kernels.shared.softmax import LOG2_E
@@ -37,7 +36,6 @@ def feed_rows(shared, rows, unit, N: gl.constexpr):
     item = 0
     ticket = mailbox.read(tickets)
     while ticket[1] != NO_MORE_TILES:
-        gather_lanes(ROW_FEEDER)
         mailbox.release()
         sequence = rows_first(ticket[0], True)
         for head in range(ticket[1] * span, (ticket[1] + 1) * span):
@@ -53,7 +51,6 @@ def feed_rows(shared, rows, unit, N: gl.constexpr):
                 planes.index(slot * PLANES + DELTA).store(delta)
                 planes.index(slot * PLANES + TOP).store(top)
                 flags.index(slot).store(gl.full([1], apart, gl.int32, columns.type.layout))
-                gather_lanes(ROW_FEEDER)
                 rings[1].publish(slot)
                 item += 1
         tickets += 1

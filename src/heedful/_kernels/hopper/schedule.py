@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from heedful._kernels.hopper.ring import SCHEDULER, gather_lanes, make_barriers
+from heedful._kernels.hopper.ring import make_barriers
 from heedful._kernels.hopper.versions import aggregate
 from heedful._kernels.shared.dense_mask import summary_offset
 from heedful._kernels.shared.overlap import wait_for_previous_kernel
@@ -40,7 +40,6 @@ class Mailbox:
         layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
         for index in gl.static_range(len(values)):
             self.fields.index(index).store(gl.full([1], values[index], gl.int32, layout))
-        gather_lanes(SCHEDULER)
         mbarrier.arrive(self.posted.index(0))
 
     @gluon.jit

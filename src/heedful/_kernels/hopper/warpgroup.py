@@ -6,7 +6,8 @@ from triton.experimental.gluon import language as gl
 from heedful._kernels.shared.tiles import row_offsets
 
 ROWS = gl.constexpr(64)
-FIRST_TURN_BARRIER = gl.constexpr(12)  # after the named barriers in `ring`
+# Named barriers from here up are free: Triton takes two, and one for each partition.
+FIRST_TURN_BARRIER = gl.constexpr(12)
 
 
 @gluon.constexpr_function
@@ -46,13 +47,24 @@ def pack(weights, DTYPE: gl.constexpr):
 
 
 @gluon.jit
+def round_in_pairs(tile, DTYPE: gl.constexpr):
+    """Where the results are also widened again, LLVM would round each alone, on a slower unit."""
+    LAYOUT: gl.constexpr = tile.type.layout
+    return _unpack_as(pack(tile, DTYPE), DTYPE, LAYOUT)
+
+
+@gluon.jit
 def unpack(pairs, DTYPE: gl.constexpr, accumulator):
     """As the left operand of a product into `accumulator`. No instruction is needed."""
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator.type.layout, 2)
+    return _unpack_as(pairs, DTYPE, LAYOUT)
+
+
+@gluon.jit
+def _unpack_as(pairs, DTYPE: gl.constexpr, LAYOUT: gl.constexpr):
     halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(DTYPE, bitcast=True)
-    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator.type.layout, 2)
-    return gl.convert_layout(
-        halves.reshape([ROWS, pairs.shape[1] * 2]), layout, assert_trivial=True
-    )
+    tile = halves.reshape([ROWS, pairs.shape[1] * 2])
+    return gl.convert_layout(tile, LAYOUT, assert_trivial=True)
 
 
 @gluon.jit

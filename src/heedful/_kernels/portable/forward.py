@@ -115,6 +115,6 @@ def portable_forward(
     tl.store(out_tile, result, real)
     if remainder is not None:
         places = point_at(remainder, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
-        tl.store(places, remainder_of(result, out.dtype.element_ty), real)
+        tl.store(places, remainder_of(result, result.to(out.dtype.element_ty)), real)
     if lse is not None:
         store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)

@@ -11,13 +11,12 @@ import triton.language as tl
 
 
 @triton.jit
-def remainder_of(exact, DTYPE: tl.constexpr):
-    UNKEPT: tl.constexpr = 15 - DTYPE.fp_mantissa_width  # of float32's bits
-    difference = _bits(exact) - _bits(exact.to(DTYPE))
-    steps = (difference + (1 << (UNKEPT - 1))) >> UNKEPT
-    if DTYPE == tl.float16:  # noqa: SIM300
-        steps = tl.maximum(steps, -128)  # its subnormal numbers have fewer places
-    return tl.minimum(steps, 127).to(tl.int8)
+def remainder_of(exact, rounded):
+    UNKEPT: tl.constexpr = 15 - rounded.dtype.fp_mantissa_width  # of float32's bits
+    difference = tl.minimum(_bits(exact) - _bits(rounded), 127 << UNKEPT)
+    if rounded.dtype == tl.float16:
+        difference = tl.maximum(difference, -128 << UNKEPT)  # its subnormals have fewer places
+    return ((difference + (1 << (UNKEPT - 1))) >> UNKEPT).to(tl.int8)
 
 
 @triton.jit
