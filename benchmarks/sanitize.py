@@ -35,7 +35,7 @@ KERNELS = {
     "hopper_forward", "hopper_backward", "hopper_decode",
     "portable_forward", "portable_backward", "portable_decode",
     "attend_part", "merge_parts", "bias_gradient", "summarise_mask",
-    "prepare_rows", "finish_rows", "reserve_slots", "write_rows", "rotate_rows",
+    "prepare_rows", "finish_rows", "add_span_rows", "reserve_slots", "write_rows", "rotate_rows",
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
 CONTROL = "planted fault"

@@ -34,6 +34,8 @@ from heedful._tuning import store
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16
+# In one graph. With fewer calls of a microsecond, the graph's own launch would be timed.
+LAPS = 32 if ON_GPU else 1
 # None of these is in a suite.
 UNSEEN = [
     Case(4, 28, 4, 3000, 128, causal=True),
@@ -155,6 +157,17 @@ def small_kernels(tokens):
     moved = sum(x.nbytes for x in given[:3])
     yield "row sums", "prepare_rows", differentiate, row_sums, given, moved
 
+    def share_groups_out():
+        """With a mask for each head, each head leaves sums of its own."""
+        leaves = [x[:, :4].detach().requires_grad_() for x in (k, v)]
+        bias = q.new_zeros(16, 1, tokens)
+        heedful.attention(q[:, :, :16], *leaves, mask=bias).backward(d_out[:, :, :16])
+
+    def span_sums(*by_span):
+        return [x.unflatten(1, (4, 4)).sum(2) for x in by_span]
+
+    yield "span sums", "add_span_rows", share_groups_out, span_sums, (k, v), 2.5 * k.nbytes
+
     length = max(tokens, 128)
     mask = torch.rand(4, 1, length, length, device=DEVICE) < 0.5
 
@@ -169,10 +182,12 @@ def small_kernels(tokens):
     yield "mask summary", "summarise_mask", ours, summary, (mask,), mask.nbytes
 
 
-def small(backend, sizes):
+def small(backend, sizes, pattern):
     copied = timing.copy_rate(DEVICE)
     for tokens in sizes:
         for name, kernel, ours, formula, given, moved in small_kernels(tokens):
+            if not re.search(pattern, name):
+                continue
             with Recorder() as recorder, forcing(backend):
                 ours()
             subject = Subject(recorder.calls()[0])
@@ -181,12 +196,12 @@ def small(backend, sizes):
             compiled = torch.compile(formula, mode="max-autotune-no-cudagraphs", dynamic=False)
             (theirs := functools.partial(compiled, *given))()
             timers = {
-                "ours": timing.make_timer(subject.launches({}, {kernel}), DEVICE),
-                "compiled": timing.make_timer([theirs], DEVICE),
+                "ours": timing.make_timer(subject.launches({}, {kernel}) * LAPS, DEVICE),
+                "compiled": timing.make_timer([theirs] * LAPS, DEVICE),
             }
             own, other = map(statistics.median, timing.race(timers, 7).values())
             print(
-                f"{name:20} {tokens:5} tokens: {own * 1e6:8.1f} us, {other / own:5.2f} times as "
+                f"{name:20} {tokens:5} tokens: {own * 1e6:8.2f} us, {other / own:6.3f} times as "
                 f"fast as torch.compile, {moved / own / copied:4.0%} of the copy rate"
             )
 
@@ -197,11 +212,12 @@ def main():
     parser.add_argument("--budget", type=float, default=500, help="seconds for a search")
     parser.add_argument("--backend", choices=["hopper", "triton"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8192], help="for `small`")
+    parser.add_argument("--filter", default="", metavar="REGEX", help="for `small`: its names")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HEEDFUL_CACHE_DIR"] = folder
         if arguments.part == "small":
-            small(arguments.backend, arguments.tokens)
+            small(arguments.backend, arguments.tokens, arguments.filter)
         else:
             parts = {"unseen": unseen, "model": model, "table": table}
             parts[arguments.part](arguments.budget, arguments.backend)

@@ -120,7 +120,7 @@ def call(dtype, dim, v_dim, kind, length):
         if training:
             options["dropout"] = 0.1
             options["alibi"].requires_grad_()
-        out = heedful.varlen_attention(q, q, v, cu, cu, length, length, **options)[0]
+        out = heedful.varlen_attention(q, q[:, :2], v[:, :2], cu, cu, length, length, **options)[0]
     if training:
         out.sum().backward()
 

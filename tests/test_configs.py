@@ -68,7 +68,7 @@ CHECKS = {
     **dict.fromkeys(("hopper_forward", "portable_forward", "vulkan_prefill"), forward),
     **dict.fromkeys(("hopper_backward", "portable_backward"), backward),
     **dict.fromkeys(("hopper_decode", "portable_decode", "vulkan_decode"), decode),
-    **dict.fromkeys(("prepare_rows", "finish_rows"), backward),
+    **dict.fromkeys(("prepare_rows", "finish_rows", "add_span_rows"), backward),
     "bias_gradient": of_bias,
     "summarise_mask": summary,
     "write_rows": append,

@@ -29,6 +29,7 @@ KERNELS = {
     "summarise_mask": "portable.summary",
     "prepare_rows": "portable.by_row",
     "finish_rows": "portable.by_row",
+    "add_span_rows": "portable.by_row",
 }
 
 

@@ -23,7 +23,7 @@ from heedful._backends.passes import (
 )
 from heedful._backends.shapes import axis_strides, cdiv, power_of_two_from
 from heedful._backends.tiling import REMAINDER
-from heedful._backends.triton import bias_gradient, rows
+from heedful._backends.triton import bias_gradient, rows, span_sums
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
@@ -31,14 +31,12 @@ from heedful._core.gradients import (
     Gradients,
     Request,
     Results,
-    empty_gradient,
     has_remainder,
     sinks_gradient,
 )
 from heedful._core.problem import Problem, lse_shape
 from heedful._tuning.keys import describe_rows
 
-ROW_TILE_ENTRIES = 1024
 MOST_COLUMNS = 256  # at a time
 
 
@@ -63,10 +61,12 @@ def plan(
         gradient_layout(k, spans),
         gradient_layout(v, spans),
     )
+    total_of_k = span_sums.plan(problem, k, spans) if wanted.k else None
+    total_of_v = span_sums.plan(problem, v, spans) if wanted.v else None
     row_shape = lse_shape(q)
 
     def run(tensors: Tensors, results: Results) -> Gradients:
-        q, k, v = tensors[:3]
+        q = tensors.q
         d_out = _copy(results.d_out) if copies else results.d_out
         d_lse = None if results.d_lse is None else results.d_lse.contiguous()
         statistics = results.statistics.contiguous()
@@ -85,8 +85,8 @@ def plan(
         sinks = tensors.sinks if wanted.sinks else None
         return Gradients(
             d_q,
-            _sum_spans(d_k, k),
-            _sum_spans(d_v, v),
+            None if total_of_k is None else total_of_k(d_k),
+            None if total_of_v is None else total_of_v(d_v),
             None if of_mask is None else of_mask(tensors, work),
             None if of_slopes is None else of_slopes(tensors, work),
             None if sinks is None else sinks_gradient(sinks, statistics[0], terms[0]),
@@ -108,12 +108,6 @@ def _is_ordinary(d_out: Tensor) -> bool:
 
 def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
-
-
-def _sum_spans(by_span: Tensor | None, source: Tensor) -> Tensor | None:
-    if by_span is None or by_span.shape[1] == source.shape[1]:
-        return by_span
-    return torch.sum(by_span.unflatten(1, (source.shape[1], -1)), 2, out=empty_gradient(source))
 
 
 def _plan_rows(
@@ -138,8 +132,7 @@ def _plan_rows(
 
     width = power_of_two_from(problem.v_dim, MIN_BLOCK) if loops else sums_width
     columns = min(width, MOST_COLUMNS)
-    entries = rows.INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else ROW_TILE_ENTRIES
-    best = rows.Config(min(entries // max(columns, sums_width), 64), 4, columns)
+    best = rows.Config(rows.reduced_rows(gpu, max(columns, sums_width)), 4, columns)
     return plan_tuned(
         kernel.name,
         problem,

@@ -11,6 +11,7 @@ from heedful._tuning.space import Space, doublings
 
 MOST_STEP_TOKENS = 16
 STEP_ENTRIES = 128  # of a program of one warp, since a decoding step waits for the slowest thread
+REDUCED_ENTRIES = 1024  # of a program
 MOST_ROWS = 512
 MOST_ENTRIES = 128  # of a thread
 INTERPRETED_ENTRIES = 2**16  # the interpreter's time goes by programs, not by entries
@@ -33,6 +34,12 @@ def pointwise_space(problem: Problem, width: int, prompt_entries: int) -> Space[
         entries, warps = prompt_entries, 128 // gpu.wave
     entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else entries
     return space_around(gpu, Config(max(entries // width, 1), warps, width), width)
+
+
+def reduced_rows(gpu: Gpu, width: int) -> int:
+    """How many rows a program of a reduction takes."""
+    entries = INTERPRETED_ENTRIES if gpu.vendor == "interpreter" else REDUCED_ENTRIES
+    return min(entries // width, 64)
 
 
 def space_around(gpu: Gpu, best: Config, width: int, loops: bool = False) -> Space[Config]:

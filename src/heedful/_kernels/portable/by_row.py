@@ -1,4 +1,4 @@
-"""The passes over query rows before and after the backward kernels.
+"""The passes over rows before and after the backward kernels.
 
 Packed tokens count as one long sequence here.
 """
@@ -61,6 +61,27 @@ def finish_rows(
     results = point_at(d_q, strides[2], batch, head, rows, SUMS_WIDTH, ALIGN)
     result = interleave_columns((sums * scale).to(d_q.dtype.element_ty))
     tl.store(results, result, inside(results, real, DIM))
+
+
+@triton.jit
+def add_span_rows(
+    by_span, total, sizes, spans, strides,
+    WIDTH: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """Add up dK or dV over the spans that share a KV head."""
+    AT_ONCE: tl.constexpr = 4  # loads that wait together
+    batch, head, rows, _flat, real = _locate_rows(sizes, ROWS)
+    totals = point_at(total, strides[1], batch, head, rows, COLUMNS, ALIGN)
+    wanted = inside(totals, real, WIDTH)
+    wait_for_previous_kernel(OVERLAPS)
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, spans, AT_ONCE):
+        for n in tl.static_range(AT_ONCE):
+            span = head * spans + first + n
+            parts = point_at(by_span, strides[0], batch, span, rows, COLUMNS, ALIGN)
+            sums += tl.load(parts, wanted & (first + n < spans), other=0.0).to(tl.float32)
+    tl.store(totals, sums.to(total.dtype.element_ty), wanted)
 
 
 @triton.jit
