@@ -156,13 +156,16 @@ def sanitize(tool: str, name: str, port: int, timeout: float) -> tuple[bool, set
         output = f"no end within {timeout:g} s, after {late.stdout!r}"
     reports = re.search(r"SUMMARY: (\d+)", output)
     launched = re.search(r"^launched: (.*)", output, re.MULTILINE)
-    if name == CONTROL:
+    kernels = set(launched[1].split() if launched else ())
+    if unwatched := kernels - KERNELS:
+        is_right, output = False, f"KERNELS lacks {', '.join(unwatched)}"
+    elif name == CONTROL:
         is_right = bool(reports and int(reports[1]))
     else:
         is_right = bool(launched and reports and not int(reports[1]))
     verdict = "as expected" if is_right else f"FAILED\n{output}"
     print(f"{tool}, {name}, {time.monotonic() - start:.0f} s: {verdict}", flush=True)
-    return is_right, set(launched[1].split() if launched else ())
+    return is_right, kernels
 
 
 def main() -> int:
