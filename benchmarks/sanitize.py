@@ -142,6 +142,7 @@ def sanitize(tool: str, name: str, port: int, timeout: float) -> tuple[bool, set
         "compute-sanitizer", "--tool", tool, "--target-processes", "application-only",
         "--kernel-name", f"regex={'|'.join(KERNELS)}|planted_fault", "--report-api-errors", "no",
         "--show-backtrace", "no", "--print-limit", "30", "--port", str(port),
+        "--launch-timeout", "0",  # on busy cores, importing PyTorch outlasts the default
         sys.executable, __file__, "--only", name,
     ]  # fmt: skip
     # In PyTorch's pool, a tensor's neighbours would count as its own memory.
@@ -189,7 +190,7 @@ def main() -> int:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         futures = {x: pool.submit(sanitize, *x, next(ports), arguments.timeout) for x in runs}
     passed = bool(runs)
-    for tool in TOOLS:
+    for tool in dict.fromkeys(tool for tool, _ in runs):
         results = [x.result() for run, x in futures.items() if run[0] == tool]
         failures = sum(not is_right for is_right, _ in results)
         missed = KERNELS.difference(*(launched for _, launched in results))

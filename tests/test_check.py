@@ -150,3 +150,10 @@ def test_a_crash_a_hang_and_an_error_each_cost_one_case(capsys, tmp_path, monkey
 def test_unusable_input_is_one_line(capsys, arguments, complaint):
     status, _, error = run(capsys, *arguments)
     assert status == 2 and complaint in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize("arguments", [["heedful-vulkan"], ["heedful", "--backend", "vulkan"]])
+def test_vulkan_gets_cpu_tensors_beside_a_gpu(arguments, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    main(["check", "math", *arguments, "--filter", "a negative scale"])
+    assert capsys.readouterr().out.startswith("CPU; torch")

@@ -131,8 +131,8 @@ def test_memory_is_linear(backend):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     gradients(heedful.attention, q, k, v, causal=True, documents=documents)
-    # The output, three gradients, and dQ's sums in float32.
-    assert torch.cuda.max_memory_allocated() - before < 6.3 * q.nbytes
+    # The output and its remainder, three gradients, and dQ's sums in float32.
+    assert torch.cuda.max_memory_allocated() - before < (1.5 + 3 + 2 + 0.3) * q.nbytes
 
 
 def test_inductor_with_cuda_graphs(backend):

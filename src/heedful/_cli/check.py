@@ -49,7 +49,8 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     targets = _choose_targets(arguments.targets, arguments.backend)
     cases = _choose_cases(arguments.filter)
-    device = _choose_device(arguments.device or device_for(arguments.backend).type)
+    on_vulkan = BUILT_IN["heedful-vulkan"] in targets
+    device = _choose_device(arguments.device or device_for("vulkan" if on_vulkan else None).type)
     dtype = arguments.dtype or usual_dtype(torch.device(device))
     if arguments.json:
         check_writable(arguments.json)
