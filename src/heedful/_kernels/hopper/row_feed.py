@@ -22,7 +22,8 @@ LARGEST_FOLDED = gl.constexpr(512.0)
 def make_row_buffers(STAGES: gl.constexpr, N: gl.constexpr):
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     planes = gl.allocate_shared_memory(gl.float32, [STAGES * PLANES, N], layout)
-    return planes, gl.allocate_shared_memory(gl.int32, [STAGES, 1], layout)
+    flags = gl.allocate_shared_memory(gl.int32, [STAGES, 32], layout)  # by lane, as in `Mailbox`
+    return planes, flags
 
 
 @gluon.jit
@@ -50,7 +51,7 @@ def feed_rows(shared, rows, unit, N: gl.constexpr):
                 )
                 planes.index(slot * PLANES + DELTA).store(delta)
                 planes.index(slot * PLANES + TOP).store(top)
-                flags.index(slot).store(gl.full([1], apart, gl.int32, columns.type.layout))
+                flags.index(slot).store(gl.full([32], apart, gl.int32, columns.type.layout))
                 rings[1].publish(slot)
                 item += 1
         tickets += 1
@@ -66,4 +67,5 @@ def read_plane(buffers, slot, PLANE: gl.constexpr, scores):
 
 @gluon.jit
 def is_top_apart(buffers, slot):
-    return gl.sum(buffers[1].index(slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0) != 0
+    flag = buffers[1].index(slot).slice(0, 1)
+    return gl.sum(flag.load(gl.BlockedLayout([1], [32], [4], [0])), 0) != 0

@@ -19,7 +19,10 @@ PAIR_ROWS = gl.constexpr(128)  # by keys, or with a dense mask, there are always
 
 @aggregate
 class Mailbox:
-    """Holds one tile's ticket: (sequence, head, first row, walk)."""
+    """Holds one tile's ticket: (sequence, head, first row, walk).
+
+    Each lane writes a word of its own, since racecheck objects when a whole warp writes one.
+    """
 
     fields: gl.shared_memory_descriptor
     posted: gl.shared_memory_descriptor
@@ -37,9 +40,11 @@ class Mailbox:
 
     @gluon.jit
     def post(self, values):
-        layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+        lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+        words = gl.zeros_like(lanes)
         for index in gl.static_range(len(values)):
-            self.fields.index(index).store(gl.full([1], values[index], gl.int32, layout))
+            words = gl.where(lanes == index, gl.to_tensor(values[index]).to(gl.int32), words)
+        self.fields.store(words)
         mbarrier.arrive(self.posted.index(0))
 
     @gluon.jit
@@ -48,7 +53,7 @@ class Mailbox:
         layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
         values = ()
         for index in gl.static_range(FIELDS):
-            values += (gl.sum(self.fields.index(index).load(layout), 0),)
+            values += (gl.sum(self.fields.slice(index, 1).load(layout), 0),)
         return values[2:7], values[0], values[1], values[7:13]
 
     @gluon.jit
@@ -59,7 +64,7 @@ class Mailbox:
 @gluon.jit
 def make_mailbox(readers, MOST_READERS: gl.constexpr):
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    fields = gl.allocate_shared_memory(gl.int32, [FIELDS, 1], layout)
+    fields = gl.allocate_shared_memory(gl.int32, [32], layout)
     return Mailbox(fields, make_barriers(1, 1, 1), make_barriers(1, readers, MOST_READERS))
 
 
