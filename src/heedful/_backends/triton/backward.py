@@ -61,8 +61,7 @@ def plan(
         gradient_layout(k, spans),
         gradient_layout(v, spans),
     )
-    total_of_k = span_sums.plan(problem, k, spans) if wanted.k else None
-    total_of_v = span_sums.plan(problem, v, spans) if wanted.v else None
+    add_spans = span_sums.plan(problem, spans) if wanted.k or wanted.v else None
     row_shape = lse_shape(q)
 
     def run(tensors: Tensors, results: Results) -> Gradients:
@@ -82,11 +81,13 @@ def plan(
             launch(tensors, work)
         if finish is not None:
             finish(sums, terms, d_q)
+        if add_spans is not None:
+            d_k, d_v = add_spans(d_k, d_v)
         sinks = tensors.sinks if wanted.sinks else None
         return Gradients(
             d_q,
-            None if total_of_k is None else total_of_k(d_k),
-            None if total_of_v is None else total_of_v(d_v),
+            d_k,
+            d_v,
             None if of_mask is None else of_mask(tensors, work),
             None if of_slopes is None else of_slopes(tensors, work),
             None if sinks is None else sinks_gradient(sinks, statistics[0], terms[0]),

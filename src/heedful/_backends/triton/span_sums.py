@@ -13,45 +13,47 @@ from heedful._backends.layouts import MIN_BLOCK, overlaps_launches
 from heedful._backends.passes import gradient_layout
 from heedful._backends.shapes import cdiv, power_of_two_from
 from heedful._backends.triton import rows
-from heedful._backends.triton.operands import TENSOR, describe
+from heedful._backends.triton.operands import RESULT, describe
 from heedful._backends.wide import Wide
 from heedful._core.problem import Problem, lse_shape
 from heedful._tuning.keys import bucket, describe_rows
 
+Pair = tuple[Tensor | None, Tensor | None]  # dK and dV, where they are wanted
 
-def plan(problem: Problem, source: Tensor, spans: int) -> Callable[..., Tensor]:
-    """`source` is `k` or `v`. What is given to the plan has a head for each of the `spans`."""
-    heads, width, gpu = problem.kv_heads, source.shape[-1], gpu_of(problem)
+
+def plan(problem: Problem, spans: int) -> Callable[..., Pair] | None:
+    """A plan is given dK and dV with a head for each of the `spans`. Only GQA needs one."""
+    heads, (k, v), gpu = problem.kv_heads, problem.tensors[1:3], gpu_of(problem)
     if heads == problem.heads:
-        return lambda by_span: by_span
-    *planes, length = lse_shape(source)
-    layout, columns = gradient_layout(source, heads), power_of_two_from(width, MIN_BLOCK)
-    arguments = describe(problem, [gradient_layout(source, spans), layout]) | {
+        return None
+    *planes, length = lse_shape(k)
+    layouts = [gradient_layout(x, count) for x in (k, v) for count in (spans, heads)]
+    columns = power_of_two_from(max(problem.dim, problem.v_dim), MIN_BLOCK)
+    arguments = describe(problem, layouts) | {
         "sizes": (heads, length, Wide(math.prod(planes) * length)),
         "spans": spans // heads,
-        "WIDTH": width,
         "COLUMNS": columns,
         "OVERLAPS": overlaps_launches(problem),
     }
 
-    def plan_with(config: rows.Config) -> Callable[[Tensor], Tensor]:
-        programs = math.prod(planes) * cdiv(length, config.rows)
+    def plan_with(config: rows.Config) -> Callable[..., Pair]:
+        programs = 2 * math.prod(planes) * cdiv(length, config.rows)
         given = arguments | {"ROWS": config.rows}
         launch = Launch(_kernel(), problem.device, programs, given, config.options(problem))
 
-        def run(by_span: Tensor) -> Tensor:
+        def run(k_spans: Tensor | None, v_spans: Tensor | None) -> Pair:
             if spans == heads:
-                launch.prepare((by_span, by_span))  # so that a shorter call compiles nothing
-                return by_span
-            total = by_span.new_empty_strided(*layout)
-            launch(by_span, total)
-            return total
+                launch.prepare((k_spans, v_spans) * 2)  # so that a shorter call compiles nothing
+                return k_spans, v_spans
+            d_k = None if k_spans is None else k_spans.new_empty_strided(*layouts[1])
+            d_v = None if v_spans is None else v_spans.new_empty_strided(*layouts[3])
+            launch(k_spans, v_spans, d_k, d_v)
+            return d_k, d_v
 
         return run
 
     def describe_sums() -> list[str] | None:
-        facts = [f"keys {bucket(length)}", f"width {width}"]
-        return None if spans == heads else describe_rows(problem) + facts
+        return None if spans == heads else [*describe_rows(problem), f"keys {bucket(length)}"]
 
     best = rows.Config(rows.reduced_rows(gpu, columns), 4, columns)
     space = rows.space_around(gpu, best, columns)
@@ -62,4 +64,4 @@ def plan(problem: Problem, source: Tensor, spans: int) -> Callable[..., Tensor]:
 def _kernel() -> Kernel:
     from heedful._kernels.portable.by_row import add_span_rows
 
-    return Kernel(add_span_rows, {"by_span": TENSOR, "total": TENSOR})
+    return Kernel(add_span_rows, dict.fromkeys(("k_spans", "v_spans", "d_k", "d_v"), RESULT))

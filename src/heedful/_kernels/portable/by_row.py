@@ -65,23 +65,37 @@ def finish_rows(
 
 @triton.jit
 def add_span_rows(
-    by_span, total, sizes, spans, strides,
-    WIDTH: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    k_spans, v_spans, d_k, d_v, sizes, spans, strides,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Add up dK or dV over the spans that share a KV head."""
-    AT_ONCE: tl.constexpr = 4  # loads that wait together
-    batch, head, rows, _flat, real = _locate_rows(sizes, ROWS)
-    totals = point_at(total, strides[1], batch, head, rows, COLUMNS, ALIGN)
-    wanted = inside(totals, real, WIDTH)
+    """Add up dK and dV over the spans that share a KV head. Each batch item has a turn for each."""
+    turn, head, rows, _flat, real = _locate_rows(sizes, ROWS)
+    place = turn // 2, head, rows, real
     wait_for_previous_kernel(OVERLAPS)
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, spans, AT_ONCE):
-        for n in tl.static_range(AT_ONCE):
-            span = head * spans + first + n
-            parts = point_at(by_span, strides[0], batch, span, rows, COLUMNS, ALIGN)
-            sums += tl.load(parts, wanted & (first + n < spans), other=0.0).to(tl.float32)
-    tl.store(totals, sums.to(total.dtype.element_ty), wanted)
+    if turn % 2 == 0:
+        _add_spans(k_spans, d_k, strides[0:2], place, spans, DIM, COLUMNS, ALIGN)
+    else:
+        _add_spans(v_spans, d_v, strides[2:4], place, spans, V_DIM, COLUMNS, ALIGN)
+
+
+@triton.jit
+def _add_spans(
+    by_span, total, strides, place, spans,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr,
+):  # fmt: skip
+    AT_ONCE: tl.constexpr = 4  # loads that wait together
+    if total is not None:
+        batch, head, rows, real = place
+        totals = point_at(total, strides[1], batch, head, rows, COLUMNS, ALIGN)
+        wanted = inside(totals, real, DIM)
+        sums = tl.zeros(totals.shape, tl.float32)
+        for first in range(0, spans, AT_ONCE):
+            for n in tl.static_range(AT_ONCE):
+                span = head * spans + first + n
+                parts = point_at(by_span, strides[0], batch, span, rows, COLUMNS, ALIGN)
+                sums += tl.load(parts, wanted & (first + n < spans), other=0.0).to(tl.float32)
+        tl.store(totals, sums.to(total.dtype.element_ty), wanted)
 
 
 @triton.jit
