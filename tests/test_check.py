@@ -155,5 +155,5 @@ def test_unusable_input_is_one_line(capsys, arguments, complaint):
 @pytest.mark.parametrize("arguments", [["heedful-vulkan"], ["heedful", "--backend", "vulkan"]])
 def test_vulkan_gets_cpu_tensors_beside_a_gpu(arguments, monkeypatch, capsys):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    main(["check", "math", *arguments, "--filter", "a negative scale"])
-    assert capsys.readouterr().out.startswith("CPU; torch")
+    _, printed, _ = run(capsys, "math", *arguments, "--filter", "a negative scale")
+    assert printed.startswith("CPU; torch")
