@@ -100,8 +100,7 @@ def test_many_rows_of_a_group_on_few_keys(backend):
 @pytest.mark.parametrize("dim", [24, 128])
 def test_rows_that_one_key_dominates(backend, dim, lead):
     """The output is nearly that key's value, and the gradients come from the small difference."""
-    # The documented exception: at a lead of 12 the difference is finer than bfloat16's remainder.
-    for dtype in dict.fromkeys([torch.float16, torch.float16 if lead == 12 else backend.half]):
+    for dtype in dict.fromkeys([torch.float16, backend.half]):
         q, k, v = inputs(backend, 2, 5, dim, heads=(1, 1), batch=1, dtype=dtype)
         q, k = q / 4, k / 4
         q[..., 0], k[..., 0] = lead, 0
