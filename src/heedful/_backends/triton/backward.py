@@ -10,8 +10,8 @@ from torch import Tensor
 from heedful._backends import BackwardPlan
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.layouts import MIN_BLOCK, overlaps_launches
+from heedful._backends.launcher import Kernel, Operand
+from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.passes import (
     D_LSE,
     STATISTICS,
@@ -21,11 +21,10 @@ from heedful._backends.passes import (
     gradient_layout,
     span_of,
 )
-from heedful._backends.shapes import axis_strides, cdiv, power_of_two_from
+from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import REMAINDER
 from heedful._backends.triton import bias_gradient, rows, span_sums
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
-from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
 from heedful._core.gradients import (
     Gradients,
@@ -115,22 +114,10 @@ def _plan_rows(
     problem: Problem, results: Results, sums_width: int, kernel: Kernel, loops: bool
 ) -> Callable[..., None]:
     q, gpu = problem.tensors.q, gpu_of(problem)
-    *planes, length = lse_shape(q)
     layouts = [layout_of(results.out), layout_of(results.d_out), gradient_layout(q, problem.heads)]
     if (remainder := _remainder_of(results)) is not None:
         layouts.append(layout_of(remainder))
-    arguments = describe(problem, layouts) | {
-        "sizes": (problem.heads, length, Wide(math.prod(planes) * length)),
-        "scale": problem.scale,
-        "SUMS_WIDTH": sums_width,
-        "OVERLAPS": overlaps_launches(problem),
-    }
-
-    def plan_with(config: rows.Config) -> Launch:
-        programs = math.prod(planes) * cdiv(length, config.rows)
-        tile = {"ROWS": config.rows, "COLUMNS": config.columns}
-        return Launch(kernel, problem.device, programs, arguments | tile, config.options(problem))
-
+    arguments = describe(problem, layouts) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
     width = power_of_two_from(problem.v_dim, MIN_BLOCK) if loops else sums_width
     columns = min(width, MOST_COLUMNS)
     best = rows.Config(rows.reduced_rows(gpu, max(columns, sums_width)), 4, columns)
@@ -138,7 +125,7 @@ def _plan_rows(
         kernel.name,
         problem,
         rows.space_around(gpu, best, width, loops),
-        plan_with,
+        functools.partial(rows.launch_over, kernel, problem, q, arguments),
         lambda: describe_rows(problem) + ["sums of dQ"] * (sums_width > 0),
     )
 

@@ -1,12 +1,19 @@
 """How the pointwise and row-wise kernels share rows among programs."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
 
 from heedful._backends.choosing import AmdKnobs, vendor_values
 from heedful._backends.gpu import Gpu, gpu_of
-from heedful._backends.layouts import launch_options
-from heedful._backends.shapes import surely
-from heedful._core.problem import Problem
+from heedful._backends.launcher import Kernel, Launch
+from heedful._backends.layouts import launch_options, overlaps_launches
+from heedful._backends.shapes import cdiv, surely
+from heedful._backends.wide import Wide
+from heedful._core.problem import Problem, lse_shape
 from heedful._tuning.space import Space, doublings
 
 MOST_STEP_TOKENS = 16
@@ -25,6 +32,22 @@ class Config(AmdKnobs):
 
     def options(self, problem: Problem) -> dict[str, int]:
         return launch_options(problem, self.warps) | self.amd_options
+
+
+def launch_over(
+    kernel: Kernel, problem: Problem, x: Tensor, arguments: Mapping[str, Any], config: Config,
+    turns: int = 1,
+) -> Launch:  # fmt: skip
+    """A kernel of `portable.by_row`, with so many programs for each tile of the rows of `x`."""
+    *planes, length = lse_shape(x)
+    grid = {
+        "sizes": (planes[-1], length, Wide(math.prod(planes) * length)),
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
+        "OVERLAPS": overlaps_launches(problem),
+    }
+    programs = turns * math.prod(planes) * cdiv(length, config.rows)
+    return Launch(kernel, problem.device, programs, {**arguments, **grid}, config.options(problem))
 
 
 def pointwise_space(problem: Problem, width: int, prompt_entries: int) -> Space[Config]:

@@ -1,20 +1,18 @@
 """Plans for dK and dV where a GQA group is shared out, and each span leaves a sum of its own."""
 
 import functools
-import math
 from collections.abc import Callable
 
 from torch import Tensor
 
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Launch
-from heedful._backends.layouts import MIN_BLOCK, overlaps_launches
+from heedful._backends.launcher import Kernel
+from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.passes import gradient_layout
-from heedful._backends.shapes import cdiv, power_of_two_from
+from heedful._backends.shapes import power_of_two_from
 from heedful._backends.triton import rows
 from heedful._backends.triton.operands import RESULT, describe
-from heedful._backends.wide import Wide
 from heedful._core.problem import Problem, lse_shape
 from heedful._tuning.keys import bucket, describe_rows
 
@@ -26,20 +24,12 @@ def plan(problem: Problem, spans: int) -> Callable[..., Pair] | None:
     heads, (k, v), gpu = problem.kv_heads, problem.tensors[1:3], gpu_of(problem)
     if heads == problem.heads:
         return None
-    *planes, length = lse_shape(k)
     layouts = [gradient_layout(x, count) for x in (k, v) for count in (spans, heads)]
     columns = power_of_two_from(max(problem.dim, problem.v_dim), MIN_BLOCK)
-    arguments = describe(problem, layouts) | {
-        "sizes": (heads, length, Wide(math.prod(planes) * length)),
-        "spans": spans // heads,
-        "COLUMNS": columns,
-        "OVERLAPS": overlaps_launches(problem),
-    }
+    arguments = describe(problem, layouts) | {"spans": spans // heads}
 
     def plan_with(config: rows.Config) -> Callable[..., Pair]:
-        programs = 2 * math.prod(planes) * cdiv(length, config.rows)
-        given = arguments | {"ROWS": config.rows}
-        launch = Launch(_kernel(), problem.device, programs, given, config.options(problem))
+        launch = rows.launch_over(_kernel(), problem, k, arguments, config, turns=2)
 
         def run(k_spans: Tensor | None, v_spans: Tensor | None) -> Pair:
             if spans == heads:
@@ -53,6 +43,7 @@ def plan(problem: Problem, spans: int) -> Callable[..., Pair] | None:
         return run
 
     def describe_sums() -> list[str] | None:
+        length = lse_shape(k)[-1]
         return None if spans == heads else [*describe_rows(problem), f"keys {bucket(length)}"]
 
     best = rows.Config(rows.reduced_rows(gpu, columns), 4, columns)
