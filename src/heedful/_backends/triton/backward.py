@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,8 @@ from heedful._tuning.keys import describe_rows
 
 MOST_COLUMNS = 256  # at a time
 
+Allocator = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
+
 
 def plan(
     problem: Problem, results: Results, request: Request, passes: list[Pass],
@@ -62,18 +64,21 @@ def plan(
     )
     add_spans = span_sums.plan(problem, spans) if wanted.k or wanted.v else None
     row_shape = lse_shape(q)
+    new_result: Allocator = Tensor.new_empty_strided
+    new_temporary = _unfilled if request.deterministic else new_result
+    allocators = new_result, *[new_temporary if spans > problem.kv_heads else new_result] * 2
 
     def run(tensors: Tensors, results: Results) -> Gradients:
         q = tensors.q
         d_out = _copy(results.d_out) if copies else results.d_out
         d_lse = None if results.d_lse is None else results.d_lse.contiguous()
         statistics = results.statistics.contiguous()
-        terms = torch.empty_like(statistics)
+        terms = new_temporary(statistics, statistics.shape, statistics.stride())
         sums = statistics.new_empty((*row_shape, sums_width)) if sums_width else None
         prepare(results.out, _remainder_of(results), d_out, d_lse, statistics, terms, sums)
         d_q, d_k, d_v = (
-            q.new_empty_strided(*layout) if needed else None
-            for layout, needed in zip(layouts, wanted[:3], strict=True)
+            new(q, *layout) if needed else None
+            for new, layout, needed in zip(allocators, layouts, wanted[:3], strict=True)
         )
         work = Work(results.seed, d_out, d_lse, terms, d_q, d_k, d_v, sums)
         for launch in launches:
@@ -93,6 +98,12 @@ def plan(
         )
 
     return run
+
+
+def _unfilled(like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """For a dense layout. In deterministic mode, `empty` spends a launch on filling it with NaN."""
+    storage = torch.UntypedStorage(math.prod(shape) * like.itemsize, device=like.device)
+    return like.new_empty(0).set_(storage, 0, shape, strides)
 
 
 def _remainder_of(results: Results) -> Tensor | None:
