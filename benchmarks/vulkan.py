@@ -173,7 +173,15 @@ def main() -> None:
     parser.add_argument("--storage", choices=("buffer", "texture"), help="default: both")
     parser.add_argument("--small", action="store_true", help="sizes for a software adapter")
     parser.add_argument("--sweep", action="store_true", help="also time other configs")
+    parser.add_argument(
+        "--hold-clock", action="store_true",
+        help="open a CUDA context, without which an H100 soon drops to its idle clock",
+    )  # fmt: skip
     arguments = parser.parse_args()
+    if arguments.hold_clock:
+        if not torch.cuda.is_available():
+            parser.error("--hold-clock needs CUDA")
+        torch.zeros(1, device="cuda")
     storages = [arguments.storage] if arguments.storage else ["buffer", "texture"]
     try:
         with heedful.vulkan.use(arguments.adapter):
