@@ -87,7 +87,7 @@ def call_fbgemm(dtype, dim, length):
 def call_rotary(dtype, dim, length):
     x = torch.zeros(2, 1, 2, dim, dtype=getattr(torch, dtype))
     cache, table = x.new_zeros(2, length + 1, 2, dim), x.new_zeros(length + 1, dim // 4)
-    flash_attn_with_kvcache(x, cache, cache, x, x, table, table, 0)
+    flash_attn_with_kvcache(x, cache, cache.clone(), x, x, table, table, 0)
 
 
 def call_short(dtype, dim):

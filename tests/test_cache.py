@@ -73,9 +73,11 @@ def test_back_ends_write_nearly_the_same_codes(backend, quant):
 
 def test_sizes():
     def nbytes(quant):
-        return KVCache(2, 4, 64, 128, dtype=torch.bfloat16, quant=quant).nbytes / (2 * 4 * 64)
+        return KVCache(2, 4, 64, 128, dtype=torch.bfloat16, quant=quant).nbytes / (2 * 4)
 
-    assert [nbytes(x) for x in (None, "fp8", "int8", "int4")] == [512, 264, 264, 156]
+    assert nbytes(None) == 64 * 512
+    centres = 17 * 256
+    assert [(nbytes(x) - centres) / 64 for x in ("fp8", "int8", "int4")] == [264, 264, 156]
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -266,7 +268,6 @@ def test_a_refused_fused_call_writes_nothing(backend):
         (lambda: KVCache(1, 1, 8, 8, page_size=3), "page_size: expected a power of two"),
         (lambda: KVCache(1, 1, 8, 8, pages=3), "pages: expected a page_size"),
         (lambda: KVCache(2, 1, 8, 8).truncate(-1), "lengths: expected an integer of 0"),
-        (lambda: KVCache(2, 1, 8, 8).truncate([1, 9]), "lengths: expected at most 8"),
         (lambda: KVCache(2, 1, 8, 8).reorder(torch.tensor([0, 2])), "rows: expected at most 1"),
         (lambda: KVCache(2, 1, 8, 8).reorder([0]), "rows: expected 2 values"),
         (lambda: KVCache(2, 1, 8, 8).fork(0, 2), "target: expected at most 1"),

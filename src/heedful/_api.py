@@ -1,12 +1,11 @@
 """The public functions. docs/api.md defines what their options mean."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from heedful import _cache_ops, _cache_vulkan, _dispatch, _ops
+from heedful import _cache_vulkan, _dispatch, _ops
 from heedful._cache import KVCache, PerRow
 from heedful._core.autocast import autocast
 from heedful._core.cache_problem import check_cached_call
@@ -145,7 +144,7 @@ def cached_attention(
     """
     tensors, settings = _split_cached("cached_attention", q, cache, return_lse, options)
     (store, reading), known = cache._counts(counts, "q", q)
-    before = new = None
+    new = None
     if k is not None or v is not None:
         new = tensor("k", k), tensor("v", v)
         if counts is not None and new[0].shape[2:3] != q.shape[2:3]:
@@ -153,14 +152,9 @@ def cached_attention(
                 f"k: with counts, expected as many tokens as q's shape {list(q.shape)} has, "
                 f"found shape {list(new[0].shape)}"
             )
-        before = functools.partial(cache._append, *new, (store, reading), known)
     if invariant is not False:
         reading = reading._replace(invariant=flag("invariant", invariant))
-    if cache._resident is None:
-        out, lse = _cache_ops.attend(tensors, (store, reading), parse_variant, settings, before)
-    else:
-        new = new and (cache._cast(new[0]), cache._cast(new[1]))
-        out, lse = _cache_vulkan.attend(cache._resident, tensors, (store, reading), settings, new)
+    out, lse = cache._whole(cache._attend, tensors, (store, reading), settings, new, known)
     return out if lse is None else (out, lse)
 
 

@@ -1,26 +1,40 @@
 """The KV cache. docs/cache.md is its manual."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from heedful import _cache_ops, _cache_vulkan
+from heedful._backends import Result
 from heedful._backends.counters import reserve_tickets
 from heedful._backends.gpu import MAX_LENGTH
 from heedful._backends.vulkan.pool import Pool
-from heedful._core import formats, pages
+from heedful._core import centres, formats, pages
 from heedful._core.cache_problem import Cache, check_index, check_page_table
-from heedful._core.call import count, positive, tensor
+from heedful._core.call import Settings, Tensors, count, parse_variant, positive, tensor
 from heedful._core.errors import CacheFullError, UnsupportedError
 from heedful._core.ledger import Ledger
 from heedful._core.problem import FLOATS, check_device, check_dtype
-from heedful._core.store import Addition, Reading, Store, gather
+from heedful._core.store import (
+    HAD_OVERFLOWED,
+    HELD,
+    VOID,
+    Addition,
+    Reading,
+    Store,
+    find_faults,
+    read_tokens,
+)
+from heedful._core.turns import Turns, Undo, roll_back, save, turns_of
 
 Quant = str | tuple[str | None, str | None] | None
 PerRow = Sequence[int] | Tensor
+T = TypeVar("T")
 
 
 class KVCache:
@@ -40,6 +54,7 @@ class KVCache:
     """
 
     _resident: Pool | None = None  # the keys and values, if they are on a Vulkan device
+    _turns: Turns | None = None  # found by the first call that is not compiled
 
     def __init__(
         self,
@@ -94,7 +109,7 @@ class KVCache:
                 formats.allocate(shape, dim, name, dtype, lengths.device)
                 for name, dim in reading.sides
             )
-        store = Store(*keys[1:], *values[1:], lengths, table)
+        store = _new_store(lengths, kv_heads, reading, dtype, table, (*keys[1:], *values[1:]))
         self._adopt(keys.data, values.data, store, reading, dtype, pool)
 
     @classmethod
@@ -133,7 +148,8 @@ class KVCache:
                 raise ValueError(f"lengths: expected stride 1, found {given.stride(0)}")
             lengths, known = _per_row("lengths", given, batch, capacity, k)
         cache = cls.__new__(cls)
-        cache._adopt(k, v, Store(lengths=lengths, page_table=page_table), reading, k.dtype, None)
+        store = _new_store(lengths, k.shape[1], reading, k.dtype, page_table)
+        cache._adopt(k, v, store, reading, k.dtype, None)
         cache._ledger = cache._ledger.appended(known or [0] * batch)
         return cache
 
@@ -145,18 +161,16 @@ class KVCache:
         with torch.inference_mode(False):
             lengths = torch.zeros(shape[0], dtype=torch.int32, device="cpu")
         k, v = (torch.empty(*shape, dim, dtype=dtype, device="meta") for _, dim in reading.sides)
-        self._adopt(k, v, Store(lengths=lengths), reading, dtype, None)
+        self._adopt(k, v, _new_store(lengths, shape[1], reading, dtype), reading, dtype, None)
 
     def _adopt(
         self, k: Tensor, v: Tensor, store: Store, reading: Reading, dtype: torch.dtype,
         pool: tuple[Tensor, Tensor] | None,
     ) -> None:  # fmt: skip
-        assert store.lengths is not None
+        assert store.lengths is not None and store.overflowed is not None
         self._k, self._v, self._store, self._reading = k, v, store, reading
         self._lengths, self._dtype, self._pool = store.lengths, dtype, pool
-        batch, table = len(store.lengths), store.page_table
-        with torch.inference_mode(False):
-            self._overflowed = store.lengths.new_zeros(batch, dtype=torch.bool)
+        self._overflowed, batch, table = store.overflowed, len(store.lengths), store.page_table
         scarce = pool is not None and table is not None and len(k) < table.numel()
         self._ledger = Ledger(
             reading.capacity, k.shape[2], len(k) if scarce else None, [0] * batch, [()] * batch
@@ -165,6 +179,17 @@ class KVCache:
         self._room = self._uncounted = 0
         if not torch.compiler.is_compiling():
             reserve_tickets(k.device)
+        if self._is_concrete():
+            self._turns = turns_of(self._lengths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_turns": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        with torch.inference_mode(False):
+            vars(twin).update(self._whole(lambda _: copy.deepcopy(self.__getstate__(), memo)))
+        return twin
 
     @property
     def lengths(self) -> Tensor:
@@ -173,7 +198,7 @@ class KVCache:
 
     @property
     def overflowed(self) -> Tensor:
-        """Boolean `[batch]`: the rows that ran out of room where no error could be raised."""
+        """Boolean `[batch]`: the rows that lost a token, and so give NaN."""
         return self._overflowed
 
     @property
@@ -197,10 +222,9 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """Of the keys, the values and their scales."""
-        if self._resident is not None:
-            return self._resident.nbytes
-        return sum(x.nbytes for x in self._tensors())
+        """Of the keys, the values, their scales and the keys' centres."""
+        held = sum(x.nbytes for x in (*self._tensors(), self._store.centres) if x is not None)
+        return held if self._resident is None else held + self._resident.nbytes
 
     def __repr__(self) -> str:
         sizes = (len(self._lengths), self._k.shape[1], self.capacity, self._reading.dim)
@@ -216,29 +240,29 @@ class KVCache:
         """Add `[batch, kv_heads, n, dim]` tokens, or with `counts` the first so many of each row.
 
         Raises `CacheFullError`, and writes nothing, if the host knows that they do not fit.
-        Otherwise a row without room takes none of them and is marked in `overflowed`.
+        Otherwise a row without room takes none of them, is marked in `overflowed`, and gives NaN.
         """
-        self._append(k, v, *self._counts(counts, "k", k))
+        self._whole(self._append, k, v, *self._counts(counts, "k", k))
 
     def truncate(self, lengths: int | PerRow) -> None:
-        """Keep at most so many tokens in each row, and free the pages after them."""
-        batch = len(self._lengths)
+        """Keep at most so many tokens in each row, and free the pages after them.
+
+        A row that lost a token is sound again if it is cut to what it holds, or to less.
+        """
+        batch, beyond = len(self._lengths), self.capacity + 1
         if isinstance(lengths, Tensor) and lengths.dim() == 0:
             lengths = lengths.expand(batch)
         if isinstance(lengths, (Tensor, Sequence)):
-            limits, known = _per_row("lengths", lengths, batch, self.capacity, self._lengths)
+            limits, known = _per_row("lengths", lengths, batch, beyond, self._lengths, _capped)
         else:
-            known = [_at_most("lengths", lengths, self.capacity)] * batch
+            known = [_capped("lengths", lengths, beyond)] * batch
             limits = torch.full_like(self._lengths, known[0])
-        self._admit(lambda ledger: ledger.truncated(known) if known else ledger.forgotten())
-        self._lengths.copy_(self._lengths.minimum(limits.clamp(min=0)))
-        self._settle()
+        self._whole(self._cut, limits, known)
 
     def reorder(self, rows: PerRow) -> None:
         """Make row `i` what row `rows[i]` was. Rows may repeat, and then share their full pages."""
         batch = len(self._lengths)
-        sources, known = _per_row("rows", rows, batch, batch - 1, self._lengths)
-        self._move(slice(None), sources, known)
+        self._whole(self._move, None, *_per_row("rows", rows, batch, batch - 1, self._lengths))
 
     def fork(self, source: int, target: int) -> None:
         """Make row `target` a copy of row `source`. In a paged cache they share its full pages."""
@@ -247,31 +271,56 @@ class KVCache:
             _at_most(*x, len(known) - 1) for x in (("source", source), ("target", target))
         )
         known[target] = source
-        self._move(target, source, known)
+        self._whole(self._move, target, source, known)
 
     def reset(self, row: int | None = None) -> None:
         """Empty one row, or all of them, and clear `overflowed` there."""
-        batch = len(self._lengths)
-        rows = slice(None) if row is None else _at_most("row", row, batch - 1)
-        limits = [0 if row in (None, other) else self.capacity for other in range(batch)]
-        self._admit(lambda ledger: ledger.truncated(limits))
-        self._lengths[rows].zero_()
-        self._overflowed[rows].zero_()
-        self._settle()
+        self._whole(
+            self._empty, row if row is None else _at_most("row", row, len(self._lengths) - 1)
+        )
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
-        """New `[batch, kv_heads, capacity, dim]` keys and values, zero past the lengths."""
+        """New `[batch, kv_heads, capacity, dim]` keys and values, zero past the lengths.
+
+        A row whose length or one of whose pages is out of range is all NaN.
+        """
+        return self._whole(self._dequantize)
+
+    def _whole(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Make a call in its turn, and undo it if it fails. Its first argument is an `Undo`."""
+        if not self._is_concrete():
+            return call(None, *arguments)
+        if (turns := self._turns) is None:
+            turns = self._turns = turns_of(self._lengths)
+        with turns.lock:
+            if not turns.begin():
+                return call(None, *arguments)
+            undo: list[Callable[[], object]] = []
+            known = self._ledger, self._room, self._uncounted
+            try:
+                return call(undo, *arguments)
+            except BaseException:
+                self._ledger, self._room, self._uncounted = known
+                roll_back(undo)
+                raise
+
+    def _dequantize(self, _: Undo) -> tuple[Tensor, Tensor]:
+        store, reading = self._store, self._reading
         if self._resident is not None:
-            return _cache_vulkan.read(self._resident, self._k, (self._store, self._reading))
+            return _cache_vulkan.read(self._resident, self._k, (store, reading))
         sequences = torch.arange(len(self._lengths), device=self.device)
         tokens = torch.arange(self.capacity, device=self.device).expand(len(sequences), -1)
         dead = (tokens >= self._lengths[:, None])[:, None, :, None]
-        stored = (
-            gather(x, self._store, sequences, tokens) for x in self._store.sides(self._k, self._v)
+        faulty = find_faults(self._k, store._replace(overflowed=None), reading, dead)
+        sides = zip(
+            store.sides(self._k, self._v), reading.sides, (store.centres, None), strict=True
         )
         k, v = (
-            formats.dequantize(rows, name, dim, self.dtype).masked_fill(dead, 0).contiguous()
-            for rows, (name, dim) in zip(stored, self._reading.sides, strict=True)
+            read_tokens(rows, *form, table, store, sequences, tokens, self.dtype)
+            .masked_fill(dead, 0)
+            .masked_fill_(faulty[:, None, None, None], torch.nan)
+            .contiguous()
+            for rows, form, table in sides
         )
         return k, v
 
@@ -279,33 +328,39 @@ class KVCache:
         if self._resident is not None:
             raise UnsupportedError("a cache on a Vulkan device has no tensors to export")
         free, free_count = self._pool or (None, None)
-        own = {"overflowed": self._overflowed, "free": free, "free_count": free_count}
-        # A store's last fields belong to a call.
-        return {
-            "k": self._k,
-            "v": self._v,
-            **dict(zip(Store._fields[:6], self._store[:6], strict=True)),
-            **own,
-        }
+        held = {name: getattr(self._store, name) for name in HELD}
+        return {"k": self._k, "v": self._v, **held, "free": free, "free_count": free_count}
 
     def _over(self, state: dict[str, Any]) -> Self:
         """This cache, or if these are other tensors than its own, one like it in them."""
         if all(state[name] is x for name, x in self._state().items()):
             return self
-        k, v, *stored, overflowed, free, free_count = state.values()
+        k, v, *stored, free, free_count = state.values()
         store = Store(*stored)
         dtype = (k if store.k_scales is None else store.k_scales).dtype
         cache = type(self).__new__(type(self))
         cache._adopt(
             k, v, store, self._reading, dtype, None if free is None else (free, free_count)
         )
-        cache._overflowed = overflowed
         return cache
 
     def _tensors(self) -> list[Tensor]:
         if self._resident is not None:
             return []
         return [x for x in (self._k, self._v, *self._store[:4]) if x is not None]
+
+    def _attend(
+        self, undo: Undo, tensors: Tensors, cache: Cache, settings: Settings,
+        new: tuple[Tensor, Tensor] | None = None, known: list[int] | None = None,
+    ) -> Result:  # fmt: skip
+        """With `new` tokens, whose counts may be `known`, append first."""
+        if self._resident is None:
+            before = new and functools.partial(self._append, undo, *new, cache, known)
+            return _cache_ops.attend(tensors, cache, parse_variant, settings, before)
+        if new is not None:
+            save(undo, self._lengths)
+            new = self._cast(new[0]), self._cast(new[1])
+        return _cache_vulkan.attend(self._resident, tensors, cache, settings, new)
 
     def _counts(
         self, counts: PerRow | None, name: str, tokens: Tensor
@@ -324,39 +379,88 @@ class KVCache:
             return x.to(self._dtype)
         return x
 
-    def _append(self, k: Tensor, v: Tensor, cache: Cache, known: list[int] | None) -> None:
-        def make_room() -> None:
+    def _append(
+        self, undo: Undo, k: Tensor, v: Tensor, cache: Cache, known: list[int] | None
+    ) -> None:
+        if self._resident is not None:
+            save(undo, self._lengths)
+            tokens = self._cast(k), self._cast(v)
+            _cache_vulkan.append(self._resident, self._k, self._v, cache, tokens)
+            return
+        turns = self._turns
+        receipts: tuple[Tensor, ...] = ()
+        if undo is not None and turns is not None:
+            receipts = turns.receipts or turns.make_receipts(self._lengths)
+
+        def make_room(fills_in_receipts: bool) -> None:
             if cache[0].counts is None:
                 self._admit_evenly(k.shape[2])
             elif known is not None:
                 self._admit(lambda ledger: ledger.appended(known))
+            if undo is None or turns is None or not fills_in_receipts:
+                self._save_books(undo)
+            else:  # copies of the books would cost launches at every step
+                undo.append(functools.partial(self._take_back, *receipts))
+                turns.receipts = receipts[::-1]
 
-        new = Addition(self._cast(k), self._cast(v), self._overflowed, *(self._pool or ()))
-        if self._resident is None:
-            _cache_ops.append(self._k, self._v, cache, new, make_room)
-        else:
-            _cache_vulkan.append(self._resident, self._k, self._v, cache, new[:2])
+        pool = self._pool or (None, None)
+        new = Addition(self._cast(k), self._cast(v), *pool, *receipts)
+        _cache_ops.append(self._k, self._v, cache, new, make_room)
 
-    def _move(self, target: int | slice, source: int | Tensor, known: list[int] | None) -> None:
+    def _take_back(self, receipt: Tensor, next_receipt: Tensor) -> None:
+        states, lengths = receipt[:, 0], receipt[:, 1]
+        self._lengths.copy_(torch.where(states == VOID, self._lengths, lengths))
+        self._overflowed.logical_and_((states == VOID) | (states == HAD_OVERFLOWED))
+        self._settle(None, ())
+        receipt.fill_(VOID)
+        next_receipt.fill_(VOID)
+
+    def _cut(self, undo: Undo, limits: Tensor, known: list[int] | None) -> None:
+        self._admit(lambda ledger: ledger.truncated(known) if known else ledger.forgotten())
+        self._save_books(undo)
+        self._overflowed.copy_((self._overflowed & (limits > self._lengths)) | (limits < 0))
+        self._lengths.copy_(self._lengths.minimum(limits.clamp(min=0)))
+        self._settle(undo, self._tensors())
+
+    def _empty(self, undo: Undo, row: int | None) -> None:
+        limits = [0 if row in (None, x) else self.capacity for x in range(len(self._lengths))]
+        self._admit(lambda ledger: ledger.truncated(limits))
+        self._save_books(undo)
+        for x in (self._lengths, self._overflowed):
+            (x if row is None else x[row]).zero_()
+        self._settle(undo, self._tensors())
+
+    def _move(self, undo: Undo, target: int | None, source: Any, known: list[int] | None) -> None:
+        """One row `source` to row `target`, or a tensor of sources to all rows."""
         table = self._store.page_table
         if table is not None and self._pool is None:
             raise ValueError("the page table is the caller's, so the cache cannot move its rows")
         self._admit(lambda ledger: ledger.reordered(known) if known else ledger.forgotten())
+        self._save_books(undo)
+        given = source
+        if known is None:
+            source = source.clamp(0, len(self._lengths) - 1)
         if self._resident is not None:
-            sources = source if known is None else known
-            _cache_vulkan.move(self._resident, self._k, (self._store, self._reading), sources)
-        for x in (
-            self._lengths,
-            self._overflowed,
-            *(self._tensors() if table is None else [table]),
-        ):
-            x[target] = x[source] if isinstance(source, int) else x.index_select(0, source)
-        self._settle()
+            cache = self._store, self._reading
+            _cache_vulkan.move(self._resident, self._k, cache, known or source, undo)
+        by_row = self._tensors() if table is None else [table]
+        for x in (self._lengths, self._overflowed, self._store.centres, *by_row):
+            if x is not None:
+                _copy_rows(undo, x, target, source)
+        if known is None:
+            self._overflowed.logical_or_(given != source)
+            self._lengths.masked_fill_(given != source, 0)
+        self._settle(undo, self._tensors())
 
-    def _settle(self) -> None:
+    def _save_books(self, undo: Undo) -> None:
+        pool = () if self._pool is None else (self._store.page_table, *self._pool)
+        for x in (self._lengths, self._overflowed, *pool):
+            save(undo, x)
+
+    def _settle(self, undo: Undo, pools: Sequence[Tensor]) -> None:
         if self._pool is not None and self._store.page_table is not None:
             books = (self._store.page_table, self._lengths, self._overflowed, *self._pool)
-            pages.settle(*books, self._tensors(), self._k.shape[2])
+            pages.settle(*books, pools, self._k.shape[2], undo)
 
     def _admit_evenly(self, tokens: int) -> None:
         if not self._takes_effect_now():
@@ -378,8 +482,13 @@ class KVCache:
         self._ledger, self._uncounted = after, 0
         self._room = 0 if self._k.is_cpu else after.room()
 
+    def _is_concrete(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        return type(self._lengths) is Tensor and not self._lengths.is_meta
+
     def _takes_effect_now(self) -> bool:
-        if torch.compiler.is_compiling() or type(self._lengths) is not Tensor or self._k.is_meta:
+        if not self._is_concrete() or self._resident is not None:
             return False
         return not (self._k.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -406,21 +515,50 @@ def _at_most(name: str, value: object, most: int) -> int:
     return number
 
 
+def _capped(name: str, value: object, most: int) -> int:
+    return min(count(name, value), most)
+
+
+def _new_store(
+    lengths: Tensor, heads: int, reading: Reading, dtype: torch.dtype, table: Tensor | None = None,
+    scales: Sequence[Tensor | None] = (None,) * 4,
+) -> Store:  # fmt: skip
+    batch, device = len(lengths), lengths.device
+    with torch.inference_mode(False):
+        overflowed = torch.zeros(batch, dtype=torch.bool, device=device)
+        of_keys = None
+        if reading.k_format is not None:
+            of_keys = centres.allocate(batch, heads, reading.dim, dtype, device)
+    return Store._make((*scales, lengths, table, overflowed, of_keys, None, None, None))
+
+
+def _copy_rows(undo: Undo, x: Tensor, target: int | None, source: Any) -> None:
+    if target is not None:
+        save(undo, x, target)
+        x[target] = x[source]
+    elif undo is None:
+        x.copy_(x.index_select(0, source))
+    else:
+        undo.append(functools.partial(x.copy_, old := x.clone()))
+        torch.index_select(old, 0, source, out=x)
+
+
 def _per_row(
-    name: str, values: PerRow, batch: int, most: int, like: Tensor
-) -> tuple[Tensor, list[int] | None]:
+    name: str, values: PerRow, batch: int, most: int, like: Tensor,
+    parse: Callable[[str, object, int], int] = _at_most,
+) -> tuple[Tensor, list[int] | None]:  # fmt: skip
     """One integer for each row: on the cache's device, and on the host if it has them for free."""
     if isinstance(values, Tensor):
         if values.device == like.device or not values.is_cpu:
             check_index(name, values, (batch,), like)
             if not values.is_cpu or torch.compiler.is_compiling():
                 return values, None
-            return values, [_at_most(name, x, most) for x in values.tolist()]
+            return values, [parse(name, x, most) for x in values.tolist()]
         values = values.tolist()
     if not isinstance(values, Sequence) or isinstance(values, str):
         raise TypeError(f"{name}: expected a list or a tensor, found {type(values).__name__}")
     if len(values) != batch:
         raise ValueError(f"{name}: expected {batch} values, one for each row, found {len(values)}")
-    known = [_at_most(name, x, most) for x in values]
+    known = [parse(name, x, most) for x in values]
     on_host = torch.tensor(known, dtype=torch.int32, device="cpu")
     return on_host.to(like.device, non_blocking=True), known

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,25 +13,30 @@ from heedful._backends import AppendPlan, Plan, Result
 from heedful._core.cache_problem import Cache, check_addition, check_cached_call
 from heedful._core.call import Settings, Tensors, Variant
 from heedful._core.errors import UnsupportedError
+from heedful._core.overlap import check_apart
 from heedful._core.problem import DEBUG, lse_shape, needs_gradients, output_layout, wide_dtype
-from heedful._core.store import Addition, Reading, Store, check_values
+from heedful._core.store import TOKENS_AND_PAGES, Addition, Reading, Store, check_values
+from heedful._core.turns import turns_of
 from heedful._library import CALL, TAGS, as_pair, is_watched, library, unflatten
+
+T = TypeVar("T")
 
 # The fields of `Store`, with a place for a mark on those that an append writes; then of `Reading`.
 _STORE = (
     "Tensor{}? k_scales, Tensor{}? k_offsets, Tensor{}? v_scales, Tensor{}? v_offsets, "
-    "Tensor{}? lengths, Tensor{}? page_table, Tensor? items, Tensor? starts, Tensor? counts, "
+    "Tensor{}? lengths, Tensor{}? page_table, Tensor{}? overflowed, Tensor{}? centres, "
+    "Tensor? items, Tensor? starts, Tensor? counts, "
     "SymInt capacity, SymInt dim, SymInt v_dim, str? k_format, str? v_format, SymInt added, "
-    "bool invariant, int splits, bool keeps_parts"
+    "int least_length, bool invariant, int splits, bool keeps_parts"
 )
 library.define(
     f"cached_attention({CALL}, {_STORE.replace('{}', '')}, str? backend) -> (Tensor, Tensor)",
     tags=TAGS,
 )
 library.define(
-    "append(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, Tensor(c!)? overflowed, "
-    "Tensor? free, Tensor(d!)? free_count, "
-    f"{_STORE.format(*(f'({alias}!)' for alias in 'efghij'))}, str? backend) -> ()",
+    "append(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, "
+    "Tensor? free, Tensor(c!)? free_count, "
+    f"{_STORE.format(*(f'({alias}!)' for alias in 'defghijk'))}, str? backend) -> ()",
     tags=TAGS,
 )
 
@@ -60,17 +65,18 @@ def attend(
 
 
 def append(
-    k: Tensor, v: Tensor, cache: Cache, new: Addition, before: Callable[[], None] | None = None
+    k: Tensor, v: Tensor, cache: Cache, new: Addition, before: Callable[[bool], None] | None = None
 ) -> None:
-    backend = _dispatch.forced.backend
-    if not is_watched() and (signature := _dispatch.signature_of((k, v, *new, *cache[0]))):
-        _append((cache[1], backend, *signature), k, v, cache, new, backend, before)
+    """`before` runs as in `attend`, and is told whether the receipts will be filled in."""
+    backend, given = _dispatch.forced.backend, new[:TOKENS_AND_PAGES]
+    if not is_watched() and (signature := _dispatch.signature_of((k, v, *given, *cache[0]))):
+        _append((cache[1], backend, *signature), k, v, cache, new, backend, True, before)
         return
     check_addition(k, v, cache, new)
     refuse_gradients(new[:2])
     if before is not None:
-        before()
-    torch.ops.heedful.append.default(k, v, *new, *cache[0], *cache[1], backend)
+        before(False)
+    torch.ops.heedful.append.default(k, v, *given, *cache[0], *cache[1], backend)
 
 
 def refuse_gradients(tensors: tuple[Tensor | None, ...]) -> None:
@@ -104,14 +110,16 @@ def _attend(
 
 def _append(
     key: tuple[Any, ...], k: Tensor, v: Tensor, cache: Cache, new: Addition, backend: str | None,
-    before: Callable[[], None] | None = None,
+    is_direct: bool, before: Callable[[bool], None] | None = None,
 ) -> None:  # fmt: skip
     known = _dispatch.find_plan(key)
     plan = known or _plan_append(k, v, cache, new, backend)
+    if cache[0].centres is None and new.free is None:  # else the tensors are the cache's own
+        check_apart(("the cache's k", "the cache's v"), k, v)
     if before is not None:
-        before()
+        before(True)
     # A cache that hands out its own pages has checked that it has room.
-    if (k.is_cpu or DEBUG) and new.free is None and _dispatch.is_readable(k):
+    if _raises(k, is_direct) and new.free is None and _dispatch.is_readable(k):
         check_values(k, *cache, new.k.shape[2])
     plan(k, v, cache[0], new)
     if known is None:
@@ -124,7 +132,7 @@ def _plan_attention(
     problem = replace(check_cached_call(tensors, variant, cache), through_operator=through_operator)
     serving = _dispatch.backend_for(problem, backend)
     plan: Plan = serving.plan(problem)
-    if DEBUG or tensors.q.is_cpu:
+    if _raises(tensors.q, not through_operator):
         plan = functools.partial(_attend_with_checks, plan, cache[1])
     return plan, _dispatch.splits_keys(serving, problem)
 
@@ -135,6 +143,11 @@ def _plan_append(
     problem = check_addition(k, v, cache, new)
     plan: AppendPlan = _dispatch.backend_for(problem, backend).plan_append(problem, new)
     return plan
+
+
+def _raises(x: Tensor, is_direct: bool) -> bool:
+    """Whether numbers out of range raise. In a compiled program they give NaN on every device."""
+    return DEBUG or (x.is_cpu and is_direct)
 
 
 def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: Store) -> Result:
@@ -158,8 +171,16 @@ def unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]
 
 
 def unflatten_addition(arguments: tuple[Any, ...]) -> tuple[Addition, Cache]:
-    split = len(Addition._fields)
-    return Addition(*arguments[:split]), _unflatten_cache(arguments[split:-1])
+    return Addition(*arguments[:TOKENS_AND_PAGES]), _unflatten_cache(arguments[TOKENS_AND_PAGES:-1])
+
+
+def _in_turn(store: Store, call: Callable[..., T], *arguments: Any) -> T:
+    if store.overflowed is None or store.lengths is None:  # no `KVCache`
+        return call(*arguments)
+    turns = turns_of(store.lengths)
+    with turns.lock:
+        turns.begin()
+        return call(*arguments)
 
 
 def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -167,7 +188,9 @@ def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         signature = _dispatch.plain_signature((*tensors, *cache[0]))
         key = (Variant, variant, cache[1], arguments[-1], *signature)
-        return as_pair(_attend(key, tensors, cache, Variant, variant, arguments[-1]))
+        return as_pair(
+            _in_turn(cache[0], _attend, key, tensors, cache, Variant, variant, arguments[-1])
+        )
 
 
 def cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -184,8 +207,9 @@ def cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
     new, cache = unflatten_addition(arguments)
     with torch.no_grad():
-        signature = _dispatch.plain_signature((k, v, *new, *cache[0]))
-        _append((cache[1], arguments[-1], *signature), k, v, cache, new, arguments[-1])
+        signature = _dispatch.plain_signature((k, v, *new[:TOKENS_AND_PAGES], *cache[0]))
+        key = (cache[1], arguments[-1], *signature)
+        _in_turn(cache[0], _append, key, k, v, cache, new, arguments[-1], False)
 
 
 library.impl("cached_attention", _cached_attention, "CompositeExplicitAutograd")

@@ -30,7 +30,8 @@ from heedful._core.call import Settings, Tensors, Variant, parse_variant, tensor
 from heedful._core.errors import CacheFullError, UnsupportedError
 from heedful._core.ledger import Ledger
 from heedful._core.problem import Problem
-from heedful._core.store import Addition, Reading, check_values
+from heedful._core.store import Addition, Reading, check_range, check_values, mark_faults
+from heedful._core.turns import Undo
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -96,9 +97,11 @@ def attend(
     if store.starts is not None:
         starts = [min(max(x, 0), n) for x, n in zip(store.starts.tolist(), lengths, strict=True)]
         lengths = [n - x for x, n in zip(starts, lengths, strict=True)]
-    result = call.over_pool(pool, tensors, lengths, counts, starts, write)
-    if new is not None:
-        _advance(cache, new)
+    result = call.over_pool(pool, tensors, store.centres, lengths, counts, starts, write)
+    if write is not None:
+        _advance(cache, write)
+    if starts is not None or counts is not None or _has_overflowed(cache):
+        mark_faults(tensors.q, tensors.k, store, reading, *result)
     if known is None:
         _dispatch.keep_plan(key, call)
     if torch._C._len_torch_dispatch_stack() and not weights:
@@ -116,21 +119,26 @@ def append(pool: Pool, k: Tensor, v: Tensor, cache: Cache, new: tuple[Tensor, Te
     _, write = _after(k, cache, new, None if counts is None else counts.tolist())
     assert write is not None
     with pool.device.lock:
-        pool.write(work := Work(pool.device), *write)
+        pool.write(work := Work(pool.device), cache[0].centres, *write)
         if work.dispatches:
             work.submit()
-    _advance(cache, new)
+    _advance(cache, write)
 
 
 @_eager
 def read(pool: Pool, k: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
-    return pool.read(_after(k, cache, None, None)[0])
+    return pool.read(_after(k, cache, None, None)[0], cache[0].centres)
 
 
 @_eager
-def move(pool: Pool, k: Tensor, cache: Cache, sources: Any) -> None:
+def move(pool: Pool, k: Tensor, cache: Cache, sources: Any, undo: Undo) -> None:
     """`sources` has a row for each row, and under a compiler may be a tensor."""
-    pool.copy_rows(pool, list(map(int, sources)), _after(k, cache, None, None)[0])
+    sources = list(map(int, sources))
+    lengths = _after(k, cache, None, None)[0]
+    if undo is not None:
+        replaced = [row for row, source in enumerate(sources) if source != row]
+        undo.append(pool.save_rows(replaced, lengths))
+    pool.copy_rows(pool, sources, lengths)
 
 
 def _tell_tuner(tensors: Tensors, cache: Cache, settings: Settings, pool: Pool) -> None:
@@ -158,6 +166,8 @@ def _after(
     if new is None:
         return lengths, None
     counts = counts or [new[0].shape[2]] * len(lengths)
+    if min(counts) < 0 or max(counts) > new[0].shape[2]:  # a compiler hides them from the cache
+        check_range("counts", torch.tensor(counts), 0, new[0].shape[2])
     stops = [length + count for length, count in zip(lengths, counts, strict=True)]
     if max(stops) > reading.capacity:
         complaint = Ledger(reading.capacity, reading.capacity, None, stops, ()).complaint()
@@ -165,10 +175,15 @@ def _after(
     return stops, (*new, lengths, counts)
 
 
-def _advance(cache: Cache, new: tuple[Tensor, Tensor]) -> None:
+def _advance(cache: Cache, write: Write) -> None:
     store = cache[0]
     assert store.lengths is not None
-    store.lengths.add_(new[0].shape[2] if store.counts is None else store.counts)
+    store.lengths.add_(write[0].shape[2] if store.counts is None else store.counts)
+
+
+def _has_overflowed(cache: Cache) -> bool:
+    """It can, if compiled code gave a row's number or a limit that was out of range."""
+    return cache[0].overflowed is not None and any(cache[0].overflowed.tolist())
 
 
 def signature_of(tensors: Sequence[Tensor | None]) -> list[Any]:

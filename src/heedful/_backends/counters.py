@@ -19,7 +19,7 @@ RESERVED_TICKETS = 2**18
 _workspaces: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # by device and stream
 _reserves: dict[int, Tensor] = {}  # by device: what no captured launch has taken yet
 _stocked: set[int] = set()  # the devices where that is at least half
-_taken: list[Tensor] = []  # graphs hold bare addresses, and nothing says when one is dropped
+_taken: dict[tuple[int, int, int], Tensor] = {}  # by device, address of the sums, and count
 _lock = threading.Lock()
 
 
@@ -51,20 +51,21 @@ def workspace(device: torch.device, sums: int, count: int, may_keep: bool) -> tu
 
     Without `may_keep`, no new memory outlives the call.
     """
-    index, tickets = device.index, None
+    index = device.index
     if device.type == "cuda" and index == torch._C._cuda_getDevice() and count <= STREAM_TICKETS:
         if torch._C._cuda_isCurrentStreamCapturing():
-            tickets = _take_reserved(index, count)
-        else:
-            key = (index, torch._C._cuda_getCurrentRawStream(index))
-            kept = _workspaces.get(key)
-            if may_keep and (kept is None or index not in _stocked):
-                reserve_tickets(device)
-                fresh = _room(STREAM_SUMS, device), _zeros(STREAM_TICKETS, device)
-                kept = _workspaces.setdefault(key, fresh)
-            if kept is not None:
-                return kept if sums <= STREAM_SUMS else (_room(sums, device), kept[1])
-    return _room(sums, device), _zeros(count, device) if tickets is None else tickets
+            room = _room(sums, device)
+            tickets = _take_reserved(index, room.data_ptr(), count)
+            return room, _zeros(count, device) if tickets is None else tickets
+        key = (index, torch._C._cuda_getCurrentRawStream(index))
+        kept = _workspaces.get(key)
+        if may_keep and (kept is None or index not in _stocked):
+            reserve_tickets(device)
+            fresh = _room(STREAM_SUMS, device), _zeros(STREAM_TICKETS, device)
+            kept = _workspaces.setdefault(key, fresh)
+        if kept is not None:
+            return kept if sums <= STREAM_SUMS else (_room(sums, device), kept[1])
+    return _room(sums, device), _zeros(count, device)
 
 
 def reserve_tickets(device: torch.device) -> None:
@@ -76,8 +77,14 @@ def reserve_tickets(device: torch.device) -> None:
             _stocked.add(device.index)
 
 
-def _take_reserved(index: int, count: int) -> Tensor | None:
+def _take_reserved(index: int, address: int, count: int) -> Tensor | None:
+    """Graphs hold bare addresses, and nothing says when one is dropped, so tickets are never freed.
+
+    But launches whose sums lie at one address never run side by side, so they share theirs.
+    """
     with _lock:
+        if (taken := _taken.get(key := (index, address, count))) is not None:
+            return taken
         if (reserve := _reserves.pop(index, None)) is None:
             return None
         count += -count % 4  # keeps the rest aligned
@@ -85,7 +92,7 @@ def _take_reserved(index: int, count: int) -> Tensor | None:
             _reserves[index] = reserve[count:]
         if len(reserve) - count < RESERVED_TICKETS // 2:
             _stocked.discard(index)
-        _taken.append(reserve)
+        _taken[key] = reserve
         return reserve
 
 

@@ -18,9 +18,12 @@ from heedful._core.problem import FLOATS, INTEGERS, Problem
 MIN_BLOCK = 16  # the smallest side of a `tl.dot`
 INDEX = Operand(INTEGERS, (1, 2), contiguous=True, optional=True)
 PAGE_TABLE = Operand((torch.int32, torch.int64), (2,), optional=True)
+FLAGS = Operand((torch.bool,), (1,), contiguous=True, optional=True)
 PLACES: Operands = {
     "lengths": INDEX,
     "page_table": PAGE_TABLE,
+    "overflowed": FLAGS,
+    "centres": Operand(FLOATS, (4,), alignment=16, contiguous=True, optional=True),
     **dict.fromkeys(("items", "starts", "counts"), INDEX),
 }
 ROWS: Operands = {

@@ -220,7 +220,7 @@ def describe_launch(
         overlaps=layouts.overlaps_launches(problem),
     )  # fmt: skip
     scalars = (
-        (problem.batch, problem.q_len, problem.k_len, reading.added),
+        (problem.batch, problem.q_len, problem.k_len, reading.added, reading.least_length),
         tuple(dealing),
         layouts.describe_tables(tensors.k, store.page_table),
         tuple(limits_of(problem)),
@@ -234,7 +234,7 @@ def _family_launches(
     first: Launch, scalars: tuple[Any, ...], tensors: Tensors, config: Config
 ) -> Callable[..., Launch]:
     """By the keys' shape, their strides and the values' strides."""
-    (batch, q_len, _, added), *unchanged, (q, out, keys, values, mask) = scalars
+    (batch, q_len, _, *of_lengths), *unchanged, (q, out, keys, values, mask) = scalars
     first_layout = tensors.k.shape, tensors.k.stride(), tensors.v.stride()
 
     @functools.lru_cache(8)  # a model's layers may be at several lengths
@@ -247,7 +247,7 @@ def _family_launches(
                 strides, (config.keys, config.values), (keys, values), strict=True
             )
         )
-        sizes = batch, q_len, shape[2], added
+        sizes = batch, q_len, shape[2], *of_lengths
         return first.with_scalars(scalars=(sizes, *unchanged, (q, out, *sides, mask)))
 
     return launch_for

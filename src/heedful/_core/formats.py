@@ -17,6 +17,7 @@ LARGEST_FP8 = 448.0
 FP8_TRIES = 8
 FP8_SAMPLING = 4  # scales are tried on the largest of so many entries
 TRIED_TOKENS = 256  # at a time
+LEANING_STEPS = 6
 
 
 class Format(NamedTuple):
@@ -127,11 +128,13 @@ def dequantize(rows: Rows, name: str | None, dim: int, dtype: torch.dtype) -> Te
     return codes.flatten(-2)[..., :dim].to(scales.dtype).to(dtype)
 
 
-def quantize(x: Tensor, name: str | None) -> Rows:
-    """The twin of `_kernels/portable/quantize.py`."""
+def quantize(
+    x: Tensor, name: str | None, dtype: torch.dtype | None = None, centre: Tensor | None = None
+) -> Rows:
+    """The twin of `_kernels/portable/quantize.py`. `centre` is what was taken from keys."""
     if name is None:
         return Rows(x)
-    form, dtype = FORMATS[name], x.dtype
+    form, dtype = FORMATS[name], dtype or x.dtype
     bounds = range_of(form, dtype)
 
     def round_up(scale: Tensor) -> Tensor:
@@ -164,7 +167,10 @@ def quantize(x: Tensor, name: str | None) -> Rows:
         offset = (low / scale / form.offset_unit).round()
         shift = (offset * form.offset_unit * scale).to(dtype).float()
 
-    words = _pack(_in_steps(x, shift, scale).flatten(-2), form.code)
+    exact = _in_steps(x, shift, scale).flatten(-2)
+    if centre is not None:
+        exact = _lean(exact, scale.expand_as(x).flatten(-2), centre, form.code)
+    words = _pack(exact, form.code)
     scale = (scale + poison).to(dtype)
     if form.offset_unit is None:
         return Rows(words, torch.cat([scale, shift.to(dtype)], -1))
@@ -181,8 +187,7 @@ def _best_scale(x: Tensor, tries: Tensor) -> Tensor:
     """A row's few large entries make most of its fp8 error, and some scale lands them on codes."""
     x = x.abs().unflatten(-1, (-1, FP8_SAMPLING)).amax(-1)
     exact = x[..., None, :] * (1 / tries)[..., None]
-    rounded = (exact.view(torch.int32) + 2**19 & -(2**20)).view(torch.float32)
-    errors = (rounded - exact).square().sum(-1) * (tries / tries[..., :1]).square()
+    errors = (_to_three_bits(exact) - exact).square().sum(-1) * (tries / tries[..., :1]).square()
     return tries.gather(-1, errors.argmin(-1, keepdim=True))
 
 
@@ -194,6 +199,37 @@ def _fit_line(x: Tensor, low: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
     spread, error = codes - centre, exact - codes
     tilt = (spread * error).sum(-1, keepdim=True) / (spread.square().sum(-1, keepdim=True) + 1)
     return low + (error.mean(-1, keepdim=True) - tilt * centre) * step, step + tilt * step
+
+
+def _lean(exact: Tensor, scale: Tensor, centre: Tensor, code: str) -> Tensor:
+    """Round the nearest ties the other way, until the errors in the centre's large channels cancel.
+
+    Queries are large in those channels too, so errors that lean one way there move every score.
+    """
+    centre = pad(centre, (0, exact.shape[-1] - centre.shape[-1]))
+    weight = _normalised(_normalised(centre) ** 3 * scale)
+    nudge = _normalised(weight * exact.abs()) * exact.abs() / 8 if code == "fp8" else weight
+    lean = best = torch.zeros_like(exact[..., :1])
+    least = torch.full_like(lean, torch.inf)
+    for turn in range(LEANING_STEPS):
+        error = ((_nearest(exact + lean * nudge, code) - exact) * weight).sum(-1, keepdim=True)
+        best, least = torch.where(error.abs() < least, lean, best), least.minimum(error.abs())
+        lean = lean - error.sign() * 2.0 ** -(turn + 1)
+    return exact + best * nudge
+
+
+def _normalised(x: Tensor) -> Tensor:
+    return x / (x.abs().amax(-1, keepdim=True) + 2.0**-120)
+
+
+def _nearest(exact: Tensor, code: str) -> Tensor:
+    if code == "fp8":
+        return _to_three_bits(exact.clamp(-LARGEST_FP8, LARGEST_FP8))
+    return exact.round().clamp(*((-127, 127) if code == "int8" else (0, 15)))
+
+
+def _to_three_bits(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) + 2**19 & -(2**20)).view(torch.float32)
 
 
 def _pack(exact: Tensor, code: str) -> Tensor:

@@ -9,10 +9,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from heedful._core.turns import Undo, save
+
 
 def settle(
     table: Tensor, lengths: Tensor, overflowed: Tensor, free: Tensor, free_count: Tensor,
-    pools: Iterable[Tensor], page_size: int,
+    pools: Iterable[Tensor], page_size: int, undo: Undo,
 ) -> None:  # fmt: skip
     """Restore those rules after rows were cut or copied, and free the pages that none uses.
 
@@ -22,7 +24,7 @@ def settle(
     rows, places = (torch.arange(n, device=table.device) for n in (batch, width))
     whole = (lengths // page_size).long()
     is_full = places < whole[:, None]
-    last = table[rows, whole.clamp(max=width - 1)].long()
+    last = table[rows, whole.clamp(0, width - 1)].long()
     # Entry `pages` of the next two takes what belongs to no page.
     last = torch.where((lengths % page_size > 0) & (last >= 0), last, pages)
     in_full_use = rows.new_zeros(pages + 1, dtype=torch.bool)
@@ -39,6 +41,7 @@ def settle(
     source = torch.where(gets, last, free_first[-1:])
     target = torch.where(gets, free_first[(available - turn).clamp(0, pages - 1)], free_first[-1:])
     for pool in pools:
+        save(undo, pool, target)
         pool[target] = pool[source]
 
     refused = wants & ~gets

@@ -20,7 +20,7 @@ from heedful._core.call import Tensors, Variant
 from heedful._core.errors import UnsupportedError
 from heedful._core.masks import compact_mask
 from heedful._core.problem import Problem, check_call
-from heedful._core.store import Addition, Reading, Store
+from heedful._core.store import HELD, TOKENS_AND_PAGES, Addition, Reading, Store
 from heedful._export.sizes import keeping_sizes_dynamic
 from heedful._library import as_pair, unflatten
 
@@ -117,7 +117,7 @@ _CACHE = Store.__annotations__ | Reading.__annotations__
 _BACKEND = {"backend": str | None}
 _ADDITION = {
     **dict.fromkeys(("k", "v", "new_k", "new_v"), Tensor),
-    **dict.fromkeys(Addition._fields[2:], Tensor | None),
+    **dict.fromkeys(Addition._fields[2:TOKENS_AND_PAGES], Tensor | None),
 }
 
 _define_twin(
@@ -137,5 +137,5 @@ _define_twin(
     _expand_append,
     lambda *arguments: None,
     _ADDITION | _CACHE | _BACKEND,
-    mutated=("k", "v", "overflowed", "free_count", *Store._fields[:6]),
+    mutated=("k", "v", "free_count", *HELD),
 )

@@ -13,6 +13,7 @@ from heedful import _cache_ops, _dispatch
 from heedful._api import attention, explain
 from heedful._core.cache_problem import check_index
 from heedful._core.call import count, flag, parse_variant, split_options, tensor
+from heedful._core.overlap import check_apart
 from heedful._core.problem import check_device, check_dtype, check_shape
 from heedful._core.store import Reading, Store, check_range
 from heedful.compat._layout import check_alike, heads_first, tokens_first
@@ -51,6 +52,10 @@ def sdpa_with_kv_cache(
     k, v = k[:, :, :stop], v[:, :, :stop]
     if not torch.compiler.is_compiling():
         explain(q, k, v, **options)  # refuses a bad call before anything is written
+    if key_cache is value_cache:
+        raise ValueError("value_cache: expected memory of its own to write to, found key_cache")
+    if not torch.compiler.is_compiling() and type(key_cache) is Tensor and not key_cache.is_meta:
+        check_apart(("key_cache", "value_cache"), key_cache, value_cache)
     for target, source in zip(targets, (key, value), strict=True):
         target.copy_(source)
     return tokens_first(attention(q, k, v, **options))

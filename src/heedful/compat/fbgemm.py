@@ -75,7 +75,7 @@ def gqa_attn_splitk(
     positions = check_index("seq_positions", seq_positions, (len(k),), k).contiguous()
     store = Store(*keys[1:], *values[1:], positions)
     reading = Reading(
-        k.shape[2], dim, dim, name, name, added=1, splits=num_split_ks,
+        k.shape[2], dim, dim, name, name, added=1, least_length=-1, splits=num_split_ks,
         keeps_parts=flag("use_tensor_cores", use_tensor_cores),
     )  # fmt: skip
     tensors, settings = split_options(q, keys.data, values.data, scale=number("qk_scale", qk_scale))
@@ -88,6 +88,7 @@ def gqa_attn_splitk(
         )
     products = scaled_products(tensors, store, reading, 1.0)
     dead = torch.arange(k.shape[2], device=k.device) > positions[:, None, None]
+    dead = dead & ~products.isnan()  # a position out of range makes its whole row NaN
     weights = (products * qk_scale).masked_fill(dead, -math.inf).softmax(2).masked_fill(dead, 0)
     return tokens_first(out), weights, products
 

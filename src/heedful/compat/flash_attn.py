@@ -201,6 +201,10 @@ def flash_attn_with_kvcache(
     keys, values, reading = _read_caches(
         ("k_cache", "v_cache"), k_cache, v_cache, block_table, len(q)
     )
+    # As in flash-attn, a side as wide as the cache is no side, which moves the rotary positions.
+    options["window"] = tuple(
+        None if side is None or side >= reading.capacity else side for side in options["window"]
+    )
     if count("num_splits", num_splits) > _MOST_SPLITS:
         raise ValueError(f"num_splits: expected at most {_MOST_SPLITS}, found {num_splits}")
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):

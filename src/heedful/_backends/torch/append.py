@@ -4,50 +4,69 @@ import torch
 from torch import Tensor
 
 from heedful._backends.shapes import is_traced
-from heedful._core.formats import quantize
-from heedful._core.store import Addition, Reading, Store, find_slots
+from heedful._core import centres
+from heedful._core.formats import Rows, quantize
+from heedful._core.store import VOID, WAS_SOUND, Addition, Reading, Store, find_slots
 
 
 def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) -> None:
     assert store.lengths is not None
     batch, _, n, _ = new.k.shape
+    _fill_in_receipts(store, new)
     if batch == 0 or n == 0:
         return
-    if (first := _common_slot(k, store, n, reading)) is not None:
-        _append_slice(k, v, store, new, reading, first)
-        return
-    sequences, offsets = (torch.arange(size, device=k.device) for size in (batch, n))
     firsts = store.lengths.to(torch.int64, copy=True)
     counts = torch.full_like(firsts, n) if store.counts is None else store.counts.long()
-    if new.overflowed is not None:
-        fits = _reserve(k, store, new, reading, firsts, counts)
-        counts = counts * fits
-        new.overflowed.logical_or_(~fits)
-        store.lengths.add_(counts)
+    if (first := _common_slot(k, store, n, reading)) is not None:
+        _write_slice(k, v, store, _to_store(store, new, reading, firsts, counts), first)
+        if store.overflowed is not None:
+            store.lengths.add_(n)
+        return
+    fits = (firsts >= 0) & (counts >= 0) & (counts <= n) & (counts <= reading.capacity - firsts)
+    if store.overflowed is not None:
+        fits = _reserve(k, store, new, firsts, counts, fits & ~store.overflowed)
+        store.overflowed.logical_or_(~fits)
+        store.lengths.add_(counts * fits)
+    if store.items is not None:
+        tables = k if store.page_table is None else store.page_table
+        fits &= (store.items >= 0) & (store.items < tables.shape[0])
+    counts = counts * fits
 
-    tokens = firsts[:, None] + offsets
-    outer, slots = find_slots(k, store, sequences, tokens.clamp(0, reading.capacity - 1))
-    wanted = offsets < counts[:, None]
-    valid = (
-        wanted & (tokens >= 0) & (tokens < reading.capacity) & (outer >= 0) & (outer < k.shape[0])
-    )
-    if new.overflowed is not None:
-        new.overflowed.logical_or_((wanted & ~valid).any(1))
+    sequences, offsets = (torch.arange(size, device=k.device) for size in (batch, n))
+    tokens = (firsts[:, None] + offsets).clamp(0, reading.capacity - 1)
+    outer, slots = find_slots(k, store, sequences, tokens)
+    valid = (offsets < counts[:, None]) & (outer >= 0) & (outer < k.shape[0])
     # Selecting by a mask would wait for the device, so the other tokens repeat a valid one.
     # If there is none, they write back what is there.
     valid = valid.flatten()
     places = torch.arange(valid.shape[0], device=k.device)
     places = torch.where(valid, places, valid.to(torch.uint8).argmax())
     outer, slots = outer.flatten()[places].clamp(0, k.shape[0] - 1), slots.flatten()[places]
-    formats = (reading.k_format, reading.v_format)
-    for rows, added, name in zip(store.sides(k, v), new[:2], formats, strict=True):
-        for target, source in zip(
-            rows, quantize(added[places // n, :, places % n], name), strict=True
-        ):
-            if target is not None and source is not None:
-                target[outer, :, slots] = torch.where(
-                    valid.any(), source, target[outer[:1], :, slots[:1]]
-                )
+    added = _to_store(store, new, reading, firsts, counts)
+    for target, source in _pairs(store.sides(k, v), added):
+        target[outer, :, slots] = torch.where(
+            valid.any(), source[places // n, :, places % n], target[outer[:1], :, slots[:1]]
+        )
+
+
+def _fill_in_receipts(store: Store, new: Addition) -> None:
+    if new.receipt is not None and new.next_receipt is not None:
+        assert store.lengths is not None and store.overflowed is not None
+        new.receipt[:, 1] = store.lengths
+        new.receipt[:, 0] = store.overflowed + WAS_SOUND
+        new.next_receipt.fill_(VOID)
+
+
+def _to_store(
+    store: Store, new: Addition, reading: Reading, firsts: Tensor, counts: Tensor
+) -> tuple[Rows, Rows]:
+    keys = centres.take_keys(store.centres, new.k, firsts, counts, reading.k_format)
+    return keys, quantize(new.v, reading.v_format)
+
+
+def _pairs(targets: tuple[Rows, Rows], sources: tuple[Rows, Rows]) -> list[tuple[Tensor, Tensor]]:
+    pairs = zip((*targets[0], *targets[1]), (*sources[0], *sources[1]), strict=True)
+    return [(x, y) for x, y in pairs if x is not None and y is not None]
 
 
 def _common_slot(k: Tensor, store: Store, n: int, reading: Reading) -> int | None:
@@ -55,34 +74,29 @@ def _common_slot(k: Tensor, store: Store, n: int, reading: Reading) -> int | Non
     by_row = (store.page_table, store.items, store.counts)
     if not k.is_cpu or is_traced(k) or store.lengths is None or any(x is not None for x in by_row):
         return None
+    if store.overflowed is not None and any(store.overflowed.tolist()):
+        return None
     first, *others = set(store.lengths.tolist())
     return first if not others and 0 <= first <= reading.capacity - n else None
 
 
-def _append_slice(
-    k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading, first: int
-) -> None:
-    n = new.k.shape[2]
-    for rows, added, (name, _) in zip(store.sides(k, v), new[:2], reading.sides, strict=True):
-        for target, source in zip(rows, quantize(added, name), strict=True):
-            if target is not None and source is not None:
-                target[:, :, first : first + n] = source
-    if new.overflowed is not None and store.lengths is not None:
-        store.lengths.add_(n)
+def _write_slice(k: Tensor, v: Tensor, store: Store, added: tuple[Rows, Rows], first: int) -> None:
+    for target, source in _pairs(store.sides(k, v), added):
+        target[:, :, first : first + source.shape[2]] = source
 
 
 def _reserve(
-    k: Tensor, store: Store, new: Addition, reading: Reading, lengths: Tensor, counts: Tensor
+    k: Tensor, store: Store, new: Addition, lengths: Tensor, counts: Tensor, fits: Tensor
 ) -> Tensor:
-    """Which sequences have room. They get their new pages, in order of their rows."""
+    """Which of the sequences that fit also have pages. They get new ones in order of their rows."""
     stops, table = lengths + counts, store.page_table
-    fits = (lengths >= 0) & (counts >= 0) & (counts <= new.k.shape[2]) & (stops <= reading.capacity)
     if table is None:
         return fits
     held, needed = (-(-x // k.shape[2]) for x in (lengths, stops))
     if new.free is None or new.free_count is None:
-        last = table.gather(1, (needed - 1).clamp(0, table.shape[1] - 1)[:, None])[:, 0]
-        return fits & ((counts == 0) | ((last >= 0) & (last < k.shape[0])))
+        places = torch.arange(table.shape[1], device=k.device)
+        written = (places >= (lengths // k.shape[2])[:, None]) & (places < needed[:, None])
+        return fits & ((counts == 0) | ~(written & ((table < 0) | (table >= k.shape[0]))).any(1))
     wants = (needed - held) * fits
     ends = wants.cumsum(0)
     fits &= (wants == 0) | (ends <= new.free_count)

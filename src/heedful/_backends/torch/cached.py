@@ -12,10 +12,11 @@ from heedful._backends.shapes import is_traced
 from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, make_rules, mask_block
 from heedful._core.call import Tensors, Variant
-from heedful._core.formats import Rows, dequantize
+from heedful._core.formats import Rows
+from heedful._core.host import is_free_to_read
 from heedful._core.masks import compact_mask
 from heedful._core.problem import wide_dtype
-from heedful._core.store import Reading, Store, gather, live_spans
+from heedful._core.store import Reading, Store, find_faults, live_spans, mark_faults, read_tokens
 
 CPU_CHUNK_ENTRIES = 2**19
 DEVICE_CHUNK_ENTRIES = 2**24
@@ -27,6 +28,13 @@ def attend(
     tensors: Tensors, store: Store, variant: Variant, reading: Reading, out: Tensor, lse: Tensor
 ) -> None:
     """Fill `out` and `lse`."""
+    _attend_live(tensors, store, variant, reading, out, lse)
+    mark_faults(tensors.q, tensors.k, store, reading, out, lse)
+
+
+def _attend_live(
+    tensors: Tensors, store: Store, variant: Variant, reading: Reading, out: Tensor, lse: Tensor
+) -> None:
     starts, lengths, counts = live_spans(tensors.q, store, reading)
     if not out.is_cpu or is_traced(out):
         # The lengths cannot be read without waiting, so every slot is visited.
@@ -59,7 +67,9 @@ def scaled_products(tensors: Tensors, store: Store, reading: Reading, scale: flo
     read_keys, _ = _readers(
         tensors, store, reading, slice(0, len(q)), *live_spans(q, store, reading)[:2]
     )
-    return _products(q, read_keys, slice(0, reading.capacity))[:, :, 0] * scale
+    products = _products(q, read_keys, slice(0, reading.capacity)) * scale
+    mark_faults(q, tensors.k, store, reading, products)
+    return products[:, :, 0]
 
 
 def sums_of_parts(tensors: Tensors, store: Store, reading: Reading, scale: float) -> Tensor:
@@ -79,7 +89,8 @@ def sums_of_parts(tensors: Tensors, store: Store, reading: Reading, scale: float
         weights = torch.where(inside, (scores - top).exp(), 0)
         sums = formula.grouped_product(weights, read_values(tokens))
         parts.append(torch.cat([sums, top, weights.sum(3, keepdim=True)], 3))
-    return torch.cat(parts, 2).transpose(1, 2)
+    faulty = find_faults(tensors.k, store, reading, q)[:, None, None, None]
+    return torch.cat(parts, 2).masked_fill(faulty, math.nan).transpose(1, 2)
 
 
 def _runs(columns: list[Tensor], singly: bool) -> Iterator[tuple[slice, tuple[int, ...]]]:
@@ -119,18 +130,20 @@ def _readers(
     q = tensors.q
     sequences = torch.arange(items.start, items.stop, device=q.device)
 
-    def read(rows: Rows, name: str | None, dim: int, tokens: Tensor) -> Tensor:
+    def read(
+        rows: Rows, name: str | None, dim: int, table: Tensor | None, tokens: Tensor
+    ) -> Tensor:
         slots = (starts[items, None] + tokens).clamp(max=reading.capacity - 1)
-        values = dequantize(gather(rows, store, sequences, slots), name, dim, q.dtype)
+        values = read_tokens(rows, name, dim, table, store, sequences, slots, q.dtype)
         dead = (tokens >= lengths[items, None])[:, None, :, None]
-        if not q.is_cpu or is_traced(q) or dead.any():
+        if not is_free_to_read(dead) or dead.any():
             values.masked_fill_(dead, 0)
         return values.to(wide_dtype(q.dtype))
 
     keys, values = store.sides(tensors.k, tensors.v)
     return (
-        functools.partial(read, keys, reading.k_format, reading.dim),
-        functools.partial(read, values, reading.v_format, reading.v_dim),
+        functools.partial(read, keys, reading.k_format, reading.dim, store.centres),
+        functools.partial(read, values, reading.v_format, reading.v_dim, None),
     )
 
 

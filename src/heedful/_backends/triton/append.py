@@ -10,12 +10,12 @@ from heedful._backends import AppendPlan, layouts
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
-from heedful._backends.layouts import INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
+from heedful._backends.layouts import FLAGS, INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
 from heedful._backends.shapes import cdiv
 from heedful._backends.triton import rows
 from heedful._core.formats import FORMATS, Range, range_of
 from heedful._core.problem import FLOATS, Problem
-from heedful._core.store import Addition, Store
+from heedful._core.store import RECEIPT_COLUMNS, Addition, Store
 from heedful._tuning.keys import describe_rows
 
 WARPS = 4
@@ -91,20 +91,16 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
     write = Launch(_kernels()[1], problem.device, programs, arguments, chosen.options(problem))
 
     def run(k: Tensor, v: Tensor, store: Store, new: Addition) -> None:
-        grants = None if new.overflowed is None else k.new_empty(2 * batch, dtype=torch.int32)
-        operands = (new.k, new.v, (k, *store[:2]), (v, *store[2:4]), store[4:])
-        write_operands = (*operands, grants, new.overflowed, new.free)
-        if grants is not None:
-            write.prepare(write_operands)  # if it cannot be compiled, no length has moved
-            reserve(
-                grants,
-                store.lengths,
-                store.page_table,
-                store.counts,
-                new.overflowed,
-                new.free_count,
-            )
-        write(*write_operands)
+        receipt, next_receipt = new.receipt, new.next_receipt
+        if receipt is None and store.overflowed is not None:  # nothing will be undone
+            receipt = next_receipt = k.new_empty(batch, RECEIPT_COLUMNS, dtype=torch.int64)
+        stored = (k, *store[:2]), (v, *store[2:4]), store[4:]
+        operands = (new.k, new.v, *stored, receipt, new.free)
+        if receipt is not None:
+            write.prepare(operands)  # if it cannot be compiled, no length has moved
+            books = store.lengths, store.page_table, store.counts, store.overflowed
+            reserve(receipt, next_receipt, *books, new.free_count)
+        write(*operands)
 
     return run
 
@@ -114,11 +110,12 @@ def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._kernels.portable.append import reserve_slots, write_rows
 
     integers = Operand((torch.int32,), (0, 1), contiguous=True, optional=True)
-    flags = Operand((torch.bool,), (1,), contiguous=True, optional=True)
-    reserve = {"grants": integers, "lengths": INDEX, "page_table": PAGE_TABLE, "counts": INDEX}
+    receipt = Operand((torch.int64,), (2,), contiguous=True, optional=True)
+    receipts = dict.fromkeys(("receipt", "next_receipt"), receipt)
+    books = {"lengths": INDEX, "page_table": PAGE_TABLE, "counts": INDEX, "overflowed": FLAGS}
     new = dict.fromkeys(("new_keys", "new_values"), Operand(FLOATS, (4,)))
-    write: Operands = {**new, "keys": ROWS, "values": ROWS, "places": PLACES, "grants": integers}
+    stored: Operands = {"keys": ROWS, "values": ROWS, "places": PLACES}
     return (
-        Kernel(reserve_slots, {**reserve, "overflowed": flags, "free_count": integers}),
-        Kernel(write_rows, {**write, "overflowed": flags, "free": integers}),
+        Kernel(reserve_slots, {**receipts, **books, "free_count": integers}),
+        Kernel(write_rows, {**new, **stored, "receipt": receipt, "free": integers}),
     )

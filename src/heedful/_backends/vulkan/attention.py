@@ -45,6 +45,7 @@ class Attention:
     def __init__(
         self, device: Device, layouts: Layouts, config: Config | Weights, variant: Variant,
         scale: float, invariant: bool = False, parts: int = 0, has_extras: bool = True,
+        is_centred: bool = False,
     ) -> None:  # fmt: skip
         self.device, self.layouts, self.config = device, layouts, config
         self._invariant, self._parts = invariant, parts
@@ -54,7 +55,9 @@ class Attention:
         exact = layouts.queries.dtype == "float32" or device.adapter.kind == "software"
         self._most_blocks = MOST_EXACT_BLOCKS if exact else MOST_BLOCKS
         pipeline = functools.partial(device.pipeline, kinds=self._kinds, has_extras=has_extras)
-        self._pipeline = pipeline(config.shader, layouts=layouts, config=config)
+        self._pipeline = pipeline(
+            config.shader, layouts=layouts, config=config, is_centred=is_centred
+        )
         self._merge = pipeline("merge", lanes=MERGE_LANES, teams=MERGE_TEAMS)
 
     def pieces(self, piece: Piece) -> list[Piece]:
@@ -143,7 +146,9 @@ class Attention:
         alibi_at, sinks_at = (
             0 if x is None else work.add_tensor(x.float()) for x in (piece.alibi, piece.sinks)
         )
-        documents_at = 0
+        centres_at = documents_at = 0
+        if piece.centres is not None:
+            centres_at = work.add_tensor(encode(Rows(piece.centres), None, layout))
         if piece.documents is not None and longest:
             documents_at = work.add_tensor(piece.documents[:, :longest])
         mask = [0] * 6
@@ -155,7 +160,8 @@ class Attention:
             0, batch * piece.kv_heads, piece.kv_heads, heads // piece.kv_heads, tokens, *cut[:4],
             piece.first_unit, slab.capacity, slab.fold, query_fold, *self._numbers,
             work.add(array("i", itertools.chain.from_iterable(piece.spans))), queries_at,
-            alibi_at, sinks_at, documents_at, *mask, longest, self.layouts.values.vectors,
+            centres_at, alibi_at, sinks_at, documents_at, *mask, longest,
+            self.layouts.values.vectors,
         ))  # fmt: skip
 
     def _upload_queries(self, rows: Tensor) -> int:

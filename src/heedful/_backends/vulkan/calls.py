@@ -18,9 +18,10 @@ from heedful._backends.vulkan.rows import encode, layout_of, own_layout
 from heedful._backends.vulkan.slabs import Slab, divide
 from heedful._backends.vulkan.work import Work
 from heedful._core.call import Tensors
+from heedful._core.centres import EXACT_KEYS, entries
 from heedful._core.formats import Rows
 from heedful._core.problem import Problem, lse_shape, output_layout
-from heedful._core.store import Reading, Store, gather, live_spans
+from heedful._core.store import Reading, Store, gather, live_spans, mark_faults
 from heedful._kernels.vulkan import Layouts, RowLayout
 
 # New keys and values, with each row's first slot for them and how many it takes.
@@ -49,6 +50,10 @@ class Call:
         out, lse = self._allocate(tensors.q)
         if tensors.cu_seqlens_q is None:
             self._attend_uploaded(tensors, store or Store(), out, lse)
+            if store is not None:
+                mark_faults(
+                    tensors.q, tensors.k, store, self._reading_for(tensors, store), out, lse
+                )
             return out, lse
         out.zero_()
         if lse is not None:
@@ -59,14 +64,14 @@ class Call:
         return out, lse
 
     def over_pool(
-        self, pool: Pool, tensors: Tensors, lengths: Sequence[int], counts: Sequence[int] | None,
-        starts: Sequence[int] | None, write: Write | None,
+        self, pool: Pool, tensors: Tensors, centres: Tensor | None, lengths: Sequence[int],
+        counts: Sequence[int] | None, starts: Sequence[int] | None, write: Write | None,
     ) -> Result:  # fmt: skip
         """A write shares the attention's submission, and happens only if the call can be served."""
         problem, (out, lse) = self._problem, self._allocate(tensors.q)
         whole = whole_call(
             tensors, problem.variant, problem.kv_heads, out, lse, lengths, counts, starts
-        )
+        )._replace(centres=centres)
         with pool.device.lock:
             attention, work = self._attention(pool.device, pool.layouts), Work(pool.device)
             shares = [
@@ -74,7 +79,7 @@ class Call:
                 for slab in pool.slabs
             ]
             if write is not None:
-                pool.write(work, *write)
+                pool.write(work, centres, *write)
             for slab, pieces in zip(pool.slabs, shares, strict=True):
                 for piece in pieces:
                     attention.run(work, slab, piece)
@@ -83,14 +88,15 @@ class Call:
     def _attend_uploaded(
         self, tensors: Tensors, store: Store, out: Tensor, lse: Tensor | None
     ) -> None:
-        device, reading = open_device(current_adapter()), self._reading
-        if store.page_table is None:
-            reading = reading._replace(capacity=tensors.k.shape[2])
+        device, reading = open_device(current_adapter()), self._reading_for(tensors, store)
         starts, lengths, counts = live_spans(tensors.q, store, reading)
         whole = whole_call(
             tensors, self._problem.variant, self._problem.kv_heads, out, lse, lengths.tolist(),
             counts.tolist(), None,
         )  # fmt: skip
+        if store.centres is not None:  # the keys are uploaded from their starts on
+            slots = starts[:, None] + torch.arange(EXACT_KEYS + 1, device="cpu")
+            whole = whole._replace(centres=entries(store.centres, slots))
         sides, longest = store.sides(tensors.k, tensors.v), max(whole.longest, 1)
         layouts = (
             layout_of(chosen.storage, sides[0], reading.dim, reading.k_format),
@@ -115,6 +121,11 @@ class Call:
                 for piece in attention.pieces(whole.share_of(slab)):
                     attention.run(Work(device), slab, piece)
 
+    def _reading_for(self, tensors: Tensors, store: Store) -> Reading:
+        if store.page_table is None:
+            return self._reading._replace(capacity=tensors.k.shape[2])
+        return self._reading
+
     def _attention(self, device: Device, stored: tuple[RowLayout, RowLayout]) -> Attention:
         key = device, chosen.storage, stored
         if (found := self._attentions.get(key)) is None:
@@ -125,9 +136,10 @@ class Call:
             )
             given = problem.tensors
             extras = given.mask, given.documents, given.alibi, given.sinks, problem.variant.softcap
+            is_centred = problem.cache is not None and problem.cache[0].centres is not None
             found = self._attentions[key] = Attention(
                 device, layouts, config, problem.variant, problem.scale, reading.invariant,
-                reading.splits, any(x is not None for x in extras),
+                reading.splits, any(x is not None for x in extras), is_centred,
             )  # fmt: skip
         return found
 

@@ -11,7 +11,7 @@ from heedful._backends.vulkan.slabs import Slab
 from heedful._core.call import Tensors, Variant
 from heedful._core.errors import UnsupportedError
 from heedful._core.masks import compact_mask, document_bounds
-from heedful._kernels.vulkan import Span
+from heedful._kernels.vulkan import OCTET, Span
 
 ALL = slice(None)
 
@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     alibi: Tensor | None  # [batch, heads]
     sinks: Tensor | None
     first_unit: int = 0  # in its slab
+    centres: Tensor | None = None
 
     @property
     def longest(self) -> int:
@@ -62,6 +63,7 @@ class Piece(NamedTuple):
             None if self.alibi is None else self.alibi[items, heads],
             None if self.sinks is None else self.sinks[heads],
             self.first_unit + (items.start or 0) * self.kv_heads + own.start,
+            None if self.centres is None else self.centres[items, kv_heads],
         )
 
     def share_of(self, slab: Slab) -> Self:
@@ -80,6 +82,8 @@ class Piece(NamedTuple):
     def option_bytes(self) -> int:
         """At most, among the inputs."""
         size = 4 * len(Span._fields) * len(self.spans) + 8 * len(self.spans) * self.q.shape[1]
+        if self.centres is not None:
+            size += 4 * math.prod(self.centres.shape[:3]) * (self.centres.shape[3] + OCTET)
         if self.documents is not None:
             size += 8 * len(self.spans) * self.longest
         if self.mask is not None:

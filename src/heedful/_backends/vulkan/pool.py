@@ -1,7 +1,7 @@
 """A cache's keys and values, which stay on the device. Its lengths stay on the host."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from heedful._backends.vulkan.device import Device
 from heedful._backends.vulkan.rows import decode, encode, own_layout
 from heedful._backends.vulkan.slabs import Plane, Slab, divide, ranges
 from heedful._backends.vulkan.work import Dispatch, Work
-from heedful._core.formats import quantize
+from heedful._core.centres import take_keys
+from heedful._core.formats import Rows, quantize
 from heedful._core.store import Reading
 from heedful._kernels.vulkan import WriteParams
 
@@ -46,13 +47,15 @@ class Pool:
         return sum(x.units * x.unit_bytes for slab in self.slabs for x in slab.planes)
 
     def write(
-        self, work: Work, k: Tensor, v: Tensor, firsts: Sequence[int], counts: Sequence[int]
-    ) -> None:
+        self, work: Work, centres: Tensor | None, k: Tensor, v: Tensor, firsts: Sequence[int],
+        counts: Sequence[int],
+    ) -> None:  # fmt: skip
         """Put each row's first `counts` tokens at `firsts`. The last write is left in `work`."""
         token_bytes, most = self.layouts[0].nbytes + self.layouts[1].nbytes, max(counts)
         for slab in self.slabs:
             at_once = max(1, self.device.limits.piece_bytes // 4 // (slab.units * token_bytes))
             places = list(zip(firsts[slab.items], counts[slab.items], strict=True))
+            own = None if centres is None else centres[slab.items, slab.heads]
             for tokens in ranges(most, at_once):
                 if work.dispatches:
                     work.submit()
@@ -61,19 +64,43 @@ class Pool:
                     new = k[slab.items, slab.heads, tokens], v[slab.items, slab.heads, tokens]
                 skip = tokens.start
                 table = [x for first, count in places for x in (first + skip, count - skip)]
-                self._write_slab(work, slab, new, table)
+                self._write_slab(work, slab, own, new, table)
 
-    def read(self, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def read(self, lengths: Sequence[int], centres: Tensor | None) -> tuple[Tensor, Tensor]:
         """The keys and the values that it stands for, zero past the lengths."""
         shape = len(lengths), self._kv_heads, self._reading.capacity
         k, v = (torch.zeros(*shape, x.dim, dtype=self._dtype, device="cpu") for x in self.layouts)
         with self.device.lock:
             for item, length in enumerate(lengths):
                 for head, (slab, unit) in enumerate(self._units_of(item) if length else ()):
-                    for target, plane, name in zip((k, v), slab.planes, self._names, strict=True):
+                    tables = None if centres is None else centres[item, head], None
+                    sides = zip((k, v), slab.planes, self._names, tables, strict=True)
+                    for target, plane, name, table in sides:
                         stored = plane.download(unit, length)
-                        target[item, head, :length] = decode(stored, name, plane.layout)
+                        target[item, head, :length] = decode(stored, name, plane.layout, table)
         return k, v
+
+    def save_rows(self, rows: Sequence[int], lengths: Sequence[int]) -> Callable[[], None]:
+        """Copy these rows' live tokens aside, and return what puts them back."""
+        copies = [
+            (plane, unit, Plane(self.device, plane.layout, 1, self._reading.capacity), lengths[row])
+            for row in rows
+            for slab, unit in (self._units_of(row) if lengths[row] else ())
+            for plane in slab.planes
+        ]
+
+        def copy(back: bool = True) -> None:
+            with self.device.lock:
+                encoder = self.device.gpu.create_command_encoder()
+                for plane, unit, spare, length in copies:
+                    if back:
+                        plane.copy(encoder, unit, spare, 0, length)
+                    else:
+                        spare.copy(encoder, 0, plane, unit, length)
+                self.device.queue.submit([encoder.finish()])
+
+        copy(back=False)
+        return copy
 
     def copy_rows(self, origin: "Pool", sources: Sequence[int], lengths: Sequence[int]) -> None:
         """Row `i` gets the live tokens of row `sources[i]` of `origin`, which may be this pool."""
@@ -109,11 +136,19 @@ class Pool:
         ]
 
     def _write_slab(
-        self, work: Work, slab: Slab, new: tuple[Tensor, Tensor], table: list[int]
-    ) -> None:
+        self, work: Work, slab: Slab, centres: Tensor | None, new: tuple[Tensor, Tensor],
+        table: list[int],
+    ) -> None:  # fmt: skip
+        if centres is None:
+            keys = Rows(new[0])
+        else:
+            firsts, counts = torch.tensor(table, device="cpu").view(-1, 2).T
+            counts = counts.clamp(max=new[0].shape[2])
+            keys = take_keys(centres, new[0], firsts, counts, self._names[0])
+        stored = keys, quantize(new[1], self._names[1])
         keys_at, values_at = (
-            work.add_tensor(encode(quantize(x, name), name, layout))
-            for x, name, layout in zip(new, self._names, self.layouts, strict=True)
+            work.add_tensor(encode(rows, name, layout))
+            for rows, name, layout in zip(stored, self._names, self.layouts, strict=True)
         )
         tokens, places_at = new[0].shape[2], work.add(array("i", table))
         sizes = slab.units, slab.kv_heads, tokens, slab.capacity, slab.fold

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from heedful._core.centres import EXACT_KEYS, restore_keys
 from heedful._core.formats import FORMATS, Rows, dequantize, pairs_of, stored_dim
 from heedful._kernels.vulkan import RowLayout
 
@@ -40,15 +41,19 @@ def encode(rows: Rows, name: str | None, layout: RowLayout) -> Tensor:
     return torch.cat([body, header.contiguous().view(torch.int16)], -1)
 
 
-def decode(stored: Tensor, name: str | None, layout: RowLayout) -> Tensor:
-    """The values that rows of bytes stand for."""
+def decode(stored: Tensor, name: str | None, layout: RowLayout, table: Tensor | None) -> Tensor:
+    """The values that a head's first rows of bytes stand for. Keys may have a table of centres."""
     dtype = getattr(torch, layout.dtype)
     if name is None:
         return stored.view(dtype)[..., : layout.dim]
     body = 4 * layout.texel_words * layout.body_texels
     pairs = stored[..., body:].contiguous().view(dtype).unflatten(-1, (layout.groups, -1))
     rows = Rows(stored[..., :body].view(torch.int16), pairs[..., :2])
-    return dequantize(rows, name, layout.dim, dtype)
+    values = dequantize(rows, name, layout.dim, dtype)
+    if table is None:
+        return values
+    slots = torch.arange(len(values), device="cpu").clamp(max=EXACT_KEYS)
+    return restore_keys(values, pairs[None, None], table[slots])[0, 0]
 
 
 def _padded(x: Tensor, size: int) -> Tensor:

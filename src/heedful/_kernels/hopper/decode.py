@@ -23,9 +23,12 @@ from heedful._kernels.hopper.staging import (
     find_block,
     make_buffers,
     read_block,
+    read_first_scales,
     start_copies,
 )
+from heedful._kernels.shared.centres import EXACT_KEYS, load_entries
 from heedful._kernels.shared.dequantize import join_parts, split_parts
+from heedful._kernels.shared.faults import PAGE_SCAN, lacks_a_page
 from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.softmax import (
     LOG2_E,
@@ -72,7 +75,7 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
     K_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, score_layout(WARPS), key_width(KEYS))
     V_LAYOUT: gl.constexpr = value_layout(N, VALUES.data.block, WARPS)
-    queries, keys, values = inputs
+    queries, keys, values, centres = inputs
     zeros = gl.zeros([N, M], gl.float32, score_layout(WARPS))
     SCORES: gl.constexpr = zeros.permute(1, 0).type.layout
     rows = gl.arange(0, M, gl.SliceLayout(1, SCORES))
@@ -87,6 +90,12 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
         places = _find_blocks(inputs, unit, paging, key, high, CONFIG)
         start_copies((keys, values), buffers, places, stage, key < high, CONFIG)
 
+    # What follows up to the loop is hidden behind those first copies.
+    SCAN: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
+    missing = lacks_a_page(paging, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
+    if centres is not None:
+        table = (centres, paging[0] * CONFIG.kv_heads + unit[1])
+        lift = _lift(table, EXACT_KEYS, q, zeros, CONFIG)
     by_row = row_rules(unit, options, rows, high, CONFIG.group)
     total = gl.sum(_stack(zeros.permute(1, 0)), 1)
     state = softmax_start(total)
@@ -100,11 +109,17 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
         ahead = key + STAGES * N
         places = _find_blocks(inputs, unit, paging, ahead, high, CONFIG)
         mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
+        if centres is not None:
+            own_lift = lift
+            if unit[0][3] + key < EXACT_KEYS:
+                own_lift = _lift(table, unit[0][3] + key, q, zeros, CONFIG)
         async_copy.wait_group(STAGES - 1)
         k = expand_block(read_block(buffers[0], stage, K_LAYOUT), KEYS)
         products = zeros
-        for part in gl.static_range(len(k)):
-            products = mma_v2(k[part].to(q[part].dtype), q[part], products)
+        if centres is not None:
+            is_centred = read_first_scales(buffers[0], stage, score_layout(WARPS)) < 0
+            products = gl.where(is_centred[:, None], own_lift, zeros)
+        products = _add_products(products, k, q)
         v = read_block(buffers[1], stage, V_LAYOUT)
         start_copies((keys, values), buffers, places, stage, ahead < high, CONFIG)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
@@ -116,7 +131,34 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
         total = total * decay + gl.sum(weights, 1)
         sums = _accumulate(sums, decay, weights.to(q[0].dtype), expand_block(v, VALUES))
     async_copy.wait_group(0)
-    return _join_warps(sums, state[0], total, options[1][0])
+    return _join_warps(sums, state[0], total, options[1][0]) + (missing,)
+
+
+@gluon.jit
+def _add_products(products, k, q):
+    for part in gl.static_range(len(k)):
+        products = mma_v2(k[part].to(q[part].dtype), q[part], products)
+    return products
+
+
+@gluon.jit
+def _lift(table, first_slot, q, zeros, CONFIG: gl.constexpr):
+    """The queries' products with the entries of a block's slots."""
+    Q: gl.constexpr = CONFIG.q
+    N: gl.constexpr = CONFIG.block_n
+    KEYS: gl.constexpr = CONFIG.keys
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, score_layout(gl.num_warps()), key_width(KEYS))
+    like = ()
+    for _ in gl.static_range(len(q)):
+        like += (gl.zeros([N, Q.block // len(q)], gl.int32, OPERAND),)
+    WHOLE: gl.constexpr = join_parts(like).type.layout
+    slots = first_slot + gl.arange(0, N, gl.SliceLayout(1, WHOLE))
+    entries = load_entries(table, slots, gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE)), Q.width)
+    parts = split_parts(entries, len(q))
+    operands = ()
+    for part in gl.static_range(len(q)):
+        operands += (relabel(parts[part], OPERAND),)
+    return _add_products(zeros, operands, q)
 
 
 @gluon.jit

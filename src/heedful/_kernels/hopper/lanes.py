@@ -76,6 +76,17 @@ def pair_layout(layout):
     return gl.DistributedLinearLayout([[0, 1], *registers], lanes, warps, [], [rows, 2 * columns])
 
 
+@gluon.constexpr_function
+def whole_rows_layout(layout, width):
+    """From the layout of a column to that of a tile, each row of which stays within its threads."""
+    registers, lanes, warps = (
+        [[row, 0] for (row,) in bases]
+        for bases in (layout.reg_bases, layout.lane_bases, layout.warp_bases)
+    )
+    registers = [[0, column] for column in _doublings(1, width)] + registers
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [layout.shape[0], width])
+
+
 @gluon.jit
 def by_warp(tile, WARPS: gl.constexpr):
     """From [keys, width] to [warp, its keys, width]. No data moves."""

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from heedful._kernels.hopper.lanes import buffer_layout, pair_layout, relabel
+from heedful._kernels.hopper.lanes import buffer_layout, pair_layout, relabel, whole_rows_layout
 from heedful._kernels.hopper.versions import async_load
 from heedful._kernels.shared.dequantize import dequantize, scale_and_shift
 from heedful._kernels.shared.splits import GRAIN
@@ -119,6 +119,23 @@ def read_block(buffers, stage, LAYOUT: gl.constexpr):
                 buffers[2].index(stage).load(BY_GROUP),
             )
     return loaded
+
+
+@gluon.jit
+def read_first_scales(buffers, stage, LAYOUT: gl.constexpr):
+    """Each row's first scale, in the threads that hold that row of a tile in LAYOUT."""
+    N: gl.constexpr = buffers[1].shape[1]
+    WIDTH: gl.constexpr = buffers[1].shape[2]
+    ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    scales = buffers[1].index(stage).load(whole_rows_layout(gl.to_linear_layout(ROWS, [N]), WIDTH))
+    for _ in gl.static_range(_halvings(WIDTH)):
+        scales = scales.reshape([N, scales.shape[1] // 2, 2]).split()[0]
+    return relabel(scales.reshape([N]), ROWS)
+
+
+@gluon.constexpr_function
+def _halvings(width):
+    return width.bit_length() - 1
 
 
 @gluon.jit

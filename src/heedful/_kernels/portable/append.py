@@ -1,26 +1,32 @@
 """Adding tokens to a cache: one program finds them room, then many quantize and store them.
 
-`grants` holds two int32 for each sequence: the slot of its first new token, or REFUSED, and the
-place in the stack of free pages of its first new page.
+The first tells the others through a receipt, which `_core/store.py` defines. The last two numbers
+of a sequence's row are the slot of its first new token, or REFUSED, and the place in the stack of
+free pages of its first new page.
 """
 
 import triton
 import triton.language as tl
 
+from heedful._kernels.portable.centres import centre_keys
 from heedful._kernels.portable.quantize import quantize
 from heedful._kernels.shared.overlap import wait_for_previous_kernel
 from heedful._kernels.shared.stored import row_tile
 
-REFUSED = tl.constexpr(-(2**30))
+REFUSED = tl.constexpr(-1)
+RECEIPT_COLUMNS = tl.constexpr(4)
+VOID = tl.constexpr(0)
+WAS_SOUND = tl.constexpr(1)
+PAGES_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
 def reserve_slots(
-    grants, lengths, page_table, counts, overflowed, free_count, sizes, tables,
+    receipt, next_receipt, lengths, page_table, counts, overflowed, free_count, sizes, tables,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Advance the lengths of the sequences that have room, and flag the others."""
-    batch_size, _heads, tokens, capacity = sizes
+    batch_size, _heads, tokens, _capacity = sizes
     _items, pages, table_stride = tables
     wait_for_previous_kernel(OVERLAPS)
     available = 0
@@ -35,24 +41,31 @@ def reserve_slots(
         count = tl.full([BLOCK], tokens, tl.int32)  # 3.9's interpreter mistypes a scalar's tests
         if counts is not None:
             count = tl.load(counts + batch, inside, other=0)
-        fits = (
-            inside & (length >= 0) & (count >= 0) & (count <= tokens) & (count <= capacity - length)
-        )
+        had_overflowed = tl.load(overflowed + batch, inside, other=0) != 0
+        fits = inside & ~had_overflowed & _has_room(length, count, sizes)
+        entry = receipt + RECEIPT_COLUMNS * batch
         if free_count is not None:
             wants = tl.where(fits, tl.cdiv(length + count, PAGE) - tl.cdiv(length, PAGE), 0).to(
                 tl.int32
             )
             ends = asked + tl.cumsum(wants, 0)
             fits &= (wants == 0) | (ends <= available)
-            tl.store(grants + 2 * batch + 1, available - 1 - (ends - wants), inside)
+            tl.store(entry + 3, available - 1 - (ends - wants), inside)
             asked += tl.sum(wants)
             given += tl.sum(tl.where(fits, wants, 0))
         elif page_table is not None:
-            entries = page_table + batch.to(tl.int64) * table_stride + (length + count - 1) // PAGE
-            last = tl.load(entries, fits & (count > 0), other=0)
-            fits &= (last >= 0) & (last < pages)
+            entries = page_table + batch.to(tl.int64) * table_stride
+            stop = tl.where(fits & (count > 0), tl.cdiv(length + count, PAGE), 0)
+            for turn in range(0, tl.cdiv(tokens, PAGE) + 1, PAGES_AT_ONCE):
+                places = (length // PAGE + turn)[:, None] + tl.arange(0, PAGES_AT_ONCE)[None, :]
+                wanted = fits[:, None] & (places < stop[:, None])
+                page = tl.load(entries[:, None] + places, wanted, other=0)
+                fits &= tl.max(((page < 0) | (page >= pages)).to(tl.int32), 1) == 0
         tl.debug_barrier()  # several threads may hold a sequence, and all must have read its length
-        tl.store(grants + 2 * batch, tl.where(fits, length, REFUSED), inside)
+        tl.store(next_receipt + RECEIPT_COLUMNS * batch, VOID, inside)
+        tl.store(entry, had_overflowed.to(tl.int32) + WAS_SOUND, inside)
+        tl.store(entry + 1, length, inside)
+        tl.store(entry + 2, tl.where(fits, length, REFUSED), inside)
         tl.store(lengths + batch, length + count, fits)
         tl.store(overflowed + batch, True, inside & ~fits)
     if free_count is not None:
@@ -60,15 +73,21 @@ def reserve_slots(
 
 
 @triton.jit
+def _has_room(length, count, sizes):
+    _batch_size, _heads, tokens, capacity = sizes
+    return (length >= 0) & (count >= 0) & (count <= tokens) & (count <= capacity - length)
+
+
+@triton.jit
 def write_rows(
-    new_keys, new_values, keys, values, places, grants, overflowed, free, sizes, tables, strides,
+    new_keys, new_values, keys, values, places, receipt, free, sizes, tables, strides,
     CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """Without `grants` the tokens go after the lengths, and those that find no slot are dropped."""
+    """Without a receipt the tokens go after the lengths, in the sequences that have room."""
     KEYS: tl.constexpr = CONFIG.keys
     VALUES: tl.constexpr = CONFIG.values
-    lengths, page_table, items, _starts, counts = places
-    batch_size, heads, tokens, capacity = sizes
+    lengths, page_table, _overflowed, centres, items, _starts, counts = places
+    batch_size, heads, tokens, _capacity = sizes
     item_count, pages, table_stride = tables
     rows = tl.program_id(0) * CONFIG.rows + tl.arange(0, CONFIG.rows)
     token = rows % tokens
@@ -80,18 +99,26 @@ def write_rows(
     source = (batch, head, (0, token))
     k = _load(new_keys, strides[0], source, real, KEYS)
     v = _load(new_values, strides[1], source, real, VALUES)
-    if grants is None:
+    if receipt is None:
         first = tl.load(lengths + batch, real, other=0)
     else:
-        first = tl.load(grants + 2 * batch, real, other=0)
-    live = real & (first + token >= 0) & (first < capacity - token)
+        entry = receipt + RECEIPT_COLUMNS * batch
+        first = tl.load(entry + 2, real, other=0)
+    count = tl.full([CONFIG.rows], tokens, tl.int32)
     if counts is not None:
-        live &= token < tl.load(counts + batch, real, other=0)
+        count = tl.load(counts + batch, real, other=0)
+    live = real & _has_room(first, count, sizes) & (token < count)
+    first = first.to(tl.int32)
     outer = batch
     if items is not None:
         outer = tl.load(items + batch, real, other=0)
         live &= (outer >= 0) & (outer < item_count)
-    slot = (first + token).to(tl.int32)
+    centring = ()
+    if centres is not None:
+        table = (centres, outer * heads + head)
+        centred = centre_keys(k, table, (new_keys, strides[0], source), first, live, KEYS)
+        k, centring = centred[0], centred[1:]
+    slot = first + token
     if page_table is not None:
         entries = page_table + outer.to(tl.int64) * table_stride + slot // CONFIG.page
         if free is None:
@@ -99,18 +126,13 @@ def write_rows(
         else:
             turn = slot // CONFIG.page - tl.cdiv(first, CONFIG.page)
             fresh = live & (turn >= 0)
-            popped = tl.load(
-                free + tl.load(grants + 2 * batch + 1, fresh, other=0) - turn, fresh, other=0
-            )
+            popped = tl.load(free + tl.load(entry + 3, fresh, other=0) - turn, fresh, other=0)
             outer = tl.where(fresh, popped, tl.load(entries, live & ~fresh, other=0))
             tl.store(entries, popped, fresh & (head == 0) & (slot % CONFIG.page == 0))
-        exists = (outer >= 0) & (outer < pages)
-        if overflowed is not None:
-            tl.store(overflowed + batch, True, live & ~exists)
-        live &= exists
+        live &= (outer >= 0) & (outer < pages)
         slot %= CONFIG.page
-    _store(keys, strides[2], (outer, head, (0, slot)), live, k, KEYS)
-    _store(values, strides[3], (outer, head, (0, slot)), live, v, VALUES)
+    _store(keys, strides[2], (outer, head, (0, slot)), live, k, centring, KEYS)
+    _store(values, strides[3], (outer, head, (0, slot)), live, v, (), VALUES)
 
 
 @triton.jit
@@ -146,16 +168,15 @@ def _interleave(first, second, LANES: tl.constexpr):
 
 
 @triton.jit
-def _store(tensors, strides, place, live, rows, SIDE: tl.constexpr):
+def _store(tensors, strides, place, live, rows, centring, SIDE: tl.constexpr):
     FORM: tl.constexpr = SIDE.form
-    RANGE: tl.constexpr = SIDE.range
     DATA: tl.constexpr = FORM.data
     SCALES: tl.constexpr = FORM.scales
     OFFSETS: tl.constexpr = FORM.offsets
     if tensors[1] is None:
         _store_tile(tensors[0], strides[0], place, live, rows, DATA)
     else:
-        tiles = quantize(rows, FORM, RANGE, SIDE.converts_fp8)
+        tiles = quantize(rows, centring, tensors[1].dtype.element_ty, SIDE)
         _store_tile(tensors[0], strides[0], place, live, tiles[0], DATA)
         _store_tile(tensors[1], strides[1], place, live, tiles[1], SCALES)
         if tensors[2] is not None:

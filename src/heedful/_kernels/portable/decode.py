@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from heedful._kernels.shared.centres import EXACT_KEYS, load_entries
 from heedful._kernels.shared.dequantize import dequantize, join_parts, scale_and_shift, split_parts
+from heedful._kernels.shared.faults import PAGE_SCAN, lacks_a_page
 from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.softmax import softmax_advance, softmax_start, softmax_weights
-from heedful._kernels.shared.stored import find_slots, row_tile
+from heedful._kernels.shared.stored import find_slots, row_pointers, row_tile
 from heedful._kernels.shared.unit_scores import (
     load_mask_block,
     row_rules,
@@ -42,36 +44,69 @@ def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
     Q: tl.constexpr = CONFIG.q
     KEYS: tl.constexpr = CONFIG.keys
     VALUES: tl.constexpr = CONFIG.values
-    queries, keys, values = inputs
+    queries, _keys, _values, centres = inputs
     sequence, kv_head, _first_row = unit
     batch, _q_start, q_len, k_start, _k_len = sequence
     rows, columns = tl.arange(0, M), tl.arange(0, N)
 
     heads, tokens = locate_rows(unit, rows, CONFIG.group)
-    q = split_parts(_load(*queries, (batch, heads, (0, tokens)), tokens < q_len, Q), KEYS.per_word)
+    whole_q = _load(*queries, (batch, heads, (0, tokens)), tokens < q_len, Q)
+    q = split_parts(whole_q, KEYS.per_word)
     span = share_of_keys(unit, share, options, rows, tl.arange(0, TRIM_SCORES // M), CONFIG)
     low, high = span[0], span[1]
-    by_row = row_rules(unit, options, rows, high, CONFIG.group)
+    missing = lacks_a_page(paging, low, high, tl.arange(0, PAGE_SCAN), CONFIG.page)
+    walk = (
+        inputs,
+        unit,
+        paging,
+        options,
+        q,
+        span,
+        row_rules(unit, options, rows, high, CONFIG.group),
+    )
 
-    state = softmax_start(rows)
-    total = tl.zeros([M], tl.float32)
     accumulators = split_parts(tl.zeros([M, WIDTH], tl.float32), VALUES.per_word)
+    sums = (accumulators, softmax_start(rows), tl.zeros([M], tl.float32))
+    lift = 0.0
+    if centres is not None:
+        table, dims = (centres, paging[0] * CONFIG.kv_heads + kv_head), tl.arange(0, Q.block)
+        centre = load_entries(table, tl.full([1], EXACT_KEYS, tl.int32), dims, Q.width)
+        lift = tl.sum(whole_q.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
+        if (k_start + low < EXACT_KEYS) & (low < high):
+            entries = load_entries(table, k_start + low + columns, dims, Q.width)
+            first_lift = _products(q, split_parts(entries, KEYS.per_word))
+            sums = _attend_block(walk, low, sums, first_lift, CONFIG)
+            low += N
     # Without this test, ptxas may serialise the products for the sake of an empty loop.
     if low < high:
         for key in tl.range(low, high, N, num_stages=CONFIG.stages):
-            mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
-            live = columns < high - key
-            place = find_slots(paging, kv_head, k_start + key, columns, live, CONFIG.page)
-            scores = _products(q, _load_rows(*keys, place, live, KEYS))
-            scores = score_block(
-                scores, key, columns, span, by_row, mask, options, CONFIG.fast_tanh
-            )
-            terms, decay, state = softmax_advance(scores, state, options[1][0], False)
-            weights = softmax_weights(scores, terms, False)
-            total = total * decay + tl.sum(weights, 1)
-            v = _load_rows(*values, place, live, VALUES)
-            accumulators = _accumulate(accumulators, decay, weights.to(q[0].dtype), v)
-    return join_parts(accumulators), state[0], total
+            sums = _attend_block(walk, key, sums, lift, CONFIG)
+    return join_parts(sums[0]), sums[1][0], sums[2], missing
+
+
+@triton.jit
+def _attend_block(walk, key, sums, lift, CONFIG: tl.constexpr):
+    """`lift` holds the queries' products with what was taken from centred keys."""
+    KEYS: tl.constexpr = CONFIG.keys
+    VALUES: tl.constexpr = CONFIG.values
+    inputs, unit, paging, options, q, span, by_row = walk
+    _queries, keys, values, centres = inputs
+    accumulators, state, total = sums
+    rows, columns = tl.arange(0, CONFIG.block_m), tl.arange(0, CONFIG.block_n)
+    mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
+    live = columns < span[1] - key
+    place = find_slots(paging, unit[1], unit[0][3] + key, columns, live, CONFIG.page)
+    scores = _products(q, _load_rows(*keys, place, live, KEYS))
+    if centres is not None:
+        SCALES: tl.constexpr = KEYS.scales
+        scales = row_pointers(keys[0][1], keys[1][1], place, SCALES).reshape(columns.shape[0])
+        scores += tl.where(tl.load(scales, live, other=0)[None, :] < 0, lift, 0.0)
+    scores = score_block(scores, key, columns, span, by_row, mask, options, CONFIG.fast_tanh)
+    terms, decay, state = softmax_advance(scores, state, options[1][0], False)
+    weights = softmax_weights(scores, terms, False)
+    v = _load_rows(*values, place, live, VALUES)
+    accumulators = _accumulate(accumulators, decay, weights.to(q[0].dtype), v)
+    return accumulators, state, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit

@@ -6,12 +6,17 @@ import triton.language as tl
 LARGEST_FP8 = tl.constexpr(448.0)
 FP8_TRIES = tl.constexpr(8)
 FP8_SAMPLING = tl.constexpr(4)
+LEANING_STEPS = tl.constexpr(6)
 
 
 @triton.jit
-def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr, CONVERTS_FP8: tl.constexpr):
-    """Return the words, then the pairs, or the scales and the offsets."""
-    DTYPE: tl.constexpr = rows.dtype
+def quantize(rows, centring, DTYPE: tl.constexpr, SIDE: tl.constexpr):
+    """Return the words, then the pairs, or the scales and the offsets.
+
+    `centring` is empty, or holds the last two results of `centre_keys`.
+    """
+    FORM: tl.constexpr = SIDE.form
+    RANGE: tl.constexpr = SIDE.range
     ROWS: tl.constexpr = rows.shape[0]
     WIDTH: tl.constexpr = rows.shape[1]
     GROUPS: tl.constexpr = 1 if FORM.offset_unit is None else FORM.scales.block
@@ -39,13 +44,24 @@ def quantize(rows, FORM: tl.constexpr, RANGE: tl.constexpr, CONVERTS_FP8: tl.con
             offset = _round(low / scale / FORM.offset_unit)
             shift = (offset * FORM.offset_unit * scale).to(DTYPE).to(tl.float32)
 
-    if CONVERTS_FP8:
-        low, high = (x * (1 / scale)).reshape(ROWS, WIDTH // 2, 2).split()
+    if SIDE.converts_fp8:
+        exact = (x * (1 / scale)).reshape(ROWS, WIDTH)
+    else:
+        exact = _in_steps(x, shift, scale).reshape(ROWS, WIDTH)
+    if len(centring) > 0:
+        centre, is_centred = centring
+        if tl.max(tl.abs(centre)) > 0:
+            exact = _lean(exact, tl.broadcast(scale, x)[0].reshape(ROWS, WIDTH), centre, FORM)
+        scale = tl.where(is_centred[:, :, None], -scale, scale)
+        shift = tl.where(is_centred[:, :, None], -shift, shift)
+
+    if SIDE.converts_fp8:
+        low, high = exact.reshape(ROWS, WIDTH // 2, 2).split()
         words = tl.inline_asm_elementwise(
             "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2;", "=h,f,f", [high, low], tl.int16, True, 1
         )
     else:
-        words = _pack(_in_steps(x, shift, scale).reshape(ROWS, WIDTH), FORM)
+        words = _pack(exact, FORM)
     scale = (scale + poison).to(DTYPE).reshape(ROWS, GROUPS)
     if FORM.offset_unit is None:
         return words, tl.join(scale, shift.to(DTYPE).reshape(ROWS, 1)).reshape(ROWS, 2)
@@ -83,8 +99,7 @@ def _best_scale(x, DTYPE: tl.constexpr, RANGE: tl.constexpr):
         stretch = tl.where(peak < RANGE.limit / 2, 2.0 ** (turn / FP8_TRIES), 1.0)
         scale = _round_up(least_scale * stretch, DTYPE, RANGE)
         exact = x * (1 / scale)
-        rounded = (exact.to(tl.int32, bitcast=True) + 2**19) & -(2**20)
-        miss = rounded.to(tl.float32, bitcast=True) - exact
+        miss = _to_three_bits(exact) - exact
         growth = scale * per_first
         error = tl.sum(miss * miss, 2, keep_dims=True) * (growth * growth)
         best = tl.where(error < least, scale, best)
@@ -107,16 +122,52 @@ def _fit_line(x, low, step):
 
 
 @triton.jit
+def _lean(exact, scale, centre, FORM: tl.constexpr):
+    centre = _normalised(centre)
+    weight = _normalised(centre * centre * centre * scale)
+    nudge = weight
+    if FORM.code == "fp8":
+        nudge = _normalised(weight * tl.abs(exact)) * tl.abs(exact) * (1 / 8)
+    lean = tl.zeros([exact.shape[0], 1], tl.float32)
+    best, least, stride = lean, lean + float("inf"), 0.5
+    for _ in range(LEANING_STEPS):
+        error = tl.sum((_nearest(exact + lean * nudge, FORM) - exact) * weight, 1, keep_dims=True)
+        best = tl.where(tl.abs(error) < least, lean, best)
+        least = tl.minimum(tl.abs(error), least)
+        lean -= tl.where(error > 0, stride, -stride)
+        stride *= 0.5
+    return exact + best * nudge
+
+
+@triton.jit
+def _normalised(x):
+    return x * (1 / (tl.max(tl.abs(x), 1, keep_dims=True) + 2.0**-120))
+
+
+@triton.jit
+def _nearest(exact, FORM: tl.constexpr):
+    if FORM.code == "fp8":
+        return _to_three_bits(tl.clamp(exact, -LARGEST_FP8, LARGEST_FP8))
+    elif FORM.code == "int8":
+        return _round(tl.clamp(exact, -127.0, 127.0))
+    else:
+        return _round(tl.clamp(exact, 0.0, 15.0))
+
+
+@triton.jit
+def _to_three_bits(x):
+    return ((x.to(tl.int32, bitcast=True) + 2**19) & -(2**20)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _pack(exact, FORM: tl.constexpr):
     PER_WORD: tl.constexpr = FORM.per_word
     if FORM.code == "fp8":
         # This moves e4m3's exponents, subnormal ones too, onto float32's lowest.
         bits = (tl.minimum(tl.abs(exact), LARGEST_FP8) * 2.0**-120).to(tl.int32, bitcast=True)
         codes = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) | tl.where(exact < 0, 0x80, 0)
-    elif FORM.code == "int8":
-        codes = _round(tl.clamp(exact, -127.0, 127.0)).to(tl.int32) & 0xFF
     else:
-        codes = _round(tl.clamp(exact, 0.0, 15.0)).to(tl.int32)
+        codes = _nearest(exact, FORM).to(tl.int32) & 0xFF
     codes = codes.reshape(exact.shape[0], exact.shape[1] // PER_WORD, PER_WORD)
     return tl.sum(codes << (tl.arange(0, PER_WORD) * (16 // PER_WORD))[None, None, :], 2).to(
         tl.int16

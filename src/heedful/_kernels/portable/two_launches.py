@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from heedful._kernels.portable.decode import attend_unit
+from heedful._kernels.shared.faults import is_faulty, poison
 from heedful._kernels.shared.parts import load_part, store_part, store_result
 from heedful._kernels.shared.softmax import LOG2_E, anchor_of
 from heedful._kernels.shared.splits import live_keys
@@ -21,19 +22,20 @@ def attend_part(
 ):  # fmt: skip
     sizes, _dealing, tables, limits, scoring, strides = scalars
     mask, prefixes, document_starts, document_stops, alibi, _sinks = extras
-    lengths, page_table, items, starts, counts = places
+    lengths, page_table, _overflowed, centres, items, starts, counts = places
     index, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     batch = index // CONFIG.kv_heads
     k_start, k_len = live_keys(batch, True, (lengths, starts), sizes)
     sequence = (batch, 0, count_queries(batch, counts, sizes[1]), k_start, k_len)
     sums = attend_unit(
-        ((q, strides[0]), (keys, strides[2]), (values, strides[3])),
+        ((q, strides[0]), (keys, strides[2]), (values, strides[3]), centres),
         (sequence, index % CONFIG.kv_heads, 0),
         (part, part + 1, PARTS),
         (find_item(batch, items, tables), page_table, tables),
         ((limits, prefixes, document_starts, document_stops), scoring, alibi, (mask, strides[4])),
         CONFIG,
     )
+    sums = poison(sums, is_faulty(batch, places, sizes, tables))
     rows, dims = tl.arange(0, CONFIG.block_m), tl.arange(0, CONFIG.out.block)
     store_part((partials, tl.program_id(0), ROWS), rows, dims, sums, CONFIG)
 

@@ -18,9 +18,12 @@ EVEN = tl.constexpr(0.9)
 
 @triton.jit
 def live_keys(batch, inside, spans, sizes):
-    """The first slot of one or many sequences, and how many keys they hold from there."""
+    """The first slot of one or many sequences, and how many keys they hold from there.
+
+    Both are in range, even for a faulty sequence.
+    """
     lengths, starts = spans
-    _batch_size, _q_len, capacity, added = sizes
+    _batch_size, _q_len, capacity, added, _least_length = sizes
     stop = batch * 0 + capacity
     if lengths is not None:
         length = tl.minimum(tl.load(lengths + batch, inside, other=0), capacity).to(tl.int32)

@@ -6,6 +6,7 @@ A unit is (sequence, KV head, first row), and its row r is token r // group of h
 import triton
 import triton.language as tl
 
+from heedful._kernels.shared.faults import is_faulty, poison
 from heedful._kernels.shared.overlap import prefetch, wait_for_previous_kernel
 from heedful._kernels.shared.parts import merge_if_last, store_part, store_result
 from heedful._kernels.shared.splits import deal, live_keys, unit_cost
@@ -14,20 +15,21 @@ from heedful._kernels.shared.stored import find_item
 
 @triton.jit
 def serve_units(tensors, scalars, ranges, ATTEND: tl.constexpr, CONFIG: tl.constexpr):
-    """`ATTEND` returns each row's accumulator, top score and total weight over a share of keys.
+    """`ATTEND` returns each row's accumulator, top score and total weight over a share of keys,
+    and whether one of its pages was missing.
 
     `ranges` count to CONFIG's scan, block_m, merge_rows and out.block, in the caller's layouts.
     """
     M: tl.constexpr = CONFIG.block_m
     q, out, lse, partials, tickets, keys, values, places, extras = tensors
     sizes, dealing, tables, limits, scoring, strides = scalars
-    lengths, page_table, items, starts, counts = places
+    lengths, page_table, _overflowed, centres, items, starts, counts = places
     mask, prefixes, document_starts, document_stops, alibi, sinks = extras
     q_strides, out_strides, key_strides, value_strides, mask_strides = strides
     scan, rows, merge_rows, dims = ranges
     q_len = sizes[1]
     spans = (lengths, starts)
-    inputs = ((q, q_strides), (keys, key_strides), (values, value_strides))
+    inputs = ((q, q_strides), (keys, key_strides), (values, value_strides), centres)
     rules = (limits, prefixes, document_starts, document_stops)
     scoring_options = (rules, scoring, alibi, (mask, mask_strides))
     results = (out, out_strides, lse, sinks, scoring[0], q_len, dims)
@@ -58,7 +60,8 @@ def serve_units(tensors, scalars, ranges, ATTEND: tl.constexpr, CONFIG: tl.const
         unit = ((batch, 0, real_q_len, k_start, k_len), index // row_tiles, first_row)
         share = (step - unit_start, tl.minimum(stop - unit_start, cost), cost)
         paging = (find_item(batch, items, tables), page_table, tables)
-        sums = ATTEND(inputs, unit, share, paging, scoring_options, CONFIG)
+        faulty = is_faulty(batch, places, sizes, tables)
+        sums = poison(ATTEND(inputs, unit, share, paging, scoring_options, CONFIG), faulty)
 
         first = unit_start
         parts = cost
@@ -86,9 +89,10 @@ def serve_units(tensors, scalars, ranges, ATTEND: tl.constexpr, CONFIG: tl.const
 
 @triton.jit
 def count_queries(batch, counts, q_len):
-    """Without the padding."""
+    """Without the padding. A count that is out of range makes them all real, and so NaN."""
     if counts is not None:
-        q_len = tl.minimum(tl.maximum(tl.load(counts + batch), 0), q_len).to(tl.int32)
+        count = tl.load(counts + batch)
+        q_len = tl.where(count < 0, q_len, tl.minimum(count, q_len)).to(tl.int32)
     return q_len
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+EXACT_KEYS = 16  # as in `_core/centres.py`
 OCTET = 8  # the values of a row that an invocation loads at a time
 STORAGES = ("buffer", "texture")
 DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2}  # with their sizes
@@ -94,6 +95,7 @@ class Params(NamedTuple):
     minus_infinity: float  # WGSL has no way to write it
     sequences_at: int
     queries_at: int
+    centres_at: int  # of quantized keys: each unit's entries, as rows like the queries
     alibi_at: int  # this and the next three are 0 where the option is absent
     sinks_at: int
     documents_at: int
@@ -152,4 +154,5 @@ def _environment() -> Any:
         line_statement_prefix="#",
     )
     environment.globals.update(declare=_declare, Params=Params, WriteParams=WriteParams, Span=Span)
+    environment.globals.update(EXACT_KEYS=EXACT_KEYS)
     return environment

@@ -45,12 +45,17 @@ fn without_low_bits(x: vec4f, count: u32) -> vec4f {
 }
 
 # macro rows(name, layout)
+# set has_centres = is_centred and name == "keys"
 fn fetch_{{ name }}(unit: i32, slot: i32, octet: i32) -> Fetched {
 # if layout.code
     let pair = {{ layout.body_texels }} + octet / {{ layout.body_texels // layout.groups }} * {{ layout.pair_texels }};
     var rest = texel_of_{{ name }}(unit, slot, pair);
 #   if layout.pair_texels == 2
     rest.y = texel_of_{{ name }}(unit, slot, pair + 1).x;
+#   endif
+#   if has_centres
+    let entry = (unit - params.first_unit) * {{ EXACT_KEYS + 1 }} + min(slot, {{ EXACT_KEYS }});
+    rest.z = u32(entry * KEY_OCTETS + octet);
 #   endif
     return Fetched(texel_of_{{ name }}(unit, slot, octet), rest);
 # elif layout.dtype == "float32"
@@ -80,6 +85,14 @@ fn expand_{{ name }}(fetched: Fetched) -> Octet {
     octet[{{ half }}] = without_low_bits(octet[{{ half }}], {{ 13 if dtype == "float16" else 16 }}u);
 #     endfor
 #   endfor
+#   if has_centres
+    if pair.x < 0.0 {
+        octet += centre_octet(i32(fetched.rest.z));
+#     for half in range(2) if layout.dtype != "float32"
+        octet[{{ half }}] = without_low_bits(octet[{{ half }}], {{ 13 if layout.dtype == "float16" else 16 }}u);
+#     endfor
+    }
+#   endif
     return octet;
 # elif layout.dtype == "float32"
     return Octet(bitcast<vec4f>(body), bitcast<vec4f>(fetched.rest));
@@ -111,6 +124,19 @@ const VECTORS = 2 * VALUE_OCTETS;
 fn query_octet(row: i32, octet: i32) -> Octet {
     return expand_queries(fetch_queries(0, row, octet));
 }
+
+# if is_centred
+fn centre_octet(number: i32) -> Octet {
+#   set words = 8 if layouts.queries.dtype == "float32" else 4
+    let at = params.centres_at + {{ words }} * number;
+    let body = vec4(inputs[at], inputs[at + 1], inputs[at + 2], inputs[at + 3]);
+#   if words == 8
+    return expand_queries(Fetched(body, vec4(inputs[at + 4], inputs[at + 5], inputs[at + 6], inputs[at + 7])));
+#   else
+    return expand_queries(Fetched(body, vec4u()));
+#   endif
+}
+# endif
 
 // A key past the length reads as the last one, so whatever lies there is never touched.
 fn slot_of(span: Span, key: i32) -> i32 {

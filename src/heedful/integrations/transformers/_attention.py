@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful import _cache_ops, _cache_vulkan, _ops
+from heedful import _cache_ops, _ops
 from heedful._api import attention_weights
 from heedful._backends import Result
 from heedful._core.autocast import autocast
@@ -109,7 +109,7 @@ def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> 
         query, store, reading = keys.cache._cast(query), keys.cache._store, keys.cache._reading
         if width != reading.capacity:
             scales = [None if x is None else x[:, :, :width] for x in store[:4]]
-            store = Store(*scales)._replace(lengths=store.lengths)
+            store = Store._make((*scales, *store[4:]))
             reading = reading._replace(capacity=width)
     mask = None
     # Starts spare the kernels the padding, but would shift whatever else is indexed by key.
@@ -118,6 +118,6 @@ def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> 
     else:
         mask = keys.whole_mask()
     tensors, settings = split_options(query, k, v, mask, window=pattern.window, **options)
-    if keys.cache is not None and keys.cache._resident is not None:
-        return _cache_vulkan.attend(keys.cache._resident, tensors, (store, reading), settings)
+    if keys.cache is not None:
+        return keys.cache._whole(keys.cache._attend, tensors, (store, reading), settings)
     return _cache_ops.attend(tensors, (store, reading), parse_variant, settings)

@@ -55,9 +55,7 @@ class HeedfulCache(Cache):
                     f"found that layer {place} needs a {type(layers[place]).__name__}"
                 )
             window = getattr(layers[place], "sliding_window", None)
-            layers[place] = _Layer(
-                capacity, quant, device, window, checks_room=place == attending[0]
-            )
+            layers[place] = _Layer(capacity, quant, device, window)
         super().__init__(layers=layers)
 
     @property
@@ -108,13 +106,11 @@ class _Layer(CacheLayerMixin):
         quant: Quant,
         device: torch.device | str | None,
         window: int | None,
-        checks_room: bool,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._capacity, self._quant, self._device = capacity, quant, device
         # It keeps every key all the same. Masks are sized by a layer of their own kind.
         self.sliding_window, self.is_sliding = window, window is not None
-        self._checks_room = checks_room  # on the device; one layer does it for all
         self._length: int | None = 0  # None once compiled code has changed it on the device
         self._in_cuda_graph = False  # whose replays the host does not see
 
@@ -139,8 +135,6 @@ class _Layer(CacheLayerMixin):
         self.held.append(key_states, value_states)
         if _is_capturing(self.held):
             self._in_cuda_graph = True
-        if self._checks_room and length is None:
-            torch._assert_async(~self.held.overflowed.any(), "the HeedfulCache is full")
         unseen = torch.compiler.is_compiling()
         self._length = None if unseen or length is None else length + key_states.shape[2]
         stored = Stored(self.held, key_states, value_states, length, self.sliding_window)
@@ -194,6 +188,8 @@ class _Layer(CacheLayerMixin):
             self.held._resident.copy_rows(old._resident, rows.tolist(), old.lengths.tolist())
         for target, source in zip(self.held._tensors(), old._tensors(), strict=True):
             target[:, :, live] = source[:, :, live].index_select(0, rows.to(old.device))
+        if (centres := self.held._store.centres) is not None and old._store.centres is not None:
+            centres.copy_(old._store.centres.index_select(0, rows.to(centres.device)))
 
     def _known_length(self) -> int | None:
         """None where the host may not ask: compiled and captured code must serve every length."""
@@ -202,6 +198,11 @@ class _Layer(CacheLayerMixin):
         if torch.compiler.is_compiling() or _is_capturing(self.held):
             return None
         if self._length is None or self._in_cuda_graph:
+            if self.held.overflowed.any():
+                raise CacheFullError(
+                    f"the cache is full: compiled steps passed its capacity of {self._capacity:,} "
+                    "tokens, and gave NaN from there on"
+                )
             self._length = int(self.held.lengths[0])
         return self._length
 
