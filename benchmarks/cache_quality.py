@@ -1,45 +1,61 @@
-"""The perplexity of SmolLM2-135M with each form of cache, on Python's own documentation."""
+"""Small models' perplexity with each form of cache, on Python's own documentation.
 
-import functools
+python benchmarks/cache_quality.py [MODEL ...] [--dtype float32] [--text FILE]
+"""
+
+import argparse
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-import heedful
+from heedful.integrations.transformers import HeedfulCache, register
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = [
+    "EleutherAI/pythia-70m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+    "ibm-granite/granite-4.0-350m",
+]
 TEXT = " ".join(" ".join(topics[x] for x in ("types", "execmodel", "specialnames")).split())
 ROWS, TOKENS = 3, 1024
-FORMS = [None, "fp8", "int8", ("int8", "int4"), "int4"]
+FORMS = ["fp8", "int8", ("int8", "int4"), "int4"]
 
 
-def attend(
-    quant: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    """Every key is read from the cache, each query's own included."""
-    cache = heedful.KVCache(*k.shape, dtype=k.dtype, device=k.device, quant=quant)
-    return heedful.cached_attention(q, cache, k, v, scale=scaling).transpose(1, 2), None
+def perplexity(model: Any, rows: Tensor, quant: Any) -> float:
+    losses = []
+    for ids in rows.split(1):
+        cache = HeedfulCache(model.config, TOKENS, quant) if quant else DynamicCache()
+        # A prompt attends to its own exact keys. After one token, all are read from the cache.
+        logits = [model(x, past_key_values=cache).logits for x in (ids[:, :1], ids[:, 1:-1])]
+        losses.append(
+            torch.nn.functional.cross_entropy(torch.cat(logits, 1)[0].float(), ids[0, 1:])
+        )
+    return torch.stack(losses).mean().exp().item()
 
 
 @torch.no_grad()
-def report(dtype: torch.dtype) -> None:
+def report(name: str, dtype: str, text: str) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    ids = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
-    ids = ids[0, : ROWS * TOKENS].view(ROWS, TOKENS).to(device)
-    exact = None
-    for quant in FORMS:
-        AttentionInterface.register("through_cache", functools.partial(attend, quant))
-        model = AutoModelForCausalLM.from_pretrained(
-            MODEL, attn_implementation="through_cache", dtype=dtype
-        ).to(device)
-        perplexity = model(ids, labels=ids).loss.exp().item()
-        exact = exact or perplexity
-        print(f"{dtype}, quant={quant}: {perplexity:.3f} ({perplexity / exact - 1:+.2%})")
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    count = min(ROWS, len(ids) // TOKENS)
+    rows = ids[: count * TOKENS].view(count, TOKENS).to(device)
+    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="heedful", dtype=dtype)
+    exact = perplexity(model.to(device), rows, None)
+    rises = (f"{quant}: {perplexity(model, rows, quant) / exact - 1:+.2%}" for quant in FORMS)
+    print(f"{name}, {dtype}, from {exact:.2f}:", *rises, sep="\n  ", flush=True)
 
 
 if __name__ == "__main__":
-    report(torch.float32)
-    report(torch.bfloat16)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--text", type=Path)
+    arguments = parser.parse_args()
+    register()
+    for name in arguments.models:
+        text = arguments.text.read_text("utf-8") if arguments.text else TEXT
+        report(name, arguments.dtype, text)
