@@ -85,6 +85,8 @@ jobs:
       pages: write
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # the dashboard orders runs by their commits
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"

@@ -44,7 +44,7 @@ def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
     Q: tl.constexpr = CONFIG.q
     KEYS: tl.constexpr = CONFIG.keys
     VALUES: tl.constexpr = CONFIG.values
-    queries, _keys, _values, centres = inputs
+    queries, keys, values, centres = inputs
     sequence, kv_head, _first_row = unit
     batch, _q_start, q_len, k_start, _k_len = sequence
     rows, columns = tl.arange(0, M), tl.arange(0, N)
@@ -55,58 +55,63 @@ def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
     span = share_of_keys(unit, share, options, rows, tl.arange(0, TRIM_SCORES // M), CONFIG)
     low, high = span[0], span[1]
     missing = lacks_a_page(paging, low, high, tl.arange(0, PAGE_SCAN), CONFIG.page)
-    walk = (
-        inputs,
-        unit,
-        paging,
-        options,
-        q,
-        span,
-        row_rules(unit, options, rows, high, CONFIG.group),
-    )
+    by_row = row_rules(unit, options, rows, high, CONFIG.group)
 
     accumulators = split_parts(tl.zeros([M, WIDTH], tl.float32), VALUES.per_word)
     sums = (accumulators, softmax_start(rows), tl.zeros([M], tl.float32))
-    lift = 0.0
     if centres is not None:
         table, dims = (centres, paging[0] * CONFIG.kv_heads + kv_head), tl.arange(0, Q.block)
         centre = load_entries(table, tl.full([1], EXACT_KEYS, tl.int32), dims, Q.width)
         lift = tl.sum(whole_q.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
-        if (k_start + low < EXACT_KEYS) & (low < high):
-            entries = load_entries(table, k_start + low + columns, dims, Q.width)
-            first_lift = _products(q, split_parts(entries, KEYS.per_word))
-            sums = _attend_block(walk, low, sums, first_lift, CONFIG)
-            low += N
+        exact_stop = tl.minimum(-k_start + EXACT_KEYS, high)
+        if low < exact_stop:
+            few = tl.arange(0, _first_block(M, N))
+            mask = load_mask_block(unit, options, rows, low, few, CONFIG.group)
+            live = few < exact_stop - low
+            entries = load_entries(table, k_start + low + few, dims, Q.width)
+            scores = _products(q, split_parts(entries, KEYS.per_word))
+            scores = score_block(scores, low, few, span, by_row, mask, options, CONFIG.fast_tanh)
+            scores = tl.where(live[None, :], scores, float("-inf"))
+            place = find_slots(paging, kv_head, k_start + low, few, live, CONFIG.page)
+            sums = _add_block(sums, scores, options, values, place, live, q[0].dtype, VALUES)
+            low = exact_stop
     # Without this test, ptxas may serialise the products for the sake of an empty loop.
     if low < high:
         for key in tl.range(low, high, N, num_stages=CONFIG.stages):
-            sums = _attend_block(walk, key, sums, lift, CONFIG)
+            mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
+            live = columns < high - key
+            place = find_slots(paging, kv_head, k_start + key, columns, live, CONFIG.page)
+            scores = _products(q, _load_rows(*keys, place, live, KEYS))
+            if centres is not None:
+                scores += tl.where(_are_centred(*keys, place, live, KEYS)[None, :], lift, 0.0)
+            scores = score_block(
+                scores, key, columns, span, by_row, mask, options, CONFIG.fast_tanh
+            )
+            sums = _add_block(sums, scores, options, values, place, live, q[0].dtype, VALUES)
     return join_parts(sums[0]), sums[1][0], sums[2], missing
 
 
+@triton.constexpr_function
+def _first_block(rows, keys):
+    """Narrow, to spare registers, but with a product that waves of 64 threads can share."""
+    return min(max(512 // rows, EXACT_KEYS.value), keys)
+
+
 @triton.jit
-def _attend_block(walk, key, sums, lift, CONFIG: tl.constexpr):
-    """`lift` holds the queries' products with what was taken from centred keys."""
-    KEYS: tl.constexpr = CONFIG.keys
-    VALUES: tl.constexpr = CONFIG.values
-    inputs, unit, paging, options, q, span, by_row = walk
-    _queries, keys, values, centres = inputs
+def _add_block(sums, scores, options, values, place, live, DTYPE: tl.constexpr, FORM: tl.constexpr):
     accumulators, state, total = sums
-    rows, columns = tl.arange(0, CONFIG.block_m), tl.arange(0, CONFIG.block_n)
-    mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
-    live = columns < span[1] - key
-    place = find_slots(paging, unit[1], unit[0][3] + key, columns, live, CONFIG.page)
-    scores = _products(q, _load_rows(*keys, place, live, KEYS))
-    if centres is not None:
-        SCALES: tl.constexpr = KEYS.scales
-        scales = row_pointers(keys[0][1], keys[1][1], place, SCALES).reshape(columns.shape[0])
-        scores += tl.where(tl.load(scales, live, other=0)[None, :] < 0, lift, 0.0)
-    scores = score_block(scores, key, columns, span, by_row, mask, options, CONFIG.fast_tanh)
     terms, decay, state = softmax_advance(scores, state, options[1][0], False)
     weights = softmax_weights(scores, terms, False)
-    v = _load_rows(*values, place, live, VALUES)
-    accumulators = _accumulate(accumulators, decay, weights.to(q[0].dtype), v)
-    return accumulators, state, total * decay + tl.sum(weights, 1)
+    total = total * decay + tl.sum(weights, 1)
+    v = _load_rows(*values, place, live, FORM)
+    return _accumulate(accumulators, decay, weights.to(DTYPE), v), state, total
+
+
+@triton.jit
+def _are_centred(tensors, strides, place, live, FORM: tl.constexpr):
+    SCALES: tl.constexpr = FORM.scales
+    pointers = row_pointers(tensors[1], strides[1], place, SCALES)
+    return tl.load(pointers, live[:, None], other=0).reshape(live.shape[0]) < 0
 
 
 @triton.jit
