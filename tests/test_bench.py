@@ -2,6 +2,7 @@
 
 import csv
 import json
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ import heedful
 from heedful._bench import contenders, decode
 from heedful._bench.config import MODS
 from heedful._bench.decode import DecodeCase
-from heedful._bench.run import run_job
+from heedful._bench.run import Result, run_job
 from heedful._bench.runner import Runner
 from heedful._bench.suites import SUITES, Case, Section
 from heedful._bench.timing import peak_memory
@@ -210,6 +211,38 @@ def test_an_interrupted_run_resumes(here, monkeypatch, capsys):
     journal.write_text(kept + '["cut off in the mid')
     assert len(bench(["sdpa"], s=[8, 9])) == 2
     assert started == [8, 9, 9] and not journal.exists()
+
+
+@pytest.mark.parametrize(
+    ("in_git", "edited", "lengths"),
+    [
+        (True, "tracked.txt", [8, 9]),
+        (True, "untracked/kernel.cu", [8, 9]),
+        (True, "log.txt", [9]),
+        (False, "mine.py", [8, 9]),
+        (False, "untracked/helper.py", [8, 9]),
+    ],
+)
+def test_a_run_resumed_after_an_edit_measures_again(here, monkeypatch, in_git, edited, lengths):
+    def run(runner, job):
+        started.append(job.case.length)
+        if started == [8, 9]:
+            raise KeyboardInterrupt
+        return {"mine:right": Result("ok", samples={job.latency: [1.0]})}
+
+    monkeypatch.setattr(Runner, "run", run)
+    started = []
+    Path("untracked").mkdir()
+    Path("tracked.txt").write_text("clean")
+    if in_git:
+        commit = "git -c user.name=a -c user.email=a@example.com commit -m A"
+        subprocess.run(f"git init && git add tracked.txt && {commit}", shell=True, check=True)
+    Path("tracked.txt").write_text("dirty")
+    Path("c.yaml").write_text('{b: 1, nh: "1,1", s: [8, 9], d: 8, mods: noop}')
+    command = ["bench", "c.yaml", "--provider", "mine:right", "--csv", "out.csv"]
+    assert main(command) == 130
+    Path(edited).write_text("# another")
+    assert main(command) == 0 and started[2:] == lengths
 
 
 @pytest.fixture

@@ -39,6 +39,15 @@ def test_files_as_people_save_them(dry_run, content):
     assert dry_run(content) == (0, LISTED, "")
 
 
+@pytest.mark.parametrize(
+    ("written", "lengths"),
+    [("[64,128,1024]", [64, 128, 1024]), ("[16, 384]", [16, 384]), ("[1_024, 0x10]", [1024, 16])],
+)
+def test_lengths_that_are_not_ambiguous(dry_run, written, lengths):
+    listed = dry_run(f'{{b: 1, nh: "1,1", s: {written}, d: 8, mods: noop}}')[1].splitlines()
+    assert listed[:-1] == [f"forward noop (1, 1, {x}, 1, {x}, 8)" for x in lengths]
+
+
 def test_json(dry_run):
     keys = {"b": [1, 2], "nh": ["4,2"], "s": [64], "d": [16], "mods": ["causal"]}
     assert dry_run("\ufeff" + json.dumps(keys, indent="\t"), name="c.JSON") == (0, LISTED, "")
@@ -71,6 +80,11 @@ def test_an_unknown_key_gets_a_warning(dry_run):
         ("b: [0]", "b: expected an integer"),
         ("b: [true]", "b: expected an integer"),
         ("s: [1.5]", "s: expected an integer"),
+        ("s: [1,024]", "s: 1,024 on line 1 could be one number or two"),
+        ("b: 1\nS: [512, 16,384]", "s: 16,384 on line 2 could be one number or two"),
+        ("kv_size: [1,024]", "kv_size: expected an integer with no leading zero"),
+        ("d: 064", "d: expected an integer with no leading zero"),
+        ("s: 1:30", "s: expected an integer"),
         ("d: []", "d: expected at least one"),
         ("nh: [16,16]", "nh: expected query and KV heads in quotes"),
         ('nh: ["16,3"]', "nh: expected query heads that are a multiple"),

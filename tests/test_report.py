@@ -307,6 +307,13 @@ def test_bad_input_leaves_the_old_page(capsys, tmp_path, content, message):
     assert out.read_text() == "old"
 
 
+def test_the_files_that_macos_adds_are_skipped(tmp_path):
+    write(tmp_path / "a.json", [timed(Setting(), 1)])
+    alone = build(tmp_path).read_bytes()
+    (tmp_path / "._a.json").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X")
+    assert build(tmp_path).read_bytes() == alone
+
+
 def test_bad_paths(capsys, tmp_path):
     out = tmp_path / "page.html"
     assert "absent: No such file" in refusal(capsys, tmp_path / "absent", out)

@@ -1,5 +1,6 @@
 """Configs with the keys of PyTorch's attention benchmark. See docs/benchmarking.md."""
 
+import contextlib
 import difflib
 import itertools
 import json
@@ -54,9 +55,10 @@ T = TypeVar("T")
 class Config:
     sections: list[Section]
     dtype: str
-    out: str | None
-    csv: str | None
-    name: str | None
+    out: str | None = None
+    csv: str | None = None
+    name: str | None = None
+    path: Path | None = None  # a built-in suite has none
 
 
 def read_config(path: Path, dtype: str | None, warn: Callable[[str], None]) -> Config:
@@ -101,7 +103,7 @@ def read_config(path: Path, dtype: str | None, warn: Callable[[str], None]) -> C
     out, csv, name = (
         keys.one(x, _text) for x in ("output_json_for_dashboard", "save_path", "benchmark_name")
     )
-    return Config(sections, dtype, out, csv, name)
+    return Config(sections, dtype, out, csv, name, path)
 
 
 def provider_name(value: Any) -> str:
@@ -143,6 +145,26 @@ class _Keys:
             raise InputError(f"{self._path}: {key}: {error}") from error
 
 
+class _Loader(yaml.SafeLoader):
+    """Leaves integers as text, since YAML would read 024 as 20 and 1:30 as 90."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_scalar)
+
+
+def _refuse_grouped_digits(path: Path, config: yaml.MappingNode) -> None:
+    """Nobody means 128,256 as one length, but 16,384 is as likely one as two."""
+    for key, items in config.value:
+        if str(key.value).strip().lower() == "s" and isinstance(items, yaml.SequenceNode):
+            for a, b in itertools.pairwise(items.value):
+                text, touch = f"{a.value},{b.value}", a.end_mark.index + 1 == b.start_mark.index
+                if touch and re.fullmatch(r"\d{1,3},(?!128|256|512)\d{3}", text):
+                    raise InputError(
+                        f"{path}: s: {text} on line {a.start_mark.line + 1} could be one number or "
+                        "two; leave the comma out, or put a space after it"
+                    )
+
+
 def _read_pairs(path: Path) -> tuple[tuple[Any, Any], ...]:
     """Pairs, since a mapping would hide a key that is given twice."""
     content, pairs = read_bytes(path, MOST_BYTES), None
@@ -150,7 +172,8 @@ def _read_pairs(path: Path) -> tuple[tuple[Any, Any], ...]:
         if path.suffix.lower() == ".json":
             pairs = json.loads(content, object_pairs_hook=tuple)
         elif isinstance(node := yaml.compose(content, yaml.SafeLoader), yaml.MappingNode):
-            pairs = tuple(yaml.SafeLoader("").construct_pairs(node, deep=True))
+            pairs = tuple(_Loader("").construct_pairs(node, deep=True))
+            _refuse_grouped_digits(path, node)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = re.sub(r'in "<byte string>", ', "at ", " ".join(str(error).split()))
         raise InputError(f"{path}: cannot be parsed: {cause}") from error
@@ -176,7 +199,12 @@ def _flag(value: Any) -> bool:
 
 
 def _size(value: Any) -> int:
-    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    number = value
+    if isinstance(value, str):
+        if re.fullmatch(r"0\d+", value.strip()):
+            raise _expected("an integer with no leading zero and no comma in it", value)
+        with contextlib.suppress(ValueError):
+            number = int(value, 0)
     if type(number) is not int or not 1 <= number <= MOST_SIZE:
         raise _expected(f"an integer from 1 to {MOST_SIZE:,}", value)
     return number

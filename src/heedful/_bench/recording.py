@@ -6,7 +6,6 @@ import importlib.metadata
 import json
 import os
 import platform
-import subprocess
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +15,8 @@ import torch
 import heedful
 from heedful._bench import timing, vulkan
 from heedful._bench.run import Job, Outcome, Result
-from heedful._results.files import InputError, read_bytes, write_atomically
+from heedful._results.files import InputError, naming, read_bytes, write_atomically
+from heedful._results.programs import output_of
 from heedful._results.records import MOST_BYTES, Key, Measurement, Setting
 
 LIBRARIES = ("torch", "triton", "flash-attn", "flashinfer-python")
@@ -34,8 +34,11 @@ def describe_setting(
     name = f"CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
-        driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
-        versions |= {"driver": driver, "cudnn": str(torch.backends.cudnn.version())}
+        driver = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        versions |= {
+            "driver": driver.partition("\n")[0],
+            "cudnn": str(torch.backends.cudnn.version()),
+        }
         versions |= {"runtime": str(torch.version.hip or torch.version.cuda)}
     if backend == "vulkan":
         adapter = vulkan.current_device().adapter
@@ -43,8 +46,8 @@ def describe_setting(
         versions |= {"driver": adapter.driver, "wgpu": importlib.metadata.version("wgpu")}
     setting = Setting(
         name,
-        _output("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"),
-        _output("git", "branch", "--show-current"),
+        output_of("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"),
+        output_of("git", "branch", "--show-current"),
         int(time.time()),
         versions,
     )
@@ -55,14 +58,6 @@ def describe_setting(
     copied, multiplied = timing.copy_rate(device), timing.product_rate(device, dtype)
     torch.cuda.empty_cache()  # the cases run in another process
     return replace(setting, copy_rate=copied, product_rate=multiplied)
-
-
-def _output(*command: str) -> str:
-    """The first line, or nothing where the program is missing or has no answer."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0]
-    except OSError:
-        return ""
 
 
 def key_of(job: Job, provider: str) -> Key:
@@ -85,12 +80,16 @@ def measurements(job: Job, outcome: Outcome, setting: Setting) -> list[Measureme
 
 
 class Journal:
-    """A line that describes the run, then one for each finished job."""
+    """A line that describes the run, then one for each finished job.
 
-    def __init__(self, out: Path, setting: Setting) -> None:
-        self.path = out.with_name(out.name + ".partial")
+    `code` is the fingerprint of what is measured. A job that ran on other code is not found.
+    """
+
+    def __init__(self, path: Path, setting: Setting, code: str) -> None:
+        self.path, self._code = path, code
         self._outcomes: dict[str, Outcome] = {}
-        header = json.dumps([JOURNAL_FORMAT, setting.device, setting.commit, setting.versions])
+        commit = setting.commit.removesuffix("-dirty")
+        header = json.dumps([JOURNAL_FORMAT, setting.device, commit, setting.versions])
         # What follows the last newline was being written when the run stopped.
         lines = read_bytes(self.path, MOST_BYTES).split(b"\n")[:-1] if self.path.exists() else []
         if lines and lines[0] != header.encode():
@@ -105,15 +104,18 @@ class Journal:
             raise InputError(f"{self.path}: is damaged; delete it to start again") from error
         write_atomically(self.path, "\n".join([header, *map(bytes.decode, lines[1:]), ""]))
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._outcomes
+
     def find(self, job: Job) -> Outcome | None:
-        return self._outcomes.get(_name(job))
+        return self._outcomes.get(self._name(job))
 
     def add(self, job: Job, outcome: Outcome) -> None:
-        line = json.dumps([_name(job), {name: asdict(x) for name, x in outcome.items()}])
-        with self.path.open("a", encoding="utf-8", newline="") as file:
+        line = json.dumps([self._name(job), {name: asdict(x) for name, x in outcome.items()}])
+        with naming(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
             print(line, file=file, flush=True)
             os.fsync(file.fileno())
 
-
-def _name(job: Job) -> str:
-    return hashlib.sha256(repr(job).encode()).hexdigest()
+    def _name(self, job: Job) -> str:
+        return hashlib.sha256(repr([job, self._code]).encode()).hexdigest()

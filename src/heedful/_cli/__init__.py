@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -22,8 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)
+        sys.stdout.flush()
     except (InputError, UnsupportedError) as refusal:
         parser.exit(2, f"heedful: {printable(str(refusal))}\n")
+    except OSError as error:  # such as a full disk under the output or a temporary folder
+        _flush_or_drop_output()
+        place = f"{error.filename}: " if error.filename else ""
+        parser.exit(2, f"heedful: {printable(f'{place}{error.strerror or error}')}\n")
     except ModuleNotFoundError as error:
         if (name := (error.name or "").partition(".")[0]) not in ("numpy", "plotly", "scipy"):
             raise
@@ -31,3 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _flush_or_drop_output() -> None:
+    """Python would try again as it exits, and put its own status in place of ours."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

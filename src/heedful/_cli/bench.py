@@ -12,6 +12,7 @@ from rich.progress import track
 from heedful._bench.recording import Journal, describe_setting, measurements
 from heedful._bench.run import Job, Outcome
 from heedful._bench.runner import Runner
+from heedful._bench.sources import fingerprint, module_files
 from heedful._cli.bench_tables import make_table
 from heedful._cli.jobs import (
     Schedule,
@@ -23,7 +24,7 @@ from heedful._cli.jobs import (
 )
 from heedful._cli.terminal import make_console, positive_integer, positive_number, printable
 from heedful._results import records, spreadsheet
-from heedful._results.files import InputError, check_writable
+from heedful._results.files import InputError, check_output
 
 ROUNDS = 7
 RECORDED_ROUNDS = 15  # enough for a rank test to single out one case among thousands
@@ -63,10 +64,13 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(*map(line_of, jobs), _count(jobs), sep="\n")
         return 0
-    for path in filter(None, (out, csv)):
-        check_writable(path)
-    if out and csv and out.resolve() == csv.resolve():
-        raise InputError(f"{out}: cannot hold both the results and their CSV")
+    providers = {name for job in jobs for name in job.providers}
+    partial = Path(f"{out or csv}.partial") if out or csv else None
+    outputs = [x for x in (out, csv, partial) if x]
+    for path in outputs:
+        check_output(path, [*filter(None, [config.path]), *module_files(providers)])
+    if len({x.resolve() for x in outputs}) < len(outputs):
+        raise InputError(f"{csv}: cannot hold both the results and their CSV")
 
     console = make_console()
     needs_rates = bool(out) or any(job.case.decoding for job in jobs)
@@ -75,9 +79,11 @@ def _run(arguments: argparse.Namespace) -> int:
     console.print(f"{setting.device}; torch {torch.__version__}; {config.dtype}; {_count(jobs)}")
     if setting.copy_rate:
         console.print(f"A large copy reads and writes {setting.copy_rate / 1e9:,.0f} GB/s.")
-    journal = Journal(kept, setting) if (kept := out or csv) else None
+    journal = Journal(partial, setting, fingerprint(providers)) if partial else None
     if journal and (done := sum(journal.find(job) is not None for job in jobs)):
-        console.print(f"Resuming from {journal.path}, which holds {done:,} of {len(jobs):,}.")
+        console.print(f"Resuming from {partial}, which holds {done:,} of {len(jobs):,}.")
+    elif journal and not journal.is_empty:
+        console.print(f"Measuring again: the code or the cases have changed since {partial}.")
     rows = _run_tables(schedule, journal, arguments.timeout, console, setting.copy_rate)
 
     found = [x for row in rows for x in measurements(*row, setting)]

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from heedful import __version__
 from heedful._bench.config import DTYPES
+from heedful._bench.sources import module_files
 from heedful._check.case import Case
 from heedful._check.judging import STATUSES, Trial, Verdict
 from heedful._check.running import CASES, Runner
@@ -22,7 +23,7 @@ from heedful._check.targets import BUILT_IN, Target, find_target
 from heedful._cli.jobs import device_for, usual_dtype
 from heedful._cli.terminal import make_console, positive_number, printable
 from heedful._dispatch import BACKENDS
-from heedful._results.files import InputError, check_writable, write_atomically
+from heedful._results.files import InputError, check_output, write_atomically
 
 FORMAT = 1
 Verdicts = dict[str, dict[Case, Verdict]]  # by the target's name
@@ -53,7 +54,7 @@ def _run(arguments: argparse.Namespace) -> int:
     device = _choose_device(arguments.device or device_for("vulkan" if on_vulkan else None).type)
     dtype = arguments.dtype or usual_dtype(torch.device(device))
     if arguments.json:
-        check_writable(arguments.json)
+        check_output(arguments.json, module_files(arguments.targets))
     verdicts = _judge_all(targets, cases, device, dtype, arguments.timeout)
 
     name = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)

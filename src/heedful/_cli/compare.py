@@ -1,16 +1,18 @@
 """Say, case by case, whether new results are faster, slower or the same."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from heedful._bench.sources import module_files
 from heedful._cli.revisions import alternate
 from heedful._cli.terminal import make_console, positive_integer, positive_number, printable
 from heedful._results import markdown, records
 from heedful._results.comparison import compare, pool
-from heedful._results.files import InputError, check_writable, write_atomically
+from heedful._results.files import InputError, check_output, write_atomically
 from heedful._results.records import Measurement
 
 
@@ -35,14 +37,16 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     names = arguments.old, arguments.new
+    try:
+        words = shlex.split(arguments.bench or "")
+    except ValueError as error:
+        raise InputError(f"--bench: {error}") from error
     if arguments.markdown:
-        check_writable(arguments.markdown)
-        if arguments.markdown.resolve() in [Path(x).resolve() for x in names]:
-            raise InputError(f"{arguments.markdown}: would overwrite the results")
+        check_output(arguments.markdown, [*map(Path, (*names, *words)), *module_files(words)])
     if arguments.bench is None:
         old, new = (records.read(Path(x)) for x in names)
     else:
-        old, new = alternate(names, arguments.bench, arguments.repeats)
+        old, new = alternate(names, words, arguments.repeats)
     devices = list(map(_device_of, names, (old, new)))
     if devices[0] != devices[1] and not arguments.across_devices:
         raise InputError(

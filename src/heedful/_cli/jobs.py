@@ -57,7 +57,7 @@ def choose_config(arguments: argparse.Namespace, device: torch.device, scaled_do
         cause = "with tensors on the CPU" if arguments.backend == "vulkan" else "with no GPU"
         warn(f"{cause}, the suites' larger cases are scaled down")
         sections = [replace(x, cases=[case.reduced() for case in x.cases]) for x in sections]
-    return Config(sections, arguments.dtype or usual_dtype(device), None, None, None)
+    return Config(sections, arguments.dtype or usual_dtype(device))
 
 
 def make_schedule(

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from heedful._results.files import check_writable, write_atomically
+from heedful._results.files import check_output, write_atomically
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from heedful._results import report  # needs the `bench` extra
 
-    check_writable(arguments.out)
+    check_output(arguments.out, arguments.folder.rglob("*.[jJ][sS][oO][nN]"))
     write_atomically(arguments.out, report.build_page(arguments.folder))
     print(f"Wrote {arguments.out}")
     return 0

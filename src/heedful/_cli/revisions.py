@@ -13,17 +13,13 @@ from heedful._results.records import Measurement
 
 
 def alternate(
-    revisions: tuple[str, str], command: str, repeats: int
+    revisions: tuple[str, str], words: list[str], repeats: int
 ) -> tuple[list[Measurement], list[Measurement]]:
     """Each runs in a clone of its own, whose root and `src` are first on the import path."""
     root = _git("rev-parse", "--show-toplevel")
     commits = [
         _git("rev-parse", "--verify", "--end-of-options", f"{x}^{{commit}}") for x in revisions
     ]
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise InputError(f"--bench: {error}") from error
     # Both sides get the config as it is now.
     words = [str(Path(x).resolve()) if os.path.isfile(x) else x for x in words]
     inner = _git("rev-parse", "--show-prefix")

@@ -66,7 +66,9 @@ def _result_files(folder: Path) -> list[Path]:
 
     paths, size = [], 0
     for parent, _, names in os.walk(folder, onerror=refuse):
-        for path in (Path(parent, name) for name in names if name.lower().endswith(".json")):
+        # macOS keeps a file's attributes in `._NAME`, and Emacs its lock in `.#NAME`.
+        wanted = (x for x in names if x.lower().endswith(".json") and x[:2] not in ("._", ".#"))
+        for path in (Path(parent, name) for name in wanted):
             if not os.path.isfile(path):
                 raise InputError(f"{path}: expected a regular file")
             paths.append(path)
