@@ -31,6 +31,7 @@ def dry_run(tmp_path, capsys):
         "\ufeff\n" + CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.encode("utf-16"),
         CLEAN.upper(),
+        CLEAN + "benchmark_name: pasted\u00a0name",
         'b:\n  - 1\n  - "2"\n  - 2\nnh: 4, 2\ns: 64\nd: 16\nmods: causal\nkv_size: None',
     ],
     ids=len,
@@ -41,7 +42,12 @@ def test_files_as_people_save_them(dry_run, content):
 
 @pytest.mark.parametrize(
     ("written", "lengths"),
-    [("[64,128,1024]", [64, 128, 1024]), ("[16, 384]", [16, 384]), ("[1_024, 0x10]", [1024, 16])],
+    [
+        ("[64,128,1024]", [64, 128, 1024]),
+        ("[512,768]", [512, 768]),
+        ("[16, 384]", [16, 384]),
+        ("[1_024, 0x10]", [1024, 16]),
+    ],
 )
 def test_lengths_that_are_not_ambiguous(dry_run, written, lengths):
     listed = dry_run(f'{{b: 1, nh: "1,1", s: {written}, d: 8, mods: noop}}')[1].splitlines()
@@ -82,6 +88,8 @@ def test_an_unknown_key_gets_a_warning(dry_run):
         ("s: [1.5]", "s: expected an integer"),
         ("s: [1,024]", "s: 1,024 on line 1 could be one number or two"),
         ("b: 1\nS: [512, 16,384]", "s: 16,384 on line 2 could be one number or two"),
+        ("s: [1,500]", "s: 1,500 on line 1 could be one number or two"),
+        ("s: [100,000]", "s: 100,000 on line 1 could be one number or two"),
         ("kv_size: [1,024]", "kv_size: expected an integer with no leading zero"),
         ("d: 064", "d: expected an integer with no leading zero"),
         ("s: 1:30", "s: expected an integer"),

@@ -4,14 +4,18 @@ import csv
 import io
 import json
 import random
+import re
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from heedful._cli import main
 from heedful._results import records, spreadsheet
+from heedful._results.comparison import pool
 from heedful._results.records import Key, Measurement, Setting
 
 SHAPE = "(2, 16, 512, 2, 512, 64)"
@@ -37,13 +41,13 @@ def noisy_run(chance, slowed=None, cases=100):
     return run
 
 
-def pytorch_record(metric, value):
+def pytorch_record(metric, value, unit="us"):
     naming = {"operator_name": "flash attention 2 kernel", "attn_type": "causal"}
     extra = {**naming, "shape": SHAPE, "device": "cuda", "arch": "a GPU", "max_autotune": False}
     return {
         "benchmark": {"name": "x", "mode": "inference", "dtype": "bfloat16", "extra_info": extra},
         "model": {"name": f"fav2_causal_{SHAPE}", "origins": ["pytorch"], "extra_info": naming},
-        "metric": {"name": metric, "unit": "us", "benchmark_values": [value], "target_value": None},
+        "metric": {"name": metric, "unit": unit, "benchmark_values": [value], "target_value": None},
     }
 
 
@@ -80,7 +84,10 @@ def test_noise_passes_and_one_case_in_a_hundred_that_is_5_percent_slower_fails(c
         ("forward latency", range(1000, 1010), range(900, 910), "faster", 0),
         ("forward latency", range(1000, 1010), range(1010, 1020), "same", 0),
         ("forward latency", range(100, 200, 10), range(105, 215, 11), "inconclusive", 0),
-        ("forward latency", [100, 101], [200, 201], "inconclusive", 0),
+        ("forward latency", [100, 101], [200, 201], "slower", 1),
+        ("forward latency", [100, 101], [110, 111], "inconclusive", 0),
+        ("forward latency", [100, 160], [110, 170], "inconclusive", 0),
+        ("peak memory", [1000, 1000], [1100, 1100], "larger", 1),
         ("forward latency", [100], [110], "same", 0),
         ("forward latency", [100], [120], "slower", 1),
         ("tflops", [100], [80], "slower", 1),
@@ -95,6 +102,107 @@ def test_verdicts(compare, metric, old, new, verdict, status):
     found, printed = compare([measured(old, metric=metric)], [measured(new, metric=metric)])
     assert found == status and f"(1 {verdict})" in printed
     assert ("never fail" in printed) == (metric == "first-call time")
+
+
+@pytest.mark.parametrize("outlier", [1, 500])
+@pytest.mark.parametrize("count", range(2, 8))
+def test_a_gross_slowdown_fails_with_few_samples(compare, count, outlier):
+    chance = random.Random(count)
+    old, new = ([replace(x, samples=x.samples[:count]) for x in noisy_run(chance)] for _ in "ab")
+    assert compare(old, new)[0] == 0
+    old[7] = replace(old[7], samples=(100 * outlier, *old[7].samples[1:]))
+    new[7] = replace(new[7], samples=tuple(100 * x for x in new[7].samples))
+    status, printed = compare(old, new)
+    assert status == 1 and "Regressions: 1 " in printed
+    assert compare(old, new, "--threshold", "100000")[0] == 0
+
+
+@pytest.mark.parametrize("place", ["extra_info", "metric"])
+@pytest.mark.parametrize(
+    ("metric", "value", "unit", "outcome"),
+    [
+        ("forward latency", 2, "ms", "(1 same)"),
+        ("forward latency", 2000, "MS", "(1 slower)"),
+        ("forward latency", 2000, "\u00b5s", "(1 same)"),
+        ("first-call time", 2e6, "ms", "(1 same)"),
+        ("peak memory", 2, "kB", "(1 same)"),
+        ("forward latency", 2000, "cycles", "unit: expected one of ns, us"),
+        ("peak memory", 2000, "ms", "unit: expected one of bytes"),
+        ("memory bandwidth", 2000, "GB/s", "in both 'TB/s' and 'GB/s'"),
+    ],
+)
+def test_units_are_converted_or_refused(compare, place, metric, value, unit, outcome):
+    record = pytorch_record(metric, value, unit)
+    if place == "extra_info":
+        record["metric"]["extra_info"] = {"unit": record["metric"].pop("unit")}
+    old = measured([2000], metric=metric, unit="TB/s")
+    assert outcome in compare([old], json.dumps(record))[1]
+
+
+def test_missing_rows_fail_unless_allowed(compare):
+    metrics = ("forward latency", "peak memory")
+    old = [measured([1], f"case{n}", metric) for n in range(36) for metric in metrics]
+    status, printed = compare(old, old[:3])
+    assert status == 1 and "Regressions: 69 " in printed and "--allow-missing" in printed
+    assert compare(old, old[:3], "--allow-missing")[0] == compare(old[:3], old)[0] == 0
+    broken = measured([], "case0", status="failed")
+    assert "(1 newly failing, 1 removed)" in compare(old[:2], [broken])[1]
+    assert compare([broken, old[2]], [old[2]])[0] == 0
+
+
+def test_a_metric_that_only_one_benchmark_has_is_not_missing(compare):
+    theirs = json.dumps([pytorch_record("forward latency", 1), pytorch_record("tflops", 5, "")])
+    ours = [measured([1]), measured([1], metric="peak memory")]
+    assert compare(theirs, ours)[0] == compare(ours, theirs)[0] == 0
+    assert compare([*ours, measured([1], metric="backward latency")], theirs)[0] == 1
+
+
+def test_repeated_records_take_linear_time():
+    repeated, start = [measured(range(1, 16))] * 40_000, time.process_time()
+    (found,) = pool(repeated).values()
+    assert len(found.samples) == 600_000 and time.process_time() - start < 5  # quadratic: a minute
+
+
+def test_a_narrow_terminal_cuts_nothing_short(compare, monkeypatch):
+    monkeypatch.setattr("heedful._cli.compare.make_console", lambda: Console(width=60))
+    _, printed = compare([measured([123456])], [measured([234567])])
+    assert SHAPE in printed and "234,567" in printed and "…" not in printed
+
+
+STORED = sorted(Path(__file__).parent.glob("data/format-1/*.json"))
+
+
+def test_stored_files_open_whole(compare):
+    for path in STORED:
+        records.write(Path("again.json"), records.read(path))
+        again, stored = (x.read_text().replace('.0"', '"') for x in (Path("again.json"), path))
+        assert again == stored  # but for counts, which are read as floats
+    texts = [x.read_text() for x in STORED]
+    status, printed = compare(*texts, "--threshold", "100000")
+    assert status == 0 and printed.count("(1, 4, 128, 2, 128, 64)") == 24
+
+
+SAVINGS = {
+    "Windows": lambda text: ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "lines": lambda text: "\r".join(map(json.dumps, json.loads(text))).encode(),
+    "capital keys": lambda text: re.sub(r'"(unit|status|metric|arch)":', capitals, text).encode(),
+    "capital words": lambda text: re.sub(
+        '"(ok|us|float32|.{8,9}latency)"', capitals, text
+    ).encode(),
+    "spaces": lambda text: text.replace("(1, ", "(1,\u00a0").replace('"ok"', '" ok "').encode(),
+    "milliseconds": lambda text: re.sub(r'("timestamp": \d+)', r"\g<1>000", text).encode(),
+}
+
+
+def capitals(match):
+    return match[0].upper()
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_files_as_people_save_them(saving):
+    Path("saved.json").write_bytes(SAVINGS[saving](STORED[0].read_text()))
+    assert records.read(Path("saved.json")) == records.read(STORED[0])
 
 
 def test_ratio_and_interval(compare):
@@ -135,7 +243,8 @@ def test_other_devices_and_providers(compare):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "not JSON"),
+        ("", "holds no records"),
+        ("{}\n{}\n{,}", "not JSON: Expecting property name enclosed in double quotes: line 3"),
         ("[]", "holds no records"),
         ("[3]", "record 1: it: expected an object"),
         ('{"b": [1]}', "record 1: metric.name"),

@@ -48,6 +48,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("dynamic", "calculate_bwd", "max_autotune", "decoding"), False),
     **dict.fromkeys(("kv_size", "save_path", "output_json_for_dashboard", "benchmark_name")),
 }
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 T = TypeVar("T")
 
 
@@ -149,16 +150,23 @@ class _Loader(yaml.SafeLoader):
     """Leaves integers as text, since YAML would read 024 as 20 and 1:30 as 90."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
+
+
+def _may_be_one_length(text: str) -> bool:
+    """16,384 and 1,500 are as likely one length as two, but 64,128 and 512,768 are not."""
+    if not re.fullmatch(r"\d{1,3},(?!128|256|512)\d{3}", text):
+        return False
+    thousands, rest = map(int, text.split(","))
+    return thousands < 16 or rest < 100 or (1000 * thousands + rest) % 1024 == 0
 
 
 def _refuse_grouped_digits(path: Path, config: yaml.MappingNode) -> None:
-    """Nobody means 128,256 as one length, but 16,384 is as likely one as two."""
     for key, items in config.value:
         if str(key.value).strip().lower() == "s" and isinstance(items, yaml.SequenceNode):
             for a, b in itertools.pairwise(items.value):
                 text, touch = f"{a.value},{b.value}", a.end_mark.index + 1 == b.start_mark.index
-                if touch and re.fullmatch(r"\d{1,3},(?!128|256|512)\d{3}", text):
+                if touch and _may_be_one_length(text):
                     raise InputError(
                         f"{path}: s: {text} on line {a.start_mark.line + 1} could be one number or "
                         "two; leave the comma out, or put a space after it"
@@ -220,6 +228,6 @@ def _heads(value: Any) -> tuple[int, int]:
 
 
 def _text(value: Any) -> str | None:
-    if value is not None and not (isinstance(value, str) and value.isprintable()):
+    if value is not None and (not isinstance(value, str) or _CONTROL.search(value)):
         raise _expected("a line of text", value)
     return value

@@ -15,6 +15,7 @@ import torch
 import heedful
 from heedful._bench import timing, vulkan
 from heedful._bench.run import Job, Outcome, Result
+from heedful._results import commits
 from heedful._results.files import InputError, naming, read_bytes, write_atomically
 from heedful._results.programs import output_of
 from heedful._results.records import MOST_BYTES, Key, Measurement, Setting
@@ -50,6 +51,7 @@ def describe_setting(
         output_of("git", "branch", "--show-current"),
         int(time.time()),
         versions,
+        commit_rank=commits.rank_of_head(),
     )
     if not rates:
         return setting

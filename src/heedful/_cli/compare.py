@@ -9,11 +9,17 @@ from rich.table import Table
 
 from heedful._bench.sources import module_files
 from heedful._cli.revisions import alternate
-from heedful._cli.terminal import make_console, positive_integer, positive_number, printable
+from heedful._cli.terminal import (
+    make_console,
+    positive_integer,
+    positive_number,
+    print_whole,
+    printable,
+)
 from heedful._results import markdown, records
 from heedful._results.comparison import compare, pool
 from heedful._results.files import InputError, check_output, write_atomically
-from heedful._results.records import Measurement
+from heedful._results.records import Key, Measurement
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +32,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         "--threshold", type=positive_number, default=3.0, metavar="PERCENT",
         help="smaller changes are the same; default: 3",
     )  # fmt: skip
+    add("--allow-missing", action="store_true", help="pass although NEW lacks rows that OLD has")
     add("--across-devices", action="store_true", help="compare although the devices differ")
     add("--bench", metavar="ARGUMENTS", help="run `heedful bench ARGUMENTS` on both revisions")
     add(
@@ -61,7 +68,8 @@ def _run(arguments: argparse.Namespace) -> int:
     )
     if not before.keys() & after.keys():
         raise InputError(f"{names[0]} and {names[1]} have no case in common")
-    changes = compare(before, after, arguments.threshold / 100)
+    _check_units(names, [x for x in old + new if x.key in before and x.key in after])
+    changes = compare(before, after, arguments.threshold / 100, arguments.allow_missing)
 
     table = Table(*markdown.HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in markdown.FIGURES:
@@ -69,7 +77,9 @@ def _run(arguments: argparse.Namespace) -> int:
     table.add_column("note")
     for change in sorted(changes, key=lambda x: x.fails):
         table.add_row(*map(printable, markdown.cells(change)), style="red" * change.fails)
-    make_console().print(table, markdown.summary(changes))
+    console = make_console()
+    print_whole(console, table)
+    console.print(markdown.summary(changes))
     if arguments.markdown:
         title = f"{_label(names[0], old)} to {_label(names[1], new)} on {devices[1]}"
         write_atomically(arguments.markdown, markdown.render(changes, title))
@@ -81,6 +91,17 @@ def _device_of(name: str, side: list[Measurement]) -> str:
     if others:
         raise InputError(f"{name}: holds results of both {first!r} and {others[0]!r}")
     return first
+
+
+def _check_units(names: tuple[str, str], measurements: list[Measurement]) -> None:
+    """Of the metrics that are not ours, and so were not converted."""
+    first: dict[Key, str] = {}
+    for x in measurements:
+        if x.unit and first.setdefault(x.key, x.unit).lower() != x.unit.lower():
+            raise InputError(
+                f"{names[0]} and {names[1]} give {x.key.metric!r} in both {first[x.key]!r} "
+                f"and {x.unit!r}; convert one of them"
+            )
 
 
 def _label(name: str, side: list[Measurement]) -> str:

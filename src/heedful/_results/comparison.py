@@ -2,13 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from heedful._results.records import Key, Measurement
 
 SIGNIFICANCE = 0.05  # for all cases together
-LONE_THRESHOLD = 0.15  # where one side has a single timing, and its noise is unknown
+# Changes that count without the rank test, which can prove nothing from a few samples:
+APART_THRESHOLD = 0.15  # if every sample of one side lies beyond every sample of the other
+GROSS_THRESHOLD = 1.0  # however noisy the samples are
 MOST_SAMPLES = 500  # of a side, so that pairing them all stays quick
 _HIGHER_IS_BETTER = ("bandwidth", "flops", "flop/s", "throughput", "speedup", "per second")
 _LOWER_IS_BETTER = ("latency", "time", "memory")
@@ -30,22 +33,27 @@ class Change:
     def fails(self) -> bool:
         if self.key.metric.endswith(_NEVER_GATING):
             return False
-        return self.verdict in ("slower", "larger", "newly wrong", "newly failing")
+        return self.verdict in ("slower", "larger", "newly wrong", "newly failing", "missing")
 
 
 def pool(measurements: Iterable[Measurement]) -> dict[Key, Measurement]:
     """Join the samples of repeated records. One that is wrong or failed spoils the rest."""
-    pooled: dict[Key, Measurement] = {}
+    groups = defaultdict(list)
     for x in measurements:
-        known = pooled.setdefault(x.key, x)
-        if known is not x and known.status == "ok":
-            pooled[x.key] = replace(known, samples=known.samples + x.samples) if x.samples else x
-    return pooled
+        groups[x.key].append(x)
+    return {key: _join(group) for key, group in groups.items()}
+
+
+def _join(group: list[Measurement]) -> Measurement:
+    if spoiled := [x for x in group if not x.samples]:
+        return max(spoiled, key=lambda x: x.status == "wrong")
+    return replace(group[0], samples=tuple(y for x in group for y in x.samples))
 
 
 def compare(
-    old: dict[Key, Measurement], new: dict[Key, Measurement], threshold: float
-) -> list[Change]:
+    old: dict[Key, Measurement], new: dict[Key, Measurement], threshold: float,
+    allow_missing: bool = False,
+) -> list[Change]:  # fmt: skip
     timed = [key for key in new if key in old and old[key].samples and new[key].samples]
     tested = [key for key in timed if min(len(old[key].samples), len(new[key].samples)) > 1]
     significant = _holm({key: _rank_test(old[key].samples, new[key].samples) for key in tested})
@@ -53,8 +61,22 @@ def compare(
         key: _judge(key, old[key].samples, new[key].samples, key in significant, threshold)
         for key in timed
     }
+    if not allow_missing:
+        changes |= {key: Change(key, "missing") for key in _missing(old, new)}
     keys = dict.fromkeys([*new, *old])
     return [changes.get(key) or _untimed(key, old.get(key), new.get(key)) for key in keys]
+
+
+def _missing(old: dict[Key, Measurement], new: dict[Key, Measurement]) -> Iterator[Key]:
+    """The rows that had samples, and that the new run should have too."""
+    for key, x in old.items():
+        if key in new or not x.samples:
+            continue
+        direction = "backward" if key.metric.startswith("backward") else "forward"
+        latency = new.get(key._replace(metric=f"{direction} latency"))
+        # A case that failed has no other metrics, and PyTorch's are not the same as ours.
+        if not latency or (latency.samples and latency.is_ours == x.is_ours):
+            yield key
 
 
 def _untimed(key: Key, old: Measurement | None, new: Measurement | None) -> Change:
@@ -77,26 +99,30 @@ def _judge(
     metric = key.metric.lower()
     is_size = "memory" in metric and "bandwidth" not in metric
     if min(len(old), len(new)) == 1:
-        threshold = threshold if is_size else max(threshold, LONE_THRESHOLD)
-        significant, bounds = True, (ratio, ratio)
+        threshold = threshold if is_size else max(threshold, APART_THRESHOLD)
     elif min(*old, *new) > 0:
         ratio, interval = _shift(old, new)
-        bounds = interval
+    are_apart = min(new) > max(old) or max(new) < min(old)
+    if significant or (are_apart and is_size):
+        least = threshold
     else:
-        bounds = (ratio, ratio)
-
-    def is_small(x: float) -> bool:
-        return 1 / (1 + threshold) < x < 1 + threshold
+        least = max(threshold, APART_THRESHOLD if are_apart else GROSS_THRESHOLD)
 
     higher = any(word in metric for word in _HIGHER_IS_BETTER)
-    verdict, note = "same" if all(map(is_small, bounds)) else "inconclusive", ""
-    if significant and not is_small(ratio):
-        if higher or any(word in metric for word in _LOWER_IS_BETTER):
-            words = ("smaller", "larger") if is_size else ("faster", "slower")
-            verdict = words[(ratio > 1) != higher]
-        else:
-            note = "it is not known whether more of this is better"
+    is_same = all(_is_within(x, threshold) for x in interval or [ratio])
+    verdict, note = "same" if is_same else "inconclusive", ""
+    if _is_within(ratio, least):
+        note = "too few samples to tell" * (are_apart and not _is_within(ratio, threshold))
+    elif higher or any(word in metric for word in _LOWER_IS_BETTER):
+        words = ("smaller", "larger") if is_size else ("faster", "slower")
+        verdict = words[(ratio > 1) != higher]
+    else:
+        note = "it is not known whether more of this is better"
     return Change(key, verdict, before, after, ratio, interval, note)
+
+
+def _is_within(ratio: float, change: float) -> bool:
+    return 1 / (1 + change) < ratio < 1 + change
 
 
 def _rank_test(old: Sequence[float], new: Sequence[float]) -> float:
@@ -118,7 +144,7 @@ def _holm(p_values: dict[Key, float]) -> set[Key]:
 
 def _shift(old: Sequence[float], new: Sequence[float]) -> tuple[float, tuple[float, float]]:
     """The median of all pairs' ratios, and the interval that the rank test leaves around it."""
-    old, new = (x[:: -(-len(x) // MOST_SAMPLES)] for x in (old, new))
+    old, new = (sorted(x)[:: -(-len(x) // MOST_SAMPLES)] for x in (old, new))
     ratios = sorted(after / before for before in old for after in new)
     spread = math.sqrt(len(ratios) * (len(old) + len(new) + 1) / 12)
     rank = max(int(len(ratios) / 2 - 1.96 * spread) - 1, 0)

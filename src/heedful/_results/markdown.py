@@ -17,6 +17,8 @@ def summary(changes: Sequence[Change]) -> str:
     counts = ", ".join(f"{n:,} {x}" for x, n in Counter(x.verdict for x in changes).most_common())
     excused = any(x.verdict == "slower" and not x.fails for x in changes)
     note = " Host time and first-call time never fail." * excused
+    if any(x.verdict == "missing" and x.fails for x in changes):
+        note += " --allow-missing lets missing rows pass."
     return f"{f'Regressions: {failing:,}' if failing else 'No regression'} ({counts}).{note}"
 
 

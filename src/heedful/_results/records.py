@@ -2,21 +2,22 @@
 
 import json
 import math
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from heedful._results.commits import Rank
 from heedful._results.files import InputError, read_bytes, write_atomically
+from heedful._results.units import factor, unit_of
 
 FORMAT = 1  # of what we put in `extra_info`
 MOST_BYTES = 2**29
-UNITS = {
-    "latency": "us",
-    "host time": "us",
-    "first-call time": "s",
-    "peak memory": "bytes",
-}
+STATUSES = ("ok", "wrong", "unsupported", "failed")
+_SPACE = re.compile(r"\s*")
+_YEAR_5000 = 10**11  # a later timestamp is in milliseconds
 # PyTorch's names for providers that we call otherwise.
 PROVIDER_ALIASES = {"fav2": "flash", "og-eager": "sdpa", "fav3": "flash-attn"}
 
@@ -43,6 +44,7 @@ class Setting:
     copy_rate: float | None = None  # bytes a second
     product_rate: float | None = None  # FLOPs a second in a large matrix product
     name: str = "heedful attention benchmark"
+    commit_rank: Rank | None = None
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,8 @@ class Measurement:
     reason: str = ""
     flops: float | None = None  # with a latency: of the visible scores
     bytes: float | None = None  # with a latency: the least that the pass must read and write
-
-
-def unit_of(metric: str) -> str:
-    return next((unit for name, unit in UNITS.items() if metric.endswith(name)), "")
+    unit: str = ""  # of a metric that is not ours, where the file states it
+    is_ours: bool = True  # and not a record of PyTorch's benchmark
 
 
 def write(path: Path, measurements: Iterable[Measurement]) -> None:
@@ -78,17 +78,18 @@ def read(path: Path) -> list[Measurement]:
 
 
 def _parse(content: bytes) -> list[Any]:
-    try:
-        parsed = json.loads(content)
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise
-        return [json.loads(line) for line in error.doc.split("\n") if line.strip()]
-    return parsed if isinstance(parsed, list) else [parsed]
+    text, decoder = content.decode(json.detect_encoding(content)), json.JSONDecoder()
+    records: list[Any] = []
+    end = 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        parsed, end = decoder.raw_decode(text, space.end())
+        records += parsed if isinstance(parsed, list) else [parsed]
+    return records
 
 
 def to_record(x: Measurement) -> dict[str, Any]:
     key, setting = x.key, x.setting
+    commit_time, commit_place = setting.commit_rank or (None, None)
     naming = {"operator_name": key.provider, "attn_type": key.variant}
     return {
         "schema_version": "v3",
@@ -105,6 +106,8 @@ def to_record(x: Measurement) -> dict[str, Any]:
                 arch=setting.device,
                 copy_rate=setting.copy_rate,
                 product_rate=setting.product_rate,
+                commit_time=commit_time,
+                commit_place=commit_place,
                 heedful_format=FORMAT,
             ),
         },
@@ -118,7 +121,7 @@ def to_record(x: Measurement) -> dict[str, Any]:
             "name": key.metric,
             "benchmark_values": list(x.samples),
             "extra_info": _as_text(
-                unit=unit_of(key.metric),
+                unit=unit_of(key.metric) or x.unit,
                 status=x.status,
                 reason=x.reason or None,
                 flops=x.flops,
@@ -138,30 +141,60 @@ def from_record(record: Any, place: str) -> Measurement:
     case, notes = benchmark.section("extra_info"), metric.section("extra_info")
     if (case.number("heedful_format") or 0) > FORMAT:
         raise case.error("heedful_format", f"at most {FORMAT}, or a newer heedful")
-    if not metric.text("name"):
+    if not metric.label("name"):
         raise metric.error("name", "the name of a metric")
-    variant, shape = case.text("attn_type"), case.text("shape") or case.text("input_config")
-    provider = root.section("model").text("name").removesuffix(f"_{variant}_{shape}")
-    dtype = benchmark.text("dtype").removeprefix("torch.")
-    key = Key(PROVIDER_ALIASES.get(provider, provider), variant, shape, dtype, metric.text("name"))
-    libraries = root.section("dependencies")
-    setting = Setting(
-        case.text("arch") or root.first("runners").text("type") or case.text("device"),
-        root.text("head_sha"),
-        root.text("head_branch"),
-        int(root.number("timestamp") or 0),
-        {name: libraries.section(name).text("version") for name in libraries.values},
-        case.number("copy_rate"),
-        case.number("product_rate"),
-        benchmark.text("name"),
-    )
-    status, samples = notes.text("status") or "ok", metric.samples("benchmark_values")
+    key, status = _key(root, benchmark, case, metric), notes.label("status") or "ok"
+    status = status.lower() if status.lower() in STATUSES else status
+    samples, unit = _samples_and_unit(metric, notes, unit_of(key.metric))
     if status == "ok" and not samples:
         status = "failed"
     return Measurement(
-        key, setting, samples if status == "ok" else (), status, notes.text("reason"),
-        notes.number("flops"), notes.number("bytes"),
+        key, _setting(root, benchmark, case), samples if status == "ok" else (), status,
+        notes.text("reason"), notes.number("flops"), notes.number("bytes"), unit,
+        is_ours=bool(case.text("heedful_format")),
     )  # fmt: skip
+
+
+def _key(root: "_Section", benchmark: "_Section", case: "_Section", metric: "_Section") -> Key:
+    variant, shape = case.label("attn_type"), case.label("shape") or case.label("input_config")
+    provider = root.section("model").label("name").removesuffix(f"_{variant}_{shape}")
+    dtype, name = benchmark.label("dtype").lower().removeprefix("torch."), metric.label("name")
+    name = name.lower() if unit_of(name.lower()) else name
+    return Key(PROVIDER_ALIASES.get(provider.lower(), provider), variant, shape, dtype, name)
+
+
+def _setting(root: "_Section", benchmark: "_Section", case: "_Section") -> Setting:
+    libraries, timestamp = root.section("dependencies"), int(root.number("timestamp") or 0)
+    commit_time, commit_place = (int(case.number(x) or 0) for x in ("commit_time", "commit_place"))
+    return Setting(
+        case.label("arch") or root.first("runners").label("type") or case.label("device"),
+        root.label("head_sha"),
+        root.label("head_branch"),
+        timestamp // 1000 if timestamp > _YEAR_5000 else timestamp,
+        {name: libraries.section(name).label("version") for name in libraries.values},
+        case.number("copy_rate"),
+        case.number("product_rate"),
+        benchmark.text("name"),
+        (commit_time, commit_place) if commit_time else None,
+    )
+
+
+def _samples_and_unit(
+    metric: "_Section", notes: "_Section", kept: str
+) -> tuple[tuple[float, ...], str]:
+    """Our metrics are converted to `kept`. PyTorch states the unit a level higher than we do."""
+    samples = metric.samples("benchmark_values")
+    stating = notes if notes.label("unit") else metric
+    unit = stating.label("unit")
+    if metric.label("unit").casefold() not in ("", unit.casefold()):
+        raise metric.error("unit", f"{unit!r}, as in its extra_info")
+    if not (kept and unit):
+        return samples, unit
+    try:
+        scale = factor(unit, kept)
+    except ValueError as error:
+        raise stating.error("unit", str(error)) from error
+    return tuple(x * scale for x in samples), ""
 
 
 class _Section:
@@ -173,25 +206,35 @@ class _Section:
             raise InputError(f"{place}: {path[:-1] or 'it'}: expected an object, found {found}")
         self.values, self._place, self._path = values, place, path
 
+    def _get(self, name: str) -> Any:
+        """In any letter case, or a `Unit` would be passed over in silence."""
+        if name in self.values:
+            return self.values[name]
+        return next((value for x, value in self.values.items() if x.lower() == name), None)
+
     def error(self, name: str, expected: str) -> InputError:
-        found = f"{self.values.get(name)!r:.60}"
+        found = f"{self._get(name)!r:.60}"
         return InputError(f"{self._place}: {self._path}{name}: expected {expected}, found {found}")
 
     def section(self, name: str) -> "_Section":
-        value = self.values.get(name)
+        value = self._get(name)
         return _Section({} if value is None else value, self._place, f"{self._path}{name}.")
 
     def first(self, name: str) -> "_Section":
-        items = self.values.get(name) or [{}]
+        items = self._get(name) or [{}]
         if not isinstance(items, list):
             raise self.error(name, "a list")
         return _Section(items[0], self._place, f"{self._path}{name}[0].")
 
     def text(self, name: str) -> str:
-        value = self.values.get(name)
+        value = self._get(name)
         if isinstance(value, (dict, list)):
             raise self.error(name, "text")
         return "" if value is None else str(value)
+
+    def label(self, name: str) -> str:
+        """Text by which records are matched, less the differences that a reader cannot see."""
+        return unicodedata.normalize("NFC", " ".join(self.text(name).split()))
 
     def number(self, name: str) -> float | None:
         if not (text := self.text(name)):
@@ -205,7 +248,7 @@ class _Section:
 
     def samples(self, name: str) -> tuple[float, ...]:
         """NaN is how PyTorch's benchmark writes a failure, so it is no sample."""
-        values = self.values.get(name)
+        values = self._get(name)
         if not isinstance(values, list) or not all(
             type(x) in (int, float) and not (x < 0 or x > 1e300) for x in values
         ):

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from heedful._results.files import write_atomically
-from heedful._results.records import Key, Measurement, unit_of
+from heedful._results.records import Key, Measurement
+from heedful._results.units import unit_of
 
 COLUMNS = ("device", "commit", *Key._fields, "unit", "status", "reason")
 FIGURES = ("median", "least", "most", "samples", "TFLOP/s", "GB/s")
