@@ -20,7 +20,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 .PHONY: bench test integration compile lint
 
 bench: .venv/installed
-	$(BIN)/heedful bench $(ARGS)
+	$(BIN)/heedful bench $(or $(ARGS),quick)
 
 test: .venv/installed-dev
 	$(PYTEST) $(addprefix --ignore ,$(INTEGRATION) $(COMPILING)) $(ARGS)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from rich.console import Console
 from support import inputs
 
 import heedful
@@ -89,6 +91,21 @@ def test_prints_a_row_for_each_case(small_suite, capsys):
     assert "SDPA has no softcap" in printed
 
 
+def test_the_quick_suite_shows_progress_and_one_table_that_fits_a_terminal(monkeypatch, capsys):
+    def run(runner, job):
+        result = Result("ok", "", {job.latency: [456789.0]}, "hopper", 0.25, 10**10, 10**6)
+        return dict.fromkeys(job.providers, result)
+
+    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr("heedful._cli.bench.make_console", lambda: Console(width=80))
+    assert main(["bench", "quick"]) == 0
+    printed, progress = capsys.readouterr()
+    assert re.findall(r"\[(\d)/5\]", progress) == list("12345")
+    assert printed.count("geometric mean") == 1 and printed.count("456,789") == 10
+    assert "…" not in printed and max(map(len, printed.splitlines())) <= 80
+    assert all(x in printed.partition("geometric mean")[2] for x in SUITES)
+
+
 def test_a_wrong_result_gets_no_time_and_fails_the_run(small_suite, monkeypatch, capsys):
     monkeypatch.setitem(contenders.CONTENDERS, "heedful", lambda case, q, k, v: lambda: q)
     assert main(["bench", "prefill"]) == 1
@@ -139,6 +156,14 @@ def test_records_hold_each_figure_and_the_setting(here):
     assert by_metric["peak memory"]["metric"]["benchmark_values"][0] >= 2 * 4 * 24 * 16 * 4
     with open("out.csv", newline="") as file:
         assert [x["metric"] for x in csv.DictReader(file)] == list(by_metric)
+
+
+def test_records_hold_the_commits_place_in_history(here):
+    commit = "git -c user.name=a -c user.email=a@example.com commit --allow-empty -m A"
+    dated = f"GIT_COMMITTER_DATE=2020-01-01T00:00:00Z {commit}"
+    subprocess.run(f"git init && {dated} && {dated}", shell=True, check=True)
+    (found,) = bench(["sdpa"]).values()
+    assert found.setting.commit_rank == (1577836800, 2)
 
 
 def test_wrong_outputs_and_gradients_get_no_samples(here):

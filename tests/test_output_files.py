@@ -46,7 +46,7 @@ def refusal(capsys):
     def run(command):
         with pytest.raises(SystemExit, match="2"):
             main(command.split())
-        (line,) = capsys.readouterr().err.strip().splitlines()
+        (line,) = (x for x in capsys.readouterr().err.splitlines() if not x.startswith("[1/1] "))
         return line
 
     return run

@@ -76,6 +76,15 @@ def _whisper(name: str, heads: int) -> list[Section]:
     return _model(name, prefill, [DecodeCase(1, heads, heads, x, 64) for x in (448, 1500)])
 
 
+# What `make bench` runs. Each kind of call compiles for seconds on a GPU, so there are few.
+_QUICK: list[Case | DecodeCase] = [
+    Case(2, 16, 16, 1024, 128, causal=True),
+    Case(2, 16, 16, 4096, 128, causal=True),
+    Case(2, 16, 16, 4096, 128, causal=True, window=1024),
+    Case(2, 16, 16, 2048, 128, backward=True),
+    DecodeCase(1, 32, 8, 8192, 128),
+]
+QUICK = Section("a first look", _QUICK, ("sdpa",))
 SUITES = {
     "prefill": [Section("prefill", _PREFILL, ("cudnn", "flash"))],
     "variants": [

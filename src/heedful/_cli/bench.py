@@ -2,17 +2,18 @@
 
 import argparse
 import contextlib
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.progress import track
 
 from heedful._bench.recording import Journal, describe_setting, measurements
 from heedful._bench.run import Job, Outcome
 from heedful._bench.runner import Runner
 from heedful._bench.sources import fingerprint, module_files
+from heedful._bench.suites import SUITES
 from heedful._cli.bench_tables import make_table
 from heedful._cli.jobs import (
     Schedule,
@@ -22,7 +23,14 @@ from heedful._cli.jobs import (
     line_of,
     make_schedule,
 )
-from heedful._cli.terminal import make_console, positive_integer, positive_number, printable
+from heedful._cli.terminal import (
+    make_console,
+    positive_integer,
+    positive_number,
+    print_whole,
+    printable,
+    working_on,
+)
 from heedful._results import records, spreadsheet
 from heedful._results.files import InputError, check_output
 
@@ -73,7 +81,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{csv}: cannot hold both the results and their CSV")
 
     console = make_console()
-    needs_rates = bool(out) or any(job.case.decoding for job in jobs)
+    needs_rates = bool(out) or any(table[0].case.decoding for _, table in schedule)
     setting = describe_setting(device, getattr(torch, config.dtype), needs_rates, arguments.backend)
     setting = replace(setting, name=config.name or setting.name)
     console.print(f"{setting.device}; torch {torch.__version__}; {config.dtype}; {_count(jobs)}")
@@ -84,7 +92,8 @@ def _run(arguments: argparse.Namespace) -> int:
         console.print(f"Resuming from {partial}, which holds {done:,} of {len(jobs):,}.")
     elif journal and not journal.is_empty:
         console.print(f"Measuring again: the code or the cases have changed since {partial}.")
-    rows = _run_tables(schedule, journal, arguments.timeout, console, setting.copy_rate)
+    with contextlib.closing(Runner(arguments.timeout)) as runner:
+        rows = _run_tables(schedule, runner, journal, console, setting.copy_rate)
 
     found = [x for row in rows for x in measurements(*row, setting)]
     if out:
@@ -93,6 +102,9 @@ def _run(arguments: argparse.Namespace) -> int:
         spreadsheet.write(csv, found)
     if journal:
         journal.path.unlink()
+    if arguments.suite == "quick":
+        console.print(f"The full suites take minutes: {', '.join(SUITES)}.")
+        console.print('Run one with `make bench ARGS="prefill"`, or all with `heedful bench`.')
     return int(any(x[job.providers[0]].status in ("wrong", "failed") for job, x in rows))
 
 
@@ -105,24 +117,25 @@ def _count(jobs: list[Job]) -> str:
 
 
 def _run_tables(
-    schedule: Schedule, journal: Journal | None, patience: float, console: Console,
+    schedule: Schedule, runner: Runner, journal: Journal | None, console: Console,
     copied: float | None,
 ) -> list[tuple[Job, Outcome]]:  # fmt: skip
-    finished = []
-    with contextlib.closing(Runner(patience)) as runner:
-        for title, jobs in schedule:
-            rows = []
-            for job in track(jobs, title, console=Console(stderr=True), transient=True):
-                if (outcome := journal.find(job) if journal else None) is None:
+    finished, numbers, total = [], itertools.count(1), sum(len(jobs) for _, jobs in schedule)
+    for title, jobs in schedule:
+        rows = []
+        for job in jobs:
+            number = next(numbers)
+            if (outcome := journal.find(job) if journal else None) is None:
+                with working_on(f"[{number}/{total}] {line_of(job)}"):
                     outcome = runner.run(job)
-                    if journal:
-                        journal.add(job, outcome)
-                rows.append((job, outcome))
-            console.print(make_table(title, rows, copied if jobs[0].case.decoding else None))
-            for job, outcome in rows:
-                for name, x in outcome.items():
-                    if x.status != "ok":
-                        where = f"{name} on {job.case.shape}, {job.case.variant}"
-                        console.print(printable(f"{where}: {x.status}: {x.reason}"))
-            finished += rows
+                if journal:
+                    journal.add(job, outcome)
+            rows.append((job, outcome))
+        print_whole(console, make_table(title, rows, copied if jobs[0].case.decoding else None))
+        for job, outcome in rows:
+            for name, x in outcome.items():
+                if x.status != "ok":
+                    where = f"{name} on {job.case.shape}, {job.case.variant}"
+                    console.print(printable(f"{where}: {x.status}: {x.reason}"))
+        finished += rows
     return finished

@@ -22,6 +22,7 @@ def make_table(title: str, rows: Sequence[tuple[Job, Outcome]], copied: float | 
         table.add_column(f"{peer} us", justify="right")
         table.add_column("speed-up", justify="right")
 
+    is_mixed = len({_kind(job) for job, _ in rows}) > 1
     speedups: dict[str, list[float]] = {peer: [] for peer in peers}
     for job, outcome in rows:
         times = {
@@ -30,7 +31,7 @@ def make_table(title: str, rows: Sequence[tuple[Job, Outcome]], copied: float | 
             if x.status == "ok"
         }
         result, ours = outcome[first], times.get(first)
-        cells = [job.case.shape, job.case.variant, result.backend]
+        cells = [job.case.shape, _label(job) if is_mixed else job.case.variant, result.backend]
         cells.append("-" if result.error_share is None else f"{result.error_share:.2f}")
         if not ours:
             cells += [result.status.upper(), *["-"] * len(rates)]
@@ -52,6 +53,17 @@ def make_table(title: str, rows: Sequence[tuple[Job, Outcome]], copied: float | 
     last_cells = [""] * (4 + len(rates)) + [cell for x in means for cell in ("", x)]
     table.add_row("geometric mean", *last_cells, style="bold")
     return table
+
+
+def _kind(job: Job) -> str:
+    return "decode" if job.case.decoding else "backward" if job.case.backward else "prefill"
+
+
+def _label(job: Job) -> str:
+    """In a table of several kinds of call."""
+    if job.case.variant in ("none", "plain"):
+        return _kind(job)
+    return job.case.variant if _kind(job) == "prefill" else f"{_kind(job)}, {job.case.variant}"
 
 
 def _us(time: float) -> str:

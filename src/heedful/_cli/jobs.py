@@ -11,7 +11,7 @@ import torch
 from heedful._bench.config import DTYPES, Config, provider_name, read_config
 from heedful._bench.recording import key_of
 from heedful._bench.run import Job
-from heedful._bench.suites import SUITES
+from heedful._bench.suites import QUICK, SUITES
 from heedful._cli.terminal import warn
 from heedful._dispatch import BACKENDS
 from heedful._results.files import InputError
@@ -23,7 +23,7 @@ def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "suite", nargs="?", metavar="SUITE | CONFIG",
-        help=f"{', '.join(SUITES)}, or a YAML or JSON file; default: every suite",
+        help=f"quick, {', '.join(SUITES)}, or a YAML or JSON file; default: every suite but quick",
     )  # fmt: skip
     add("--filter", metavar="REGEX", help="keep the cases whose line in bench --dry-run matches")
     add("--backend", choices=BACKENDS, help="default: the best for each case")
@@ -46,13 +46,13 @@ def usual_dtype(device: torch.device) -> str:
 
 
 def choose_config(arguments: argparse.Namespace, device: torch.device, scaled_down: bool) -> Config:
-    name = arguments.suite
-    if name is not None and name not in SUITES:
+    name, known = arguments.suite, {"quick": [QUICK], **SUITES}
+    if name is not None and name not in known:
         if not Path(name).exists():
-            nearest = difflib.get_close_matches(name, SUITES, 1, 0)[0]
+            nearest = difflib.get_close_matches(name, known, 1, 0)[0]
             raise InputError(f"{name}: no such file or suite; the nearest suite is {nearest}")
         return read_config(Path(name), arguments.dtype, warn)
-    sections = [x for suite in ([name] if name else SUITES) for x in SUITES[suite]]
+    sections = [x for suite in ([name] if name else SUITES) for x in known[suite]]
     if scaled_down:
         cause = "with tensors on the CPU" if arguments.backend == "vulkan" else "with no GPU"
         warn(f"{cause}, the suites' larger cases are scaled down")
