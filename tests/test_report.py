@@ -5,7 +5,9 @@
 import json
 import random
 import shutil
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
@@ -16,6 +18,7 @@ from heedful._results.records import Key, Measurement, Setting, write
 
 SHORT, LONG = "(2, 16, 1024, 16, 1024, 128)", "(1, 16, 2048, 16, 2048, 128)"
 TABS = ["speedup", "throughput", "roofline", "history"]
+TAB, ENTER, DOWN = "\ue004", "\ue007", "\ue015"  # as WebDriver names them
 HOSTILE = '</script><!--<img src=x onerror="window.hit=1"><a href="#x">a</a><b>&amp;%{x}$data'
 
 
@@ -115,6 +118,24 @@ class Page:
         plots = self.collect(".plot", "x.data.map(trace => [trace.name, trace.x, trace.y])")
         return [tuple(trace) for plot in plots for trace in plot if trace[1]]
 
+    def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+    def press(self, *keys):
+        for key in keys:
+            self.browser.switch_to.active_element.send_keys(key)
+            self.settle()
+
+    def focused(self):
+        return self.browser.execute_script("return document.activeElement.id")
+
+    def is_in_sight(self, selector):
+        box = self.collect(selector, "x.getBoundingClientRect().toJSON()")[0]
+        return box["top"] >= 0 and box["bottom"] <= self.browser.execute_script(
+            "return innerHeight"
+        )
+
     def view(self):
         return dict(parse_qsl(urlsplit(self.browser.current_url).fragment))
 
@@ -122,6 +143,7 @@ class Page:
 @pytest.fixture
 def page(browser):
     yield Page(browser)
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
     # This also shows that nothing is fetched: the page's policy logs each attempt.
     assert browser.get_log("browser") == []
 
@@ -135,7 +157,7 @@ def test_table_compares_the_chosen_runs_and_baseline(page, dashboard):
         ["heedfulfastest", "200", "100", "2.00×", "3.00×", "400"],
         ["sdpa", "300", "300", "1.00×", "baseline", "133"],
     ]
-    assert page.texts(".figures strong") == [f"{2**0.25:.2f}×", "1 / 0", "1", "3.00×"]
+    assert page.texts(".figures strong") == [f"{2 ** (1 / 3):.2f}×", "1 / 0", "0", "3.00×"]
     page.click("#swap")
     page.choose("order", "Largest slowdown")
     assert page.rows()[0][4:9] == ["heedfulfastest", "100", "200", "0.50×", "1.50×"]
@@ -234,6 +256,7 @@ def test_steps_in_noise(page, tmp_path):
         write(tmp_path / f"run{n}.json", run)
     page.open(build(tmp_path), tab="history")
     assert [(row[0], row[5]) for row in page.rows()] == [
+        ("run38.jsonunconfirmed", "outliers"),
         ("run20.json", "step"), ("run14.json", "reverted"), ("run10.json", "reverted"),
     ]  # fmt: skip
 
@@ -259,6 +282,167 @@ def test_pytorch_files_and_paging(page, tmp_path):
     for tab in ["throughput", "roofline"]:
         page.click(f"#tab-{tab}")
         assert "needs FLOP" in page.find(".empty").text
+
+
+def shape(keys):
+    return f"(1, 16, {keys}, 16, {keys}, 128)"
+
+
+def commit(n, time=None, **fields):
+    fields = {"commit_rank": (n + 1, 1)} | fields
+    return Setting("H100", f"{n:x}" * 40, "main", time or 1000 + n, **fields)
+
+
+@pytest.fixture(scope="module")
+def troubled(tmp_path_factory):
+    """Eight commits of 40 cases. Ours slows at the seventh; at the last, a rival speeds up, one of
+    our results is wrong and one is gone. All of that is in the cases that sort last."""
+    folder = tmp_path_factory.mktemp("troubled")
+    for n in range(8):
+        setting, run = commit(n), []
+        for keys in range(1, 41):
+            ours = timed(setting, 130 if keys == 40 and n >= 6 else 100, shape=shape(keys))
+            if (n, keys) == (7, 38):
+                ours = Measurement(ours.key, setting, (), "wrong", "an error of 0.5")
+            run += [ours] * ((n, keys) != (7, 36))
+            run.append(timed(setting, 50 if n == 7 else 200, "sdpa", shape=shape(keys)))
+        write(folder / f"{n}.json", run)
+    return build(folder)
+
+
+def test_what_broke_or_vanished_is_listed_first(page, troubled):
+    page.open(troubled, left="5.json")
+    assert [(row[1], row[6]) for row in page.rows()[:3]] == [
+        (shape(38), "wrongan error of 0.5"), (shape(36), "missing"), (shape(40), "130"),
+    ]  # fmt: skip
+    page.click("#tab-history")
+    assert [(row[0], row[2], row[6]) for row in page.rows()[:3]] == [
+        ("77777777", shape(36), "missing"),
+        ("77777777", shape(38), "wrongan error of 0.5"),
+        ("66666666unconfirmed", shape(40), "100"),
+    ]
+    assert ("not ok", [7], [0]) in page.traces()
+    page.click("#steps a")
+    assert (page.view()["left"], page.view()["right"]) == ("5.json", "6.json")
+    assert page.rows()[0][1] == shape(40)
+
+
+def test_the_headline_is_ours_alone(page, troubled):
+    page.open(troubled)
+    assert page.texts(".figures strong") == ["1.00×", "0 / 0", "2", "0.50×"]
+    page.choose("provider", "sdpa")
+    assert page.texts(".figures strong") == ["4.00×", "40 / 0", "0"]
+
+
+def test_throughput_has_a_marked_gap_where_a_result_is_wrong_or_gone(page, troubled):
+    page.open(troubled, tab="throughput", provider="heedful")
+    _, (_, lengths, rates), marks = page.traces()
+    assert [x for x, y in zip(lengths, rates, strict=True) if y is None] == [36, 38]
+    assert marks == ("not ok", [36, 38], [0, 0])
+    assert len(page.texts(".scatterlayer .js-line")) == 1 + 3
+    assert "at 38 keys: wrong: an error of 0.5" in page.find(".panels").text
+
+
+@pytest.mark.parametrize("width", [320, 800])
+def test_nothing_is_cut_off_on_a_small_screen(page, troubled, width):
+    page.resize(width, 600)
+    for tab in TABS:
+        page.open(troubled, tab=tab)
+        edges = page.collect("td, select, button, nav a, .plot", "x.getBoundingClientRect().right")
+        assert max(edges) <= width
+        assert not any(page.collect("html, .scroll", "x.scrollWidth > x.clientWidth"))
+
+
+@pytest.mark.parametrize("size", [(375, 660), (1300, 700)])
+def test_a_click_on_a_row_brings_its_chart_into_sight(page, troubled, size):
+    page.resize(*size)
+    page.open(troubled)
+    page.click("tbody tr:nth-child(45) td:nth-child(3)")
+    assert page.view()["tab"] == "history" and page.is_in_sight(".plot")
+    for _ in range(2):  # the second click leaves the URL as it is
+        page.click("#steps tr:nth-child(30) a.case")
+        assert page.is_in_sight(".plot")
+    page.open(troubled)
+    page.click("#next-below")
+    assert page.view()["page"] == "2" and page.is_in_sight("tbody tr")
+
+
+def test_the_keyboard_keeps_its_place(page, troubled):
+    page.resize(1300, 700)
+    page.open(troubled)
+    page.find("#order").send_keys(DOWN)
+    page.settle()
+    assert (page.view()["order"], page.focused()) == ("case", "order")
+    page.press(TAB, TAB, ENTER, ENTER)
+    assert (page.view()["page"], page.focused()) == ("2", "next")
+    page.press(*[TAB] * 20)
+    source = page.focused()
+    page.press(ENTER, TAB)
+    assert page.focused() == "case" and page.is_in_sight(".plot")
+    page.find("#show-values").send_keys(ENTER)
+    page.settle()
+    assert page.texts("#values .number") == ["heedful, µs", "sdpa, µs", "100", "50.0"] + [
+        "100", "200",
+    ] * 7  # fmt: skip
+    page.browser.back()
+    page.settle()
+    assert page.focused() == source and page.is_in_sight(f"#{source}")
+
+
+def test_an_old_commit_measured_late_takes_its_place(page, tmp_path):
+    for n in range(8):
+        setting = commit(n, 9999 if n == 4 else None)
+        write(tmp_path / f"{n}.json", [timed(setting, 100 if n < 4 else 150)])
+    page.open(build(tmp_path), tab="history")
+    assert [x[0] for x in page.texts("#right option")] == list("76543210")
+    assert [row[0] for row in page.rows()] == ["44444444"]
+
+
+def test_git_orders_the_files_that_record_no_rank(page, tmp_path, monkeypatch):
+    def git(*words):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *words]
+        return subprocess.check_output(command, text=True).strip()
+
+    for folder in ("runs", "code"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.chdir(tmp_path / "code")
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2020-01-01T00:00:00Z")  # as after a rebase
+    git("init")
+    for n in range(3):
+        git("commit", "--allow-empty", "-m", "A")
+        setting = Setting("H100", git("rev-parse", "HEAD") + "-dirty" * (n == 1), "", 9 - n)
+        write(tmp_path / f"runs/{n}.json", [timed(setting, n + 1)])
+    page.open(build(tmp_path / "runs"), tab="history")
+    assert page.traces() == [("heedful", [0, 1, 2], [1, 2, 3])]
+    monkeypatch.chdir(tmp_path)
+    build(tmp_path / "runs")
+    page.browser.refresh()
+    assert "For 3 runs, the time of measuring stands in" in page.find("#content").text
+
+
+@pytest.mark.parametrize("ending", ["", "-dirty"])
+def test_the_suites_of_a_commit_are_one_run_and_a_repeat_is_another(page, tmp_path, ending):
+    suites = {"prefill": ["causal", "none", "shared"], "decode": ["plain", "shared"]}
+    files = [(0, "prefill"), (0, "decode"), (1, "prefill"), (1, "decode"), (1, "prefill")]
+    for time, (n, suite) in enumerate(files, 1):
+        setting = replace(commit(n, time), commit=str(n) * 40 + ending)
+        run = [timed(setting, 100 * (n + 1), variant=x) for x in suites[suite]]
+        write(tmp_path / f"{time}.json", run)
+    page.open(build(tmp_path), left="2.json", right="4.json")
+    assert len(page.texts("#left option")) == 3
+    assert [row[7] for row in page.rows()] == ["0.50×"] * 4
+    page.open(tmp_path / "page.html")
+    assert "missing" not in page.find("tbody").text
+
+
+def test_a_stored_history_opens_whole(page, tmp_path):
+    shutil.copytree(Path(__file__).parent / "data/format-1", tmp_path, dirs_exist_ok=True)
+    page.open(build(tmp_path), order="case")
+    assert len(page.texts("#left option")) == 2 and len(page.rows()) == 12
+    assert not [row for row in page.rows() if "–" in row[5:7]]
+    for tab in TABS[1:]:
+        page.click(f"#tab-{tab}")
+        assert page.traces()
 
 
 def test_names_stay_text(page, tmp_path):
@@ -317,6 +501,7 @@ def test_the_files_that_macos_adds_are_skipped(tmp_path):
 def test_bad_paths(capsys, tmp_path):
     out = tmp_path / "page.html"
     assert "absent: No such file" in refusal(capsys, tmp_path / "absent", out)
+    write(tmp_path / "a.json", [timed(Setting(), 1)])
     assert "can be written" in refusal(capsys, tmp_path, tmp_path / "absent" / "page.html")
     (tmp_path / "link.json").symlink_to("absent")
     assert "link.json: expected a regular file" in refusal(capsys, tmp_path, out)

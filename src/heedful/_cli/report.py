@@ -17,9 +17,9 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from heedful._results import report  # needs the `bench` extra
+    from heedful._results import report, runs  # needs the `bench` extra
 
-    check_output(arguments.out, arguments.folder.rglob("*.[jJ][sS][oO][nN]"))
+    check_output(arguments.out, runs.result_files(arguments.folder))
     write_atomically(arguments.out, report.build_page(arguments.folder))
     print(f"Wrote {arguments.out}")
     return 0

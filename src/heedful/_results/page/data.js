@@ -5,6 +5,9 @@ const NOTABLE = 1.05; // ratios nearer to 1 are not coloured or counted
 const compareNames = new Intl.Collator("en", { numeric: true }).compare;
 const distinct = (values) => [...new Set(values)].sort(compareNames);
 const isOurs = (provider) => provider.startsWith("heedful");
+// The code under test, as against its rivals: heedful's providers and a user's `module:function`.
+const isTested = (provider) => isOurs(provider) || provider.includes(":");
+const isBroken = ({ status }) => status !== undefined && status !== "unsupported";
 const named = (name) => name || "(unnamed)";
 
 for (const device of DEVICES) {
@@ -22,14 +25,15 @@ for (const device of DEVICES) {
   device.cases = Map.groupBy(device.series, (series) => series.case);
   // Ours come first, so that they keep their colour whatever they are measured against.
   device.providers = distinct(device.series.map((series) => series.provider))
-    .sort((a, b) => isOurs(b) - isOurs(a));
+    .sort((a, b) => isOurs(b) - isOurs(a) || isTested(b) - isTested(a));
 }
 
 function runNames(run) {
-  const name = run.commit.replace(/^([0-9a-f]{8})[0-9a-f]+/, "$1") || run.file;
+  const [file] = run.files;
+  const name = run.commit.replace(/^([0-9a-f]{8})[0-9a-f]+/, "$1") || file;
   const time = run.timestamp && new Date(run.timestamp * 1000).toJSON();
   const date = time && `${time.slice(0, 16).replace("T", " ")} UTC`;
-  return { name, label: [name, run.branch, date].filter(Boolean).join(" · ") };
+  return { file, name, label: [name, run.branch, date].filter(Boolean).join(" · ") };
 }
 
 // Has a latency or a status, or neither where the run did not measure the series.
@@ -43,6 +47,12 @@ function resultOf(series, run) {
     tflops: flops ? flops / outcome / 1e6 : undefined,
     intensity: flops && bytes ? flops / bytes : undefined,
   };
+}
+
+// A run that repeats only a part of its commit's cases has not lost the others.
+function isMissing(device, series, run) {
+  const isAlike = (other) => other === run || (run.commit && other.commit === run.commit);
+  return !series.runs.some((number) => isAlike(device.runs[number]));
 }
 
 function speedUp(from, to) {

@@ -9,6 +9,7 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+const byId = (id) => document.getElementById(id);
 const box = (className, ...children) => element("div", { className }, ...children);
 const note = (text) => element("p", { className: "note" }, text);
 const heading = (text) => element("h2", {}, text);
@@ -30,9 +31,33 @@ function ratioText(ratio) {
   return element("span", { className }, `${digits}×`);
 }
 
-function historyLink(view, series, text) {
-  const href = hashWith(view, { ...AFRESH, tab: "history", case: series.case });
-  return element("a", { href, title: "Show this case's history" }, text);
+function badge(status, isBad = isBroken({ status })) {
+  return element("span", { className: isBad ? "badge broken" : "badge" }, status);
+}
+
+function resultCell({ latency, status, reason }, isBad) {
+  return status ? box("", badge(status, isBad), reason ? note(reason) : "") : formatNumber(latency);
+}
+
+// Leads to another view, brings that into sight, and gives the focus to the element `focused`.
+function link(view, changes, text, focused = "content") {
+  const node = element("a", { href: hashWith(view, { ...AFRESH, ...changes }) }, text);
+  node.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+    event.preventDefault();
+    follow(node, node.hash, () => reveal(focused));
+  };
+  return node;
+}
+
+function historyLink(view, series) {
+  const node = link(view, { tab: "history", case: series.case }, named(series.shape));
+  return Object.assign(node, { className: "case", title: "Show this case's history" });
+}
+
+function comparisonLink(view, left, right) {
+  const node = link(view, { tab: "speedup", left: left.file, right: right.file }, right.name);
+  return Object.assign(node, { title: `Compare ${right.label} with ${left.label}` });
 }
 
 // `options` are [value, label] pairs, and a choice sets the hash's entry of the select's id.
@@ -47,40 +72,56 @@ function picker(view, id, label, options, chosen) {
   return element("label", {}, label, fillSelect(element("select", { id }), view, options, chosen));
 }
 
+// The page's items, and the pagers for above and below them. Both lead to the upper one.
 function paginate(view, items, size) {
   const last = Math.ceil(items.length / size);
   const page = Math.min(view.page, last);
   const start = (page - 1) * size;
   const shown = items.slice(start, start + size);
-  const button = (id, label, to) =>
-    element("button", {
-      id,
-      disabled: to < 1 || to > last,
-      onclick: () => (location.hash = hashWith(view, { page: to })),
-    }, label);
-  const pager = box("pager",
+  const button = (name, place, label, to) => {
+    const isOff = to < 1 || to > last; // a disabled button would lose the focus
+    const arrive = () => focusInSight(byId(name), place ? "start" : "nearest");
+    const onclick = ({ target }) => isOff || follow(target, hashWith(view, { page: to }), arrive);
+    return element("button", { id: name + place, ariaDisabled: `${isOff}`, onclick }, label);
+  };
+  const pager = (place) => box("pager",
     element("span", {}, `${start + 1}–${start + shown.length} of ${items.length}`),
-    button("previous", "Previous", page - 1),
-    button("next", "Next", page + 1),
+    button("previous", place, "Previous", page - 1),
+    button("next", place, "Next", page + 1),
   );
-  return [shown, last > 1 ? pager : ""];
+  return [shown, ...["", "-below"].map((place) => (last > 1 ? pager(place) : ""))];
 }
 
-// Each column is [title, the content for a row, a class].
+// Each column is [title, the content for a row, a class]. On a phone, each cell shows its title.
 function table(id, columns, rows) {
-  const line = (tag, content) =>
-    element("tr", {}, ...columns.map((x) => element(tag, { className: x[2] ?? "" }, content(x))));
-  return box("scroll", element("table", { id },
-    element("thead", {}, line("th", ([title]) => title)),
-    element("tbody", {}, ...rows.map((row) => line("td", ([, cell]) => cell(row)))),
-  ));
+  const titles = columns.map(([title, , className = ""]) =>
+    element("th", { className, scope: "col" }, title),
+  );
+  const line = (row) => element("tr", { onclick: followRow }, ...columns.map((column) => {
+    const [title, content, className = ""] = column;
+    const cell = element("td", { className }, content(row));
+    cell.dataset.title = title;
+    return cell;
+  }));
+  const node = element("table", { id },
+    element("thead", {}, element("tr", {}, ...titles)),
+    element("tbody", {}, ...rows.map(line)),
+  );
+  node.querySelectorAll("a").forEach((x, number) => (x.id = `${id}-${number}`));
+  return box("scroll", node);
+}
+
+function followRow({ target, currentTarget }) {
+  if (!target.closest("a") && getSelection().isCollapsed) {
+    currentTarget.querySelector("a.case")?.click();
+  }
 }
 
 function caseColumns(view) {
   return [
-    ["Variant", ({ series }) => named(series.variant)],
-    ["(B, Hq, Lq, Hkv, Lk, D)", ({ series }) => historyLink(view, series, named(series.shape))],
-    ["dtype", ({ series }) => named(series.dtype)],
-    ["Pass", ({ series }) => series.pass],
+    ["Variant", ({ series }) => named(series.variant), "name"],
+    ["(B, Hq, Lq, Hkv, Lk, D)", ({ series }) => historyLink(view, series), "name"],
+    ["dtype", ({ series }) => named(series.dtype), "name"],
+    ["Pass", ({ series }) => series.pass, "name"],
   ];
 }

@@ -1,32 +1,57 @@
-// One case over all of a device's runs, and the list of every step.
+// One case over all of a device's runs, and the lists of what broke and of every step.
 
 const MOST_TICKS = 10;
 const MOST_VERSION_LABELS = 8;
 
 function historyTab(view) {
   const size = (step) => Math.abs(Math.log(step.before / step.after));
+  const oursFirst = (a, b) => isTested(b.series.provider) - isTested(a.series.provider);
   const steps = view.series
     .flatMap((series) => series.steps.map((step) => ({ series, ...step })))
-    .sort((a, b) => b.run - a.run || size(b) - size(a));
-  const chosen = view.case ?? (steps[0]?.series ?? view.series[0]).case;
+    .sort((a, b) => oursFirst(a, b) || b.run - a.run || size(b) - size(a));
+  const losses = view.series
+    .flatMap((series) => lossOf(view.device, series) ?? [])
+    .sort((a, b) => oursFirst(a, b) || b.run - a.run);
+  const foremost = [...losses, ...steps].sort(oursFirst)[0]?.series ?? view.series[0];
+  const chosen = view.case ?? foremost.case;
   const cases = [...Map.groupBy(view.series, (series) => series.case)].map(([name, all]) => {
     const count = all.flatMap((series) => series.steps).length;
     return [name, count ? `${name} (${counted(count, "step")})` : name];
   });
+  const shown = view.series.filter((series) => series.case === chosen);
+  const unplaced = view.device.runs.filter((run) => run.commit && !run.isPlaced).length;
   return [
     box("card",
       box("fields", picker(view, "case", "Case", cases, chosen)),
-      historyPlot(view, view.series.filter((series) => series.case === chosen)),
-      note("Triangles mark steps, dotted lines new versions, and crosses results that were not ok. "
+      historyPlot(view, shown),
+      note("Triangles mark steps, dotted lines new versions, and crosses results with no time. "
         + "The left and right runs are shaded."),
+      unplaced ? note(`For ${counted(unplaced, "run")}, the time of measuring stands in for the `
+        + "order of commits. Run heedful report in the repository that has them.") : "",
+      valuesTable(view, shown),
     ),
-    box("card", heading("Steps, newest first"), ...stepsTable(view, steps)),
+    ...changeTables(view, losses, steps),
   ];
+}
+
+const lastTimed = (device, series, before = Infinity) =>
+  device.runs[series.runs.findLast((x) => x < before && resultOf(series, device.runs[x]).latency)];
+
+// Where a series that once had a time has none in the newest run: the first run without one.
+function lossOf(device, series) {
+  const [good, newest] = [lastTimed(device, series), device.runs.at(-1)];
+  const result = resultOf(series, newest);
+  if (!good || !(result.status || isMissing(device, series, newest))) return;
+  const run = result.status
+    ? series.runs.find((x) => x > good.number)
+    : device.runs.find((x) => x.number > good.number && isMissing(device, series, x)).number;
+  return { series, run, result: result.status ? result : { status: "missing" } };
 }
 
 function historyPlot(view, shown) {
   const { runs } = view.device;
-  const ticks = runs.filter((run) => run.number % Math.ceil(runs.length / MOST_TICKS) === 0);
+  const spacing = Math.ceil(runs.length / (isNarrow() ? MOST_TICKS / 2 : MOST_TICKS));
+  const ticks = runs.filter((run) => run.number % spacing === (runs.length - 1) % spacing);
   const upgrades = runs.filter((run) => run.versionChanges.length);
   const rule = ({ number }, line) =>
     ({ type: "line", x0: number, x1: number, yref: "paper", y0: 0, y1: 1, layer: "below", line });
@@ -35,6 +60,7 @@ function historyPlot(view, shown) {
       tickvals: ticks.map((run) => run.number),
       ticktext: ticks.map(({ name }) => plotText(name.length > 24 ? `…${name.slice(-23)}` : name)),
       showgrid: false,
+      tickangle: isNarrow() ? -45 : "auto",
     }),
     yaxis: axis("Median latency, µs", { rangemode: "tozero" }),
     shapes: [
@@ -60,23 +86,24 @@ function historyTraces(view, series) {
   const line = results.map(({ x, latency }) =>
     point(x, latency ?? null, `${formatNumber(latency)} µs`),
   );
-  const failures = results
+  const loss = lossOf(view.device, series);
+  const vanished = loss?.result.status === "missing" ? [{ x: loss.run, ...loss.result }] : [];
+  const failures = [...results, ...vanished]
     .filter((result) => result.status)
-    .map(({ x, status, reason }) => point(x, 0, reason ? `${status}: ${reason}` : status));
+    .map((result) => point(result.x, 0, statusText(result)));
   const steps = series.steps.map(({ run, before, after }) =>
     point(run, after, `step from ${formatNumber(before)} to ${formatNumber(after)} µs`),
   );
   const slower = series.steps.map((step) => step.after > step.before);
-  const marks = { mode: "markers", showlegend: false, cliponaxis: false };
   return [
     trace(series.provider, line, {
       mode: "lines+markers",
       line: { color, width: 1.5 },
       marker: { size: 4 },
     }),
-    trace("not ok", failures, { ...marks, marker: { color, symbol: "x", size: 8 } }),
+    gapMarks(failures, color),
     trace("steps", steps, {
-      ...marks,
+      mode: "markers", showlegend: false, cliponaxis: false,
       marker: {
         size: 15,
         symbol: slower.map((x) => (x ? "triangle-up" : "triangle-down")),
@@ -87,23 +114,62 @@ function historyTraces(view, series) {
   ];
 }
 
-function stepsTable(view, steps) {
-  if (!steps.length) return [box("empty", "No steps. Finding one takes at least six runs.")];
-  const [shown, pager] = paginate(view, steps, ROWS_PER_PAGE);
+// The chart's numbers, for those with no pointer to hover with. Built when it is opened.
+function valuesTable(view, shown) {
+  const { runs } = view.device;
   const columns = [
-    ["First run", (step) => view.device.runs[step.run].name],
-    ...caseColumns(view),
-    ["Provider", (step) => named(step.series.provider)],
-    ["Before, µs", (step) => formatNumber(step.before), "number"],
-    ["After, µs", (step) => formatNumber(step.after), "number"],
-    ["Speed-up", (step) => ratioText(step.before / step.after), "number"],
-    ["New versions", (step) => versionsNewAt(view.device, step).join(", ") || "–"],
+    ["Run", (run) => run.label, "name"],
+    ...shown.map((series) =>
+      [`${named(series.provider)}, µs`, (run) => resultCell(resultOf(series, run)), "number"],
+    ),
   ];
-  return [table("steps", columns, shown), pager];
+  const details = element("details", {}, element("summary", { id: "show-values" }, "Values"));
+  const fill = () => details.append(table("values", columns, runs.toReversed()));
+  details.addEventListener("toggle", fill, { once: true });
+  return details;
 }
 
-// Includes those of the runs just before the step in which the series has no time.
+// The two lists share their pages, so that what broke comes first however much there is of it.
+function changeTables(view, losses, steps) {
+  const [shown, above, below] = paginate(view, [...losses, ...steps], ROWS_PER_PAGE);
+  const card = (id, title, rows, ...own) => {
+    const columns = [
+      ["First run", (row) => firstRunCell(view, row), "name"],
+      ...caseColumns(view),
+      ["Provider", (row) => named(row.series.provider), "name"],
+      ...own,
+      ["New versions", (row) => versionsNewAt(view.device, row).join(", ") || "–"],
+    ];
+    return rows.length ? box("card", heading(title), table(id, columns, rows)) : "";
+  };
+  return [
+    above,
+    card("losses", "Broken or missing in the newest run", shown.filter((row) => row.result),
+      ["Now", (row) => resultCell(row.result, true)],
+    ),
+    card("steps", "Steps: ours, then those of rivals, newest first", shown.filter((row) => !row.result),
+      ["Before, µs", (step) => formatNumber(step.before), "number"],
+      ["After, µs", (step) => formatNumber(step.after), "number"],
+      ["Speed-up", (step) => ratioText(step.before / step.after), "number"],
+    ),
+    steps.length ? "" : emptyState("No steps. Finding one takes at least four runs."),
+    below,
+  ];
+}
+
+// Runs in which the series has no time share the blame, so the last that had one is named too.
+function firstRunCell(view, { series, run, isConfirmed }) {
+  const [good, first] = [lastTimed(view.device, series, run), view.device.runs[run]];
+  const doubts = [
+    isConfirmed === false && "unconfirmed",
+    good.number < run - 1 && `no time since ${good.name}`,
+    good.commit && good.commit === first.commit && "same commit as before",
+  ];
+  return box("", comparisonLink(view, good, first), ...doubts.filter(Boolean).map(note));
+}
+
+// Includes those of the runs just before the change in which the series has no time.
 function versionsNewAt(device, { series, run }) {
-  const previous = series.runs.findLast((x) => x < run && resultOf(series, device.runs[x]).latency);
-  return device.runs.slice(previous + 1, run + 1).flatMap((x) => x.versionChanges);
+  const since = lastTimed(device, series, run).number + 1;
+  return device.runs.slice(since, run + 1).flatMap((x) => x.versionChanges);
 }

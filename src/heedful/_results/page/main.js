@@ -6,7 +6,6 @@ const TABS = {
   roofline: ["Roofline", rooflineTab],
   history: ["History", historyTab],
 };
-const byId = (id) => document.getElementById(id);
 
 function renderControls(view) {
   const { device } = view;
@@ -16,15 +15,17 @@ function renderControls(view) {
   const runs = device.runs.map((run) => [run.file, run.label]).reverse();
   for (const side of ["left", "right"]) {
     fillSelect(byId(side), view, runs, view[side].file);
-    byId(`${side}-details`).textContent = [view[side].file, ...view[side].versions].join(" · ");
+    const { files, versions } = view[side];
+    byId(`${side}-details`).textContent = [...files, ...versions].join(" · ");
   }
   byId("swap").onclick = () => navigate(view, { left: view.right.file, right: view.left.file });
   for (const { name, options, value } of view.filters) {
     fillSelect(byId(name), view, [[undefined, "All"], ...options.map((x) => [x, named(x)])], value);
   }
   byId("tabs").replaceChildren(...Object.entries(TABS).map(([tab, [label]]) => {
-    const href = hashWith(view, { ...AFRESH, tab });
-    return element("a", { id: `tab-${tab}`, href, ariaCurrent: `${tab === view.tab}` }, label);
+    const id = `tab-${tab}`;
+    const ariaCurrent = `${tab === view.tab}`;
+    return Object.assign(link(view, { tab }, label, id), { id, ariaCurrent });
   }));
 }
 
@@ -36,7 +37,7 @@ function render() {
   const content = view.series.length ? TABS[view.tab][1](view) : [emptyState(NO_MATCH)];
   byId("content").replaceChildren(...content);
   drawPlots(view);
-  if (focused) byId(focused)?.focus({ preventScroll: true });
+  placeFocus(focused);
 }
 
 addEventListener("hashchange", render);

@@ -4,6 +4,7 @@ const COLORS = [
   "#2458c6", "#e07b00", "#1b9467", "#c2368f", "#7a55c7", "#1a9fbd", "#8c6239", "#6b7480",
 ];
 const GUIDE = "#5f6b7a";
+const isNarrow = () => matchMedia("(max-width: 760px)").matches; // as in style.css
 
 // plotly reads some HTML in its labels, so every name passes through here.
 function plotText(...lines) {
@@ -28,6 +29,15 @@ function trace(name, points, style) {
     ...style,
   };
 }
+
+// Crosses on the axis, where a line has a gap. Each point is {x, lines}.
+function gapMarks(points, color) {
+  return trace("not ok", points.map((point) => ({ ...point, y: 0 })), {
+    mode: "markers", showlegend: false, cliponaxis: false, marker: { color, symbol: "x", size: 10 },
+  });
+}
+
+const statusText = ({ status, reason }) => (reason ? `${status}: ${reason}` : status);
 
 function axis(title, settings) {
   return {
@@ -60,6 +70,7 @@ function drawPlots(view) {
     Plotly.newPlot(node, traces, {
       font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
       margin: { l: 56, r: 16, t: 30, b: 44 },
+      dragmode: isNarrow() ? false : "zoom", // or a finger on a chart could not scroll the page
       hovermode: "closest",
       hoverlabel: { align: "left" },
       showlegend: true,
@@ -70,6 +81,7 @@ function drawPlots(view) {
       ...layout,
     }, {
       responsive: true,
+      displayModeBar: isNarrow() ? false : "hover",
       displaylogo: false,
       showTips: false,
       doubleClick: "autosize",

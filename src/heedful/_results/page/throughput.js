@@ -20,19 +20,35 @@ function throughputTab(view) {
     const shape = parseShape(series.shape);
     return [...new Set([view.left, view.right])].flatMap((run) => {
       const result = resultOf(series, run);
-      if (!shape || !result.tflops) return [];
-      const lines = [...resultLines(series, result), run.label];
-      return [{ series, shape, run, x: shape.keys, y: result.tflops, lines }];
+      const point = { series, shape, run, x: shape?.keys, y: result.tflops ?? null };
+      if (!shape) return [];
+      if (result.tflops) return [{ ...point, lines: [...resultLines(series, result), run.label] }];
+      const other = resultOf(series, run === view.left ? view.right : view.left);
+      if (result.latency || !(result.status || other.tflops)) return [];
+      const status = result.status ? statusText(result) : "not measured";
+      const lines = [named(series.provider), series.case, status, run.label];
+      const isLost = run === view.right && other.tflops;
+      return [{ ...point, lines, isMarked: Boolean(isBroken(result) || isLost), status }];
     });
   });
-  if (!points.length) {
+  const hasCounts = view.device.series.some((series) => series.work.some((work) => work.flops));
+  const drawn = panels(points).filter(([, group]) => group.some((x) => x.y || x.isMarked));
+  if (!hasCounts || !drawn.length) {
     return [emptyState("Nothing to draw: this chart needs FLOP counts and shapes of six sizes.")];
   }
-  const [shown, pager] = paginate(view, panels(points), PANELS_PER_PAGE);
+  const losses = (group) => group.filter((point) => point.isMarked && point.run === view.right);
+  drawn.sort(([, a], [, b]) => Math.sign(losses(b).length) - Math.sign(losses(a).length));
+  const [shown, above, below] = paginate(view, drawn, PANELS_PER_PAGE);
+  const panel = ([title, group]) =>
+    box("card", heading(title), lengthPlot(view, group), ...losses(group).map((x) =>
+      note(`✕ ${named(x.series.provider)} at ${x.x} keys: ${x.status}`),
+    ));
   return [
-    box("panels", ...shown.map(([title, x]) => box("card", heading(title), lengthPlot(view, x)))),
-    note("Solid lines are the right run, and dotted lines the left."),
-    pager,
+    above,
+    box("panels", ...shown.map(panel)),
+    note("Solid lines are the right run, and dotted lines the left. "
+      + "A cross marks a result that is broken or missing."),
+    below,
   ];
 }
 
@@ -55,14 +71,20 @@ function lengthPlot(view, points) {
   points.sort((a, b) => a.x - b.x);
   const traces = view.device.providers.flatMap((provider) => {
     const byRun = Map.groupBy(points.filter((x) => x.series.provider === provider), (x) => x.run);
-    return [...byRun].map(([run, line]) => {
+    return [...byRun].flatMap(([run, line]) => {
       const isRight = run === view.right;
-      return trace(provider, line, {
-        mode: "lines+markers",
-        showlegend: isRight || byRun.size === 1,
-        line: { color: providerColor(view, provider), ...(isRight ? {} : LEFT_LINE) },
-        marker: { symbol: isRight ? "circle" : "circle-open" },
-      });
+      const color = providerColor(view, provider);
+      const marked = line.filter((point) => point.isMarked);
+      if (!marked.length && !line.some((point) => point.y)) return [];
+      return [
+        trace(provider, line, {
+          mode: "lines+markers",
+          showlegend: isRight || !byRun.get(view.right)?.some((x) => x.y || x.isMarked),
+          line: { color, ...(isRight ? {} : LEFT_LINE) },
+          marker: { symbol: isRight ? "circle" : "circle-open" },
+        }),
+        { ...gapMarks(marked, color), opacity: isRight ? 1 : 0.4 },
+      ];
     });
   });
   const tickvals = [...new Set(points.map((point) => point.x))];
@@ -88,11 +110,12 @@ function rooflineTab(view) {
       marker: { color: providerColor(view, provider), size: 8, opacity: 0.75 },
     }),
   );
+  const dtick = isNarrow() ? 1 : "D2";
   const limits = roofs(view.right, points.map((point) => point.x).sort((a, b) => a - b));
   return [box("card",
     heading(`Roofline of ${view.right.label}`),
     plot([...traces, ...limits], {
-      xaxis: axis("FLOPs per byte", { type: "log", dtick: "D2", tickformat: ",~r" }),
+      xaxis: axis("FLOPs per byte", { type: "log", dtick, tickformat: ",~r" }),
       yaxis: axis("TFLOP/s", { type: "log", tickformat: ",~r" }),
     }),
     note(limits.length

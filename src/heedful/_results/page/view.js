@@ -9,8 +9,9 @@ function readView() {
   const pick = (name, options, id = (option) => option) =>
     options.find((option) => id(option).toWellFormed() === hash.get(name));
   const device = pick("device", DEVICES, (x) => x.name) ?? DEVICES[0];
-  const right = pick("right", device.runs, (x) => x.file) ?? device.runs.at(-1);
-  const left = pick("left", device.runs, (x) => x.file) ?? device.runs[right.number - 1] ?? right;
+  const pickRun = (side) => device.runs.find((run) => pick(side, run.files));
+  const right = pickRun("right") ?? device.runs.at(-1);
+  const left = pickRun("left") ?? device.runs[right.number - 1] ?? right;
   const filters = FILTERS.map((name) => {
     const options = distinct(device.series.map((series) => series[name]));
     return { name, options, value: pick(name, options) };
@@ -25,7 +26,7 @@ function readView() {
     tab: pick("tab", Object.keys(TABS)) ?? "speedup",
     baseline: pick("baseline", device.providers)
       ?? rivals.find((name) => name === "sdpa") ?? rivals[0] ?? device.providers[0],
-    order: pick("order", Object.keys(ORDERS)) ?? "case",
+    order: pick("order", Object.keys(ORDERS)) ?? "problems",
     case: pick("case", series, (x) => x.case)?.case,
     page: Math.max(1, parseInt(hash.get("page")) || 1),
     zoom: zoom?.length === 4 && zoom.every(Number.isFinite) ? zoom : undefined,
