@@ -166,7 +166,7 @@ def test_repeated_records_take_linear_time():
 def test_a_narrow_terminal_cuts_nothing_short(compare, monkeypatch):
     monkeypatch.setattr("heedful._cli.compare.make_console", lambda: Console(width=60))
     _, printed = compare([measured([123456])], [measured([234567])])
-    assert SHAPE in printed and "234,567" in printed and "…" not in printed
+    assert "bfloat16" in printed and "234,567" in printed and "…" not in printed
 
 
 STORED = sorted(Path(__file__).parent.glob("data/format-1/*.json"))

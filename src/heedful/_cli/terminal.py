@@ -2,14 +2,15 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-WIDEST_CELL = 48  # longer text is folded, where a table does not fit
+LONGEST_WORD = 18  # that is never folded; any number is shorter
 
 
 def make_console() -> Console:
@@ -20,20 +21,31 @@ def make_console() -> Console:
 
 
 def print_whole(console: Console, table: Table) -> None:
-    """rich would cut numbers short to fit a narrow terminal. Here the gaps and text give way."""
+    """rich would cut numbers short to fit a narrow terminal. Here gaps shrink, then text folds."""
     usual, columns = console.width, table.columns
-    cells = [max(map(cell_len, map(str, x.cells)), default=0) for x in columns]
-    headings = [str(x.header) for x in columns]
-    if sum(max(a, cell_len(b)) + 2 for a, b in zip(cells, headings, strict=True)) >= usual:
-        for column, widest, heading in zip(columns, cells, headings, strict=True):
-            column.width = max([min(widest, WIDEST_CELL), *map(cell_len, heading.split())])
-            column.no_wrap, column.overflow = False, "fold"
-        needed = sum((x.width or 0) + 2 for x in columns) + 1
-        if needed > usual:
-            table.padding, needed = 0, needed - len(columns)
-        console.width = max(usual, needed)
+    natural = sum(_widest([str(x.header), *map(str, x.cells)]) + 2 for x in columns) + 1
+    if natural > usual:
+        widths = [_widest([*str(x.header).split(), *map(str, x.cells)]) for x in columns]
+        floors = [
+            x if y.no_wrap else _longest_word(y) for x, y in zip(widths, columns, strict=True)
+        ]
+        room = usual - len(columns) - 1
+        while sum(widths) > room and widths != floors:
+            widths[max(range(len(widths)), key=lambda n: widths[n] - floors[n])] -= 1
+        for column, width in zip(columns, widths, strict=True):
+            column.width, column.no_wrap, column.overflow = width, False, "fold"
+        table.padding, console.width = 0, max(usual, sum(widths) + len(columns) + 1)
     console.print(table)
     console.width = usual
+
+
+def _widest(texts: Iterable[str]) -> int:
+    return max(map(cell_len, texts), default=0)
+
+
+def _longest_word(column: Column) -> int:
+    words = (word for x in (column.header, *column.cells) for word in str(x).split())
+    return min(_widest(words), LONGEST_WORD)
 
 
 def working_on(step: str) -> AbstractContextManager[object]:

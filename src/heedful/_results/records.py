@@ -210,7 +210,10 @@ class _Section:
         """In any letter case, or a `Unit` would be passed over in silence."""
         if name in self.values:
             return self.values[name]
-        return next((value for x, value in self.values.items() if x.lower() == name), None)
+        for given, value in self.values.items():
+            if given.lower() == name:
+                return value
+        return None
 
     def error(self, name: str, expected: str) -> InputError:
         found = f"{self._get(name)!r:.60}"
