@@ -81,7 +81,7 @@ ON_EVERY_TARGET = [
 PORTABLE = {
     *("portable_forward", "portable_backward", "portable_decode", "bias_gradient"),
     *("summarise_mask", "prepare_rows", "reserve_slots", "write_rows", "rotate_rows"),
-    *("attend_part", "merge_parts", "add_span_rows"),
+    *("attend_part", "merge_parts", "add_span_rows", "screen_boundaries"),
 }
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from heedful._backends.boundaries import plan_screen
 from heedful._backends.gpu import MAX_LENGTH, gpu_of
 from heedful._backends.launcher import Operand, Operands
 from heedful._backends.mask_summary import MASK, SUMMARY, MaskSummary
@@ -18,14 +19,7 @@ from heedful._core.call import Tensors
 from heedful._core.dropout import boost_of, threshold_of
 from heedful._core.gradients import PLANES, empty_remainder, has_remainder
 from heedful._core.masks import document_bounds
-from heedful._core.problem import (
-    FLOATS,
-    INTEGERS,
-    Problem,
-    assert_lengths_fit,
-    lse_shape,
-    output_layout,
-)
+from heedful._core.problem import FLOATS, INTEGERS, Problem, lse_shape, output_layout
 
 OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
@@ -106,14 +100,15 @@ class Tiling:
 
     In `training`, the statistics take the place of `lse`. With a `span`, the tiles are of keys,
     each serves so many query heads, and keys and queries change places throughout.
+    A launch that is `padded` has tiles only up to packed sequences' stated maximum lengths.
     """
 
     def __init__(
         self, problem: Problem, tile_rows: int, block_n: int, training: bool = False,
-        span: int | None = None,
+        span: int | None = None, padded: bool = False,
     ) -> None:  # fmt: skip
         tensors, variant = problem.tensors, problem.variant
-        self._variant, self._by_keys = variant, span is not None
+        self._by_keys = span is not None
         self.order = _order(problem, tile_rows, span)
         self.out_shape, self.out_strides = output_layout(
             tensors.q, problem.v_dim, tokens_first=problem.tokens_first
@@ -123,6 +118,11 @@ class Tiling:
         self._mask = None
         if tensors.mask is not None:
             self._mask = MaskSummary(problem, tile_rows, block_n, self._by_keys)
+        self._screen = None
+        if problem.packed:
+            # These two options are sized by the stated maximum lengths, and must not be overrun.
+            padded = padded or tensors.mask is not None or tensors.documents is not None
+            self._screen = plan_screen(problem, self._by_keys, padded)
 
         q_len, k_len = (x.shape[0 if problem.packed else 2] for x in tensors[:2])
         rows = lse_shape(tensors.q)
@@ -155,11 +155,8 @@ class Tiling:
         if not self._has_options:
             return _NO_EXTRAS
         mask, documents = tensors.mask, tensors.documents
-        if mask is not None or documents is not None:
-            # These two are sized by the stated maximum lengths, and must not be overrun.
-            assert_lengths_fit(tensors, self._variant)
-        prefix, alibi, sinks, *boundaries = (
-            None if x is None else x.contiguous() for x in (tensors.prefix, *tensors[6:])
+        prefix, alibi, sinks = (
+            None if x is None else x.contiguous() for x in (tensors.prefix, *tensors[6:8])
         )
         return (
             *((None, None) if self._mask is None or mask is None else self._mask.summarise(mask)),
@@ -168,7 +165,7 @@ class Tiling:
             alibi,
             sinks,
             None if seed is None else seed.contiguous(),
-            *(reversed(boundaries) if self._by_keys else boundaries),
+            *((None, None) if self._screen is None else self._screen(tensors)),
         )
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from heedful._backends import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
 from heedful._backends.shapes import is_traced
-from heedful._backends.torch import append, backward, cached, cpu, formula, packed
+from heedful._backends.torch import append, backward, cached, cpu, formula, packed, packed_backward
 from heedful._backends.torch.rules import make_rules
+from heedful._core.boundaries import screen
 from heedful._core.call import Tensors, Variant
 from heedful._core.gradients import (
     Gradients,
@@ -94,7 +95,7 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
 
     def differentiate(tensors: Tensors, results: Results) -> Gradients:
         if tensors.cu_seqlens_q is not None:
-            return packed.differentiate_padded(tensors, variant, results, request, mask_shape)
+            return packed_backward.differentiate(tensors, variant, results, request, mask_shape)
         if causal is not None:
             fused = cpu.fused_gradients(*tensors[:3], scale, causal, results, request.merged)
             if fused is not None:
@@ -156,11 +157,10 @@ def _attend_by_block(tensors: Tensors, variant: Variant) -> Result:
 
 
 def _attend_by_sequence(tensors: Tensors, variant: Variant) -> Result:
-    out, lse = _allocate(tensors)
-    out.zero_()
-    lse.copy_(packed.lse_without_keys(tensors))
+    (out, lse), bounds = _allocate(tensors), screen(tensors, variant)
+    packed.start_results(tensors, bounds, out, lse)
     with _without_autocast(tensors.q):
-        for tokens, one in packed.sequences(tensors):
+        for tokens, one in packed.sequences(tensors, bounds):
             results = packed.as_batch(out[tokens]), lse[None, :, tokens]
             cpu.attend(*one[:3], make_rules(one, variant), *results)
     return out, lse if variant.return_lse else None

@@ -1,4 +1,4 @@
-"""Packed sequences as ordinary batches: one at a time, or padded to the longest."""
+"""Packed sequences as ordinary batches: one at a time, or in groups padded to the longest."""
 
 import itertools
 import math
@@ -7,107 +7,121 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import backward
+from heedful._backends.shapes import is_traced
 from heedful._backends.torch.formula import Attend
-from heedful._backends.torch.rules import Rules, item_of, make_rules, mask_block
+from heedful._backends.torch.rules import Rules, make_rules, mask_block
+from heedful._core.boundaries import Bounds, faulty_tokens, screen
 from heedful._core.call import Tensors, Variant
-from heedful._core.gradients import Gradients, Request, Results
 from heedful._core.masks import compact_mask
-from heedful._core.problem import assert_lengths_fit, wide_dtype
+from heedful._core.problem import wide_dtype
+
+MOST_PADDING = 4  # a padded group holds at most so many times the call's tokens
 
 
 def as_batch(tokens: Tensor) -> Tensor:
     return tokens.transpose(0, 1)[None]
 
 
-def lse_without_keys(tensors: Tensors) -> Tensor:
-    """[heads, 1]: what the tokens outside every sequence get."""
-    q = tensors.q
-    if tensors.sinks is None:
-        return q.new_full((q.shape[1], 1), -math.inf, dtype=wide_dtype(q.dtype))
-    return tensors.sinks[:, None].to(wide_dtype(q.dtype))
+def start_results(tensors: Tensors, bounds: Bounds, out: Tensor, lse: Tensor | None) -> None:
+    """Write what the tokens get that `sequences` leaves out."""
+    out.zero_()
+    if lse is not None:
+        lse.copy_(_lse_without_keys(tensors))
+    if bounds.faulty.any():
+        faulty = faulty_tokens(bounds.q, bounds.faulty, len(out))
+        out[faulty] = math.nan
+        if lse is not None:
+            lse[:, faulty] = math.nan
 
 
-def sequences(tensors: Tensors) -> Iterator[tuple[slice, Tensors]]:
-    """Each sequence that has queries and keys: its tokens, and itself as a batch of one."""
-    q, k, v, mask, prefix, documents, alibi, sinks, cu_seqlens_q, cu_seqlens_k = tensors
-    assert cu_seqlens_q is not None and cu_seqlens_k is not None
-    spans = (itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k))
-    for item, (q_span, k_span) in enumerate(zip(*spans, strict=True)):
-        rows, keys = slice(0, q_span[1] - q_span[0]), slice(0, k_span[1] - k_span[0])
-        if rows.stop == 0 or keys.stop == 0:
-            continue
-        yield (
-            slice(*q_span),
-            Tensors(
-                as_batch(q[slice(*q_span)]),
-                as_batch(k[slice(*k_span)]),
-                as_batch(v[slice(*k_span)]),
-                None if mask is None else mask_block(item_of(compact_mask(mask), item), rows, keys),
-                None if prefix is None else item_of(prefix.reshape(-1), item),
-                None if documents is None else item_of(documents, item)[:, keys],
-                None if alibi is None else item_of(torch.atleast_2d(alibi), item),
-                sinks,
-            ),
-        )
+def spans(bounds: Bounds) -> Iterator[tuple[slice, slice, slice]]:
+    """Each sequence that has queries and is not faulty: its item, its rows and its keys."""
+    sides = (itertools.pairwise(x.tolist()) for x in bounds[:2])
+    for item, (rows, keys, faulty) in enumerate(zip(*sides, bounds.faulty.tolist(), strict=True)):
+        if rows[0] < rows[1] and not faulty:
+            yield slice(item, item + 1), slice(*rows), slice(*keys)
+
+
+def sequences(tensors: Tensors, bounds: Bounds) -> Iterator[tuple[slice, Tensors]]:
+    """Those of `spans` that have keys: their tokens, and themselves as batches of one."""
+    for item, rows, keys in spans(bounds):
+        if keys.start < keys.stop:
+            yield rows, sequence(tensors, item, rows, keys)
+
+
+def sequence(tensors: Tensors, item: slice, rows: slice, keys: slice) -> Tensors:
+    q, k, v = tensors[:3]
+    return _with_options(tensors, item, as_batch(q[rows]), as_batch(k[keys]), as_batch(v[keys]))
+
+
+def groups(tensors: Tensors, variant: Variant, batch: int) -> list[slice]:
+    """Runs of sequences that are small enough to pad. One long sequence pads all the others."""
+    if is_traced(tensors.q):
+        return [slice(0, batch)]
+    tokens, longest = len(tensors.q) + len(tensors.k), variant.max_seqlen_q + variant.max_seqlen_k
+    fitting = max(MOST_PADDING * tokens // max(longest, 1), 1)
+    if fitting >= batch:
+        return [slice(0, batch)]
+    size = 1 << fitting.bit_length() - 1  # a power of two, for `seed_from`
+    return [slice(first, min(first + size, batch)) for first in range(0, batch, size)]
+
+
+def bounds_of(bounds: Bounds, items: slice) -> Bounds:
+    edges = slice(items.start, items.stop + 1)
+    return Bounds(bounds.q[edges], bounds.k[edges], bounds.faulty[items])
+
+
+def padded(
+    tensors: Tensors, variant: Variant, seed: Tensor | None, items: slice, own: Bounds
+) -> tuple[Tensors, Rules]:
+    """A group as a batch. A faulty sequence fills its item, with queries that are NaN."""
+    q = spoil(pad(tensors.q, own.q, variant.max_seqlen_q), own.faulty)
+    k, v = (pad(x, own.k, variant.max_seqlen_k) for x in tensors[1:3])
+    lengths = (
+        torch.where(own.faulty, variant.max_seqlen_q, own.q.diff()),
+        torch.where(own.faulty, variant.max_seqlen_k, own.k.diff()),
+    )
+    group = _with_options(tensors, items, q, k, v)
+    return group, make_rules(group, variant, lengths, seed_from(seed, items))
+
+
+def seed_from(seed: Tensor | None, items: slice) -> Tensor | None:
+    """Dropout hashes `seed ^ item`, and a group starts at a multiple of its power of two."""
+    return None if seed is None else seed ^ items.start
 
 
 def attend_padded(
     tensors: Tensors, variant: Variant, seed: Tensor | None, attend: Attend
 ) -> tuple[Tensor, Tensor]:
     """Differentiable, and reads no boundary on the host."""
-    (q, k, v), (bounds, _, _), rules = _padded(tensors, variant, seed)
-    out, lse = attend(q, k, v, rules)
-    tokens, outside = tensors.q.shape[0], lse_without_keys(tensors).T
-    return unpad(out, bounds, tokens, 0.0), unpad(lse, bounds, tokens, outside).T
+    bounds, (q, k, v) = screen(tensors, variant), tensors[:3]
+    count = q.shape[0]
+    rows = faulty_tokens(bounds.q, bounds.faulty, count)
+    keys = faulty_tokens(bounds.k, bounds.faulty, k.shape[0])
+    # For their gradients, since tokens past the maximum length reach no batch.
+    tensors = tensors._replace(q=spoil(q, rows), k=spoil(k, keys), v=spoil(v, keys))
+    out, lse = q.new_zeros(()), _lse_without_keys(tensors).T
+    for items in groups(tensors, variant, bounds.faulty.shape[0]):
+        own = bounds_of(bounds, items)
+        group, rules = padded(tensors, variant, seed, items, own)
+        own_out, own_lse = attend(*group[:3], rules)
+        out, lse = unpad(own_out, own.q, count, out), unpad(own_lse, own.q, count, lse)
+    return spoil(out, rows), spoil(lse, rows).T
 
 
-def differentiate_padded(
-    tensors: Tensors, variant: Variant, results: Results, request: Request,
-    mask_shape: torch.Size | None,
-) -> Gradients:  # fmt: skip
-    (q, k, v), bounds, rules = _padded(tensors, variant, results.seed)
-
-    def pad_rows(x: Tensor) -> Tensor:
-        return pad(x, bounds[0], variant.max_seqlen_q)
-
-    seed, out, statistics, _, d_out, d_lse = results
-    statistics = pad_rows(statistics.permute(2, 1, 0)).movedim(3, 0)
-    d_lse = None if d_lse is None else pad_rows(d_lse.T)
-    padded = Results(seed, pad_rows(out), statistics, None, pad_rows(d_out), d_lse)
-    found = backward.differentiate(q, k, v, rules, padded, request, mask_shape)
-    if found.sinks is not None and results.d_lse is not None:
-        # A token outside every sequence has its sink as its `lse`.
-        tokens = torch.arange(len(tensors.q), device=q.device)
-        outside = (tokens < bounds[0][0]) | (tokens >= bounds[0][-1])
-        found.sinks.add_((results.d_lse * outside).sum(1))
-    d_q, d_k, d_v = (
-        None if x is None else unpad(x, own, len(source), 0.0)
-        for x, own, source in zip(found[:3], bounds, tensors[:3], strict=True)
-    )
-    return found._replace(q=d_q, k=d_k, v=d_v)
-
-
-def _padded(
-    tensors: Tensors, variant: Variant, seed: Tensor | None
-) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Rules]:
-    """q, k and v as batches, the boundaries of each, and the rules."""
-    assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
-    assert_lengths_fit(tensors, variant)
-    q_bounds, k_bounds = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
-    q = pad(tensors.q, q_bounds, variant.max_seqlen_q)
-    k, v = (pad(x, k_bounds, variant.max_seqlen_k) for x in tensors[1:3])
-    lengths = q_bounds.diff(), k_bounds.diff()
-    rules = make_rules(tensors._replace(q=q, k=k), variant, lengths, seed)
-    return (q, k, v), (q_bounds, k_bounds, k_bounds), rules
+def spoil(x: Tensor, faulty: Tensor) -> Tensor:
+    """NaN along the first axis. As a product, it makes those gradients NaN too."""
+    factors = torch.where(faulty, math.nan, 1.0).to(x.dtype)
+    return x * factors.view(faulty.shape[0], *[1] * (x.dim() - 1))
 
 
 def unpad(batch: Tensor, boundaries: Tensor, count: int, fill: float | Tensor) -> Tensor:
     """From `[batch, heads, length, ...]` to `[count, heads, ...]`. Other tokens get `fill`."""
     tokens = torch.arange(count, device=batch.device)
     item = torch.searchsorted(boundaries.contiguous(), tokens, right=True) - 1
-    inside = (item >= 0) & (item < batch.shape[0])
-    place = torch.where(inside, item * batch.shape[2] + tokens - boundaries[item], -1)
+    position = tokens - boundaries[item]
+    inside = (item >= 0) & (item < batch.shape[0]) & (position < batch.shape[2])
+    place = torch.where(inside, item * batch.shape[2] + position, -1)
     rows = _with_zero_row(batch.transpose(1, 2).flatten(0, 1))[place]
     return torch.where(inside.view(-1, *[1] * (rows.dim() - 1)), rows, fill)
 
@@ -116,6 +130,34 @@ def pad(tokens: Tensor, boundaries: Tensor, length: int) -> Tensor:
     index = boundaries[:-1, None] + torch.arange(length, device=tokens.device)
     index = torch.where(index < boundaries[1:, None], index, -1)
     return _with_zero_row(tokens)[index].transpose(1, 2)
+
+
+def items_of(x: Tensor, items: slice) -> Tensor:
+    return x if x.shape[0] == 1 else x[items]
+
+
+def _with_options(tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+    """A batch of some sequences, with their share of each option."""
+    mask, prefix, documents, alibi, sinks = tensors[3:8]
+    rows, keys = slice(0, q.shape[2]), slice(0, k.shape[2])
+    return Tensors(
+        q,
+        k,
+        v,
+        None if mask is None else mask_block(items_of(compact_mask(mask), items), rows, keys),
+        None if prefix is None else items_of(prefix.reshape(-1), items),
+        None if documents is None else items_of(documents, items)[:, keys],
+        None if alibi is None else items_of(torch.atleast_2d(alibi), items),
+        sinks,
+    )
+
+
+def _lse_without_keys(tensors: Tensors) -> Tensor:
+    """[heads, 1]: what the tokens outside every sequence get."""
+    q = tensors.q
+    if tensors.sinks is None:
+        return q.new_full((q.shape[1], 1), -math.inf, dtype=wide_dtype(q.dtype))
+    return tensors.sinks[:, None].to(wide_dtype(q.dtype))
 
 
 def _with_zero_row(x: Tensor) -> Tensor:

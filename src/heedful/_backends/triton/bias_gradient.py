@@ -52,7 +52,7 @@ def _plan_with(
     tiles, all_tiles = (
         [*x[:2], cdiv(x[2], config.block_m), cdiv(x[3], config.block_n)] for x in (shape, scores)
     )
-    tiling = Tiling(problem, config.block_m, config.block_n, training=True)
+    tiling = Tiling(problem, config.block_m, config.block_n, training=True, padded=True)
     arguments = describe(problem, [*map(layout_of, (q, d_out, k, v))]) | {
         "tiling": tiling.scalars,
         "shape": shape,

@@ -17,6 +17,7 @@ from heedful._backends.vulkan.pool import Pool
 from heedful._backends.vulkan.rows import encode, layout_of, own_layout
 from heedful._backends.vulkan.slabs import Slab, divide
 from heedful._backends.vulkan.work import Work
+from heedful._core.boundaries import screen
 from heedful._core.call import Tensors
 from heedful._core.formats import Rows
 from heedful._core.problem import Problem, lse_shape, output_layout
@@ -50,10 +51,9 @@ class Call:
         if tensors.cu_seqlens_q is None:
             self._attend_uploaded(tensors, store or Store(), out, lse)
             return out, lse
-        out.zero_()
-        if lse is not None:
-            lse.copy_(packed.lse_without_keys(tensors))
-        for tokens, one in packed.sequences(tensors):
+        bounds = screen(tensors, self._problem.variant)
+        packed.start_results(tensors, bounds, out, lse)
+        for tokens, one in packed.sequences(tensors, bounds):
             own_lse = None if lse is None else lse[None, :, tokens]
             self._attend_uploaded(one, Store(), packed.as_batch(out[tokens]), own_lse)
         return out, lse

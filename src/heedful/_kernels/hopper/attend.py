@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from heedful._kernels.hopper.schedule import NO_MORE_TILES, ticket_block
+from heedful._kernels.hopper.schedule import FAULTY, NO_MORE_TILES, ticket_block
 from heedful._kernels.hopper.warpgroup import (
     ROWS,
     await_turn,
@@ -30,6 +30,7 @@ from heedful._kernels.shared.softmax import (
     softmax_weights,
 )
 from heedful._kernels.shared.statistics import store_statistics
+from heedful._kernels.shared.tiles import nan_if
 from heedful._kernels.shared.visibility import hide_invisible, row_positions, visible_keys
 
 
@@ -54,7 +55,7 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
             first_row = tile_row + PART * ROWS
             rows = first_row + gl.arange(0, ROWS, BY_ROW)
             state = softmax_start(rows)
-            total = gl.zeros([ROWS], gl.float32, BY_ROW)
+            total = gl.full([ROWS], nan_if(walk[0] == FAULTY, 0.0), gl.float32, BY_ROW)
             accumulator = gl.zeros([ROWS, V], gl.float32, product_layout(V))
             if walk[0] > 0:
                 accumulator, total, state = _walk(

@@ -94,7 +94,7 @@ def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
         first_item = item
         # Asking for the next tile late balances the SMs; the last blocks hide the delay.
         asking_item = item + gl.maximum(walk[0] * span - 2, 0)
-        mailbox.release(walk[0] == 0)
+        mailbox.release(walk[0] <= 0)
         for head in range(unit * span, (unit + 1) * span):
             walked_head = head if CONFIG.by_keys else head // group
             for step in range(walk[0]):

@@ -8,7 +8,7 @@ from heedful._kernels.hopper.d_queries import add_share, start_share, write_d_sc
 from heedful._kernels.hopper.lanes import row_layout
 from heedful._kernels.hopper.ring import as_matrix
 from heedful._kernels.hopper.row_feed import DELTA, SHIFT, TOP, is_top_apart, read_plane
-from heedful._kernels.hopper.schedule import NO_MORE_TILES, ticket_block
+from heedful._kernels.hopper.schedule import FAULTY, NO_MORE_TILES, ticket_block
 from heedful._kernels.hopper.warpgroup import ROWS, pack, product_layout, store_rows, unpack
 from heedful._kernels.shared.dense_mask import apply_mask, load_mask
 from heedful._kernels.shared.dropout import keeps, start_dropout
@@ -22,6 +22,7 @@ from heedful._kernels.shared.gradients import (
 from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_terms
+from heedful._kernels.shared.tiles import nan_if
 from heedful._kernels.shared.visibility import hide_invisible
 
 
@@ -29,12 +30,13 @@ from heedful._kernels.shared.visibility import hide_invisible
 def differentiate_tiles(
     shared, rows, softmax, results, exchange, PART: gl.constexpr, CONFIG: gl.constexpr
 ):
-    mailbox, _rings, span, _rules, _dense = shared
+    mailbox, rings, span, _rules, _dense = shared
     d_held, d_held_v, strides, scale = results
     dropout = softmax[3]
     D: gl.constexpr = CONFIG.block_d
     V: gl.constexpr = CONFIG.block_v
     WIDE: gl.constexpr = D + V < 512  # or the buffers leave no shared memory
+    PACKED: gl.constexpr = rings[0].buffers.rank > 5  # the slot, then the descriptor's axes
     tickets = 0
     held_item = 0
     item = 0
@@ -50,6 +52,9 @@ def differentiate_tiles(
             )
             held_item += 1
             item += walk[0] * span
+        elif PACKED:  # nothing else can be faulty
+            fill = nan_if(walk[0] == FAULTY, 0.0)
+            sums, v_sums = sums + fill, v_sums + fill
         first += PART * ROWS
         if d_held is not None:
             store_rows(d_held, strides[0], sequence, unit, first, sums * scale, CONFIG.dim, WIDE)

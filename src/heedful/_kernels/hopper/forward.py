@@ -86,7 +86,7 @@ def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
         batch, q_start, q_len, k_start, k_len = sequence
         steps = walk[0]
         kv_head = head // group
-        mailbox.release(steps == 0)
+        mailbox.release(steps <= 0)
         for step in range(steps):
             # Asking for the next tile late balances the SMs; these last blocks hide the delay.
             mailbox.release(step == gl.maximum(steps - 2, 0))

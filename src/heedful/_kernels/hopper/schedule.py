@@ -8,12 +8,12 @@ from heedful._kernels.hopper.ring import make_barriers
 from heedful._kernels.hopper.versions import aggregate
 from heedful._kernels.shared.dense_mask import summary_offset
 from heedful._kernels.shared.overlap import wait_for_previous_kernel
-from heedful._kernels.shared.splits import live_keys
 from heedful._kernels.shared.tiles import locate_tile
 from heedful._kernels.shared.visibility import plan_key_walk, plan_walk, walk_step
 
 FIELDS = gl.constexpr(13)
 NO_MORE_TILES = gl.constexpr(-1)
+FAULTY = gl.constexpr(-1)  # in place of a walk's steps: it takes none, and the results are NaN
 PAIR_ROWS = gl.constexpr(128)  # by keys, or with a dense mask, there are always two warpgroups
 
 
@@ -82,16 +82,19 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS:
     while tile < tiles:
         # Under a causal mask the first keys, not the last, are seen the most.
         number = tiles - 1 - tile if BY_KEYS else tile
-        sequence, head, first_row = locate_tile(number, sizes, order, cu_seqlens_q, cu_seqlens_k)
+        sequence, head, first_row, faulty = locate_tile(
+            number, sizes, order, cu_seqlens_q, cu_seqlens_k
+        )
         if cache is not None:
-            sequence = _in_cache(sequence, cu_seqlens_k, cache)
+            sequence, faulty = _in_cache(sequence, cu_seqlens_k, cache)
         if first_row < sequence[2]:
             if summary is not None:
                 at = summary_offset(summary_strides, sequence, head, first_row // tile_rows)
                 walk = _plan(first_row, tile_rows, sequence, rules, summary + at, BLOCK_N, BY_KEYS)
             else:
                 walk = _plan(first_row, tile_rows, sequence, rules, None, BLOCK_N, BY_KEYS)
-            mailbox.post((head, first_row) + sequence + walk)
+            steps = gl.where(faulty, FAULTY, walk[0])
+            mailbox.post((head, first_row) + sequence + (steps,) + walk[1:])
             posted += 1
             mailbox.wait_until_free(posted)
         if counting != 0:
@@ -118,8 +121,10 @@ def _in_cache(sequence, lengths, cache):
     """A dense cache's rows are read as packed sequences that start at even distances."""
     batch, q_start, q_len, _k_start, capacity = sequence
     distance, added = cache
-    k_len = live_keys(batch, True, (lengths, None), (0, q_len, capacity, added))[1]
-    return batch, q_start, q_len, batch * distance, k_len
+    length = gl.load(lengths + batch).to(gl.int64) + added
+    faulty = (length < 0) | (length > capacity)
+    k_len = gl.where(faulty, 0, length.to(gl.int32))
+    return (batch, q_start, q_len, batch * distance, k_len), faulty
 
 
 @gluon.jit

@@ -27,7 +27,7 @@ from heedful._kernels.shared.gradients import (
 from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_terms
-from heedful._kernels.shared.tiles import locate_tile, row_offsets
+from heedful._kernels.shared.tiles import locate_tile, nan_if, row_offsets
 from heedful._kernels.shared.visibility import hide_invisible, plan_key_walk, plan_walk, walk_step
 
 
@@ -43,7 +43,7 @@ def portable_backward(
     mask, summary, prefixes, document_starts, document_stops, alibi, _sinks, seed = extras[:8]
     sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
     tile = order[3] - 1 - tl.program_id(0) if BY_KEYS else tl.program_id(0)
-    sequence, unit, first = locate_tile(tile, sizes, order, extras[8], extras[9])
+    sequence, unit, first, faulty = locate_tile(tile, sizes, order, extras[8], extras[9])
     batch, held_start, held_len, walked_start, walked_len = sequence
     if first >= held_len:
         return
@@ -107,10 +107,11 @@ def portable_backward(
     if d_held is not None:
         results = point_at(d_held, strides[4], batch, unit, at, BLOCK_D, ALIGN)
         log_total = None if BY_KEYS else load_terms(by_row, natural, unit, tokens)[1]
-        _store_slices(results, sums, scale, log_total, real, DIM)
+        _store_slices(results, sums, nan_if(faulty, scale), log_total, real, DIM)
     if d_held_v is not None:
         results = point_at(d_held_v, strides[5], batch, unit, at, BLOCK_V, ALIGN)
-        _store_slices(results, v_sums, 1.0 if seed is None else dropout[1], None, real, V_DIM)
+        boost = nan_if(faulty, 1.0 if seed is None else dropout[1])
+        _store_slices(results, v_sums, boost, None, real, V_DIM)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from heedful._kernels.shared.gradients import held_rules, score_gradients
 from heedful._kernels.shared.scores import load_slope
 from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_terms
-from heedful._kernels.shared.tiles import row_offsets, sequence_at
+from heedful._kernels.shared.tiles import nan_if, row_offsets, sequence_at
 from heedful._kernels.shared.visibility import plan_walk
 
 
@@ -46,7 +46,8 @@ def bias_gradient(
         shift = _unravel(visit, repeats)
         batch, head, block = own[0] + shift[0], own[1] + shift[1], own[3] + shift[3]
         first_row, key = (own[2] + shift[2]) * BLOCK_M, block * BLOCK_N
-        sequence = sequence_at(batch, sizes, extras[8], extras[9])
+        sequence, faulty = sequence_at(batch, sizes, extras[8], extras[9])
+        sums = nan_if(faulty, sums)
         _batch, q_start, q_len, k_start, k_len = sequence
         if _is_walked(block, first_row, sequence, rules, BLOCK_M, BLOCK_N):
             rows, keys, kv_head = first_row + tl.arange(0, BLOCK_M), key + columns, head // sizes[2]
@@ -84,7 +85,7 @@ def bias_gradient(
     if SUMS_KEYS:
         sums = tl.sum(sums, 1, keep_dims=True)
     if OWN_DELTA:
-        sequence = sequence_at(own[0], sizes, extras[8], extras[9])
+        sequence = sequence_at(own[0], sizes, extras[8], extras[9])[0]
         rows = own[2] * BLOCK_M + tl.arange(0, BLOCK_M)
         offsets, real = row_offsets(lse_strides, sequence, own[1], rows), rows < sequence[2]
         if sinks is not None:

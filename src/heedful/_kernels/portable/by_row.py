@@ -44,7 +44,9 @@ def prepare_rows(
     tl.store(terms + sizes[2] + flat, top, real)
     tl.store(terms + 2 * sizes[2] + flat, log_total, real)
     if d_q_sums is not None:
-        tl.store(_sums_at(d_q_sums, flat, SUMS_WIDTH), 0.0, real[:, None])
+        # No tile adds to the rows of a faulty sequence, whose statistics are NaN.
+        start = tl.where(log_total != log_total, log_total, 0.0)
+        tl.store(_sums_at(d_q_sums, flat, SUMS_WIDTH), start[:, None], real[:, None])
 
 
 @triton.jit

@@ -24,7 +24,7 @@ from heedful._kernels.shared.softmax import (
     softmax_weights,
 )
 from heedful._kernels.shared.statistics import store_statistics
-from heedful._kernels.shared.tiles import locate_tile
+from heedful._kernels.shared.tiles import locate_tile, nan_if
 from heedful._kernels.shared.visibility import (
     hide_invisible,
     plan_walk,
@@ -44,7 +44,8 @@ def portable_forward(
     mask, summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
     sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
     q_strides, k_strides, v_strides, out_strides = strides
-    sequence, head, first_row = locate_tile(tl.program_id(0), sizes, order, extras[8], extras[9])
+    number = tl.program_id(0)
+    sequence, head, first_row, faulty = locate_tile(number, sizes, order, extras[8], extras[9])
     batch, q_start, q_len, k_start, k_len = sequence
     if first_row >= q_len:
         return
@@ -106,7 +107,7 @@ def portable_forward(
                 share = tl.dot(weights, values, input_precision=PRECISION)
                 accumulator = tl.fma(accumulator, decays, share)
 
-    factor, row_lse = softmax_finish(state, total, unit, sinks, head)
+    factor, row_lse = softmax_finish(state, nan_if(faulty, total), unit, sinks, head)
     out_tile = point_at(out, out_strides, batch, head, q_start + rows, BLOCK_V, ALIGN)
     boosted = factor if seed is None else factor * dropout[1]
     if HALF:

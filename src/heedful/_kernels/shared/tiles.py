@@ -6,7 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k):
-    """Return (sequence, head, first row); a sequence is (batch, q_start, q_len, k_start, k_len).
+    """Return (sequence, head, first row, whether the sequence is faulty).
+
+    A sequence is (batch, q_start, q_len, k_start, k_len). A faulty one has no keys, and its
+    results must be NaN.
 
     Heads go in bands whose keys fit in L2. Within a band the last rows, which see the most keys
     under a causal mask, go first, so that short tiles fill the end of the launch.
@@ -22,9 +25,12 @@ def locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k):
     if cu_seqlens_q is None:
         sequence = (head // heads, 0, q_len, 0, k_len)
         head = head % heads
+        faulty = False
     else:
-        sequence, row_tile = _find_sequence(row_tile, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k)
-    return sequence, head, row_tile * tile_rows
+        sequence, row_tile, faulty = _find_sequence(
+            row_tile, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k
+        )
+    return sequence, head, row_tile * tile_rows, faulty
 
 
 @triton.jit
@@ -35,42 +41,47 @@ def _find_sequence(slot, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k):
     needs no prefix sum. The tokens before the first boundary and after the last are two more
     segments, with no keys, so that their outputs are written too.
     """
-    batch_size, _heads, _group, q_tokens, k_tokens = sizes
+    batch_size, _heads, _group, q_tokens, _k_tokens = sizes
     segment = 0
     beyond = batch_size + 2
     while beyond - segment > 1:
         middle = (segment + beyond) // 2
-        reached = _boundary(cu_seqlens_q, middle - 1, q_tokens) // tile_rows + middle <= slot
+        reached = tl.load(cu_seqlens_q + middle - 1) // tile_rows + middle <= slot
         segment = tl.where(reached, middle, segment)
         beyond = tl.where(reached, beyond, middle)
     before = tl.maximum(segment - 1, 0)
     after = tl.minimum(segment, batch_size)
-    q_start = tl.where(segment == 0, 0, _boundary(cu_seqlens_q, before, q_tokens))
-    q_stop = tl.where(segment > batch_size, q_tokens, _boundary(cu_seqlens_q, after, q_tokens))
-    k_start = _boundary(cu_seqlens_k, before, k_tokens)
-    k_len = tl.maximum(_boundary(cu_seqlens_k, after, k_tokens) - k_start, 0)
+    q_start = tl.where(segment == 0, 0, tl.load(cu_seqlens_q + before))
+    q_stop = tl.where(segment > batch_size, q_tokens, tl.load(cu_seqlens_q + after))
+    k_start, k_len, faulty = _keys_between(cu_seqlens_k, before, after)
     sequence = (tl.minimum(before, batch_size - 1), q_start, q_stop - q_start, k_start, k_len)
-    return sequence, slot - (q_start // tile_rows + segment)
+    return sequence, slot - (q_start // tile_rows + segment), faulty
 
 
 @triton.jit
 def sequence_at(batch, sizes, cu_seqlens_q, cu_seqlens_k):
+    """Return (sequence, whether it is faulty)."""
     _batch_size, _heads, _group, q_len, k_len = sizes
-    q_start, k_start = 0, 0
+    q_start, k_start, faulty = 0, 0, False
     if cu_seqlens_q is not None:
-        q_start, k_start = (
-            _boundary(cu_seqlens_q, batch, q_len),
-            _boundary(cu_seqlens_k, batch, k_len),
-        )
-        q_len = _boundary(cu_seqlens_q, batch + 1, q_len) - q_start
-        k_len = tl.maximum(_boundary(cu_seqlens_k, batch + 1, k_len) - k_start, 0)
-    return batch, q_start, q_len, k_start, k_len
+        q_start = tl.load(cu_seqlens_q + batch)
+        k_start, k_len, faulty = _keys_between(cu_seqlens_k, batch, batch + 1)
+        q_len = tl.where(faulty, 0, tl.load(cu_seqlens_q + batch + 1) - q_start)
+    return (batch, q_start, q_len, k_start, k_len), faulty
 
 
 @triton.jit
-def _boundary(cu_seqlens, index, tokens):
-    # Clamped, so that wrong boundaries cannot lead outside the tensors.
-    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index), 0), tokens).to(tl.int32)
+def _keys_between(cu_seqlens_k, before, after):
+    """Return (start, length, faulty), from boundaries as `portable.boundaries` leaves them."""
+    start, stop = tl.load(cu_seqlens_k + before), tl.load(cu_seqlens_k + after)
+    faulty = (start < 0) & (before < after)
+    start, stop = tl.maximum(start, -1 - start), tl.maximum(stop, -1 - stop)
+    return start, tl.where(faulty, 0, stop - start), faulty
+
+
+@triton.jit
+def nan_if(faulty, x):
+    return tl.where(faulty, float("nan"), x)
 
 
 @triton.jit

@@ -60,10 +60,10 @@ def seeing_rows(keys, sequence, rules):
     ceiling = tl.where(keys < k_len, q_len, 0)
     if document_starts is not None:
         tokens = batch.to(tl.int64) * documents_stride + keys
-        floor = tl.maximum(tl.load(document_starts + tokens, keys < k_len, other=0) - offset, 0)
-        ceiling = tl.minimum(
-            tl.load(document_stops + tokens, keys < k_len, other=0) - offset, ceiling
-        )
+        # Packed keys that have no rows may outnumber the documents' entries.
+        seen = ceiling > 0
+        floor = tl.maximum(tl.load(document_starts + tokens, seen, other=0) - offset, 0)
+        ceiling = tl.minimum(tl.load(document_stops + tokens, seen, other=0) - offset, ceiling)
     start = tl.maximum(keys - offset - right, floor)
     stop = tl.minimum(keys - offset + left + 1, ceiling)
     if prefixes is not None:
