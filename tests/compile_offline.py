@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import heedful
-from heedful._backends import gpu, launcher
+from heedful._backends import gpu, launcher, segments
 from heedful._backends.triton import two_launches
 from heedful._search.compiling import AbsentDriver, dump_cubin, resources_of
 from heedful.compat.fbgemm import gqa_attn_splitk
@@ -106,6 +106,9 @@ def call(dtype, dim, v_dim, kind, length):
             return call_short(dtype, dim)
     if kind == "rotary":
         return call_rotary(dtype, dim, length)
+    if kind == "segments":  # at one length, since the first long row compiles
+        with mock.patch.dict(segments.LONGEST_CHAIN, {getattr(torch, dtype): 256}):
+            return call(dtype, dim, v_dim, "causal-training", 512)
     kind, _, training = kind.partition("-")
     q, v = (torch.zeros(2, 4, length, x, dtype=getattr(torch, dtype)) for x in (dim, v_dim))
     for x in (q, v):

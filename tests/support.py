@@ -143,13 +143,16 @@ def assert_gradients_close(found, truth, tensors, options, cotangents):
     for name, x in found.items():
         assert x.shape == exact[name].shape, name
         error, limit = error_and_limit(x, exact[name], plain[name])
-        limit += cancellation_floor(name, truth, tensors, options, cotangents[0])
+        if error > limit:
+            limit += cancellation_floor(name, truth, tensors, options, cotangents)
         assert error <= limit, f"{name}: an error of {error:.2e} against a limit of {limit:.2e}"
 
 
-def cancellation_floor(name, truth, tensors, options, d_out):
+def cancellation_floor(name, truth, tensors, options, cotangents):
     """The rounding of terms that cancel in a gradient, as docs/backends.md states it."""
-    floor = comparing.cancellation_floor(name, *tensors, d_out)
+    d_out, squaring = cotangents[0], options | {"multiply_qk": comparing.SquaredTerms.apply}
+    squares = gradients_of(truth, tensors, squaring, cotangents, torch.float64)[name]
+    floor = comparing.cancellation_floor(name, *tensors, d_out, squares)
     if name == "sinks" and 0 not in (d_out.numel(), tensors[2].numel()):
         q, d_out = tensors[0], d_out.double()
         out, lse = truth(*tensors, dtype=torch.float64, **options)

@@ -32,6 +32,7 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, "causal-backward"),
         ("sm90", "hopper", "bfloat16", 192, 256, "causal-backward"),
         ("sm90", "hopper", "float16", 64, 64, "everything-training"),
+        ("sm90", "hopper", "bfloat16", 64, 64, "segments"),
     ],
     "triton-training": [
         ("sm90", "triton", "bfloat16", 128, 128, "causal-backward"),
@@ -72,6 +73,7 @@ TARGETS += ["gfx90a", "gfx942", "gfx950", "gfx1100"]
 ON_EVERY_TARGET = [
     (64, "everything-training"),
     *((dim, "causal-training") for dim in (128, 256, 512)),
+    (64, "segments"),
     (64, "rotary"),
     (128, "two-launches"),
     (128, {"quant": ("int4", "fp8"), "page_size": 16}),
@@ -81,7 +83,7 @@ ON_EVERY_TARGET = [
 PORTABLE = {
     *("portable_forward", "portable_backward", "portable_decode", "bias_gradient"),
     *("summarise_mask", "prepare_rows", "reserve_slots", "write_rows", "rotate_rows"),
-    *("attend_part", "merge_parts", "add_span_rows", "screen_boundaries"),
+    *("attend_part", "merge_parts", "add_span_rows", "screen_boundaries", "join_segment"),
 }
 
 

@@ -3,17 +3,12 @@
 `heedful check` holds more. These need options beyond SDPA's, or ask more than it asks of a peer.
 """
 
-import functools
-
 import pytest
 import torch
 from conftest import skip_if_refused
 from support import (
-    assert_close,
-    assert_gradients_close,
     boundaries,
     check_gradients,
-    gradients_of,
     inputs,
 )
 
@@ -37,21 +32,8 @@ def test_very_negative_logits_in_a_half_full_tile(backend, length):
     q, k = q / 10, k / 10
     q[..., 0], k[..., 0] = 1, -960
     mask = backend.tensor(torch.ones(length, length, dtype=torch.bool).tril())
-    cotangents = torch.randn_like(q), None
     for options in ({"mask": mask}, {}):
-        ours = functools.partial(heedful.attention, return_lse=True)
-        found = gradients_of(ours, (q, k, v), options, cotangents)
-        d_q = found.pop("q")
-        assert_gradients_close(found, reference, (q, k, v), options, cotangents)
-        exact, plain = (
-            gradients_of(reference, (q, k, v), options, cotangents, x)["q"]
-            for x in (torch.float64, q.dtype)
-        )
-        assert_close(d_q[..., 1:], exact[..., 1:], plain[..., 1:])
-        # The documented exception: what all keys share multiplies the score gradients' rounding.
-        terms = reference(q, k, v, **options)[0] * cotangents[0]
-        rounding = torch.finfo(q.dtype).eps * terms.norm(dim=3).max()
-        assert (d_q - exact)[..., 0].abs().max() <= rounding * 960 / 8
+        check_gradients(q, k, v, **options)
 
 
 def test_float32_does_not_use_tf32(backend):

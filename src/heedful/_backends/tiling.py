@@ -52,11 +52,19 @@ class Sizes(NamedTuple):
     k_len: int
 
 
+class Segment(NamedTuple):
+    """The steps of each tile's walk that one launch takes."""
+
+    first_step: int
+    most_steps: int
+
+
 class Order(NamedTuple):
     tile_rows: int
     row_tiles: int
     band: int
     tiles: int
+    segment: tuple[int, ...] | None
 
 
 class Limits(NamedTuple):
@@ -105,11 +113,11 @@ class Tiling:
 
     def __init__(
         self, problem: Problem, tile_rows: int, block_n: int, training: bool = False,
-        span: int | None = None, padded: bool = False,
+        span: int | None = None, padded: bool = False, segment: Segment | None = None,
     ) -> None:  # fmt: skip
         tensors, variant = problem.tensors, problem.variant
         self._by_keys = span is not None
-        self.order = _order(problem, tile_rows, span)
+        self.order = _order(problem, tile_rows, span, segment)
         self.out_shape, self.out_strides = output_layout(
             tensors.q, problem.v_dim, tokens_first=problem.tokens_first
         )
@@ -169,7 +177,7 @@ class Tiling:
         )
 
 
-def _order(problem: Problem, tile_rows: int, span: int | None) -> Order:
+def _order(problem: Problem, tile_rows: int, span: int | None, segment: Segment | None) -> Order:
     row_tiles = count_row_tiles(problem, tile_rows, span is not None)
     heads, band = count_heads(problem) // (span or 1), 1
     if not tiles_are_equal(problem):
@@ -182,7 +190,7 @@ def _order(problem: Problem, tile_rows: int, span: int | None) -> Order:
             fitting = max(fitting, gpu_of(problem).processors // row_tiles)
         # Equal bands: a narrow last one would leave its long tiles for the end.
         band = group * cdiv(heads // group, cdiv(heads // group, fitting))
-    return Order(tile_rows, row_tiles, band, row_tiles * heads)
+    return Order(tile_rows, row_tiles, band, row_tiles * heads, segment and tuple(segment))
 
 
 def limits_of(problem: Problem) -> Limits:

@@ -26,7 +26,6 @@ class Case:
     leaves: tuple[str, ...] = ()  # the inputs whose gradients are taken, as `dq` and so on
     d_out: str = "randn(*out.shape)"
     compared: bool = True
-    first_dq_channel: int = 0  # of those that are compared
     dtype: str | None = None  # in place of the run's
     refusal: str | None = None  # a word of an error that PyTorch's documentation allows here
     gpus: int = 0

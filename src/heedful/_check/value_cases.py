@@ -22,12 +22,7 @@ def _key_mask(name: str, keys: list[int]) -> Case:
 def _very_negative(length: int) -> Case:
     inputs = normal((1, 1, length, 64)) + lower_triangle(length, length)
     inputs += "q, k = q / 10, k / 10\nq[..., 0], k[..., 0] = 1, -960"
-    # A fused backward pass starts from the rounded output, and in dq that rounding is multiplied
-    # by what all keys share. The error rule excepts it, so there dq need only be finite.
-    return Case(
-        "gradients", f"very negative scores, {length} keys", inputs, MASKED,
-        leaves=QKV, then='assert dq.isfinite().all(), "dq is not finite"', first_dq_channel=1,
-    )  # fmt: skip
+    return Case("gradients", f"very negative scores, {length} keys", inputs, MASKED, leaves=QKV)
 
 
 CASES = [

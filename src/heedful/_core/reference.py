@@ -5,9 +5,12 @@ tolerance.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+FEWEST_ROWS = 16  # of a product in float32
 
 
 def reference(
@@ -27,6 +30,7 @@ def reference(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     scale: float | None = None,
+    multiply_qk: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp, of every query row or of `rows`."""
     batch, heads, q_len, dim = q.shape
@@ -37,7 +41,8 @@ def reference(
     j = torch.arange(k_len, device=q.device)
     k, v = (x.to(dtype).repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
 
-    scores = q[:, :, rows].to(dtype) @ k.mT * (dim**-0.5 if scale is None else scale)
+    scores = (multiply_qk or _multiply)(q[:, :, rows].to(dtype), k.mT)
+    scores = scores * (dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi is not None:
@@ -68,7 +73,16 @@ def reference(
     empty = (scores == -math.inf).all(3, keepdim=True)
     scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(3).masked_fill(empty, 0)
-    return weights[..., :-1] @ v, scores.logsumexp(3).masked_fill(empty[..., 0], -math.inf)
+    out = _multiply(weights[..., :-1], v)
+    return out, scores.logsumexp(3).masked_fill(empty[..., 0], -math.inf)
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    """As for any number of queries. For very few, BLAS sums in another order, with less error."""
+    rows = a.shape[2]
+    if a.dtype != torch.float32 or not 0 < rows < FEWEST_ROWS:
+        return a @ b
+    return (a.repeat(1, 1, math.ceil(FEWEST_ROWS / rows), 1) @ b)[:, :, :rows]
 
 
 def error_and_limit(result: Tensor, truth: Tensor, plain: Tensor) -> tuple[float, float]:

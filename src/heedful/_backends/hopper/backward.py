@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heedful._backends import BackwardPlan
+from heedful._backends import BackwardPlan, segments
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor
@@ -24,7 +24,7 @@ from heedful._backends.passes import (
     width_of,
 )
 from heedful._backends.shapes import axis_strides, power_of_two_from
-from heedful._backends.tiling import Tiling, tiles_are_equal
+from heedful._backends.tiling import Segment, Tiling, tiles_are_equal
 from heedful._backends.triton import backward
 from heedful._backends.wide import Wide
 from heedful._core.call import Tensors
@@ -77,15 +77,17 @@ def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
         "hopper_backward",
         problem,
         Space([best], values, [{"stages": 3, "v_stages": 3}]),
-        functools.partial(_plan_pass_with, problem, d_out, kind),
+        functools.partial(segments.plan_pass, _plan_pass_with, problem, d_out, kind),
         lambda: [*describe_attention(problem), kind.name],
     )
 
 
-def _plan_pass_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> PassPlan:
+def _plan_pass_with(
+    problem: Problem, d_out: Tensor, kind: Pass, segment: Segment | None, config: Config
+) -> PassPlan:
     processors = gpu_of(problem).processors
     span = span_of(problem) if kind.by_keys else None
-    tiling = Tiling(problem, TILE, config.block_n, training=True, span=span)
+    tiling = Tiling(problem, TILE, config.block_n, training=True, span=span, segment=segment)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
     strides = tuple(
         tuple(Wide(stride // VECTOR) for stride in axis_strides(*layout))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from heedful._backends import ForwardPlan
+from heedful._backends import ForwardPlan, segments
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
@@ -16,6 +16,7 @@ from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import (
     COMMON_OPERANDS,
+    Segment,
     Tiling,
     count_heads,
     count_row_tiles,
@@ -80,15 +81,17 @@ def plan(problem: Problem, training: bool = False) -> ForwardPlan:
         "hopper_forward",
         problem,
         Space([_choose_config(problem)], _VALUES, [*seeds, {"active": 3}], allows, is_promising),
-        functools.partial(_plan_with, problem, training),
+        functools.partial(segments.plan_forward, _plan_with, problem, training),
         lambda: describe_attention(problem),
     )
 
 
-def _plan_with(problem: Problem, training: bool, config: Config) -> ForwardPlan:
+def _plan_with(
+    problem: Problem, training: bool, segment: Segment | None, config: Config
+) -> ForwardPlan:
     processors, estimate = gpu_of(problem).processors, functools.partial(_estimate_time, problem)
     active = config.active or min(range(2, config.warpgroups + 1), key=estimate)
-    tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n, training)
+    tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n, training, segment=segment)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
     out_strides = axis_strides(tiling.out_shape, tiling.out_strides)
     q, k, v = problem.tensors[:3]

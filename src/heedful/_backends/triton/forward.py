@@ -5,13 +5,13 @@ import functools
 import torch
 from torch import Tensor
 
-from heedful._backends import ForwardPlan
+from heedful._backends import ForwardPlan, segments
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import Gpu, gpu_of
 from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.shapes import is_traced, power_of_two_from, surely
-from heedful._backends.tiling import COMMON_OPERANDS, Tiling, count_heads, count_row_tiles
+from heedful._backends.tiling import COMMON_OPERANDS, Segment, Tiling, count_heads, count_row_tiles
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
@@ -26,13 +26,15 @@ def plan(problem: Problem, training: bool = False) -> ForwardPlan:
         "portable_forward",
         problem,
         space_around(problem, best, widths[0], sum(widths), widths[1]),
-        functools.partial(_plan_with, problem, training),
+        functools.partial(segments.plan_forward, _plan_with, problem, training),
         lambda: describe_products(problem),
     )
 
 
-def _plan_with(problem: Problem, training: bool, config: Config) -> ForwardPlan:
-    tiling = Tiling(problem, config.block_m, config.block_n, training)
+def _plan_with(
+    problem: Problem, training: bool, segment: Segment | None, config: Config
+) -> ForwardPlan:
+    tiling = Tiling(problem, config.block_m, config.block_n, training, segment=segment)
     layouts = [*map(layout_of, problem.tensors[:3]), (tiling.out_shape, tiling.out_strides)]
     arguments = describe(problem, layouts) | config.constants | {"tiling": tiling.scalars}
     launch = Launch(_kernel(), problem.device, tiling.order.tiles, arguments, config.options)

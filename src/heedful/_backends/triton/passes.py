@@ -5,13 +5,14 @@ import functools
 import torch
 from torch import Tensor
 
+from heedful._backends import segments
 from heedful._backends.choosing import plan_tuned
 from heedful._backends.gpu import is_interpreted
 from heedful._backends.launcher import Kernel, Launch
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.passes import PASS_OPERANDS, Pass, PassPlan, Work, output_layouts, span_of
 from heedful._backends.shapes import power_of_two_from
-from heedful._backends.tiling import Tiling
+from heedful._backends.tiling import Segment, Tiling
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
@@ -34,14 +35,18 @@ def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
         "portable_backward",
         problem,
         space_around(problem, best, sum(widths), sum(widths), summed),
-        functools.partial(_plan_with, problem, d_out, kind),
+        functools.partial(segments.plan_pass, _plan_with, problem, d_out, kind),
         lambda: [*describe_products(problem), kind.name],
     )
 
 
-def _plan_with(problem: Problem, d_out: Tensor, kind: Pass, config: Config) -> PassPlan:
+def _plan_with(
+    problem: Problem, d_out: Tensor, kind: Pass, segment: Segment | None, config: Config
+) -> PassPlan:
     span = span_of(problem) if kind.by_keys else None
-    tiling = Tiling(problem, config.block_m, config.block_n, training=True, span=span)
+    tiling = Tiling(
+        problem, config.block_m, config.block_n, training=True, span=span, segment=segment
+    )
     layouts = [*map(layout_of, kind.inputs(problem.tensors, d_out))]
     arguments = describe(problem, layouts + output_layouts(problem, kind.by_keys)) | {
         "tiling": tiling.scalars,

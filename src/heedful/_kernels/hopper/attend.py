@@ -68,12 +68,12 @@ def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.conste
             boosted = undo_top_rounding(boosted, state, DTYPE)
             result = normalise(accumulator, by_row(boosted, accumulator))
             rounded = result if remainder is None else round_in_pairs(result, DTYPE)
-            store_rows(out, out_strides, sequence, head, first_row, rounded, CONFIG.v_dim, True)
-            if remainder is not None:
+            if remainder is not None:  # first, or at head dim 256 the registers spill
                 rest = remainder_of(result, rounded)
                 store_rows(
                     remainder, out_strides, sequence, head, first_row, rest, CONFIG.v_dim, True
                 )
+            store_rows(out, out_strides, sequence, head, first_row, rounded, CONFIG.v_dim, True)
             if lse is not None:
                 store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)
             tickets += 1

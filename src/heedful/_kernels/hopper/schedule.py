@@ -9,7 +9,7 @@ from heedful._kernels.hopper.versions import aggregate
 from heedful._kernels.shared.dense_mask import summary_offset
 from heedful._kernels.shared.overlap import wait_for_previous_kernel
 from heedful._kernels.shared.tiles import locate_tile
-from heedful._kernels.shared.visibility import plan_key_walk, plan_walk, walk_step
+from heedful._kernels.shared.visibility import plan_key_walk, plan_walk, segment_of, walk_step
 
 FIELDS = gl.constexpr(13)
 NO_MORE_TILES = gl.constexpr(-1)
@@ -73,7 +73,7 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS:
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
     counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k, cache = queue
     _mask, _mask_strides, summary, summary_strides = dense
-    tile_rows, _row_tiles, _band, tiles = order
+    tile_rows, _row_tiles, _band, tiles = order[:4]
     # No warp touches global memory until it has a ticket, so this one wait covers them all.
     wait_for_previous_kernel(True)
     counter = counter.to(gl.pointer_type(gl.int32))
@@ -93,6 +93,7 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS:
                 walk = _plan(first_row, tile_rows, sequence, rules, summary + at, BLOCK_N, BY_KEYS)
             else:
                 walk = _plan(first_row, tile_rows, sequence, rules, None, BLOCK_N, BY_KEYS)
+            walk = segment_of(walk, order)
             steps = gl.where(faulty, FAULTY, walk[0])
             mailbox.post((head, first_row) + sequence + (steps,) + walk[1:])
             posted += 1

@@ -28,7 +28,13 @@ from heedful._kernels.shared.scores import bias_scores, cap_scores, load_slope
 from heedful._kernels.shared.softmax import LOG2_E
 from heedful._kernels.shared.statistics import load_terms
 from heedful._kernels.shared.tiles import locate_tile, nan_if, row_offsets
-from heedful._kernels.shared.visibility import hide_invisible, plan_key_walk, plan_walk, walk_step
+from heedful._kernels.shared.visibility import (
+    hide_invisible,
+    plan_key_walk,
+    plan_walk,
+    segment_of,
+    walk_step,
+)
 
 
 @triton.jit
@@ -55,6 +61,7 @@ def portable_backward(
         walk = plan_key_walk(tokens, sequence, rules, summary, BLOCK_N)
     else:
         walk = plan_walk(first, first + BLOCK_M - 1, sequence, rules, summary, BLOCK_N)
+    walk = segment_of(walk, order)
     positions, intervals = held_rules(tokens, sequence, rules, BY_KEYS)
     by_row, natural = (terms, lse_strides), rows_first(sequence, BY_KEYS)
 

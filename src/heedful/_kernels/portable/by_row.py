@@ -20,7 +20,7 @@ def prepare_rows(
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Fill `terms`, whose `delta` all of a row's score gradients share, and zero the sums."""
-    batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
+    batch, head, rows, flat, real = locate_rows(sizes, ROWS)
     outs = point_at(out, strides[0], batch, head, rows, COLUMNS, ALIGN)
     d_outs = point_at(d_out, strides[1], batch, head, rows, COLUMNS, ALIGN)
     wait_for_previous_kernel(OVERLAPS)
@@ -56,7 +56,7 @@ def finish_rows(
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Turn the float32 sums that the Hopper kernel leaves into dQ."""
-    batch, head, rows, flat, real = _locate_rows(sizes, ROWS)
+    batch, head, rows, flat, real = locate_rows(sizes, ROWS)
     wait_for_previous_kernel(OVERLAPS)
     sums = tl.load(_sums_at(d_q_sums, flat, SUMS_WIDTH), real[:, None])
     sums = zero_unseeing(sums, tl.load(terms + 2 * sizes[2] + flat, real))
@@ -72,7 +72,7 @@ def add_span_rows(
     COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Add up dK and dV over the spans that share a KV head. Each batch item has a turn for each."""
-    turn, head, rows, _flat, real = _locate_rows(sizes, ROWS)
+    turn, head, rows, _flat, real = locate_rows(sizes, ROWS)
     place = turn // 2, head, rows, real
     wait_for_previous_kernel(OVERLAPS)
     if turn % 2 == 0:
@@ -101,7 +101,7 @@ def _add_spans(
 
 
 @triton.jit
-def _locate_rows(sizes, ROWS: tl.constexpr):
+def locate_rows(sizes, ROWS: tl.constexpr):
     heads, length, _all_rows = sizes
     tiles = tl.cdiv(length, ROWS)
     plane = tl.program_id(0) // tiles

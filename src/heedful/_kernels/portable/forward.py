@@ -29,6 +29,7 @@ from heedful._kernels.shared.visibility import (
     hide_invisible,
     plan_walk,
     row_positions,
+    segment_of,
     visible_keys,
     walk_step,
 )
@@ -53,6 +54,7 @@ def portable_forward(
     if summary is not None:
         summary += summary_offset(summary_strides, sequence, head, first_row // BLOCK_M)
     walk = plan_walk(first_row, first_row + BLOCK_M - 1, sequence, rules, summary, BLOCK_N)
+    walk = segment_of(walk, order)
 
     rows = first_row + tl.arange(0, BLOCK_M)
     columns = tl.arange(0, BLOCK_N)

@@ -3,26 +3,38 @@
 Score gradients are differences from a row's product of the output and its gradient. Where one key
 has most of the weight, the output's rounding would outweigh them.
 
-A remainder is an int8, in 256ths of the rounded value's last place and away from zero.
+A remainder is an int8: about the fourth root of the difference, with its sign, and 127 for half of
+the last place. Its steps are finest near zero, where it alone tells the output from that key's
+value. The root is a shift of a float's bits, which takes no slow instruction.
 """
 
 import triton
 import triton.language as tl
 
+EXPONENT = tl.constexpr(0x7F800000)
+SIGN = tl.constexpr(-(2**31))
+# Half of the last place is scaled to 1/4, whose shifted bits spell 1.25 * 2**-96.
+CODES_PER_ROOT = tl.constexpr(127 / 1.25 * 2.0**96)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+
 
 @triton.jit
 def remainder_of(exact, rounded):
-    UNKEPT: tl.constexpr = 15 - rounded.dtype.fp_mantissa_width  # of float32's bits
-    difference = tl.minimum(_bits(exact) - _bits(rounded), 127 << UNKEPT)
-    if rounded.dtype == tl.float16:
-        difference = tl.maximum(difference, -128 << UNKEPT)  # its subnormals have fewer places
-    return ((difference + (1 << (UNKEPT - 1))) >> UNKEPT).to(tl.int8)
+    """That of a subnormal number may be wrong, by less than the rounding itself."""
+    wide = rounded.to(tl.float32)
+    inverse = _float(~_bits(wide) & EXPONENT)  # 2 over its power of two
+    scaled = (exact - wide) * inverse * 2.0 ** (rounded.dtype.fp_mantissa_width - 2)
+    root = _float((_bits(scaled) >> 2) & ~0x60000000)  # without the copies of the sign
+    return _bits(root * CODES_PER_ROOT + ROUNDER).to(tl.int8)
 
 
 @triton.jit
 def with_remainder(rounded, remainder):
-    UNKEPT: tl.constexpr = 15 - rounded.dtype.fp_mantissa_width
-    return (_bits(rounded) + (remainder.to(tl.int32) << UNKEPT)).to(tl.float32, bitcast=True)
+    wide = rounded.to(tl.float32)
+    root = _bits(remainder.to(tl.float32) * (1 / CODES_PER_ROOT))
+    scaled = _float((root << 2) | (root & SIGN))
+    power = tl.minimum(_float(_bits(wide) & EXPONENT), 2.0**127)  # so that infinity stays itself
+    return wide + scaled * 2.0 ** (1 - rounded.dtype.fp_mantissa_width) * power
 
 
 @triton.jit
@@ -37,4 +49,9 @@ def undo_top_rounding(factor, state, DTYPE: tl.constexpr):
 
 @triton.jit
 def _bits(x):
-    return x.to(tl.float32).to(tl.int32, bitcast=True)
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _float(bits):
+    return bits.to(tl.float32, bitcast=True)

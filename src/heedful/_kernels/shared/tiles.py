@@ -15,7 +15,7 @@ def locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k):
     under a causal mask, go first, so that short tiles fill the end of the launch.
     """
     batch_size, heads, _group, q_len, k_len = sizes
-    tile_rows, row_tiles, band, _tiles = order
+    tile_rows, row_tiles, band = order[:3]
     all_heads = batch_size * heads if cu_seqlens_q is None else heads
     band_start = tile // (row_tiles * band) * band
     within = tile - band_start * row_tiles

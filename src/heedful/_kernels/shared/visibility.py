@@ -134,6 +134,20 @@ def plan_key_walk(keys, sequence, rules, summary, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
+def segment_of(walk, order):
+    """The part of a walk that this launch takes: all of it, unless it is very long."""
+    steps, lead_steps, lead_first, first, full_start, full_stop = walk
+    if order[4] is not None:
+        first_step, most_steps = order[4]
+        in_lead = tl.minimum(first_step, lead_steps)
+        steps = tl.minimum(tl.maximum(steps - first_step, 0), most_steps)
+        lead_steps -= in_lead
+        lead_first += in_lead
+        first += first_step - in_lead
+    return steps, lead_steps, lead_first, first, full_start, full_stop
+
+
+@triton.jit
 def walk_step(step, walk, rules, summary, BLOCK_N: tl.constexpr):
     """Return the block: (first key, whether it is cut below and above, whether it is mixed)."""
     _steps, lead_steps, lead_first, first, full_start, full_stop = walk
