@@ -25,7 +25,7 @@ import support
 from conftest import Backend
 
 import heedful
-from heedful._backends import launcher
+from heedful._backends import launcher, segments
 from heedful._backends.triton import two_launches
 from heedful._cli.terminal import positive_integer, positive_number
 from heedful.compat.fbgemm import gqa_attn_splitk
@@ -35,6 +35,7 @@ KERNELS = {
     "hopper_forward", "hopper_backward", "hopper_decode",
     "portable_forward", "portable_backward", "portable_decode",
     "attend_part", "merge_parts", "bias_gradient", "summarise_mask",
+    "screen_boundaries", "join_segment",
     "prepare_rows", "finish_rows", "add_span_rows", "reserve_slots", "write_rows", "rotate_rows",
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
@@ -65,6 +66,17 @@ def packed(backend: Backend) -> None:
         x.requires_grad_()
     bounds = (support.boundaries(backend, x) for x in (q_lengths, k_lengths))
     heedful.varlen_attention(q, k, v, *bounds, 130, 200, dropout=0.1, **options).sum().backward()
+
+
+def bad_boundaries(backend: Backend) -> None:
+    x = backend.randn(300, 4, 64).requires_grad_()
+    bounds = backend.tensor([-5, 40, 90, 200, 150, 260, 9999], torch.int32)
+    heedful.varlen_attention(x, x, x, bounds, bounds, 300, 300).sum().backward()
+
+
+def in_segments(backend: Backend) -> None:
+    with mock.patch.dict(segments.LONGEST_CHAIN, {backend.half: 128}):
+        dense(backend, 64, ("causal",))
 
 
 def cached(backend: Backend, tokens: int, dim: int, names: tuple[str, ...], **form: object) -> None:
@@ -112,6 +124,8 @@ ON_BOTH = {
     "window, dim 256": functools.partial(dense, dim=256, names=("window",)),
     "mask and dropout": functools.partial(dense, dim=64, names=("mask",), dropout=0.1),
     "packed, every option": packed,
+    "bad boundaries": bad_boundaries,
+    "segments": in_segments,
     "cache": functools.partial(cached, tokens=1, dim=128, names=()),
     "int4 pages": functools.partial(cached, tokens=4, dim=64, names=(), quant="int4", page_size=16),
     "fp8 and int8, every option": functools.partial(

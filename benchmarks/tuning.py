@@ -148,7 +148,10 @@ def small_kernels(tokens):
     def row_sums(out, remainder, d_out, softmax):
         """The kernel also carries two of the forward pass's statistics over."""
         _, top, log_total = softmax
-        exact = (out.float().view(torch.int32) + (remainder.int() << 8)).view(torch.float32)
+        root = (remainder * (1.25 / 127 * 2.0**-96)).view(torch.int32)
+        scaled = ((root << 2) | (root & -(2**31))).view(torch.float32)
+        power = (out.float().view(torch.int32) & 0x7F800000).view(torch.float32)
+        exact = out + scaled * 2.0**-6 * power
         sums = (exact * d_out).sum(-1).masked_fill(log_total.isposinf(), 0)
         return torch.stack([sums, top, log_total])
 

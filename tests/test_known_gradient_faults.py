@@ -78,7 +78,7 @@ def test_many_rows_of_a_group_on_few_keys(backend):
         check_gradients(*inputs(backend, 400, 3, 24, 128, **sizes))
 
 
-@pytest.mark.parametrize("lead", [4, 7, 12, 3000])
+@pytest.mark.parametrize("lead", [4, 7, 12, 14, 3000])
 @pytest.mark.parametrize("dim", [24, 128])
 def test_rows_that_one_key_dominates(backend, dim, lead):
     """The output is nearly that key's value, and the gradients come from the small difference."""
