@@ -60,10 +60,10 @@ def seeing_rows(keys, sequence, rules):
     ceiling = tl.where(keys < k_len, q_len, 0)
     if document_starts is not None:
         tokens = batch.to(tl.int64) * documents_stride + keys
-        floor = tl.maximum(tl.load(document_starts + tokens, keys < k_len, other=0) - offset, 0)
-        ceiling = tl.minimum(
-            tl.load(document_stops + tokens, keys < k_len, other=0) - offset, ceiling
-        )
+        # Packed keys that have no rows may outnumber the documents' entries.
+        seen = ceiling > 0
+        floor = tl.maximum(tl.load(document_starts + tokens, seen, other=0) - offset, 0)
+        ceiling = tl.minimum(tl.load(document_stops + tokens, seen, other=0) - offset, ceiling)
     start = tl.maximum(keys - offset - right, floor)
     stop = tl.minimum(keys - offset + left + 1, ceiling)
     if prefixes is not None:
@@ -131,6 +131,20 @@ def plan_key_walk(keys, sequence, rules, summary, BLOCK_N: tl.constexpr):
         first = tl.load(summary + 2 * first)
         last = tl.load(summary + 2 * last)
     return last - first, first * 0, first, first, tl.max(start, 0), tl.min(stop, 0)
+
+
+@triton.jit
+def segment_of(walk, order):
+    """The part of a walk that this launch takes: all of it, unless it is very long."""
+    steps, lead_steps, lead_first, first, full_start, full_stop = walk
+    if order[4] is not None:
+        first_step, most_steps = order[4]
+        in_lead = tl.minimum(first_step, lead_steps)
+        steps = tl.minimum(tl.maximum(steps - first_step, 0), most_steps)
+        lead_steps -= in_lead
+        lead_first += in_lead
+        first += first_step - in_lead
+    return steps, lead_steps, lead_first, first, full_start, full_stop
 
 
 @triton.jit
