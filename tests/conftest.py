@@ -12,6 +12,7 @@ import heedful
 import heedful.vulkan
 from heedful._backends.vulkan.adapters import current_adapter
 from heedful._backends.vulkan.device import open_device
+from heedful._scopes import choices
 from heedful._tuning import store
 
 HAS_GPU = torch.cuda.is_available()
@@ -201,7 +202,8 @@ def cache_folder(tmp_path, monkeypatch):
 def _nothing_stays_forced():
     """Or later tests would fail, and only in some orders."""
     yield
-    left, heedful._dispatch.forced.backend = heedful._dispatch.forced.backend, None
+    left = heedful._dispatch.forced.backend
+    choices._chosen.set(choices.Choices())
     assert left is None
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 from compile_offline import pretend
+from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia import driver
 
 import heedful
@@ -25,7 +26,13 @@ def encode(*facts):
 def handed(entry, arguments):
     leading = getattr(driver, "_BASE_ARGS_FORMAT_LEN", None)  # later releases take one tuple
     found = entry.launch(*[0] * leading, *arguments) if leading else entry.launch(tuple(arguments))
-    return [id(x) if torch.is_tensor(x) else x for x in (found[leading:] if leading else found[0])]
+    return as_addresses(found[leading:] if leading else found[0])
+
+
+def as_addresses(x):
+    if isinstance(x, (tuple, list)):
+        return list(map(as_addresses, x))
+    return x.data_ptr() if torch.is_tensor(x) else x
 
 
 if __name__ == "__main__":
@@ -49,5 +56,6 @@ if __name__ == "__main__":
         theirs = handed(loaded.run, [*described, *launch._values])
         encodings.clear()
         ours = handed(entry, [*operands(given), *launch._values])
+        assert not any(map(torch.is_tensor, tree_leaves(operands(given))))
         records.append({"same": ours == theirs, "encodings": len(encodings)})
     print(json.dumps(records))

@@ -111,7 +111,7 @@ def test_a_forced_back_end_refuses_with_its_reason():
         ({"sinks": torch.ones(2, 4)}, ValueError, r"sinks: expected shape \[4\]"),
         ({"softcap": 0.0}, ValueError, "softcap: expected a positive number"),
         ({"scale": float("nan")}, ValueError, "scale: expected a finite number"),
-        ({"scale": torch.ones(())}, TypeError, "scale: expected a number, found Tensor"),
+        ({"scale": torch.ones(2)}, ValueError, r"scale: expected one number, found shape \[2\]"),
         ({"dropout": 1.5}, ValueError, "dropout: .* from 0 to 1, found 1.5"),
         ({"is_causal": True}, TypeError, "unexpected keyword argument 'is_causal'"),
     ],

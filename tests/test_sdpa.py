@@ -111,7 +111,7 @@ def test_patches_may_end_in_any_order():
         thread = threading.Thread(target=other.__enter__)
         thread.start()
         thread.join()
-    assert F.scaled_dot_product_attention is sdpa
+    assert F.scaled_dot_product_attention is not original
     other.__exit__(None, None, None)
     assert F.scaled_dot_product_attention is original
 

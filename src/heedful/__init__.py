@@ -1,5 +1,6 @@
 """Exact, fused attention for PyTorch."""
 
+from heedful import _flops
 from heedful._api import (
     attention,
     attention_weights,
@@ -12,6 +13,8 @@ from heedful._cache import KVCache
 from heedful._core.errors import CacheFullError, UnsupportedError
 from heedful._dispatch import use_backend
 from heedful._sdpa import patch_sdpa, scaled_dot_product_attention
+
+_flops.count_operators()
 
 __version__ = "0.1.0"
 

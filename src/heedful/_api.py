@@ -16,8 +16,9 @@ from heedful._core.call import (
     Variant,
     Window,
     check_are_tensors,
-    count,
     flag,
+    pack,
+    parse_own_variant,
     parse_variant,
     split_options,
     tensor,
@@ -34,7 +35,7 @@ class _Options(TypedDict, total=False):
     alibi: Tensor | None
     softcap: float | None
     sinks: Tensor | None
-    scale: float | None
+    scale: float | Tensor | None
     dropout: float
 
 
@@ -59,7 +60,7 @@ def attention(
     alibi: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -79,15 +80,18 @@ def attention(
         alibi: Slopes, `[Hq]` or `[B, Hq]`. Adds `-slope * abs(p - j)`.
         softcap: Turns each score into `softcap * tanh(score / softcap)`.
         sinks: `[Hq]` logits that join the softmax's denominator only.
-        scale: Multiplies the dot products. The default is `dim ** -0.5`.
+        scale: Multiplies the dot products. The default is `dim ** -0.5`. A tensor of one
+            entry gets its gradient.
         dropout: The probability of dropping each weight.
         return_lse: Also return each row's log-sum-exp, `[B, Hq, Lq]`, which `merge` takes.
     """
+    if scale is not None and isinstance(scale, Tensor):
+        q, k, scale = _ops.take_scale(autocast(Tensors(q, k, v)), scale)
     tensors, settings = split_options(
         q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
         return_lse,
     )  # fmt: skip
-    out, lse = _ops.attention(tensors, parse_variant, settings)
+    out, lse = _ops.attention(tensors, parse_own_variant, settings)
     return out if lse is None else (out, lse)
 
 
@@ -109,13 +113,9 @@ def varlen_attention(
     sized as for a batch padded to the two maximum lengths. Tokens outside every sequence give
     zeros, and `lse` is `[heads, tokens]`.
     """
-    tensors, settings = _split("varlen_attention", q, k, v, return_lse, options)
-    boundaries = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
-    out, lse = _ops.attention(
-        Tensors(*tensors[:-2], *boundaries),
-        parse_variant,
-        (*settings, count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)),
-    )
+    call = _split_dense("varlen_attention", q, k, v, return_lse, options)
+    tensors, settings = pack(*call, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    out, lse = _ops.attention(tensors, parse_own_variant, settings)
     return out if lse is None else (out, lse)
 
 
@@ -172,7 +172,7 @@ def attention_weights(
     For debugging and word timestamps: plain PyTorch operations compute the whole matrix, whichever
     back end is forced.
     """
-    call = _parse(*_split("attention_weights", q, k, k, return_lse, options))
+    call = _parse(*_split_dense("attention_weights", q, k, k, return_lse, options))
     weights, lse = _ops.attention_weights(*call)
     return weights if lse is None else (weights, lse)
 
@@ -209,7 +209,7 @@ def explain(
         problem = check(tensors, parse_variant(*settings), (k._store, k._reading))
     else:
         k, v = tensor("k", k), tensor("v", v)
-        problem = check_call(*_parse(*_split("explain", q, k, v, return_lse, options)))
+        problem = check_call(*_parse(*_split_dense("explain", q, k, v, return_lse, options)))
     return _dispatch.choose(problem, _dispatch.forced.backend)
 
 
@@ -223,6 +223,15 @@ def _split(
         if name not in _OPTION_NAMES:
             raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
     return split_options(q, k, v, return_lse=return_lse, **options)
+
+
+def _split_dense(
+    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+) -> tuple[Tensors, Settings]:
+    """For keys that are at hand, which a scale in a tensor needs."""
+    if (scale := options.get("scale")) is not None and isinstance(scale, Tensor):
+        q, k, options["scale"] = _ops.take_scale(autocast(Tensors(q, k, v)), scale)
+    return _split(function, q, k, v, return_lse, options)
 
 
 def _split_cached(
@@ -239,4 +248,4 @@ def _split_cached(
 
 def _parse(tensors: Tensors, settings: Settings) -> tuple[Tensors, Variant]:
     check_are_tensors(tensors)
-    return autocast(tensors), parse_variant(*settings)
+    return autocast(tensors), parse_own_variant(*settings)

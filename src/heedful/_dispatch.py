@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -18,6 +17,7 @@ from heedful._core.dropout import draw_seed
 from heedful._core.errors import UnsupportedError
 from heedful._core.problem import DEBUG, Problem, check_boundaries, check_call
 from heedful._core.store import Store
+from heedful._scopes import checkpoints, choices
 
 # Best first. `vulkan` serves only where it is forced or holds the cache.
 BACKENDS = {"hopper": hopper, "triton": triton, "torch": torch_backend, "vulkan": vulkan}
@@ -25,43 +25,22 @@ MAX_PLANS = 4096
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _plans: dict[Hashable, Callable[..., Any]] = {}
-
-
-class _Choice(threading.local):
-    def __init__(self) -> None:
-        self.backend: str | None = None
-        self.deterministic = False  # whatever PyTorch's switch says
-
-
-forced = _Choice()
+forced = choices.forced
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Serve this thread's calls inside the block with the back end of this name.
+    """Serve this thread's or task's calls inside the block with the back end of this name.
 
     That is `"hopper"`, `"triton"`, `"torch"` or `"vulkan"`. A call that it cannot serve raises
     `UnsupportedError`, with the reason.
     """
     if not isinstance(name, str) or name not in BACKENDS:
         raise ValueError(f"name: expected one of {', '.join(BACKENDS)}, found {name!r}")
-    previous = forced.backend
-    forced.backend = name
-    try:
+    if not torch.compiler.is_dynamo_compiling():
+        checkpoints.follow()
+    with choices.choosing(choices.current().with_backend(name)):
         yield
-    finally:
-        forced.backend = previous
-
-
-@contextlib.contextmanager
-def deterministic_backward(wanted: bool) -> Iterator[None]:
-    """For the calls that this thread makes inside the block, whenever they are differentiated."""
-    previous = forced.deterministic
-    forced.deterministic = wanted
-    try:
-        yield
-    finally:
-        forced.deterministic = previous
 
 
 @dataclass(frozen=True)

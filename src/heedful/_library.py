@@ -16,7 +16,7 @@ CALL = (
     "Tensor? alibi, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "SymInt? left, SymInt? right, bool top_left, float? scale, float dropout, "
     "SymInt? shared_prefix, float? softcap, bool return_lse, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k"
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, bool follows_tf32"
 )
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _TENSORS = len(Tensors._fields)

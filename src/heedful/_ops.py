@@ -13,6 +13,7 @@ from heedful._backends import torch as torch_backend
 from heedful._core.autocast import autocast
 from heedful._core.call import Settings, Tensors, Variant, check_are_tensors
 from heedful._core.problem import check_call, lse_shape, needs_gradients, output_layout, wide_dtype
+from heedful._core.scale import check_scale, fold_scale
 from heedful._library import CALL, TAGS, as_pair, is_watched, library, unflatten
 
 library.define(
@@ -23,21 +24,42 @@ library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 
 
 def attention(
-    tensors: Tensors, parse: Callable[..., Variant], settings: Settings, tokens_first: bool = False
-) -> Result:
-    """`tokens_first` asks for that order in the output's memory, where it is free."""
+    tensors: Tensors, parse: Callable[..., Variant], settings: Settings, tokens_first: bool = False,
+    casts: bool = True, deterministic: bool = False,
+) -> Result:  # fmt: skip
+    """`tokens_first` asks for that order in the output's memory, where it is free.
+
+    `casts` follows autocast. `deterministic` is for the backward pass, whatever PyTorch's switch.
+    """
     backend = _dispatch.forced.backend
-    tensors = autocast(tensors)
+    if casts:
+        tensors = autocast(tensors)
     watched = is_watched()
     # A call that nothing is watching saves the host time of the operator and of parsing.
     if not watched and (signature := _dispatch.signature_of(tensors)) is not None:
         return _dispatch.run(tensors, signature, parse, settings, backend, tokens_first)
     check_are_tensors(tensors)
-    variant, deterministic = parse(*settings), _dispatch.forced.deterministic
+    variant = parse(*settings)
     if _is_transformed_eagerly() if watched else needs_gradients(tensors):
         return _autograd.attend(tensors, variant, backend, deterministic)
     out, lse = torch.ops.heedful.attention.default(*tensors, *variant, backend, deterministic)
     return out, lse if variant.return_lse else None
+
+
+def take_scale(
+    tensors: Tensors, scale: Tensor, waits: bool = False
+) -> tuple[Tensor, Tensor, float]:
+    """The queries, keys and number that stand for a scale in a tensor. Apply autocast first.
+
+    It is read if no one needs it as a tensor, and reading is free or the caller `waits` anyway.
+    """
+    check_are_tensors(tensors)
+    scale = check_scale(scale)
+    if not is_watched() and not needs_gradients((scale,)):
+        on_gpu = waits and scale.is_cuda and not torch.cuda.is_current_stream_capturing()
+        if scale.is_cpu or on_gpu:
+            return tensors.q, tensors.k, float(scale)
+    return *fold_scale(tensors.q, tensors.k, scale), 1.0
 
 
 def attention_weights(tensors: Tensors, variant: Variant) -> Result:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +10,18 @@ from torch import Tensor
 
 from heedful import _ops
 from heedful._core.autocast import autocast
-from heedful._core.call import Settings, Tensors, Variant, flag, number, probability, tensor
+from heedful._core.call import (
+    PLAIN_NUMBERS,
+    Settings,
+    Tensors,
+    Variant,
+    flag,
+    number,
+    probability,
+    tensor,
+)
 from heedful._core.problem import check_head_counts, check_mask
+from heedful._scopes import checkpoints, patch
 
 _PYTORCH_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask"}
 
@@ -24,7 +33,7 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     """PyTorch's function of this name, with its meaning: `is_causal` aligns to the top left.
@@ -40,9 +49,20 @@ def scaled_dot_product_attention(
     if attn_mask is not None and type(tensor("attn_mask", attn_mask)).__name__ == "CausalBias":
         if is_causal:
             raise ValueError("is_causal: expected False with a CausalBias, found True")
-        attn_mask, is_causal, top_left = None, True, _aligns_top_left(attn_mask)
-    if scale is not None and isinstance(scale, Tensor):
-        scale = float(scale)
+        _check_inputs(query, key, value)
+        top_left = _aligns_top_left(attn_mask, q_shape[-2], k_shape[-2])
+        attn_mask, is_causal = None, True
+    if scale is not None and type(scale) is not float:
+        if isinstance(scale, Tensor):
+            _check_inputs(query, key, value)
+            inputs = autocast(Tensors(query, key, value))
+            query, key, scale = _ops.take_scale(inputs, scale, waits=True)
+        else:
+            number("scale", scale)
+    # In a plan's key True, 1 and 1.0 are the same, so unusual types are checked at every call.
+    if not (type(is_causal) is type(enable_gqa) is bool and type(dropout_p) in PLAIN_NUMBERS):
+        flag("enable_gqa", enable_gqa)
+        _parse_variant(dropout_p, is_causal, None, top_left)
     tensors, settings = (
         Tensors(query, key, value, attn_mask),
         (dropout_p, is_causal, scale, top_left),
@@ -51,12 +71,12 @@ def scaled_dot_product_attention(
         len(q_shape) == len(k_shape) == len(v_shape) == 4
         and q_shape[0] == k_shape[0] == v_shape[0]
         and k_shape[1] == v_shape[1]
-        and (enable_gqa is True or q_shape[1] == k_shape[1])
+        and (enable_gqa or q_shape[1] == k_shape[1])
     ):
         return _attend(tensors, settings)
     _check_inputs(query, key, value)
     # Cast first: a cast after broadcasting would copy what is expanded.
-    return _attend_broadcast(*autocast(tensors)[:4], settings, flag("enable_gqa", enable_gqa))
+    return _attend_broadcast(*autocast(tensors)[:4], settings, enable_gqa)
 
 
 def _check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -84,8 +104,16 @@ def _parse_variant(dropout: float, causal: bool, scale: float | None, top_left: 
     )
 
 
-def _aligns_top_left(bias: Any) -> bool:
-    return bool(bias.variant.name == "UPPER_LEFT")
+def _aligns_top_left(bias: Any, q_len: int, k_len: int) -> bool:
+    """As in PyTorch, a square bias means `is_causal`, at any lengths."""
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return True
+    if bias.seq_len_q != q_len or bias.seq_len_kv != k_len:
+        raise ValueError(
+            f"attn_mask: expected causal_lower_right({q_len}, {k_len}), the lengths of query and "
+            f"key, found causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv})"
+        )
+    return False
 
 
 def _attend_broadcast(
@@ -151,29 +179,34 @@ def is_partly_broadcast(x: Tensor) -> bool:
     return any(broadcast) and not all(broadcast)
 
 
-class _Patch:
-    """Counts the open blocks, so that threads may leave theirs in any order."""
-
-    lock = threading.Lock()
-    depth = 0
-    original = torch.nn.functional.scaled_dot_product_attention
+def _stand_in(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Ours, unless a checkpointed block's other run is PyTorch's, which drops other weights."""
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if patch.holds() and (
+        not dropout_p or torch.compiler.is_dynamo_compiling() or checkpoints.is_followed()
+    ):
+        return scaled_dot_product_attention(*arguments, scale, enable_gqa)
+    # A `CausalBias` knows PyTorch's function only by the attribute that is now ours.
+    is_bias = type(attn_mask).__name__ == "CausalBias"
+    original = attn_mask._dispatch if is_bias else patch.state.original
+    return original(*arguments, scale=scale, enable_gqa=enable_gqa)
 
 
 @contextlib.contextmanager
 def patch_sdpa() -> Iterator[None]:
     """Make `torch.nn.functional.scaled_dot_product_attention` ours inside the block.
 
-    It holds for all threads. Code that imported the function by name keeps PyTorch's.
+    It holds for all threads and tasks. Code that imported the function by name keeps PyTorch's.
     """
-    with _Patch.lock:
-        if _Patch.depth == 0:
-            _Patch.original = torch.nn.functional.scaled_dot_product_attention
-            torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
-        _Patch.depth += 1
-    try:
+    checkpoints.follow()
+    with patch.standing_in(_stand_in, is_block=True):
         yield
-    finally:
-        with _Patch.lock:
-            _Patch.depth -= 1
-            if _Patch.depth == 0:
-                torch.nn.functional.scaled_dot_product_attention = _Patch.original

@@ -25,7 +25,7 @@ def adapters() -> list[Adapter]:
 def use(
     adapter: Adapter | int | str | None = None, *, storage: str | None = None
 ) -> Iterator[None]:
-    """Choose where this thread's Vulkan calls run, and its new caches live, inside the block.
+    """Choose where this thread's or task's Vulkan calls run, and its new caches live.
 
     It forces no back end. An argument that is None leaves that choice as it is.
 

@@ -60,6 +60,23 @@ def described(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list
     return [*map(Descriptor.__call__, descriptors, tensors), *tensors[len(descriptors) :]]
 
 
+def addresses(tensors: Sequence[Any]) -> list[Any]:
+    """What a launch is given in place of tensors, which `Launch` has checked already.
+
+    Triton would ask the driver about each tensor's memory. That takes time, and fails for memory
+    that `cudaMallocAsync` hands out while a graph is captured.
+    """
+    return [
+        x if x is None else tuple(addresses(x)) if isinstance(x, tuple) else x.data_ptr()
+        for x in tensors
+    ]
+
+
+def described_addresses(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list[Any]:
+    count = len(descriptors)
+    return described(descriptors, [*tensors[:count], *addresses(tensors[count:])])
+
+
 def launcher_of(
     binary: Any, descriptors: Sequence[Descriptor]
 ) -> tuple[Callable[..., None], Callable[[Sequence[Any]], list[Any]]]:
@@ -70,11 +87,11 @@ def launcher_of(
     encodings are kept, and go to the launcher that lies behind Triton's encoding.
     """
     if not descriptors:
-        return binary.run, list
+        return binary.run, addresses
     encoding = binary.run.launch
     inner = inspect.getclosurevars(encoding).nonlocals if inspect.isfunction(encoding) else {}
     if "launcher" not in inner:  # a Triton that is built otherwise
-        return binary.run, functools.partial(described, descriptors)
+        return binary.run, functools.partial(described_addresses, descriptors)
     entry = copy.copy(binary.run)
     entry.launch = inner["launcher"]
     forms = zip(descriptors, binary.metadata.tensordesc_meta, strict=True)
@@ -84,7 +101,7 @@ def launcher_of(
         flat: list[Any] = []
         for place, encoder in enumerate(encoders):
             flat += _encoded(encoder, tensors[place].data_ptr())
-        flat += tensors[count:]
+        flat += addresses(tensors[count:])
         return flat
 
     return entry, operands

@@ -66,6 +66,10 @@ def gpu_of(problem: Problem) -> Gpu:
     return gpu
 
 
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def is_interpreted(problem: Problem) -> bool:
     return gpu_of(problem).vendor == "interpreter"
 

@@ -5,15 +5,16 @@ but the tensors, checks them on its first call, and from then on goes straight t
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from heedful._backends import gpu
-from heedful._backends.descriptors import Descriptor, described, launcher_of
+from heedful._backends.descriptors import Descriptor, described, described_addresses, launcher_of
 from heedful._backends.flat_entry import trace_launch
 from heedful._backends.shapes import address_of, is_traced, surely
 from heedful._backends.wide import Wide, WideSymbol
@@ -170,7 +171,7 @@ class Launch:
         binary = self._binary
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if getattr(self._profiler_hooks, "calls", True):
-            operands = described(self._descriptors, tensors)
+            operands = described_addresses(self._descriptors, tensors)
             self._run_with_hooks(*operands, *self._values, stream=stream)
         else:
             # The entry that Inductor uses. Calling an empty chain of hooks costs 2.5 us.
@@ -230,8 +231,26 @@ def watching(run: bool) -> Iterator[list[tuple[Launch, Sequence[Any]]]]:
 
 
 def compile_function(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    from triton import knobs
+
+    if knobs.runtime.jit_cache_hook or knobs.runtime.jit_post_compile_hook:
+        _spell_records_for_hooks()
     _hash_helpers_first(function)
     return function.warmup(*arguments, **options)
+
+
+@functools.cache
+def _spell_records_for_hooks() -> None:
+    """Triton hands its hooks a kernel's constants as JSON, which has no form for a record."""
+    from triton.runtime import jit
+
+    serialize = jit.serialize_specialization_data
+
+    def with_records(name: str, signature: Any, constants: Any, *others: Any) -> Any:
+        spelt = {key: repr(x) if is_dataclass(x) else x for key, x in constants.items()}
+        return serialize(name, signature, spelt, *others)
+
+    jit.serialize_specialization_data = with_records
 
 
 def _hash_helpers_first(function: Any) -> None:

@@ -13,7 +13,7 @@ from heedful._backends.launcher import Kernel, Launch, Operand
 from heedful._backends.layouts import launch_options, overlaps_launches
 from heedful._backends.shapes import axis_strides, cdiv, is_symbol, is_traced, larger, surely
 from heedful._backends.wide import Wide
-from heedful._core.masks import compact_mask
+from heedful._core.masks import cast_mask, compact_mask
 from heedful._core.problem import FLOATS, Problem
 from heedful._tuning.keys import bucket, describe_mask
 from heedful._tuning.space import Space
@@ -40,15 +40,21 @@ class MaskView:
         mask = compact_mask(problem.tensors.mask)
         self.shape, self._view_strides = tuple(mask.shape), mask.stride()
         self._traced, keys = is_traced(mask), self.shape[3]
-        key_stride = int(surely(problem.k_len == 1)) if surely(keys == 1) else mask.stride(3)
+        strides = self._view_strides
+        if mask.dtype == torch.float64:  # they read a copy
+            heads, rows = self.shape[1:3]
+            strides = heads * rows * keys, rows * keys, keys, 1
+        key_stride = int(surely(problem.k_len == 1)) if surely(keys == 1) else strides[3]
         self.strides = (
-            *map(Wide, axis_strides(self.shape, mask.stride())),
+            *map(Wide, axis_strides(self.shape, strides)),
             None if surely(key_stride == 1) else Wide(key_stride),
         )
 
     def of(self, mask: Tensor) -> Tensor:
         if mask.shape != self.shape:
             mask = mask.as_strided(self.shape, self._view_strides)
+        if mask.dtype == torch.float64:  # the kernels' own cast would overflow to minus infinity
+            return cast_mask(mask.detach(), torch.float32).contiguous()
         # Inductor cannot view booleans, so a traced launch casts their pointer.
         return mask.view(torch.uint8) if mask.dtype == torch.bool and not self._traced else mask
 

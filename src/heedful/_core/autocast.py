@@ -1,5 +1,7 @@
 """Autocast, applied as PyTorch applies it to its own attention."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,12 @@ def autocast(tensors: Tensors) -> Tensors:
     dtype = torch.get_autocast_dtype(device_type)
     q, k, v, *options = tensors
     return Tensors(_cast(q, dtype), _cast(k, dtype), _cast(v, dtype), *options)
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    if torch._C._is_any_autocast_enabled() and not x.is_meta:
+        return torch.autocast(x.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

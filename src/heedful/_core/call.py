@@ -10,6 +10,7 @@ from torch import Tensor
 Window = tuple[int | None, int | None]
 # A public function's other arguments as it received them. They are parsed only when they are new.
 Settings = tuple[Any, ...]
+PLAIN_NUMBERS = (float, int)
 
 
 class Tensors(NamedTuple):
@@ -40,6 +41,7 @@ class Variant(NamedTuple):
     return_lse: bool = False
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
+    follows_tf32: bool = False  # PyTorch's switch, which the kernels that we stand in for ignore
 
 
 def parse_variant(
@@ -76,6 +78,11 @@ def parse_variant(
     )
 
 
+def parse_own_variant(*settings: Any) -> Variant:
+    """For the functions that stand in for no other library's."""
+    return parse_variant(*settings)._replace(follows_tf32=True)
+
+
 def split_options(
     q: Tensor,
     k: Tensor,
@@ -88,17 +95,38 @@ def split_options(
     alibi: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
 ) -> tuple[Tensors, Settings]:
-    """Sort the public arguments, unchecked, into tensors and the settings for `parse_variant`."""
-    prefixes, shared = (prefix, None) if isinstance(prefix, Tensor) else (None, prefix)
+    """Sort the public arguments into tensors and the settings for `parse_variant`."""
+    prefixes = None
+    if prefix is not None and isinstance(prefix, Tensor):
+        prefixes, prefix = prefix, None
+    has_prefix = prefix is not None or prefixes is not None
     sides = tuple(window) if isinstance(window, list) else window
-    return (
-        Tensors(q, k, v, mask, prefixes, documents, alibi, sinks),
-        (causal, sides, shared, prefix is not None, softcap, scale, dropout, return_lse),
-    )
+    settings = causal, sides, prefix, has_prefix, softcap, scale, dropout, return_lse
+    # In a plan's key True, 1 and 1.0 are the same, so unusual types are checked at every call.
+    if not (
+        type(causal) is type(return_lse) is bool
+        and type(dropout) in PLAIN_NUMBERS
+        and (scale is None or type(scale) in PLAIN_NUMBERS)
+        and (softcap is None or type(softcap) in PLAIN_NUMBERS)
+        and (prefix is None or type(prefix) is int)
+        and (sides is None or _is_plain_window(sides))
+    ):
+        parse_variant(*settings)  # type: ignore[arg-type]
+    return Tensors(q, k, v, mask, prefixes, documents, alibi, sinks), settings
+
+
+def pack(
+    tensors: Tensors, settings: Settings, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int,
+) -> tuple[Tensors, Settings]:  # fmt: skip
+    """The same call, over packed sequences."""
+    boundaries = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
+    longest = count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)
+    return Tensors(*tensors[:-2], *boundaries), (*settings, *longest)
 
 
 def check_are_tensors(tensors: Tensors) -> None:
@@ -149,6 +177,13 @@ def probability(name: str, value: object) -> float:
     if not 0 <= result <= 1:
         raise ValueError(f"{name}: expected a probability from 0 to 1, found {result}")
     return result
+
+
+def _is_plain_window(window: object) -> bool:
+    if type(window) is not tuple or len(window) != 2:
+        return False
+    left, right = window
+    return (left is None or type(left) is int) and (right is None or type(right) is int)
 
 
 def _window(window: object) -> Window:

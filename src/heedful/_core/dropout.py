@@ -7,6 +7,8 @@ It is a function of those alone, so every back end and both passes agree, whatev
 import torch
 from torch import Tensor
 
+from heedful._core.recomputed_seed import fresh_seed, may_be_recomputed, repeatable_seed
+
 # The multipliers of Chris Wellons's lowbias32, as int32.
 FIRST_MULTIPLIER = 0x7FEB352D
 SECOND_MULTIPLIER = 0x846CA68B - 2**32
@@ -14,7 +16,7 @@ SECOND_MULTIPLIER = 0x846CA68B - 2**32
 
 def draw_seed(device: torch.device) -> Tensor:
     """On the device, so that CUDA graphs draw anew and checkpointing draws the same."""
-    return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+    return repeatable_seed(device) if may_be_recomputed() else fresh_seed(device)
 
 
 def threshold_of(probability: float) -> int:

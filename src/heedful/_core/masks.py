@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def compact_mask(mask: Tensor) -> Tensor:
@@ -12,6 +13,18 @@ def compact_mask(mask: Tensor) -> Tensor:
         if stride == 0 and mask.shape[axis] > 1 and not mask.requires_grad:
             mask = mask.narrow(axis, 0, 1)
     return mask
+
+
+def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """An additive mask in another dtype. Only minus infinity hides a key, so none may arise."""
+    if mask.dtype != torch.float64 or dtype == torch.float64:
+        return mask.to(dtype)
+    largest, fixed = torch.finfo(dtype).max, mask.detach()
+    rounded = fixed.to(dtype)
+    saturated = torch.where(fixed.isinf(), rounded, rounded.clamp(-largest, largest))
+    if not mask.requires_grad and forward_ad._current_level < 0:
+        return saturated
+    return saturated + (mask - fixed).nan_to_num(0).to(dtype)  # zeros that carry the gradient
 
 
 def document_bounds(documents: Tensor) -> tuple[Tensor, Tensor]:

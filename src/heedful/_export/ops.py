@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _cache_ops, _dispatch, _ops
+from heedful import _cache_ops, _dispatch, _flops, _ops
 from heedful._backends.gpu import is_interpreted
 from heedful._backends.shapes import is_symbol, is_traced
 from heedful._core.cache_problem import check_addition, check_cached_call
@@ -139,3 +139,5 @@ _define_twin(
     _ADDITION | _CACHE | _BACKEND,
     mutated=("k", "v", "overflowed", "free_count", *Store._fields[:6]),
 )
+_flops.count(torch.ops.heedful.standalone_attention, _flops.forward)
+_flops.count(torch.ops.heedful.standalone_cached_attention, _flops.cached)

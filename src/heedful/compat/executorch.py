@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from heedful import _cache_ops, _dispatch
-from heedful._api import attention, explain
 from heedful._core.cache_problem import check_index
 from heedful._core.call import count, flag, parse_variant, split_options, tensor
-from heedful._core.problem import check_device, check_dtype, check_shape
+from heedful._core.problem import check_call, check_device, check_dtype, check_shape
 from heedful._core.store import Reading, Store, check_range
+from heedful.compat._calls import attend
 from heedful.compat._layout import check_alike, heads_first, tokens_first
 
 __all__ = [
@@ -50,10 +50,13 @@ def sdpa_with_kv_cache(
     stop, options = _options(q, k, start_pos, attn_mask, drpout_p, is_causal, scale)
     k, v = k[:, :, :stop], v[:, :, :stop]
     if not torch.compiler.is_compiling():
-        explain(q, k, v, **options)  # refuses a bad call before anything is written
+        # A bad call is refused before anything is written.
+        tensors, settings = split_options(q, k, v, **options)
+        problem = check_call(tensors, parse_variant(*settings))
+        _dispatch.choose(problem, _dispatch.forced.backend)
     for target, source in zip(targets, (key, value), strict=True):
         target.copy_(source)
-    return tokens_first(attention(q, k, v, **options))
+    return tokens_first(attend(q, k, v, options)[0])
 
 
 @torch.no_grad()
@@ -70,7 +73,7 @@ def custom_sdpa(
     """Attend to the keys up to the last query, or with a mask to all of them."""
     q, k, v = _heads_first(query, key, value)
     stop, options = _options(q, k, start_pos, attn_mask, drpout_p, is_causal, scale)
-    return tokens_first(attention(q, k[:, :, :stop], v[:, :, :stop], **options))
+    return tokens_first(attend(q, k[:, :, :stop], v[:, :, :stop], options)[0])
 
 
 @torch.no_grad()

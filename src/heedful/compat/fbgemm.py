@@ -8,6 +8,7 @@ from torch import Tensor
 
 from heedful import _cache_ops
 from heedful._backends.torch.cached import scaled_products
+from heedful._core.autocast import without_autocast
 from heedful._core.cache_problem import check_index
 from heedful._core.call import count, flag, number, parse_variant, positive, split_options
 from heedful._core.formats import Rows
@@ -86,7 +87,8 @@ def gqa_attn_splitk(
             parts[..., :dim].contiguous(),
             parts[..., dim:].movedim(3, 1).contiguous(),
         )
-    products = scaled_products(tensors, store, reading, 1.0)
+    with without_autocast(q):
+        products = scaled_products(tensors, store, reading, 1.0)
     dead = torch.arange(k.shape[2], device=k.device) > positions[:, None, None]
     weights = (products * qk_scale).masked_fill(dead, -math.inf).softmax(2).masked_fill(dead, 0)
     return tokens_first(out), weights, products

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from heedful import _cache_ops, _dispatch
-from heedful._api import attention, varlen_attention
 from heedful._backends.torch import packed
 from heedful._core.cache_problem import check_index, check_page_table
 from heedful._core.call import Tensors, Variant, count, flag, parse_variant, split_options, tensor
 from heedful._core.problem import assert_lengths_fit, check_boundaries
 from heedful._core.store import Addition, Reading, Store
 from heedful.compat import _rotary
+from heedful.compat._calls import attend
 from heedful.compat._layout import check_alike, heads_first, tokens_first
 
 __all__ = [
@@ -45,11 +45,9 @@ def flash_attn_func(
     """With `return_attn_probs`, `(out, lse, an empty tensor)`."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, return_attn_probs)
-    with _dispatch.deterministic_backward(bool(deterministic)):
-        result = attention(heads_first("q", q), heads_first("k", k), heads_first("v", v), **options)
-    if return_attn_probs:
-        return tokens_first(result[0]), result[1], q.new_empty(0)
-    return tokens_first(result)
+    inputs = heads_first("q", q), heads_first("k", k), heads_first("v", v)
+    out, lse = attend(*inputs, options, bool(deterministic))
+    return (tokens_first(out), lse, q.new_empty(0)) if return_attn_probs else tokens_first(out)
 
 
 def flash_attn_varlen_func(
@@ -74,10 +72,9 @@ def flash_attn_varlen_func(
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, return_attn_probs)
     if block_table is None:
-        with _dispatch.deterministic_backward(bool(deterministic)):
-            result = varlen_attention(
-                q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
-            )
+        packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        out, lse = attend(q, k, v, options, bool(deterministic), packing)
+        result: Any = out if lse is None else (out, lse)
     else:
         result = _attend_pages(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, options
@@ -245,7 +242,7 @@ def _options(
         raise TypeError(f"window_size: expected a (left, right) pair, found {window!r}")
     return {
         "scale": scale,
-        "causal": causal,
+        "causal": bool(causal) if type(causal) is int else causal,  # as flash-attn takes it
         "window": tuple(None if side is None or side < 0 else side for side in window),
         "softcap": softcap or None,
         "alibi": alibi,

@@ -1,5 +1,8 @@
 """Back end `hopper`: Gluon kernels for compute capability 9.0."""
 
+import functools
+import importlib
+
 from heedful._backends import Plan, TrainingPlan, split_k, triton
 from heedful._backends.descriptors import VECTOR, is_describable
 from heedful._backends.gpu import gpu_of, why_no_kernel
@@ -27,6 +30,17 @@ def why_not(problem: Problem) -> str | None:
     for name, x in zip("qkv", problem.tensors[:3], strict=True):
         if problem.cache is None and not problem.is_empty and not is_describable(x):
             return f"needs contiguous rows that start at multiples of 16 bytes, which {name} lacks"
+    return _why_no_gluon()
+
+
+@functools.cache
+def _why_no_gluon() -> str | None:
+    try:
+        importlib.import_module("triton.experimental.gluon.nvidia.hopper")
+        for name in ("forward", "backward", "decode"):
+            importlib.import_module(f"heedful._kernels.hopper.{name}")
+    except (ImportError, AttributeError) as error:  # Gluon is experimental, and its names change
+        return f"cannot import Gluon from this Triton ({error})"
     return None
 
 

@@ -1,6 +1,5 @@
 """Back end `torch`: PyTorch's own operations, in blocks. It serves every call on every device."""
 
-import contextlib
 import functools
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from heedful._backends import AppendPlan, BackwardPlan, Plan, Result, TrainingPl
 from heedful._backends.shapes import is_traced
 from heedful._backends.torch import append, backward, cached, cpu, formula, packed
 from heedful._backends.torch.rules import make_rules
+from heedful._core.autocast import without_autocast
 from heedful._core.call import Tensors, Variant
 from heedful._core.gradients import (
     Gradients,
@@ -61,7 +61,7 @@ def plan(problem: Problem) -> Plan:
             mask = cpu.as_bias(mask, q.dtype)
         out, lse = cpu.fused(q, k, v, scale, causal, mask)
         if (doubtful := cpu.doubtful_rows(lse)) is not None:
-            with _without_autocast(q):
+            with without_autocast(q):
                 cpu.repair(q, k, v, make_rules(tensors, variant), 0, doubtful, out, lse)
         if out.stride() != strides:
             out = _allocate(tensors)[0].copy_(out)
@@ -103,7 +103,7 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
         return backward.differentiate(*tensors[:3], rules, results, request, mask_shape)
 
     def run(tensors: Tensors, results: Results) -> Gradients:
-        with _without_autocast(tensors.q):
+        with without_autocast(tensors.q):
             found = differentiate(tensors, results)
         return Gradients(*map(_like_source, range(len(found)), found, sources(tensors)))
 
@@ -123,7 +123,7 @@ def attend_by_formula(
     attend: formula.Attend = formula.attend_in_blocks,
 ) -> Result:  # fmt: skip
     """Differentiable and traceable."""
-    with _without_autocast(tensors.q):
+    with without_autocast(tensors.q):
         if tensors.cu_seqlens_q is not None:
             out, lse = packed.attend_padded(tensors, variant, seed, attend)
         else:
@@ -134,7 +134,7 @@ def attend_by_formula(
 
 def weights(tensors: Tensors, variant: Variant) -> Result:
     q, k = tensors[:2]
-    with _without_autocast(q):
+    with without_autocast(q):
         rules = make_rules(tensors, variant)
         result, lse = formula.weigh(q, k, rules, slice(0, rules.q_len), slice(0, rules.k_len))
     return result.to(q.dtype).contiguous(), lse if variant.return_lse else None
@@ -150,7 +150,7 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _attend_by_block(tensors: Tensors, variant: Variant) -> Result:
     out, lse = _allocate(tensors)
-    with _without_autocast(tensors.q):
+    with without_autocast(tensors.q):
         cpu.attend(*tensors[:3], make_rules(tensors, variant), out, lse)
     return out, lse if variant.return_lse else None
 
@@ -159,7 +159,7 @@ def _attend_by_sequence(tensors: Tensors, variant: Variant) -> Result:
     out, lse = _allocate(tensors)
     out.zero_()
     lse.copy_(packed.lse_without_keys(tensors))
-    with _without_autocast(tensors.q):
+    with without_autocast(tensors.q):
         for tokens, one in packed.sequences(tensors):
             results = packed.as_batch(out[tokens]), lse[None, :, tokens]
             cpu.attend(*one[:3], make_rules(one, variant), *results)
@@ -170,7 +170,7 @@ def _attend_cached(
     variant: Variant, reading: Reading, scale: float, tensors: Tensors, store: Store
 ) -> Result:
     out, lse = _allocate(tensors, reading.v_dim)
-    with _without_autocast(tensors.q):
+    with without_autocast(tensors.q):
         cached.attend(tensors, store, variant, reading, out, lse)
         if reading.keeps_parts:
             return out, cached.sums_of_parts(tensors, store, reading, scale).contiguous()
@@ -181,9 +181,3 @@ def _allocate(tensors: Tensors, v_dim: int | None = None) -> tuple[Tensor, Tenso
     q = tensors.q
     out = q.new_empty_strided(*output_layout(q, v_dim or tensors.v.shape[-1]))
     return out, q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype))
-
-
-def _without_autocast(q: Tensor) -> contextlib.AbstractContextManager[object]:
-    if torch._C._is_any_autocast_enabled():
-        return torch.autocast(q.device.type, enabled=False)
-    return contextlib.nullcontext()

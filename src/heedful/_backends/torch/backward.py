@@ -38,18 +38,18 @@ def _add_block(
     )
     keys = cpu.seen_span(rules, rows) if worth_looking else rules.reach(rows)
     k, v, d_out = k[:, :, keys], v[:, :, keys], results.d_out[:, :, rows].to(q.dtype)
-    products = formula.grouped_product(q, k.mT)
+    products = formula.grouped_product(q, k.mT, rules)
     weights, lse = formula.probabilities(products, rules, rows, keys)
     if merged:
         share = (lse - results.statistics[0, :, :, rows]).exp().masked_fill(lse == -math.inf, 0)
         weights *= share[..., None]
     kept = rules.drop(weights, rows, keys)
     if sums.v is not None:
-        sums.v[:, :, keys] += _sum_over_rows(kept, d_out, k.shape[1])
+        sums.v[:, :, keys] += _sum_over_rows(kept, d_out, k.shape[1], rules)
     if all(x is None for x in sums._replace(v=None)):
         return
 
-    d_scores = formula.grouped_product(d_out, v.mT).mul_(kept)
+    d_scores = formula.grouped_product(d_out, v.mT, rules).mul_(kept)
     delta = (d_out * results.out[:, :, rows] if merged else d_scores).sum(3)
     if results.d_lse is not None:
         delta -= results.d_lse[:, :, rows]
@@ -73,10 +73,10 @@ def _add_block(
     if (softcap := rules.variant.softcap) is not None:
         d_scores *= 1 - (products * (rules.scale / softcap)).tanh().square()
     if sums.q is not None:
-        d_q = formula.grouped_product(d_scores, k) * rules.scale
+        d_q = formula.grouped_product(d_scores, k, rules) * rules.scale
         sums.q[:, :, rows] = d_q.masked_fill(unseeing, 0)
     if sums.k is not None:
-        sums.k[:, :, keys] += _sum_over_rows(d_scores, q * rules.scale, k.shape[1])
+        sums.k[:, :, keys] += _sum_over_rows(d_scores, q * rules.scale, k.shape[1], rules)
 
 
 def _row_sums(delta: Tensor, lse: Tensor, d_lse: Tensor | None, sinks: Tensor | None) -> Tensor:
@@ -87,10 +87,12 @@ def _row_sums(delta: Tensor, lse: Tensor, d_lse: Tensor | None, sinks: Tensor | 
     return total.masked_fill(lse == -math.inf, 0)
 
 
-def _sum_over_rows(by_key: Tensor, by_dim: Tensor, kv_heads: int) -> Tensor:
+def _sum_over_rows(by_key: Tensor, by_dim: Tensor, kv_heads: int, rules: Rules) -> Tensor:
     """[batch, kv_heads, keys, dim]. A GQA group's heads count as more rows."""
-    left, right = (x.unflatten(1, (kv_heads, -1)) for x in (by_key, by_dim))
+    left, right = (
+        x.unflatten(1, (kv_heads, x.shape[1] // max(kv_heads, 1))) for x in (by_key, by_dim)
+    )
     # With few keys BLAS sums all the rows in one chain, which loses bits that float32 shows.
     if left.shape[4] < left.shape[3] and left.shape[2] > 1:
-        return torch.matmul(left.mT, right).sum(2)
-    return torch.matmul(left.flatten(2, 3).mT, right.flatten(2, 3))
+        return formula.product(left.mT, right, rules).sum(2)
+    return formula.product(left.flatten(2, 3).mT, right.flatten(2, 3), rules)

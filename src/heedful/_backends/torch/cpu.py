@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Keys, Rules, corner_offset, mask_block
 from heedful._core.gradients import Gradients, Results
+from heedful._core.masks import cast_mask
 from heedful._core.problem import Problem, wide_dtype
 
 BLOCK_ROWS = 192  # the fewest for which PyTorch's kernel takes 64 rows at a time
@@ -60,7 +61,7 @@ def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """PyTorch's kernel takes an additive mask, in the query's dtype or the wide one."""
     if mask.dtype == torch.bool:
         return torch.where(mask, torch.zeros((), dtype=dtype), -math.inf)
-    return mask if mask.dtype == dtype else mask.to(wide_dtype(dtype))
+    return mask if mask.dtype == dtype else cast_mask(mask, wide_dtype(dtype))
 
 
 def _any_visible(mask: Tensor, axis: int) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from heedful._backends.gpu import allows_tf32
 from heedful._backends.torch.rules import Keys, Rules
 from heedful._core.problem import wide_dtype
 
@@ -48,7 +49,7 @@ def split_rows(rows: slice, size: int) -> list[slice]:
 def weigh(q: Tensor, k: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[Tensor, Tensor]:
     """A block's probabilities, after dropout, and its log-sum-exp."""
     wide = wide_dtype(q.dtype)
-    products = grouped_product(q[:, :, rows].to(wide), k[:, :, keys].to(wide).mT)
+    products = grouped_product(q[:, :, rows].to(wide), k[:, :, keys].to(wide).mT, rules)
     return weigh_products(products, rules, rows, keys)
 
 
@@ -88,7 +89,8 @@ def _attend_block(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, keys: Keys
 ) -> tuple[Tensor, Tensor]:
     weights, lse = weigh(q, k, rules, rows, keys)
-    return zero_unseeing(grouped_product(weights, v[:, :, keys].to(weights.dtype)), weights), lse
+    out = grouped_product(weights, v[:, :, keys].to(weights.dtype), rules)
+    return zero_unseeing(out, weights), lse
 
 
 def zero_unseeing(out: Tensor, weights: Tensor) -> Tensor:
@@ -96,12 +98,20 @@ def zero_unseeing(out: Tensor, weights: Tensor) -> Tensor:
     return out.masked_fill(weights.detach().sum(3, keepdim=True) == 0, 0)
 
 
-def grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor, rules: Rules | None = None) -> Tensor:
+    """It is TF32 only for a call that follows PyTorch's switch, which is one for all threads."""
+    follows = rules is not None and rules.variant.follows_tf32
+    if not follows and left.is_cuda and left.dtype == torch.float32 and allows_tf32():
+        return (left.double() @ right.double()).float()
+    return left @ right
+
+
+def grouped_product(by_head: Tensor, by_kv_head: Tensor, rules: Rules | None = None) -> Tensor:
     """A matrix product per head, with each GQA group folded into the rows."""
     batch, heads, rows, inner = by_head.shape
     kv_heads = by_kv_head.shape[1]
     folded = by_head.reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
-    return (folded @ by_kv_head).reshape(batch, heads, rows, by_kv_head.shape[3])
+    return product(folded, by_kv_head, rules).reshape(batch, heads, rows, by_kv_head.shape[3])
 
 
 def rows_per_block(q: Tensor, rules: Rules) -> int:

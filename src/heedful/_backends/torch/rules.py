@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heedful._core import dropout
 from heedful._core.call import Tensors, Variant
-from heedful._core.masks import compact_mask, document_bounds
+from heedful._core.masks import cast_mask, compact_mask, document_bounds
 from heedful._core.problem import default_scale, wide_dtype
 
 UNBOUNDED = 2**60  # leaves int64 room to add a position
@@ -62,7 +62,7 @@ class Rules:
         if self.slopes is not None:
             bias = -self.slopes[:, :, None, None] * self.distances(rows, keys)
         if self.mask is not None and self.mask.dtype != torch.bool:
-            added = mask_block(self.mask, rows, keys).to(dtype)
+            added = cast_mask(mask_block(self.mask, rows, keys), dtype)
             bias = added if bias is None else bias + added
         return bias
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._backends.gpu import gpu_of
+from heedful._backends.gpu import allows_tf32, gpu_of
 from heedful._backends.launcher import Operand
 from heedful._backends.layouts import MIN_BLOCK
 from heedful._backends.shapes import alignment, axis_strides, power_of_two_from, surely
@@ -64,13 +64,9 @@ def slice_width(problem: Problem, dim: int) -> int:
     return min(width, FLOAT32_SLICE) if in_float32 else width
 
 
-def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
 def _precision(problem: Problem) -> str:
     gpu = gpu_of(problem)
     if problem.dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
         return "ieee"
     # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
-    return "tf32" if allows_tf32() else "tf32x3"
+    return "tf32" if problem.variant.follows_tf32 and allows_tf32() else "tf32x3"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
-import threading
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,10 +37,27 @@ class Adapter:
         return f"{self.index}: {self.name} ({self.kind})"
 
 
-class _Choice(threading.local):
-    def __init__(self) -> None:
-        self.adapter: Adapter | None = None
-        self.storage = "buffer"
+class _Choice:
+    """Of the running thread or asyncio task."""
+
+    _adapter: ContextVar[Adapter | None] = ContextVar("heedful_adapter", default=None)
+    _storage: ContextVar[str] = ContextVar("heedful_storage", default="buffer")
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._adapter.get()
+
+    @adapter.setter
+    def adapter(self, adapter: Adapter | None) -> None:
+        self._adapter.set(adapter)
+
+    @property
+    def storage(self) -> str:
+        return self._storage.get()
+
+    @storage.setter
+    def storage(self, storage: str) -> None:
+        self._storage.set(storage)
 
 
 chosen = _Choice()

@@ -34,6 +34,7 @@ class Limits(NamedTuple):
     threads: int
     workgroup_bytes: int
     flops: int  # of one submission
+    storage_buffers: int  # that one shader may bind
 
     @property
     def piece_bytes(self) -> int:
@@ -204,6 +205,7 @@ def _limits_of(limits: dict[str, int], adapter: Adapter) -> Limits:
         min(limits[f"max-compute-{x}"] for x in ("invocations-per-workgroup", "workgroup-size-x")),
         limits["max-compute-workgroup-storage-size"],
         DISCRETE_FLOPS if adapter.kind == "discrete" else OTHER_FLOPS,
+        limits["max-storage-buffers-per-shader-stage"],
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from heedful._backends.vulkan.slabs import Slab
 from heedful._core.call import Tensors, Variant
 from heedful._core.errors import UnsupportedError
-from heedful._core.masks import compact_mask, document_bounds
+from heedful._core.masks import cast_mask, compact_mask, document_bounds
 from heedful._kernels.vulkan import Span
 
 ALL = slice(None)
@@ -125,7 +125,4 @@ def fitting(piece: Piece, why_too_large: Callable[[Piece], str | None]) -> Itera
 def mask_entries(mask: Tensor, longest: int) -> Tensor:
     """The live keys' entries, as booleans or float32."""
     mask = mask[..., : max(longest, 1)]
-    if mask.dtype == torch.float64:  # only minus infinity hides a key
-        largest = torch.finfo(torch.float32).max
-        mask = torch.where(mask.isinf(), mask, mask.clamp(-largest, largest))
-    return (mask if mask.dtype == torch.bool else mask.float()).contiguous()
+    return (mask if mask.dtype == torch.bool else cast_mask(mask, torch.float32)).contiguous()

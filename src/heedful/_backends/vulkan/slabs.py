@@ -14,6 +14,8 @@ from heedful._core.errors import UnsupportedError
 from heedful._kernels.vulkan import Params, RowLayout, WriteParams
 
 READ, WRITTEN = "read-only-storage", "storage"
+# A shader's inputs, results and parts, and its queries, keys and values unless they are textures.
+STORAGE_BUFFERS = {"buffer": 6, "texture": 3}
 
 
 def fold_for(layout: RowLayout, capacity: int, limits: Limits) -> int:
@@ -34,6 +36,13 @@ def why_too_large(layout: RowLayout, capacity: int, limits: Limits) -> str | Non
 
 
 def check_unit(layout: RowLayout, capacity: int, limits: Limits) -> None:
+    needed = STORAGE_BUFFERS[layout.storage]
+    if needed > limits.storage_buffers:
+        hint = ": use storage='texture'" * (STORAGE_BUFFERS["texture"] <= limits.storage_buffers)
+        raise UnsupportedError(
+            f"back end vulkan binds {needed} storage buffers to a shader, and the adapter allows "
+            f"{limits.storage_buffers}{hint}"
+        )
     if reason := why_too_large(layout, capacity, limits):
         raise UnsupportedError(
             f"back end vulkan cannot hold the {capacity:,} tokens of one head, which {reason}"

@@ -1,0 +1,1 @@
+"""What a `with` block changes for the calls inside it, and for their recomputation."""

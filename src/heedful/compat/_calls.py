@@ -1,0 +1,24 @@
+"""Attention as the layers' originals run it: autocast casts nothing, and no product is TF32."""
+
+from typing import Any
+
+from torch import Tensor
+
+from heedful import _ops
+from heedful._backends import Result
+from heedful._core.call import Tensors, pack, parse_variant, split_options
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], deterministic: bool = False,
+    packing: tuple[Tensor, Tensor, int, int] | None = None,
+) -> Result:  # fmt: skip
+    """`options` are those of `attention`; `packing` holds the boundaries and maximum lengths."""
+    if isinstance(scale := options.get("scale"), Tensor):
+        q, k, scale = _ops.take_scale(Tensors(q, k, v), scale)
+        options = options | {"scale": scale}
+    call = split_options(q, k, v, **options)
+    tensors, settings = call if packing is None else pack(*call, *packing)
+    return _ops.attention(
+        tensors, parse_variant, settings, casts=False, deterministic=deterministic
+    )
