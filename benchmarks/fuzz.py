@@ -39,6 +39,12 @@ OTHER_DIMS = [1, 5, 20, 33, 100, 320]
 UNALIGNED_LAYOUTS = ("dims-first", "every-other-dim", "odd-offset")
 QUANTS = [None, None, "fp8", "int8", "int4", ("int8", "int4"), (None, "fp8")]
 MASKS = ("mask", "shared-mask", "key-mask", "bias")
+# What models' tensors have, and random ones lack.
+VALUES = {
+    "keys with a constant part": lambda q, k, v: (q, k + 4 * torch.randn_like(k[:, :, :1]), v),
+    "values with a mean": lambda q, k, v: (q, k, v + 1),
+}
+DROP_IN_TWISTS = ("float64 finfo.min", "learnt scale", "empty axis", "TF32 switch")
 MOST_SCORES = 2**24  # so that sixteen float64 references fit on one GPU
 
 
@@ -54,6 +60,8 @@ class Kind:
     quant: str | tuple[str | None, str] | None
     page_size: int | None
     deterministic: bool
+    values: str | None
+    twist: str | None
 
 
 def draw_kind(backend: Backend, seed: int, number: int) -> Kind:
@@ -82,6 +90,8 @@ def draw_kind(backend: Backend, seed: int, number: int) -> Kind:
         quant,
         draw.choice([None, None, 1, 16, 64]) if call == "cache" else None,
         "gradients" in call and draw.random() < 0.3,
+        draw.choice(list(VALUES)) if draw.random() < 0.2 and call != "cache" else None,
+        draw.choice([None, *DROP_IN_TWISTS]) if call == "drop-in" else None,
     )
 
 
@@ -106,6 +116,11 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
     if kind.call == "cache":
         q_len = draw.choice([1, 1, 1, draw.randint(2, 8), q_len])
         k_len = draw_length(draw, longest * (8 if backend.device == "cuda" else 2))
+    elif kind.values == "values with a mean" and draw.random() < 0.3:  # a long row's sum drifts
+        q_len, k_len = (
+            min(q_len, 16),
+            draw_length(draw, longest * (16 if backend.device == "cuda" else 2)),
+        )
     q_len = min(q_len, MOST_SCORES // (batch * kind.heads[0] * k_len))
     sizes |= {"batch": batch, "q_len": q_len, "k_len": k_len}
     options = support.make_options(kind.options, backend, batch, kind.heads[0], q_len, k_len)
@@ -114,6 +129,7 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
 
     def inputs(batch, q_len, k_len):
         tensors = support.inputs(backend, q_len, k_len, *kind.dims, kind.heads, batch, kind.dtype)
+        tensors = VALUES[kind.values](*tensors) if kind.values else tensors
         pairs = zip(tensors, kind.layouts, strict=True)
         return [support.LAYOUTS[layout](x) if layout else x for x, layout in pairs]
 
@@ -139,17 +155,49 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
         with_lse = sizes["with_lse"] = draw.random() < 0.3
         support.check_gradients(*inputs(batch, q_len, k_len), with_lse=with_lse, **options)
     elif kind.call == "drop-in":
-        check_drop_in(*inputs(batch, q_len, k_len), **options)
+        check_with_twist(backend, kind.twist, draw, inputs(batch, q_len, k_len), options)
     else:
         support.check(*inputs(batch, q_len, k_len), **options)
 
 
-def check_drop_in(q, k, v, mask=None, causal=False, scale=None) -> None:
-    out = heedful.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale, enable_gqa=True)
-    options = {"mask": mask, "causal": causal, "scale": scale, "top_left": True}
-    truth, plain = (reference(q, k, v, dtype=x, **options)[0] for x in (torch.float64, q.dtype))
-    error, limit = support.error_and_limit(out, truth, plain)
-    assert out.shape == truth.shape and error <= limit, f"{error:.2e} against {limit:.2e}"
+def check_with_twist(backend: Backend, twist: str | None, draw: random.Random, tensors, options):
+    q, k, v = tensors
+    if twist == "learnt scale" and backend.name != "vulkan":
+        options.pop("scale", None)
+        support.check_scale_gradient(
+            drop_in, q, k, v, draw.uniform(-0.4, 0.4), top_left=True, **options
+        )
+    elif twist == "empty axis":
+        check_empty(backend, draw.randrange(4), q, k, v)
+    else:
+        if twist == "float64 finfo.min":
+            mask = options["mask"] = backend.randn(q.shape[2], k.shape[2], dtype=torch.float64)
+            mask[torch.rand_like(mask) < 0.3] = mask[0] = torch.finfo(mask.dtype).min
+        truth, plain = (
+            reference(q, k, v, dtype=x, top_left=True, **options)[0]
+            for x in (torch.float64, q.dtype)
+        )
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if twist == "TF32 switch" else "ieee"
+        try:
+            support.assert_close(drop_in(q, k, v, **options), truth, plain)
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+def drop_in(q, k, v, mask=None, causal=False, scale=None, top_left=True):
+    return heedful.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale, enable_gqa=True)
+
+
+def check_empty(backend: Backend, axis: int, q, k, v) -> None:
+    """No batch items, heads, queries or keys: the output and the gradients hold only zeros."""
+    q = q if axis == 3 else q.narrow(axis, 0, 0)
+    k, v = (x if axis == 2 else x.narrow(min(axis, 2), 0, 0) for x in (k, v))
+    leaves = [x.detach().requires_grad_(backend.name != "vulkan") for x in (q, k, v)]
+    out = drop_in(*leaves)
+    assert out.shape == (*q.shape[:3], v.shape[3]) and not out.any()
+    if out.requires_grad:
+        for x, gradient in zip(leaves, torch.autograd.grad(out.sum(), leaves), strict=True):
+            assert gradient.shape == x.shape and not gradient.any()
 
 
 def run_case(backend: Backend, kind: Kind, seed: int, number: int) -> tuple[str, str]:

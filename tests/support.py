@@ -161,6 +161,25 @@ def cancellation_floor(name, truth, tensors, options, d_out):
     return float(floor)
 
 
+def check_scale_gradient(attend, q, k, v, value, **options):
+    """For a scale of this value in a tensor, and the other gradients beside it."""
+    d_out = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
+    scale = torch.tensor(value, device=q.device, requires_grad=True)
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = attend(*leaves, scale=scale, **options)
+    *found, d_scale = torch.autograd.grad(out, (*leaves, scale), d_out)
+    truth = functools.partial(reference, scale=scale.item(), **options)
+    assert_close(out, truth(q, k, v)[0], truth(q, k, v, dtype=q.dtype)[0])
+    assert_gradients_close(
+        dict(zip("qkv", found, strict=True)), truth, (q, k, v), {}, (d_out, None)
+    )
+    # It is a sum of terms that cancel, each with a rounding of its own.
+    scaled = (q.double() * scale.item()).requires_grad_()
+    terms = q * torch.autograd.grad(truth(scaled, k, v, scale=1)[0], scaled, d_out.double())[0]
+    error, limit = abs(d_scale - terms.sum()), 8 * torch.finfo(q.dtype).eps * terms.norm()
+    assert error <= limit + comparing.cancellation_floor("q", q, k, v, d_out) * q.double().norm()
+
+
 def random_documents(backend, batch, length):
     return backend.tensor((torch.rand(batch, length) < 4 / (length + 4)).cumsum(1) * -7)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import HAS_GPU, require_module, skip_if_refused
-from support import assert_close, boundaries, filled_cache, inputs
+from support import assert_close, boundaries, check_scale_gradient, filled_cache, inputs
 from test_dispatch import run_python
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
@@ -45,27 +45,6 @@ ROUTES = {
     "flash": flash,
     "flash-packed": flash_packed,
 }
-
-
-def check_scale_gradient(attend, q, k, v, value, **options):
-    d_out = torch.randn_like(q)
-
-    def results(function, dtype):
-        scale = torch.tensor(value, device=q.device, requires_grad=True)
-        leaves = [x.detach().to(dtype).requires_grad_() for x in (q, k, v)]
-        out = function(*leaves, scale=scale, **options)
-        return out, *torch.autograd.grad(out, (*leaves, scale), d_out.to(dtype))
-
-    def formula(*tensors, **options):
-        return reference(*tensors, dtype=tensors[0].dtype, **options)[0]
-
-    ours, truth = results(attend, q.dtype), results(formula, torch.float64)
-    for found, exact, plain in zip(ours[:4], truth, results(formula, q.dtype), strict=False):
-        assert_close(found, exact, plain)
-    # It is the sum of these terms, each rounded by itself.
-    scaled = (q.double() * value).requires_grad_()
-    (d_scaled,) = torch.autograd.grad(formula(scaled, k, v, scale=1, **options), scaled, d_out)
-    assert abs(ours[4] - truth[4]) <= 8 * torch.finfo(q.dtype).eps * (d_scaled * q).norm()
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -178,9 +157,7 @@ def test_a_float64_mask_with_a_row_of_finfo_min(backend, q_len, options):
     q, k, v = inputs(backend, q_len, 160, 16, batch=1, dtype=backend.finest)
     mask = lowest_mask(backend, q_len, 160)
     truth = reference(q, k, v, mask=mask, **options)[0]
-    narrow = mask.masked_fill(mask == torch.finfo(mask.dtype).min, torch.finfo(q.dtype).min)
-    plain = reference(q, k, v, dtype=q.dtype, mask=narrow, **options)[0]
-    plain[:, :, 0] = truth[:, :, 0]
+    plain = reference(q, k, v, dtype=q.dtype, mask=mask, **options)[0]
     assert truth[:, :, 0].any()
     assert_close(heedful.attention(q, k, v, mask=mask, **options), truth, plain)
     assert_close(ROUTES["packed"](q, k, v, mask=mask, **options), truth, plain)

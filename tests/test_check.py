@@ -16,7 +16,7 @@ from heedful._cli import main
 
 BY_TITLE = {case.title: case for case in CASES}
 # The interpreter runs one program at a time, in NumPy.
-SLOW_TO_INTERPRET = ("65,536", "704 keys")
+SLOW_TO_INTERPRET = ("65,536", "704 keys", "values with a mean")
 
 
 def verdict_of(target, case, device="cpu", dtype="float32"):

@@ -186,6 +186,19 @@ def test_a_recomputed_block_drops_the_same_weights(patched, how, device):
     assert F.scaled_dot_product_attention is original
 
 
+@pytest.mark.parametrize("how", ["reentrant", "foreign"])
+@pytest.mark.parametrize("patched", ["forward", "backward", "forward and backward"])
+def test_compiled_code_in_a_recomputed_block(patched, how):
+    torch.compiler.reset()
+    blocks = (
+        heedful.patch_sdpa if x in patched else contextlib.nullcontext
+        for x in ("forward", "backward")
+    )
+    run_block(
+        CHECKPOINTS[how], "cpu", *blocks, torch.compile(drop, backend="eager", fullgraph=True)
+    )
+
+
 @pytest.mark.parametrize("how", [reentrant, by_hooks])
 def test_pytorchs_checkpoints_stay_ours(how):
     found = []

@@ -191,9 +191,7 @@ def _stand_in(
 ) -> Tensor:
     """Ours, unless a checkpointed block's other run is PyTorch's, which drops other weights."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    if patch.holds() and (
-        not dropout_p or torch.compiler.is_dynamo_compiling() or checkpoints.is_followed()
-    ):
+    if patch.holds() and (not dropout_p or checkpoints.running.is_followed):
         return scaled_dot_product_attention(*arguments, scale, enable_gqa)
     # A `CausalBias` knows PyTorch's function only by the attribute that is now ours.
     is_bias = type(attn_mask).__name__ == "CausalBias"

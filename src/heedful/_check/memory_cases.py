@@ -77,6 +77,11 @@ CASES = [
     Case("empty inputs", "no tokens", normal((7, 7, 0, 8)), CAUSAL),
     Case("empty inputs", "no keys", normal((2, 2, 3, 8), (2, 2, 0, 8))),
     Case("empty inputs", "no batch items", normal((0, 2, 3, 8))),
+    Case("empty inputs", "gradients with no keys", normal((2, 2, 3, 8), (2, 2, 0, 8)), leaves=QKV),
+    Case(
+        "empty inputs", "gradients with no heads", normal((2, 0, 3, 8)), leaves=QKV, compared=False,
+        then='assert dq.shape == dk.shape == dv.shape == q.shape, "a gradient has another shape"',
+    ),
     Case(
         "empty inputs", "9 heads on 7", normal((7, 7, 0, 8)), CAUSAL, compared=False,
         then="""
@@ -128,6 +133,21 @@ CASES = [
         sdpa(q, k, v{options})
         torch.compiler.reset()
         out = torch.compile(lambda: sdpa(q, k, v{options}), backend="aot_eager")()
+        """,
+    ),
+    Case(
+        "compiled", "dropout with no memory budget",
+        normal((1, 2, 64, 64)) + "v.copy_(torch.eye(64))", "dropout_p=0.25",
+        leaves=QKV, compared=False,
+        call="""
+        sdpa(q, k, v{options})
+        torch.compiler.reset()
+        with torch._functorch.config.patch(activation_memory_budget=0.0):
+            out = torch.compile(lambda: sdpa(q, k, v{options}), backend="aot_eager")()
+        """,
+        then="""
+        expected = out.double().mT @ d_out.double()  # with this v, out holds the weights
+        assert (dv - expected).norm() < 0.05 * expected.norm(), "backward drops other weights"
         """,
     ),
     Case(

@@ -30,6 +30,13 @@ def _very_negative(length: int) -> Case:
     )  # fmt: skip
 
 
+def _values_with_a_mean(keys: int, gpus: int = 0, gpu_gib: int = 0) -> Case:
+    """An error in the output's long sum, small beside the mean, is large beside dq."""
+    inputs = normal((1, 1, 64, 64), (1, 1, keys, 64)) + "v += 1"
+    name = f"values with a mean, {keys:,} keys"
+    return Case("gradients", name, inputs, leaves=QKV, gpus=gpus, gpu_gib=gpu_gib)
+
+
 CASES = [
     Case("empty rows", "a boolean mask hides every key", _PADDING, MASKED, then=_IS_ZERO),
     Case(
@@ -57,6 +64,12 @@ CASES = [
         normal((1, 2, 64, 64)) + "mask = torch.randn(1, 2, 64, 64).to(device)", MASKED,
         refusal="type",
     ),
+    Case(
+        "masks", "a row of float64's finfo.min",
+        ramp(3, 4) + "mask = torch.zeros(3, 4, dtype=torch.float64, device=device)\n"
+        "mask[0] = torch.finfo(torch.float64).min",
+        MASKED, refusal="type",
+    ),
     Case("causal", "2 queries on 5 keys", ramp(2, 5), CAUSAL),
     Case("causal", "5 queries on 2 keys", ramp(5, 2), CAUSAL),
     Case("causal", "1 query on 300 keys", normal((1, 2, 1, 64), (1, 2, 300, 64)), CAUSAL),
@@ -70,6 +83,7 @@ CASES = [
     ),
     Case("NaN", "in one key", normal((1, 2, 16, 64)) + "k[0, 1, 7, 3] = torch.nan"),
     Case("precision", "4,096 keys", normal((1, 1, 24, 64), (1, 1, 4096, 64))),
+    Case("precision", "keys with a large constant part", normal((1, 2, 64, 64)) + "k += 30"),
     # PyTorch's TF32 switch is off unless a program turns it on.
     Case("precision", "float32 is not TF32", normal((1, 1, 128, 32)), CAUSAL, dtype="float32"),
     Case(
@@ -79,6 +93,18 @@ CASES = [
     Case("options", "scale", normal((1, 2, 40, 64)), "scale=0.4"),
     Case("options", "a scale of zero", normal((1, 2, 40, 64)), "is_causal=True, scale=0.0"),
     Case("options", "a negative scale", normal((1, 2, 40, 64)), "is_causal=True, scale=-0.1"),
+    Case(
+        "options", "a learnt scale",
+        normal((1, 2, 40, 64)) + "scale = torch.tensor(0.2, device=device, requires_grad=True)",
+        "scale=scale", leaves=("q", "k"), refusal="scale",
+        then="""
+        again = sdpa(q, k, v, scale=scale)
+        (found,) = torch.autograd.grad(again, scale, d_out, allow_unused=True)
+        assert found is not None, "the scale gets no gradient"
+        terms = dq.double() * q / scale  # scaling q does the same
+        assert (found - terms.sum()).abs() < 0.05 * terms.norm(), "the scale's gradient is wrong"
+        """,
+    ),
     Case("options", "enable_gqa", normal((2, 6, 20, 64), (2, 2, 20, 64)), "enable_gqa=True"),
     Case(
         "options", "dropout_p", normal((1, 2, 64, 64)) + "q.zero_(), v.copy_(torch.eye(64))",
@@ -127,5 +153,7 @@ CASES = [
         "gradients", "NaN in every query", _NAN_QUERY, leaves=QKV, compared=False,
         then='assert all(x.isnan().all() for x in (dq, dk, dv)), "a gradient hides the NaN"',
     ),
+    _values_with_a_mean(2**15),
+    _values_with_a_mean(2**20, gpus=1, gpu_gib=12),
     *map(_very_negative, (64, 192, 704)),
 ]  # fmt: skip

@@ -59,7 +59,10 @@ def reference(
         mask = mask[(None,) * (4 - mask.dim())]
         mask = mask if mask.shape[2] == 1 else mask[:, :, rows]
         if mask.dtype != torch.bool:
-            scores, mask = scores + mask.to(dtype), mask != -math.inf
+            bias = mask.to(dtype)
+            if mask.dtype == torch.float64 != dtype:  # a finite entry stays finite
+                bias = bias.where(mask.isinf(), bias.clamp(-(most := torch.finfo(dtype).max), most))
+            scores, mask = scores + bias, mask != -math.inf
         visible = visible & mask
     scores = scores.masked_fill(~visible, -math.inf)
 

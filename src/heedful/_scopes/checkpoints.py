@@ -7,6 +7,7 @@ So the attribute in which each kind of checkpoint keeps its function becomes a d
 import contextlib
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
@@ -27,7 +28,7 @@ def follow() -> None:
     from torch.utils import checkpoint
 
     checkpoint.CheckpointFunction._backward_cls.run_function = _Remembered("run_function", False)  # type: ignore[attr-defined]
-    checkpoint._CheckpointFrame.recompute_fn = _Remembered("recompute_fn", True)  # type: ignore[misc]
+    checkpoint._CheckpointFrame.recompute_fn = _Remembered("recompute_fn", True)
 
 
 class _Remembered:
@@ -74,6 +75,18 @@ def is_followed(despite_hooks: bool = False) -> bool:
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return True
     return not _is_inside_foreign_function()
+
+
+class _Asking:
+    """`is_followed` for Dynamo, which calls and guards a property with a built-in getter."""
+
+    is_followed = property(operator.call)
+
+    def __call__(self) -> bool:
+        return is_followed()
+
+
+running = _Asking()
 
 
 def _top_hook() -> object:

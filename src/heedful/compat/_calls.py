@@ -17,8 +17,9 @@ def attend(
     if isinstance(scale := options.get("scale"), Tensor):
         q, k, scale = _ops.take_scale(Tensors(q, k, v), scale)
         options = options | {"scale": scale}
-    call = split_options(q, k, v, **options)
-    tensors, settings = call if packing is None else pack(*call, *packing)
+    tensors, settings = split_options(q, k, v, **options)
+    if packing is not None:
+        tensors, settings = pack(tensors, settings, *packing)
     return _ops.attention(
         tensors, parse_variant, settings, casts=False, deterministic=deterministic
     )
