@@ -295,6 +295,13 @@ def test_compiled_dropout_has_one_seed(budget, checkpointed, compiler, device):
     assert len(torch.stack(found).unique(dim=0)) == 4
 
 
+def test_compiled_dropout_with_no_budget_and_no_gradients():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: heedful.attention(Q, Q, Q, dropout=0.5), fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert not torch.equal(compiled(), compiled())
+
+
 def test_compiled_dropout_in_a_region_with_its_own_budget():
     if not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
         pytest.skip("this PyTorch has no budgets for regions")

@@ -50,7 +50,8 @@ def current() -> Choices:
 class _Forced:
     @property
     def backend(self) -> str | None:
-        return current().backend
+        chosen = _traced.chosen or _reader.chosen  # `current`, without the time of a call
+        return chosen.backend if type(chosen) is Choices else None
 
 
 forced = _Forced()
