@@ -11,6 +11,10 @@ from heedful._core.reference import reference
 
 
 def sound(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    if torch.is_tensor(scale):
+        q, scale = q * scale, 1.0
+    if dropout_p and torch.compiler.is_compiling():  # PyTorch's could be drawn again
+        return torch.compiler.disable(sound)(q, k, v, attn_mask, dropout_p, is_causal, scale)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         return torch.nn.functional.scaled_dot_product_attention(
             q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

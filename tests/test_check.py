@@ -114,7 +114,16 @@ def test_a_large_case_is_not_run_without_the_memory(monkeypatch):
 def test_a_crash_a_hang_and_an_error_each_cost_one_case(capsys, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("import broken_attention as inner")
     monkeypatch.chdir(tmp_path)
-    flags = "--filter", "^options", "--device", "cpu", "--timeout", 3, "--json", "found.json"
+    flags = (
+        "--filter",
+        "^options: (?!a learnt)",
+        "--device",
+        "cpu",
+        "--timeout",
+        3,
+        "--json",
+        "found.json",
+    )
     status, out, _ = run(capsys, "mine:inner.unruly", "heedful", "--backend", "torch", *flags)
     found = json.loads(Path("found.json").read_text())
     theirs, ours = found["results"][:5], found["results"][5:]

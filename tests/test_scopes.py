@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import threading
 
@@ -293,6 +294,17 @@ def test_compiled_dropout_has_one_seed(budget, checkpointed, compiler, device):
             torch.testing.assert_close(d_v, (weights.mT @ d_out).sum(0))
             found += weights.detach() == 0
     assert len(torch.stack(found).unique(dim=0)) == 4
+
+
+def test_compiled_dropout_under_vmap():
+    q, d_out = torch.randn(1, 2, 16, 16), torch.randn(3, 1, 2, 16, 16)
+    v = torch.eye(16).repeat(3, 1, 2, 1, 1).requires_grad_()
+    attend = functools.partial(heedful.attention, q, q, dropout=0.3)
+    torch.compiler.reset()
+    compiled = torch.compile(torch.vmap(attend, randomness="different"), backend="aot_eager")
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        weights = compiled(v)
+    torch.testing.assert_close(torch.autograd.grad(weights, v, d_out)[0], weights.mT @ d_out)
 
 
 def test_compiled_dropout_with_no_budget_and_no_gradients():

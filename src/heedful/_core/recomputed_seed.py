@@ -23,8 +23,8 @@ def fresh_seed(device: torch.device) -> Tensor:
 
 def may_be_recomputed() -> bool:
     """Whether a graph is being traced for training, with less than the full memory budget."""
-    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    if not tracing:
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if tracing is None:
         return False
     from torch._functorch import config
     from torch.fx import traceback
@@ -32,7 +32,10 @@ def may_be_recomputed() -> bool:
     annotations = traceback.get_current_meta().get("custom") or {}
     name = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)  # newer releases have it
     budget = annotations.get(name, config.activation_memory_budget)
-    return bool(budget < 1 or config.aggressive_recomputation)
+    if budget >= 1 and not config.aggressive_recomputation:
+        return False
+    inputs = tracing.tracer.graph.find_nodes(op="placeholder")
+    return any("tangents" in str(x.target) for x in inputs)  # as the compiler tells them itself
 
 
 def repeatable_seed(device: torch.device) -> Tensor:
