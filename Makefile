@@ -10,6 +10,7 @@ COMPILING := tests/test_compilation.py tests/test_packages.py tests/test_export_
 	tests/test_transformers_compiled.py tests/test_configs.py tests/test_search.py
 # The tests of attention inside something else: a model, a traced program, another API or a command.
 INTEGRATION := tests/test_real_models.py tests/test_transformers.py tests/test_transformers_cache.py \
+	tests/test_transformers_packing.py \
 	tests/test_finetune_example.py tests/test_vulkan_programs.py tests/test_docs.py \
 	tests/test_tracing.py tests/test_export.py tests/test_distributed.py \
 	tests/test_compat_executorch.py tests/test_compat_fbgemm.py tests/test_compat_flash_attn.py \

@@ -4,7 +4,6 @@ import random
 import re
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -74,55 +73,6 @@ def test_assisted_decoding(name):
     expected = generate(eager, TOKENS[1:], 12)
     for helper in ({"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
         assert_same_generation(generate(ours, TOKENS[1:], 12, **helper), expected)
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-@pytest.mark.parametrize("given", ["nothing", "ones", "boundaries"])
-def test_packed_documents_do_not_see_each_other(name, given):
-    ours, eager = decoders(name)
-    tokens = TOKENS[1:]
-    cu = torch.tensor([0, 3, 7], device=DEVICE)
-    extra = {
-        "nothing": {},
-        "ones": {"attention_mask": torch.ones_like(tokens)},
-        "boundaries": {"cu_seq_lens_q": cu, "cu_seq_lens_k": cu},
-    }[given]
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=DEVICE)
-    apart = torch.cat([eager(part).logits for part in tokens.split([3, 4], 1)], 1)
-    assert_close(ours(tokens, position_ids=positions, **extra).logits, apart)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_positions_are_read_again_in_each_pass(mode):
-    ours, eager = decoders("llama")
-    tokens = TOKENS[1:]
-    with mode():
-        positions = torch.empty_like(tokens)
-        for lengths in ([7], [3, 4], [5, 2], [7]):
-            positions[0] = torch.cat([torch.arange(x) for x in lengths])
-            apart = torch.cat([eager(part).logits for part in tokens.split(lengths, 1)], 1)
-            assert_close(ours(tokens, position_ids=positions).logits, apart)
-
-
-def test_positions_are_read_once_for_each_kind_of_layer(monkeypatch):
-    from heedful.integrations.transformers import _packing
-
-    reading = mock.Mock(wraps=_packing._restarts)
-    monkeypatch.setattr(_packing, "_restarts", reading)
-    monkeypatch.setattr(_packing, "_found", {})
-    kinds = ["sliding_attention", "full_attention"] * 3
-    ours, _ = decoders("gemma2", num_hidden_layers=6, layer_types=kinds)
-    ours(TOKENS, TOKENS != 0)
-    assert reading.call_count == 2
-
-
-def test_padding_in_the_middle_and_own_masks_start_no_document():
-    models = decoders("llama")
-    real = torch.tensor([[1, 1, 0, 0, 1, 1, 1]], device=DEVICE).bool()
-    positions = (real.cumsum(1) - 1) * real
-    assert_close(*(x(TOKENS[1:], real, positions).logits[real] for x in models))
-    causal = torch.full((1, 1, 7, 7), -torch.inf, device=DEVICE).triu(1)
-    assert_close(*(x(TOKENS[1:], causal, positions).logits for x in models))
 
 
 def test_encoder_with_right_padding(transformers):
@@ -334,12 +284,6 @@ def test_a_keyword_of_the_models_own_eager_attention_is_refused(transformers, mo
     monkeypatch.setattr(source, "eager_attention_forward", eager_attention_forward)
     with pytest.raises(ValueError, match="temperature: heedful cannot honour"):
         model(TOKENS, temperature=2.0)
-
-
-def test_other_boundaries_for_keys_are_refused():
-    cu = torch.tensor([[0, 3, 7], [0, 4, 7]])
-    with pytest.raises(ValueError, match="cu_seq_lens_k: expected the boundaries of"):
-        decoders("llama")[0](TOKENS[1:], cu_seq_lens_q=cu[0], cu_seq_lens_k=cu[1])
 
 
 def test_every_keyword_that_a_model_passes_has_been_looked_at(transformers):

@@ -1,5 +1,6 @@
 """The attention function: from what a model hands over to one call of ours."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from heedful._core.autocast import autocast
 from heedful._core.call import Tensors, Variant, parse_variant, split_options
 from heedful._core.problem import needs_gradients
 from heedful._core.store import Reading, Store
+from heedful.integrations.transformers._boundaries import documents_between
 from heedful.integrations.transformers._cache import Stored
 from heedful.integrations.transformers._keys import Keys, gather_keys
 from heedful.integrations.transformers._keywords import are_idle, refuse_others
 from heedful.integrations.transformers._models import masks_known_to
-from heedful.integrations.transformers._packing import documents_of
 
 
 def attend(
@@ -47,13 +48,18 @@ def attend(
     keys = gather_keys(query, key, value, attention_mask, causal, keywords)
     sinks = keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
     by_row = sinks is not None and sinks.dim() > 1
+    documents, faulty = keys.pattern.documents, None
+    if keywords.get("cu_seq_lens_q") is not None:
+        documents, faulty = documents_between(keywords, query, keys.k.shape[2])
     options: dict[str, Any] = {
-        "documents": documents_of(module, query, keys, attention_mask, causal, keywords),
+        "documents": documents,
         "softcap": keywords.get("softcap") or None,
         "sinks": None if by_row else sinks,
         "scale": scaling,
     }
     out, lse = _attend(query, keys, options | {"dropout": dropout, "return_lse": by_row})
+    if faulty is not None:
+        out = out * torch.where(faulty, math.nan, 1.0).to(out)
     weights = None
     if keywords.get("output_attentions"):
         k = keys.k if keys.cache is None else keys.cache.dequantize()[0][:, :, : keys.k.shape[2]]

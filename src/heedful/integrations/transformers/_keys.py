@@ -29,7 +29,9 @@ class Keys(NamedTuple):
             None if x is None else x[..., :count] for x in (self.pattern.kept, self.mask, self.bias)
         )
         k, v = self.k[:, :, :count], self.v[:, :, :count]
-        return Keys(k, v, Pattern(self.pattern.window, kept), mask, bias)
+        return Keys(
+            k, v, Pattern(self.pattern.window, kept, documents=self.pattern.documents), mask, bias
+        )
 
     def whole_mask(self, visible: Tensor | None = None) -> Tensor | None:
         """The mask and the bias, within what is visible: by default, all but the padding."""

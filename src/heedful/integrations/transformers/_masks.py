@@ -12,6 +12,8 @@ from transformers.utils.import_utils import is_tracing
 from heedful import _dispatch
 from heedful._backends.growth import SHORT_QUERY
 from heedful._core.call import Window
+from heedful.integrations.transformers._current import current
+from heedful.integrations.transformers._documents import Documents
 from heedful.integrations.transformers._models import masks_known_to
 from heedful.integrations.transformers._pattern import Pattern, PatternMask
 
@@ -19,31 +21,82 @@ from heedful.integrations.transformers._pattern import Pattern, PatternMask
 def make_mask(**request: Any) -> Tensor | None:
     """None means what it does for `sdpa`: causal from the top left, or no mask at all."""
     kind = masks_known_to(type(request.get("config")))
-    if kind == "eager":
-        return _as_ours(masking_utils.eager_mask(**request))
-    if kind == "flash" and request["q_length"] > 1:
+    documents, chunk = _documents_for(request), None
+    if documents is not None or (kind == "flash" and request["q_length"] > 1):
         request["allow_is_causal_skip"] = False
+    if documents is not None:
+        request["allow_is_bidirectional_skip"] = False
+        if (chunk := _chunk_of(request)) is not None:  # it would count from the start of the row
+            request["mask_function"] = masking_utils.causal_mask_function
+    if kind == "eager":
+        return _dense_within(masking_utils.eager_mask(**request), documents, chunk, request)
     transformed = torch._C._are_functorch_transforms_active()
     window = (
         None if transformed or is_tracing(request.get("attention_mask")) else _window_of(request)
     )
-    if window is None or (pattern := _pattern(window, request)) is None:
-        return _as_ours(masking_utils.sdpa_mask(**request))
+    pattern = None if window is None else _pattern(window, request)
+    if pattern is not None and documents is not None:
+        pattern = _pattern_within(pattern, documents, chunk, request)
+    if pattern is None:
+        return _dense_within(masking_utils.sdpa_mask(**request), documents, chunk, request)
     if _goes_without_saying(pattern, request):
         return None
     sizes = request["batch_size"], 1, request["q_length"], request["kv_length"]
     return PatternMask(pattern, sizes, torch.empty(1, device=request.get("device", "cpu")))
 
 
-def is_ours(mask: Tensor | None) -> bool:
-    """As opposed to a mask that the caller made."""
-    return mask is None or isinstance(mask, PatternMask) or getattr(mask, "_made_by_heedful", False)
+def _documents_for(request: dict[str, Any]) -> Documents | None:
+    """Those of the running pass, unless the mask is for another tower."""
+    this = current.forward
+    if this is None or this.documents is None or type(request.get("config")).__name__ != this.text:
+        return None
+    if this.documents.of_new.shape != (request["batch_size"], request["q_length"]):
+        return None
+    this.is_masked = True
+    return this.documents
 
 
-def _as_ours(mask: Any) -> Tensor | None:
-    if mask is not None:
-        mask._made_by_heedful = True
+def _chunk_of(request: dict[str, Any]) -> int | None:
+    size: int | None = getattr(request["config"], "attention_chunk_size", None)
+    return size if request.get("local_size") == size and not request.get("use_vmap") else None
+
+
+def _sides(
+    documents: Documents, chunk: int | None, request: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """The document of each query, and of each key."""
+    device = documents.of_new.device
+    queries = torch.arange(request["q_length"], device=device) + documents.past
+    keys = torch.arange(request["kv_length"], device=device) + request.get("kv_offset", 0)
+    target = request.get("device", "cpu")
+    return documents.at(queries, chunk).to(target), documents.at(keys, chunk).to(target)
+
+
+def _dense_within(
+    mask: Any, documents: Documents | None, chunk: int | None, request: dict[str, Any]
+) -> Tensor | None:
+    if documents is not None:
+        of_queries, of_keys = _sides(documents, chunk, request)
+        apart = of_queries[:, None, :, None] != of_keys[:, None, None]
+        hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+        mask = mask.masked_fill(apart, hidden)
     return mask  # type: ignore[no-any-return]
+
+
+def _pattern_within(
+    pattern: Pattern, documents: Documents, chunk: int | None, request: dict[str, Any]
+) -> Pattern | None:
+    of_queries, of_keys = _sides(documents, chunk, request)
+    if request["q_length"] == 1:  # to one query, earlier documents are so much left padding
+        kept, starts = of_keys == of_queries, None
+        only_left = pattern.kept is None or pattern.starts is not None
+        if pattern.kept is not None:
+            kept = kept & pattern.kept
+        if only_left and not is_served_on_host(kept.device):
+            starts = (kept.cumsum(1) == 0).sum(1)
+        return pattern._replace(kept=kept, starts=starts)
+    is_whole = pattern.lengths is None and request["q_length"] == request["kv_length"]
+    return pattern._replace(documents=of_queries) if is_whole or pattern.was_empty else None
 
 
 def is_served_on_host(device: torch.device) -> bool:

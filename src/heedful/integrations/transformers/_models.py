@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from transformers import PreTrainedModel
 
+NAME = "heedful"
+
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def masks_known_to(config_class: type) -> str:
@@ -38,7 +40,7 @@ def _masks_known_to(config_class: type) -> str:
 
 def _models_of(config_class: type) -> list[type[PreTrainedModel]]:
     """A part of a model may have a config that no class names, beside one that is named."""
-    models = [x for x in _descendants(PreTrainedModel) if x.config_class is not None]
+    models = [x for x in descendants(PreTrainedModel) if x.config_class is not None]
     for base in config_class.__mro__:
         if base.__module__ == "transformers.configuration_utils":
             break
@@ -50,7 +52,7 @@ def _models_of(config_class: type) -> list[type[PreTrainedModel]]:
     return []
 
 
-def _descendants(parent: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
+def descendants(parent: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
     for child in parent.__subclasses__():
         yield child
-        yield from _descendants(child)
+        yield from descendants(child)

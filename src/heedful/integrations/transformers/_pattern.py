@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from heedful._backends.shapes import is_traced
@@ -18,6 +19,7 @@ class Pattern(NamedTuple):
     starts: Tensor | None = None  # [batch]: the same, if all the padding is on the left
     lengths: Tensor | None = None  # [batch]: the live keys, if a cache has empty slots after them
     was_empty: bool = False  # then only the queries' own keys are live
+    documents: Tensor | None = None  # [batch, queries], where no key is older than the queries
 
     def spelt_out(self, q_len: int, k_len: int, device: torch.device) -> Tensor:
         """Boolean `[batch or 1, 1, q_len, k_len]`."""
@@ -30,6 +32,9 @@ class Pattern(NamedTuple):
         )
         if left is not None:
             visible = visible & (keys >= positions - left)
+        if self.documents is not None:
+            of_keys = pad(self.documents, (0, k_len - q_len))
+            visible = visible & (self.documents[:, None, :, None] == of_keys[:, None, None])
         return visible if self.kept is None else visible & self.kept[:, None, None]
 
 
@@ -44,6 +49,7 @@ class PatternMask(Tensor):
     kept: Tensor | None
     starts: Tensor | None
     lengths: Tensor | None
+    documents: Tensor | None
     dense: Tensor | None
     anchor: Tensor  # compilers expect a subclass to hold at least one tensor
     window: Window | None
@@ -53,7 +59,7 @@ class PatternMask(Tensor):
         mask: Self = Tensor._make_wrapper_subclass(
             cls, shape, dtype=torch.bool, device=anchor.device
         )
-        mask.window, mask.kept, mask.starts, mask.lengths, mask.was_empty = pattern
+        mask.window, mask.kept, mask.starts, mask.lengths, mask.was_empty, mask.documents = pattern
         mask.anchor, mask.dense = anchor, None
         return mask
 
@@ -61,14 +67,15 @@ class PatternMask(Tensor):
         return f"PatternMask({pattern_of(self)}, shape={list(self.shape)})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Window | None, bool]]:
-        names = ("anchor", "kept", "starts", "lengths", "dense")
+        names = ("anchor", "kept", "starts", "lengths", "documents", "dense")
         return [x for x in names if getattr(self, x) is not None], (self.window, self.was_empty)
 
     @staticmethod
     def __tensor_unflatten__(
         held: dict[str, Tensor], rest: tuple[Window | None, bool], shape: Any, strides: Any
     ) -> "PatternMask":
-        pattern = Pattern(rest[0], *map(held.get, ("kept", "starts", "lengths")), rest[1])  # type: ignore[arg-type,call-arg]
+        kept, starts, lengths, documents = map(held.get, ("kept", "starts", "lengths", "documents"))
+        pattern = Pattern(rest[0], kept, starts, lengths, rest[1], documents)
         mask = PatternMask(pattern, shape, held["anchor"])
         mask.dense = held.get("dense")
         return mask
@@ -85,7 +92,9 @@ class PatternMask(Tensor):
 
 
 def pattern_of(mask: PatternMask) -> Pattern:
-    return Pattern(mask.window, mask.kept, mask.starts, mask.lengths, mask.was_empty)
+    return Pattern(
+        mask.window, mask.kept, mask.starts, mask.lengths, mask.was_empty, mask.documents
+    )
 
 
 def _dense_of(mask: PatternMask) -> Tensor:
