@@ -57,6 +57,31 @@ TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 Way = Callable[[PreTrainedModel, Tensor, Tensor], Tensor]
 
 
+# What some types need besides.
+EXTRAS: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"n_group": 1, "num_experts": 8},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0},
+             "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32}},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds_dim": [32, 32]},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}  # fmt: skip
+
+
+def has_sections(config: PreTrainedConfig) -> bool:
+    """Whether it divides its rotary pairs among time, height and width."""
+    return "mrope_section" in {
+        *config.rope_parameters,
+        *(config.ignore_keys_at_rope_validation or ()),
+    }
+
+
 def shrunk(config: PreTrainedConfig, depth: int | None, keep: str) -> dict[str, Any]:
     """What to change in a config. Without a depth, it keeps all its layers."""
     changes: dict[str, Any] = {}
@@ -77,7 +102,7 @@ def shrunk(config: PreTrainedConfig, depth: int | None, keep: str) -> dict[str, 
             changes[name] = min(value, depth)
         elif depth and isinstance(value, list) and len(value) == layers:
             changes[name] = value[:depth]
-        elif isinstance(value, dict) and "rope" in name and "mrope_section" in value:
+        elif name == "rope_parameters" and "rope_type" in (value or ()) and has_sections(config):
             pairs = int(TINY["head_dim"] * value.get("partial_rotary_factor", 1)) // 2
             changes[name] = value | {"mrope_section": [pairs - 2, 1, 1]}
     if "qk_rope_head_dim" in changes and "head_dim" in changes:
@@ -114,7 +139,7 @@ def tiny_pair(kind: str, name: str) -> list[PreTrainedModel]:
     config, errors = transformers.AutoConfig.for_model(name), []
     for depth, keep in ((6, ""), (6, "head_dim"), (None, ""), (None, "head_dim")):
         try:
-            return build(kind, name, shrunk(config, depth, keep))
+            return build(kind, name, shrunk(config, depth, keep) | EXTRAS.get(name, {}))
         except Exception as error:
             errors.append(error)
     raise next((x for x in errors if isinstance(x, NotImplementedError)), errors[0])

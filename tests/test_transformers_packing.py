@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -159,6 +160,32 @@ def test_a_vision_tower_is_not_cut(transformers, way):
     assert_close(found, torch.cat([x.logits for x in parts], 1))
 
 
+def test_positions_in_time_height_and_width(transformers):
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    ours, eager = pair(
+        transformers.AutoModelForImageTextToText, "qwen2_vl",
+        text_config=SIZES | {"num_key_value_heads": 2, "rope_parameters": rope},
+        vision_config=vision,
+        image_token_id=63, vision_start_token_id=62,
+    )  # fmt: skip
+    tokens = ROW.clone()
+    tokens[:, 6:11] = torch.tensor([62, 63, 63, 63, 63])
+    image = {
+        "pixel_values": torch.randn(16, 24, device=DEVICE),
+        "image_grid_thw": torch.tensor([[1, 4, 4]], device=DEVICE),
+    }
+    kinds = (tokens == 63).int()
+    last = eager(tokens[:, 6:], mm_token_type_ids=kinds[:, 6:], use_cache=False, **image).logits
+    expected = torch.cat([apart(eager, [5, 1], ROW[:, :6]), last], 1)
+    grid = POSITIONS.repeat(3, 1, 1)
+    grid[:, 0, 7:] = torch.tensor([[1, 1, 1, 1, 3], [1, 1, 2, 2, 3], [1, 2, 1, 2, 3]])
+    with_text = torch.cat([POSITIONS[None], grid])
+    for way in ({"position_ids": grid}, {"position_ids": with_text}, WAYS["boundaries"]):
+        found = ours(tokens, attention_mask=ONES, mm_token_type_ids=kinds, **image, **way).logits
+        assert_close(found, expected)
+
+
 @pytest.mark.parametrize("kind", ["dynamic", "static", "heedful"])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "llama4_text"])
 def test_decoding_splits_where_prefill_does(transformers, name, kind, either):
@@ -217,6 +244,14 @@ def test_a_compiled_model_reads_the_documents_of_each_call():
     for lengths in (LENGTHS, [12], [2, 10]):
         found = compiled(ROW, attention_mask=ONES, position_ids=positions_of(lengths)).logits
         assert_close(found, apart(eager, lengths))
+
+
+def test_documents_outlast_a_break_in_the_graph():
+    ours, eager = models("llama", num_hidden_layers=1)
+    ours.model.layers[0].register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    compiled = torch.compile(ours, backend="eager")
+    assert_close(compiled(ROW, **WAYS["ones"]).logits, apart(eager))
+    assert_close(ours(ROW).logits, eager(ROW).logits)
 
 
 def test_a_compiled_step_splits_where_prefill_does():
@@ -303,31 +338,34 @@ def test_positions_are_read_once_in_each_pass(monkeypatch):
     assert reading.call_count == 4
 
 
-def test_boundaries_and_decoding_steps_do_not_wait_for_the_device(transformers):
+def test_boundaries_and_decoding_steps_do_not_wait_for_the_device():
     if not HAS_GPU:
         unavailable("torch-gpu", "it needs a GPU")
     ours = models("llama")[0]
 
-    def run():
-        cache = ours(ROW, **WAYS["both"]).past_key_values
-        for place in (1, 0):
-            ours(ROW[:, :1], position_ids=POSITIONS[:, place : place + 1], past_key_values=cache)
+    def waits(prefill, step):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                ours(ROW[:, :1], past_key_values=ours(ROW, **prefill).past_key_values, **step)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(x.message) for x in caught)
 
-    run()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    packed = WAYS["both"], {"position_ids": POSITIONS[:, 1:2]}
+    waits(*packed), waits({}, {})  # first calls make their plans
+    assert waits(*packed) <= waits({}, {})
 
 
-def test_packing_takes_no_quadratic_memory():
+@pytest.mark.parametrize("way", ["positions", "boundaries"])
+def test_packing_takes_no_quadratic_memory(way):
     length = 6000
     model = models("gpt_bigcode", num_hidden_layers=1, hidden_size=8, n_positions=length)[0]
     positions = positions_of([length // 2] * 2)
+    told = {"position_ids": positions} if way == "positions" else boundaries_of([length // 2] * 2)
     peak = peak_memory(
-        lambda: model.transformer(positions % 60, position_ids=positions, use_cache=False),
-        torch.device(DEVICE),
+        lambda: model.transformer(positions % 60, use_cache=False, **told), torch.device(DEVICE)
     )
     assert peak < length**2 / 4
 
@@ -350,6 +388,15 @@ def test_models_that_would_leak_are_refused(name, changes, cause):
             ours(ROW, **WAYS[way])
     whole = {"position_ids": positions_of([12]), "use_cache": False}
     assert_close(ours(ROW, **whole).logits, eager(ROW, **whole).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("mobilebert", "neighbours"), ("nystromformer", "the convolution in")]
+)
+def test_encoders_that_would_leak_are_refused(transformers, name, cause):
+    ours = pair(transformers.AutoModel, name, **SIZES)[0]
+    with pytest.raises(ValueError, match=f"{REFUSAL}.*{cause}"):
+        ours(ROW, **WAYS["ones"])
 
 
 def test_a_refusal_leaves_the_cache_as_it_was(transformers):

@@ -21,7 +21,7 @@ from heedful.integrations.transformers._pattern import Pattern, PatternMask
 def make_mask(**request: Any) -> Tensor | None:
     """None means what it does for `sdpa`: causal from the top left, or no mask at all."""
     kind = masks_known_to(type(request.get("config")))
-    documents, chunk = _documents_for(request), None
+    documents, chunk = _take_documents(request), None
     if documents is not None or (kind == "flash" and request["q_length"] > 1):
         request["allow_is_causal_skip"] = False
     if documents is not None:
@@ -45,14 +45,16 @@ def make_mask(**request: Any) -> Tensor | None:
     return PatternMask(pattern, sizes, torch.empty(1, device=request.get("device", "cpu")))
 
 
-def _documents_for(request: dict[str, Any]) -> Documents | None:
-    """Those of the running pass, unless the mask is for another tower."""
-    this = current.forward
+def _take_documents(request: dict[str, Any]) -> Documents | None:
+    """Takes those of the running pass, unless the mask is for another tower."""
+    this = current().forward
     if this is None or this.documents is None or type(request.get("config")).__name__ != this.text:
         return None
     if this.documents.of_new.shape != (request["batch_size"], request["q_length"]):
         return None
     this.is_masked = True
+    if this.is_unpadded:
+        request["attention_mask"] = None  # looking for padding would wait for the device
     return this.documents
 
 
@@ -90,10 +92,11 @@ def _pattern_within(
     if request["q_length"] == 1:  # to one query, earlier documents are so much left padding
         kept, starts = of_keys == of_queries, None
         only_left = pattern.kept is None or pattern.starts is not None
-        if pattern.kept is not None:
-            kept = kept & pattern.kept
         if only_left and not is_served_on_host(kept.device):
             starts = (kept.cumsum(1) == 0).sum(1)
+            starts = starts if pattern.starts is None else starts.maximum(pattern.starts)
+        if pattern.kept is not None:
+            kept = kept & pattern.kept
         return pattern._replace(kept=kept, starts=starts)
     is_whole = pattern.lengths is None and request["q_length"] == request["kv_length"]
     return pattern._replace(documents=of_queries) if is_whole or pattern.was_empty else None

@@ -101,6 +101,11 @@ def packing_of(
     if arguments.get("position_ids") is None and traits.first_position is not None and not obstacle:
         positions = supplied["position_ids"] = ranks + traits.first_position
 
+    # Without a mask or a cache, transformers looks for documents too, and builds a dense mask.
+    ones = {"attention_mask": rows.real} if mask is None and cache is None and not obstacle else {}
+    if boundaries is not None:
+        supplied |= ones
+
     is_packed = ((ranks != rows.before) & rows.real).any(1)
     uncounted = history.uncounted | (
         ((ranks != positions) & rows.real).any() if positions is not None and are_counts else True
@@ -121,8 +126,8 @@ def packing_of(
     if lost or (packed and obstacle):
         raise refusal(model, obstacle or _UNCOUNTED)
     remember(cache, traced, several, uneven)
-    if packed and mask is None and cache is None and not uneven:
-        supplied["attention_mask"] = rows.real  # or transformers would build a dense mask
+    if packed and not uneven:
+        supplied |= ones
     return Packing(documents if packed else None, packed, faulty, supplied)
 
 

@@ -27,13 +27,14 @@ from heedful.integrations.transformers._packing import (
     refusal,
     tokens_in,
 )
-from heedful.integrations.transformers._traits import OWN_MASKS, traits_of
+from heedful.integrations.transformers._traits import OWN_MASKS, _heedful_traits, traits_of
 
 Method = Callable[..., Any]
 
 
 @functools.cache
 def watch_models() -> None:
+    PreTrainedModel._heedful_traits = _heedful_traits  # type: ignore[attr-defined]
     for model_class in descendants(PreTrainedModel):
         _watch(model_class)
     announce = vars(PreTrainedModel)["__init_subclass__"].__func__
@@ -50,7 +51,7 @@ def watch_models() -> None:
     }
     for name, method in wrapped.items():
         setattr(GenerationMixin, name, method)
-    PreTrainedModel.__init_subclass__ = classmethod(watch_subclass)  # type: ignore[assignment,method-assign]
+    PreTrainedModel.__init_subclass__ = classmethod(watch_subclass)  # type: ignore[arg-type,assignment]
 
 
 def _watch(model_class: Any) -> None:
@@ -78,7 +79,7 @@ def _watch_forward(forward: Method) -> Method:
     def watched(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if not _is_ours(self):
             return forward(self, *args, **kwargs)
-        outer = current.forward
+        outer = current().forward
         if outer is not None and outer.text == traits_of(self).text:
             output = forward(self, *args, **kwargs)
             outer.is_checked = True  # here the output is smaller than logits, and a loss follows it
@@ -92,19 +93,21 @@ def _watch_forward(forward: Method) -> Method:
         args = (*(changes.get(x, y) for x, y in placed.items()), *args[len(placed) :])
         kwargs = {x: y for x, y in kwargs.items() if x not in NAMES}
         kwargs |= {x: y for x, y in changes.items() if x not in placed}
-        current.forward = this = _pass_of(self, packing)
+        current().forward = this = _pass_of(self, packing)
         try:
             output = forward(self, *args, **kwargs)
         finally:
-            current.forward = outer
+            current().forward = outer
         return output if this.is_checked else _checked(self, this, output)
 
+    # The compiler limits recompilations for each code object, so model classes must not share one.
+    watched.__code__ = watched.__code__.replace(co_qualname=forward.__qualname__)  # type: ignore[attr-defined]
     return watched
 
 
 def _packing_for(model: PreTrainedModel, arguments: dict[str, Any]) -> Packing | None:
     cache = cache_in(arguments)
-    if current.counts_up and cache is not None:
+    if current().counts_up and cache is not None:
         return None
     if not names_documents(arguments):
         if has_history(cache) and not is_given(arguments.get("attention_mask")):
@@ -117,7 +120,8 @@ def _packing_for(model: PreTrainedModel, arguments: dict[str, Any]) -> Packing |
 
 
 def _pass_of(model: PreTrainedModel, packing: Packing) -> Pass:
-    return Pass(traits_of(model).text, packing.documents, packing.is_packed, packing.faulty)
+    text, is_unpadded = traits_of(model).text, "attention_mask" in (packing.supplied or ())
+    return Pass(text, packing.documents, packing.is_packed, packing.faulty, is_unpadded)
 
 
 def _checked(model: PreTrainedModel, this: Pass, output: Any) -> Any:
@@ -151,11 +155,11 @@ def _watch_generate(generate: Method) -> Method:
         is_told = names_documents(kwargs)
         if not is_told and has_history(cache := cache_in(kwargs)):
             check_untold(self, cache, may_wait=True)  # as `generate` does at every step
-        outer, current.counts_up = current.counts_up, not is_told
+        outer, current().counts_up = current().counts_up, not is_told
         try:
             return generate(self, *args, **kwargs)
         finally:
-            current.counts_up = outer
+            current().counts_up = outer
 
     return watched
 
@@ -167,7 +171,7 @@ def _watch_preparation(prepare: Method) -> Method:
     @functools.wraps(prepare)
     def watched(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         inputs = prepare(self, *args, **kwargs)
-        if current.counts_up or not _is_ours(self) or not names_documents(inputs):
+        if current().counts_up or not _is_ours(self) or not names_documents(inputs):
             return inputs
         padding = (dict(zip(names, args, strict=False)) | kwargs).get("attention_mask")
         if inputs.get("attention_mask") is padding:
@@ -175,10 +179,10 @@ def _watch_preparation(prepare: Method) -> Method:
         packing = _packing_for(self, inputs | {"attention_mask": padding})
         if packing is None or packing.documents is None:
             return inputs
-        outer, current.forward = current.forward, _pass_of(self, packing)
+        outer, current().forward = current().forward, _pass_of(self, packing)
         try:
             return prepare(self, *args, **kwargs)
         finally:
-            current.forward = outer
+            current().forward = outer
 
     return watched

@@ -28,11 +28,12 @@ _known: weakref.WeakKeyDictionary[PreTrainedModel, Traits] = weakref.WeakKeyDict
 
 
 def traits_of(model: PreTrainedModel) -> Traits:
-    return Traits(*_traits_of(model))
+    return Traits(*model._heedful_traits())  # type: ignore[operator]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _traits_of(model: PreTrainedModel) -> tuple[object, ...]:
+def _heedful_traits(model: PreTrainedModel) -> tuple[object, ...]:
+    """A method of every model: the compiler of PyTorch 2.11 takes no module as a constant."""
     if model not in _known:
         _known[model] = _examine(model)
     return tuple(_known[model])
@@ -55,7 +56,7 @@ def _examine(model: PreTrainedModel) -> Traits:
     tuned = getattr(config, "attn_temperature_tuning", False)
     return Traits(
         type(config).__name__,
-        _obstacle(config, towers, layers),
+        CROSS_ATTENTION if model.config.is_encoder_decoder else _obstacle(config, towers, layers),
         any(getattr(x, "is_causal", False) is True for x in layers),
         _first_position(model, layers),
         config.floor_scale - 1 if tuned else None,
@@ -75,19 +76,25 @@ def _obstacle(
 ) -> str | None:
     for layer in layers:
         for child in layer.children():
-            if isinstance(child, torch.nn.Conv1d) and child.kernel_size[0] > 1:
+            if _slides_over_tokens(child):
                 return f"the convolution in {type(layer).__name__} reaches across them"
     for kind in getattr(config, "layer_types", None) or ():
         if kind not in _MASKED:
             return f"its layers of type {kind} carry state across them"
-    if config.is_encoder_decoder:
-        return CROSS_ATTENTION
+    if getattr(config, "trigram_input", False):
+        return "its embeddings take in each token's neighbours"
     if not any("position_ids" in inspect.signature(x.forward).parameters for x in towers):
         return "it takes no position_ids, so it cannot begin again within a row"
     names = [x for tower in towers for base in type(tower).__mro__ for x in _names_beside(base)]
     if not any(x.startswith("create_") and x.endswith("_mask") for x in names):
         return OWN_MASKS
     return None
+
+
+def _slides_over_tokens(layer: torch.nn.Module) -> bool:
+    if isinstance(layer, torch.nn.Conv2d):  # a square one is for images
+        return layer.kernel_size[0] > layer.kernel_size[1] == 1
+    return isinstance(layer, torch.nn.Conv1d) and layer.kernel_size[0] > 1
 
 
 def _names_beside(model_class: type) -> list[str]:
