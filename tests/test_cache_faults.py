@@ -9,7 +9,7 @@ from support import assert_ragged_close, check_cached, filled_cache, inputs
 import heedful
 from heedful import KVCache
 from heedful.compat.fbgemm import gqa_attn_splitk
-from heedful.compat.flash_attn import flash_attn_with_kvcache
+from heedful.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
 FORMS = [{}, {"page_size": 4, "quant": "int8"}]
 GUARD = 7.0
@@ -218,6 +218,28 @@ def test_flash_attn_with_bad_numbers(backend, name, numbers):
     first = 2 if name == "cache_leftpad" else 0
     rows = (x.reshape(3, 8, 2, 64)[2:, first:].transpose(1, 2) for x in (keys, values))
     assert_ragged_close(out[2:].transpose(1, 2), q[2:].transpose(1, 2), *rows, [8 - first])
+
+
+@pytest.mark.parametrize(
+    ("q_bounds", "k_bounds", "faulty"),
+    [
+        ([0, 2, 4, 6], [0, 9, 14, 22], [1, 1, 0, 0, 0, 0]),
+        ([0, 9, 4, 6], [0, 8, 14, 22], [1, 1, 1, 1, 0, 0]),
+        ([0, 3, 4, 6], [0, 8, 14, 22], [1, 1, 1, 0, 0, 0]),
+        ([0, 2, 4, 6], [0, -5, 3, 11], [1, 1, 1, 1, 0, 0]),
+    ],
+)
+def test_flash_attn_with_pages_and_bad_boundaries(backend, q_bounds, k_bounds, faulty):
+    q, (k, v) = backend.randn(6, 4, 64), backend.randn(2, 6, 4, 2, 64)
+    *bounds, table = (
+        backend.tensor(x, torch.int32) for x in (q_bounds, k_bounds, [[0, 1], [2, 3], [4, 5]])
+    )
+    out = unseen(backend, flash_attn_varlen_func)(q, k, v, *bounds, 2, 8, block_table=table)
+    assert nan_rows(out) == faulty
+    last = (
+        x.transpose(0, 1)[None] for x in (out[4:], q[4:], *(x[4:].flatten(0, 1) for x in (k, v)))
+    )
+    assert_ragged_close(*last, [8])
 
 
 @pytest.mark.parametrize("use_tensor_cores", [True, False])

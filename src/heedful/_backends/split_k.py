@@ -16,6 +16,7 @@ from heedful._backends.growth import SHORT_QUERY, has_family
 from heedful._backends.launcher import Kernel, Launch, Operand, Operands
 from heedful._backends.layouts import PLACES, ROWS, Form, Layout
 from heedful._backends.mask_summary import MASK, MaskView
+from heedful._backends.segments import LONGEST_CHAIN
 from heedful._backends.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
 from heedful._backends.tiling import FACTORS, OPTION_INDEX, limits_of, scoring_of
 from heedful._core.call import Tensors
@@ -267,6 +268,8 @@ def _deal(
     else:
         # The GPU's own scheduler balances many tiles, whatever each one sees.
         splits = int((many_tiles and surely(all_units >= 2 * room)) or surely(steps >= 2**30))
+        if splits and problem.dtype in LONGEST_CHAIN and not is_symbol(problem.k_len):
+            splits = cdiv(problem.k_len, LONGEST_CHAIN[problem.dtype])
     if splits:
         slots = all_units * splits if splits > 1 or reading.keeps_parts else 1
         return all_units * splits, slots, Dealing(splits, 0, 0, 0.0)

@@ -25,8 +25,8 @@ class Bounds(NamedTuple):
 def screen(tensors: Tensors, variant: Variant) -> Bounds:
     """It waits for no device."""
     assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
-    q, q_faulty = _screen_side(tensors.cu_seqlens_q, tensors.q.shape[0], variant.max_seqlen_q)
-    k, k_faulty = _screen_side(tensors.cu_seqlens_k, tensors.k.shape[0], variant.max_seqlen_k)
+    q, q_faulty = screen_side(tensors.cu_seqlens_q, tensors.q.shape[0], variant.max_seqlen_q)
+    k, k_faulty = screen_side(tensors.cu_seqlens_k, tensors.k.shape[0], variant.max_seqlen_k)
     return Bounds(q, k, q_faulty | k_faulty)
 
 
@@ -36,7 +36,8 @@ def faulty_tokens(boundaries: Tensor, faulty: Tensor, count: int) -> Tensor:
     return torch.cat([outside, faulty, outside])[torch.searchsorted(boundaries, tokens, right=True)]
 
 
-def _screen_side(given: Tensor, tokens: int, longest: int) -> tuple[Tensor, Tensor]:
+def screen_side(given: Tensor, tokens: int, longest: int) -> tuple[Tensor, Tensor]:
+    """The boundaries to follow, and which sequences are faulty."""
     given = given.long()
     in_range = (given >= 0) & (given <= tokens)
     highest_so_far = torch.where(in_range, given, 0).cummax(0).values

@@ -136,17 +136,6 @@ def check_boundaries(tensors: Tensors, variant: Variant) -> None:
             previous = boundary
 
 
-def assert_lengths_fit(tensors: Tensors, variant: Variant) -> None:
-    """Stop the device, without waiting for it, if a packed sequence exceeds its stated maximum."""
-    for boundaries, stated_maximum in (
-        (tensors.cu_seqlens_q, variant.max_seqlen_q),
-        (tensors.cu_seqlens_k, variant.max_seqlen_k),
-    ):
-        if boundaries is not None:
-            fits = (boundaries.diff() <= stated_maximum).all()
-            torch._assert_async(fits, "a sequence is longer than max_seqlen_q or max_seqlen_k")
-
-
 def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     """Check the arguments of `merge`."""
     if not outputs or len(lses) != len(outputs):

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from heedful import _cache_ops, _dispatch
 from heedful._backends.torch import packed
+from heedful._core.boundaries import faulty_tokens, screen_side
 from heedful._core.cache_problem import check_index, check_page_table
 from heedful._core.call import Tensors, Variant, count, flag, parse_variant, split_options, tensor
-from heedful._core.problem import assert_lengths_fit, check_boundaries
-from heedful._core.store import Addition, Reading, Store
+from heedful._core.problem import check_boundaries
+from heedful._core.store import Addition, Reading, Store, check_range
 from heedful.compat import _rotary
 from heedful.compat._calls import attend
 from heedful.compat._layout import check_alike, heads_first, tokens_first
@@ -313,15 +314,20 @@ def _attend_pages(
     )
     if not torch.compiler.is_compiling() and _dispatch.is_readable(q_bounds):
         check_boundaries(*boundaries)
-    assert_lengths_fit(*boundaries)
-    store = Store(lengths=k_bounds.diff(), page_table=table, counts=q_bounds.diff())
+        check_range("cu_seqlens_k's steps", k_bounds.diff(), 0, reading.capacity)
+    q_bounds, q_faulty = screen_side(q_bounds, len(q), max_seqlen_q)
+    # The keys' boundaries only give lengths, so they have no upper limit of their own.
+    k_bounds, k_faulty = screen_side(k_bounds, torch.iinfo(torch.int64).max, reading.capacity)
+    faulty = q_faulty | k_faulty
+    lengths, counts = (x.diff().masked_fill(faulty, 0) for x in (k_bounds, q_bounds))
+    store = Store(lengths=lengths, page_table=table, counts=counts)
     tensors, settings = split_options(
         packed.pad(q, q_bounds, max_seqlen_q), keys, values, **options
     )
     out, lse = _cache_ops.attend(tensors, (store, reading), parse_variant, settings)
-    out = packed.unpad(out, q_bounds, len(q), 0.0)
-    return (
-        out
-        if lse is None
-        else (out, packed.unpad(lse, q_bounds, len(q), -torch.inf).T.contiguous())
-    )
+    is_nan = faulty_tokens(q_bounds, faulty, len(q))
+    out = packed.unpad(out, q_bounds, len(q), 0.0).masked_fill_(is_nan[:, None, None], torch.nan)
+    if lse is None:
+        return out
+    lse = packed.unpad(lse, q_bounds, len(q), -torch.inf).masked_fill_(is_nan[:, None], torch.nan)
+    return out, lse.T.contiguous()

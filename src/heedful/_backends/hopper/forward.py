@@ -13,6 +13,7 @@ from heedful._backends.counters import counter_source
 from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
 from heedful._backends.gpu import gpu_of
 from heedful._backends.launcher import Kernel, Launch, Operand
+from heedful._backends.layouts import FLAGS
 from heedful._backends.shapes import axis_strides, power_of_two_from
 from heedful._backends.tiling import (
     COMMON_OPERANDS,
@@ -120,11 +121,13 @@ def _plan_with(
         q = tensors.q
         out, lse, remainder = tiling.allocate(q)
         counter = get_counter(q) if counting else out  # unused then, so any pointer will do
+        overflowed = None
         if isinstance(extra, Store):
+            overflowed = extra.overflowed
             extras = (*tiling.extras(tensors)[:-1], extra.lengths)  # as the keys' boundaries
         else:
             extras = tiling.extras(tensors, extra)
-        launch(q, tensors.k, tensors.v, out, counter, lse, remainder, extras)
+        launch(q, tensors.k, tensors.v, out, counter, overflowed, lse, remainder, extras)
         return (out, lse, remainder) if training else (out, lse)
 
     return run
@@ -139,7 +142,8 @@ def suits_cache(problem: Problem) -> bool:
     # It is twice as fast as the split-K kernel, so half of the SMs are enough.
     tiles = count_heads(problem) * count_row_tiles(problem, rows)
     busy = min(problem.q_len, problem.k_len) >= rows and 2 * tiles >= gpu_of(problem).processors
-    only_lengths = store.lengths is not None and sum(x is not None for x in store) == 1
+    others = store._replace(lengths=None, overflowed=None)
+    only_lengths = store.lengths is not None and all(x is None for x in others)
     if not (busy and only_lengths) or reading.invariant or reading.splits:
         return False
     distance = _row_distance(k)
@@ -198,4 +202,6 @@ def _kernel() -> Kernel:
     from heedful._kernels.hopper.forward import hopper_forward
 
     operands = dict.fromkeys(("q", "k", "v", "out"), Operand(DTYPES, (3, 4), alignment=16))
-    return Kernel(hopper_forward, {**operands, "counter": COUNTER, **COMMON_OPERANDS})
+    return Kernel(
+        hopper_forward, {**operands, "counter": COUNTER, "overflowed": FLAGS, **COMMON_OPERANDS}
+    )

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from heedful._backends.shapes import is_traced
 from heedful._backends.torch import backward, packed
 from heedful._backends.torch.rules import Rules, make_rules, mask_block
 from heedful._core.boundaries import Bounds, faulty_tokens, screen
 from heedful._core.call import Tensors, Variant
 from heedful._core.gradients import Gradients, Request, Results
+from heedful._core.host import is_free_to_read
 
 
 def differentiate(
@@ -23,7 +23,7 @@ def differentiate(
     shapes = (q.shape, k.shape, v.shape, mask_shape, (len(bounds.faulty), q.shape[1]), q.shape[1:2])
     needed, zeros = zip(shapes, request.wanted, strict=True), results.statistics.new_zeros
     sums = Gradients(*(zeros(shape) if shape and x else None for shape, x in needed))
-    add = _add_sequences if _is_free_to_read(bounds.q) else _add_groups
+    add = _add_sequences if is_free_to_read(bounds.q) else _add_groups
     add(tensors, variant, results, request, bounds, sums)
     if sums.sinks is not None and results.d_lse is not None:
         # A token outside every sequence has its sink as its `lse`.
@@ -32,10 +32,6 @@ def differentiate(
         sums.sinks.add_(torch.where(outside, results.d_lse, 0).sum(1))
     _spoil(sums, bounds)
     return sums
-
-
-def _is_free_to_read(x: Tensor) -> bool:
-    return x.is_cpu and not is_traced(x)
 
 
 def _add_sequences(

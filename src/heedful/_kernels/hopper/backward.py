@@ -49,7 +49,7 @@ def hopper_backward(
 
     rules = (limits, prefixes, document_starts, document_stops)
     dense = (mask, mask_strides, summary, summary_strides)
-    queue = (counter, counting, sizes, order, cu_held, cu_walked, None)
+    queue = (counter, counting, sizes, order, cu_held, cu_walked, None, None)
     shared = (mailbox, rings, span, rules, dense)
     rows = (row_buffers, (terms, lse_strides))
     softmax = (scoring, alibi, seed, dropout)

@@ -22,7 +22,7 @@ from heedful._kernels.hopper.warpgroup import ROWS
 
 @gluon.jit
 def hopper_forward(
-    q, k, v, out, counter, lse, remainder, extras, tiling, own, CONFIG: gl.constexpr
+    q, k, v, out, counter, overflowed, lse, remainder, extras, tiling, own, CONFIG: gl.constexpr
 ):
     mask, summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
     cu_q, cu_k = extras[8:]
@@ -42,7 +42,7 @@ def hopper_forward(
 
     rules = (limits, prefixes, document_starts, document_stops)
     dense = (mask, mask_strides, summary, summary_strides)
-    queue = (counter, counting, sizes, order, cu_q, cu_k, cache)
+    queue = (counter, counting, sizes, order, cu_q, cu_k, cache, overflowed)
     shared = (mailbox, rings, active, rules, dense)
     softmax = (scoring, alibi, sinks, seed, dropout)
     results = (out, remainder, out_strides, lse, lse_strides)

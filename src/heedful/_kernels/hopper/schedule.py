@@ -71,7 +71,7 @@ def make_mailbox(readers, MOST_READERS: gl.constexpr):
 @gluon.jit
 def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
-    counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k, cache = queue
+    counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k, cache, overflowed = queue
     _mask, _mask_strides, summary, summary_strides = dense
     tile_rows, _row_tiles, _band, tiles = order[:4]
     # No warp touches global memory until it has a ticket, so this one wait covers them all.
@@ -86,7 +86,7 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS:
             number, sizes, order, cu_seqlens_q, cu_seqlens_k
         )
         if cache is not None:
-            sequence, faulty = _in_cache(sequence, cu_seqlens_k, cache)
+            sequence, faulty = _in_cache(sequence, cu_seqlens_k, overflowed, cache)
         if first_row < sequence[2]:
             if summary is not None:
                 at = summary_offset(summary_strides, sequence, head, first_row // tile_rows)
@@ -118,13 +118,15 @@ def _plan(first, height, sequence, rules, summary, BLOCK_N: gl.constexpr, BY_KEY
 
 
 @gluon.jit
-def _in_cache(sequence, lengths, cache):
+def _in_cache(sequence, lengths, overflowed, cache):
     """A dense cache's rows are read as packed sequences that start at even distances."""
     batch, q_start, q_len, _k_start, capacity = sequence
     distance, added = cache
-    length = gl.load(lengths + batch).to(gl.int64) + added
-    faulty = (length < 0) | (length > capacity)
-    k_len = gl.where(faulty, 0, length.to(gl.int32))
+    length = gl.load(lengths + batch)
+    faulty = (length < 0) | (length > capacity - added)
+    if overflowed is not None:
+        faulty |= gl.load(overflowed + batch) != 0
+    k_len = gl.where(faulty, 0, length.to(gl.int32) + added)
     return (batch, q_start, q_len, batch * distance, k_len), faulty
 
 
