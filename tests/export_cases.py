@@ -137,6 +137,9 @@ def judge_cached(module, results, inputs):
     """A quantized cache is judged against its own values, which must be near the given ones."""
     out, lse, *state = results
     (q, *new), start = heads_first(inputs[:3]), int(inputs[3])
+    if start + q.shape[2] > CAPACITY:
+        assert out.isnan().all() and lse.isnan().all()
+        return
     module(*inputs)
     eager = module.held.cache.dequantize()
     for buffer, value in zip(module.buffers(), state, strict=True):
@@ -163,7 +166,7 @@ def cached_case(fused, sizes, dynamic=True, batch=2, **form):
 
 QKV_AXES = {0: BATCH, 1: ROWS}, {0: BATCH, 1: KEYS}, {0: BATCH, 1: KEYS}
 SIZES = [(2, 9, 12), (1, 1, 1), (3, 70, 330), (1, 130, 65)]
-STEPS = [(0, 5), (5, 330), (335, 1), (300, 3), (0, 1)]
+STEPS = [(0, 5), (5, 330), (335, 1), (300, 3), (0, 1), (1, CAPACITY), (1, 2)]
 CASES = {
     "static": plain_case(dict, lambda *_: (), None, [(1, 100, 100)]),
     "causal": plain_case(lambda: {"causal": True}, lambda *_: (), QKV_AXES, SIZES),

@@ -1,4 +1,4 @@
-"""Pretrained models on real input. The first run downloads 420 MB from huggingface.co."""
+"""Pretrained models on real input. The first run downloads 590 MB from huggingface.co."""
 
 import copy
 import functools
@@ -30,6 +30,22 @@ def test_whisper_transcribes_as_eager_does():
     )
     assert "rather selfish" in ours.stdout, ours.stderr
     assert ours.stdout == eager.stdout
+
+
+def test_pythia_survives_a_quantized_cache():
+    """Its keys have a large constant part."""
+    name = download("EleutherAI/pythia-70m")
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    quality = runpy.run_path(str(ROOT / "benchmarks" / "cache_quality.py"))
+    rows = AutoTokenizer.from_pretrained(name)(quality["TEXT"], return_tensors="pt").input_ids
+    model = AutoModelForCausalLM.from_pretrained(
+        name, attn_implementation="heedful", dtype="float32"
+    )
+    measure = torch.no_grad()(functools.partial(quality["perplexity"], model, rows[:, :512]))
+    exact = measure(None)
+    for quant, rise in (("int8", 0.04), ("fp8", 0.02), ("int4", 0.12)):
+        assert measure(quant) <= (1 + rise) * exact, quant
 
 
 def test_smollm_gives_the_same_greedy_tokens_on_a_left_padded_batch():

@@ -29,19 +29,19 @@ from heedful._bench.timing import peak_memory
 pytestmark = pytest.mark.usefixtures("transformers")
 
 
-def rounding_cache(model, quant):
+def rounding_cache(quant):
     """transformers' cache, holding what a quantized one stands for. The prompt is left exact."""
     from transformers import DynamicCache
 
     class Rounding(DynamicCache):
         def update(self, k, v, layer, *args, **kwargs):
+            is_prompt = self.get_seq_length(layer) == 0
+            k, v = super().update(k, v, layer)
             cache = heedful.KVCache(*k.shape, dtype=k.dtype, device=k.device, quant=quant)
             cache.append(k, v)
-            is_prompt = self.get_seq_length(layer) == 0
-            stored = super().update(*cache.dequantize(), layer)
-            return (k, v) if is_prompt else stored
+            return (k, v) if is_prompt else cache.dequantize()
 
-    return Rounding(config=model.config)
+    return Rounding()
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -62,10 +62,10 @@ def test_each_back_end_reads_what_was_stored(backend, quant):
     # One layer, so that both sides round the very same keys.
     sizes = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "head_dim": 16}
     ours, eager = (x.to(backend.device) for x in decoders("gpt_oss", **sizes))
-    tokens = TOKENS[:, 2:].to(backend.device)
+    tokens = torch.cat([TOKENS[:, 2:], *[TOKENS[:, -3:]] * 4], 1).to(backend.device)
     assert_same_generation(
-        generate(ours, tokens, 3, past_key_values=cache_for(ours, 8, quant)),
-        generate(eager, tokens, 3, past_key_values=rounding_cache(eager, quant)),
+        generate(ours, tokens, 3, past_key_values=cache_for(ours, 20, quant)),
+        generate(eager, tokens, 3, past_key_values=rounding_cache(quant)),
     )
 
 
@@ -106,11 +106,11 @@ def test_beam_search_and_prefill_in_chunks(name, options):
     assert_same_generation(found, generate(eager, TOKENS, **options))
 
 
-def test_beam_search_moves_scales_too():
+def test_beam_search_moves_scales_and_centres_too():
     ours, eager = decoders("llama", num_hidden_layers=1, head_dim=16)
     assert_same_generation(
-        generate(ours, TOKENS, num_beams=3, past_key_values=cache_for(ours, quant="int4")),
-        generate(eager, TOKENS, num_beams=3, past_key_values=rounding_cache(eager, "int4")),
+        generate(ours, TOKENS, 14, num_beams=3, past_key_values=cache_for(ours, 24, "int4")),
+        generate(eager, TOKENS, 14, num_beams=3, past_key_values=rounding_cache("int4")),
     )
 
 
@@ -141,7 +141,7 @@ def test_a_prompt_is_copied_repeated_and_continued_after_padding():
 def test_own_masks_and_output_attentions(quant):
     ours, eager = decoders("llama", num_hidden_layers=1, head_dim=16)
     mask, results = torch.randn(2, 1, 2, 7, device=DEVICE), []
-    for model, cache in ((ours, cache_for(ours, 9, quant)), (eager, rounding_cache(eager, quant))):
+    for model, cache in ((ours, cache_for(ours, 9, quant)), (eager, rounding_cache(quant))):
         model(TOKENS[:, :5], past_key_values=cache)
         out = model(TOKENS[:, 5:], mask, past_key_values=cache, output_attentions=True)
         results.append((out.logits, out.attentions[0][..., :7]))
@@ -189,6 +189,18 @@ def test_a_step_takes_neither_the_capacitys_memory_nor_an_expanded_caches():
         assert peak_memory(step, torch.device(DEVICE)) < cache.nbytes / 10
     assert caches[0].nbytes == 2 * 2 * 2 * 2**16 * 64 * 4
     assert caches[1].nbytes < caches[0].nbytes / 3
+
+
+def test_a_pass_that_failed_halfway_is_not_built_upon():
+    ours, _ = decoders("llama")
+    cache = cache_for(ours)
+    ours(TOKENS[:, 3:], past_key_values=cache)
+    with ours.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0):
+        pytest.raises(ZeroDivisionError, ours, TOKENS[:, -1:], past_key_values=cache)
+    with pytest.raises(RuntimeError, match="failed halfway"):
+        ours(TOKENS[:, -1:], past_key_values=cache)
+    cache.reset()
+    assert_close(ours(TOKENS[:, 3:], past_key_values=cache).logits, ours(TOKENS[:, 3:]).logits)
 
 
 def test_a_full_cache_raises_before_it_writes():

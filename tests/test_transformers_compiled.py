@@ -16,6 +16,8 @@ from tiny_models import (
 )
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from heedful import CacheFullError
+
 pytestmark = pytest.mark.usefixtures("transformers")
 
 
@@ -32,6 +34,16 @@ def test_compiles_whole():
     real = TOKENS != 0
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_close(*(x(TOKENS, attention_mask=real).logits[real] for x in (compiled, eager)))
+
+
+def test_a_compiled_step_past_the_capacity_gives_nan():
+    ours, _ = decoders("llama")
+    cache, step = cache_for(ours, 5), torch.compile(ours, fullgraph=True, backend="aot_eager")
+    ours(TOKENS[:, 3:], past_key_values=cache)
+    assert step(TOKENS[:, -1:], past_key_values=cache).logits.isfinite().all()
+    assert step(TOKENS[:, -1:], past_key_values=cache).logits.isnan().all()
+    with pytest.raises(CacheFullError, match="gave NaN"):
+        cache.get_seq_length()
 
 
 def test_layers_compile_one_by_one():

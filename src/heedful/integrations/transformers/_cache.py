@@ -55,7 +55,8 @@ class HeedfulCache(Cache):
                     f"found that layer {place} needs a {type(layers[place]).__name__}"
                 )
             window = getattr(layers[place], "sliding_window", None)
-            layers[place] = _Layer(capacity, quant, device, window)
+            first = None if place == attending[0] else layers[attending[0]]
+            layers[place] = _Layer(capacity, quant, device, window, first)
         super().__init__(layers=layers)
 
     @property
@@ -106,12 +107,15 @@ class _Layer(CacheLayerMixin):
         quant: Quant,
         device: torch.device | str | None,
         window: int | None,
+        first: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._capacity, self._quant, self._device = capacity, quant, device
         # It keeps every key all the same. Masks are sized by a layer of their own kind.
         self.sliding_window, self.is_sliding = window, window is not None
         self._length: int | None = 0  # None once compiled code has changed it on the device
+        self._first: _Layer | None = first  # the model's first layer, unless this is it
+        self._before: int | None = None  # the length before the last update
         self._in_cuda_graph = False  # whose replays the host does not see
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -130,6 +134,12 @@ class _Layer(CacheLayerMixin):
         length = self._known_length()
         if length is not None:
             self._check_room(length + key_states.shape[2])
+            if self._first is not None and self._first._before not in (None, length):
+                raise RuntimeError(
+                    f"this layer holds {length:,} tokens and the first one {self._first._before:,}, "
+                    "since an earlier forward pass failed halfway: reset the cache"
+                )
+        self._before = length
         if not self.is_initialized or (length == 0 and len(key_states) != self.batch_size):
             self.lazy_initialization(key_states, value_states)
         self.held.append(key_states, value_states)
