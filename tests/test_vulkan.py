@@ -31,6 +31,7 @@ from heedful._backends.vulkan.rows import own_layout
 from heedful._core.call import Variant
 from heedful._core.reference import reference
 from heedful._kernels.vulkan import COMBINATIONS, STORAGES, Layouts
+from heedful._scopes import choices
 from heedful.compat import executorch, fbgemm
 
 HOST = BACKENDS["vulkan"]
@@ -107,7 +108,7 @@ def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
 def test_it_serves_only_when_forced_or_holding_the_cache():
     cache = filled_cache(HOST, [3], 8)
     q, k, v = inputs(HOST, 1, 1, batch=1)
-    heedful._dispatch.forced.backend = None  # the fixture's `use_backend` puts back what it found
+    choices._chosen.set(choices.Choices())  # the fixture puts back what it found
     assert "only when forced" in heedful.explain(q, k, v).reasons["vulkan"]
     assert heedful.explain(q, cache).backend == "vulkan"
     check_cached(q, cache)
