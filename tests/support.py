@@ -180,7 +180,8 @@ def check_scale_gradient(attend, q, k, v, value, **options):
     scaled = (q.double() * scale.item()).requires_grad_()
     terms = q * torch.autograd.grad(truth(scaled, k, v, scale=1)[0], scaled, d_out.double())[0]
     error, limit = abs(d_scale - terms.sum()), 8 * torch.finfo(q.dtype).eps * terms.norm()
-    assert error <= limit + comparing.cancellation_floor("q", q, k, v, d_out) * q.double().norm()
+    floor = comparing.cancellation_floor("q", q, k, v, d_out, torch.zeros(1))
+    assert error <= limit + floor * q.double().norm()
 
 
 def random_documents(backend, batch, length):

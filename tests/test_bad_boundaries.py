@@ -211,7 +211,7 @@ def test_compiled_gradients_are_right_or_nan(backend):
 @KINDS
 def test_gradients_in_groups_are_right_or_nan(backend, monkeypatch, names):
     """As on a GPU."""
-    monkeypatch.setattr(packed_backward, "_is_free_to_read", lambda _: False)
+    monkeypatch.setattr(packed_backward, "is_free_to_read", lambda _: False)
     monkeypatch.setattr("heedful._backends.torch.packed.MOST_PADDING", 1)
     check_training(backend, names, range(12))
 
@@ -299,7 +299,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
 @pytest.mark.parametrize("in_groups", [False, True])
 def test_one_long_sequence_does_not_pad_the_gradients_of_all(backend, monkeypatch, in_groups):
-    monkeypatch.setattr(packed_backward, "_is_free_to_read", lambda _: not in_groups)
+    monkeypatch.setattr(packed_backward, "is_free_to_read", lambda _: not in_groups)
     x, cu = backend.randn(128, 1, 256).requires_grad_(), boundaries(backend, [64] + [1] * 64)
     with LargestTensor() as largest:
         heedful.varlen_attention(x, x, x, cu, cu, 64, 64, dropout=0.1).sum().backward()
@@ -308,7 +308,7 @@ def test_one_long_sequence_does_not_pad_the_gradients_of_all(backend, monkeypatc
 
 @pytest.mark.parametrize("backend", ["torch", "torch-gpu"], indirect=True)
 def test_groups_keep_the_gradients_of_options_and_the_choices_of_dropout(backend, monkeypatch):
-    monkeypatch.setattr(packed_backward, "_is_free_to_read", lambda _: False)
+    monkeypatch.setattr(packed_backward, "is_free_to_read", lambda _: False)
     cu = boundaries(backend, [60, 0, *[3] * 17], first=2)
     tensors = backend.randn(3, 116, HEADS, 16, dtype=torch.float32)
     options = make_options(EVERYTHING, backend, 19, HEADS, 60, 60)

@@ -40,12 +40,15 @@ def test_a_graph_appends_until_the_cache_is_full(backend, form):
     for step in range(60):
         k.normal_()
         graph.replay()
-        assert torch.equal(out, heedful.cached_attention(q, cache))
+        eager = heedful.cached_attention(q, cache)
+        torch.testing.assert_close(out, eager, atol=0, rtol=0, equal_nan=True)
+        assert out.isnan().flatten(1).all(1).tolist() == [step >= 9, bool(form) and step >= 49]
         if step < 9:
             assert torch.allclose(cache.dequantize()[0][0, :, 291 + step], k[0, :, 0], atol=0.5)
-    check_cached(q, cache)
     assert cache.lengths.tolist() == [300, 180 if form else 191]
     assert cache.overflowed.tolist() == [True, bool(form)]
+    cache.truncate(cache.lengths)
+    check_cached(q, cache)
 
 
 def test_beam_search_in_a_graph(backend):

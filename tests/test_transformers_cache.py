@@ -195,8 +195,9 @@ def test_a_pass_that_failed_halfway_is_not_built_upon():
     ours, _ = decoders("llama")
     cache = cache_for(ours)
     ours(TOKENS[:, 3:], past_key_values=cache)
-    with ours.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0):
-        pytest.raises(ZeroDivisionError, ours, TOKENS[:, -1:], past_key_values=cache)
+    failing = ours.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with failing, pytest.raises(ZeroDivisionError):
+        ours(TOKENS[:, -1:], past_key_values=cache)
     with pytest.raises(RuntimeError, match="failed halfway"):
         ours(TOKENS[:, -1:], past_key_values=cache)
     cache.reset()

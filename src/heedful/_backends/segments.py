@@ -29,7 +29,7 @@ from heedful._core.problem import Problem, lse_shape, output_layout
 LONGEST_CHAIN = {torch.bfloat16: 2**20, torch.float16: 2**17}
 # dQ is smaller than its terms by the root of the number of keys, and takes on the output's bias
 # through `delta`. So in training, a segment's length times that root stays below this.
-TRAINING_BUDGET = {torch.bfloat16: 2**26, torch.float16: 2**23}
+TRAINING_BUDGET = {torch.bfloat16: 2**25, torch.float16: 2**22}
 SHORTEST_CHAIN = 4096
 JOINED_ENTRIES = 2048  # of a program
 

@@ -28,7 +28,7 @@ from heedful._kernels.hopper.staging import (
 )
 from heedful._kernels.shared.centres import EXACT_KEYS, load_entries
 from heedful._kernels.shared.dequantize import join_parts, split_parts
-from heedful._kernels.shared.faults import PAGE_SCAN, lacks_a_page
+from heedful._kernels.shared.faults import PAGE_SCAN, lacks_a_page, scan_pages
 from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.softmax import (
     LOG2_E,
@@ -84,6 +84,12 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
     q = _load_queries(queries, unit, K_LAYOUT.k_width, CONFIG)
     span = _share_of_keys(unit, share, options, CONFIG)
     low, high = span[0], span[1]
+    # Loads return in order, so these would wait for all the first copies if they came after them.
+    if centres is not None:
+        table = (centres, paging[0] * CONFIG.kv_heads + unit[1])
+        entries = _load_entries(table, unit[0][3] + low, CONFIG)
+    SCAN: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
+    scanned = scan_pages(paging, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
     buffers = (make_buffers(keys[0], KEYS, CONFIG), make_buffers(values[0], VALUES, CONFIG))
     for stage in range(STAGES):
         key = low + stage * N
@@ -91,11 +97,13 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
         start_copies((keys, values), buffers, places, stage, key < high, CONFIG)
 
     # What follows up to the loop is hidden behind those first copies.
-    SCAN: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
-    missing = lacks_a_page(paging, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
+    missing = lacks_a_page(paging, scanned)
     if centres is not None:
-        table = (centres, paging[0] * CONFIG.kv_heads + unit[1])
-        lift = _lift(table, EXACT_KEYS, q, zeros, CONFIG)
+        # The queries' products with each key's entry. Only a first block has exact keys.
+        later_lift = _add_products(zeros, entries[1], q)
+        slots = unit[0][3] + low + gl.arange(0, N, gl.SliceLayout(1, score_layout(WARPS)))
+        is_exact = (slots < EXACT_KEYS)[:, None]
+        lift = gl.where(is_exact, _add_products(zeros, entries[0], q), later_lift)
     by_row = row_rules(unit, options, rows, high, CONFIG.group)
     total = gl.sum(_stack(zeros.permute(1, 0)), 1)
     state = softmax_start(total)
@@ -109,16 +117,13 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
         ahead = key + STAGES * N
         places = _find_blocks(inputs, unit, paging, ahead, high, CONFIG)
         mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
-        if centres is not None:
-            own_lift = lift
-            if unit[0][3] + key < EXACT_KEYS:
-                own_lift = _lift(table, unit[0][3] + key, q, zeros, CONFIG)
         async_copy.wait_group(STAGES - 1)
         k = expand_block(read_block(buffers[0], stage, K_LAYOUT), KEYS)
         products = zeros
         if centres is not None:
             is_centred = read_first_scales(buffers[0], stage, score_layout(WARPS)) < 0
-            products = gl.where(is_centred[:, None], own_lift, zeros)
+            products = gl.where(is_centred[:, None], lift, zeros)
+            lift = later_lift
         products = _add_products(products, k, q)
         v = read_block(buffers[1], stage, V_LAYOUT)
         start_copies((keys, values), buffers, places, stage, ahead < high, CONFIG)
@@ -142,23 +147,32 @@ def _add_products(products, k, q):
 
 
 @gluon.jit
-def _lift(table, first_slot, q, zeros, CONFIG: gl.constexpr):
-    """The queries' products with the entries of a block's slots."""
+def _load_entries(table, first_slot, CONFIG: gl.constexpr):
+    """A block's exact keys, and the centre in every row, each in parts as stored keys are."""
     Q: gl.constexpr = CONFIG.q
     N: gl.constexpr = CONFIG.block_n
     KEYS: gl.constexpr = CONFIG.keys
+    PARTS: gl.constexpr = KEYS.per_word
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, score_layout(gl.num_warps()), key_width(KEYS))
     like = ()
-    for _ in gl.static_range(len(q)):
-        like += (gl.zeros([N, Q.block // len(q)], gl.int32, OPERAND),)
+    for _ in gl.static_range(PARTS):
+        like += (gl.zeros([N, Q.block // PARTS], gl.int32, OPERAND),)
     WHOLE: gl.constexpr = join_parts(like).type.layout
-    slots = first_slot + gl.arange(0, N, gl.SliceLayout(1, WHOLE))
-    entries = load_entries(table, slots, gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE)), Q.width)
-    parts = split_parts(entries, len(q))
-    operands = ()
-    for part in gl.static_range(len(q)):
+    keys = gl.arange(0, N, gl.SliceLayout(1, WHOLE))
+    dims = gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE))
+    is_exact = (keys < EXACT_KEYS) & (first_slot + keys < EXACT_KEYS)
+    exact = load_entries(table, first_slot + keys, is_exact, dims, Q.width)
+    last = gl.full([1], EXACT_KEYS, gl.int32, gl.SliceLayout(1, WHOLE))
+    centre = gl.broadcast(load_entries(table, last, None, dims, Q.width), exact)[0]
+    return _as_operands(exact, PARTS, OPERAND), _as_operands(centre, PARTS, OPERAND)
+
+
+@gluon.jit
+def _as_operands(rows, PARTS: gl.constexpr, OPERAND: gl.constexpr):
+    parts, operands = split_parts(rows, PARTS), ()
+    for part in gl.static_range(PARTS):
         operands += (relabel(parts[part], OPERAND),)
-    return _add_products(zeros, operands, q)
+    return operands
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from heedful._kernels.shared.centres import EXACT_KEYS, load_entries
 from heedful._kernels.shared.dequantize import dequantize, join_parts, scale_and_shift, split_parts
-from heedful._kernels.shared.faults import PAGE_SCAN, lacks_a_page
+from heedful._kernels.shared.faults import PAGE_SCAN, lacks_a_page, scan_pages
 from heedful._kernels.shared.parts import locate_rows
 from heedful._kernels.shared.softmax import softmax_advance, softmax_start, softmax_weights
 from heedful._kernels.shared.stored import find_slots, row_pointers, row_tile
@@ -54,21 +54,21 @@ def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
     q = split_parts(whole_q, KEYS.per_word)
     span = share_of_keys(unit, share, options, rows, tl.arange(0, TRIM_SCORES // M), CONFIG)
     low, high = span[0], span[1]
-    missing = lacks_a_page(paging, low, high, tl.arange(0, PAGE_SCAN), CONFIG.page)
+    missing = scan_pages(paging, low, high, tl.arange(0, PAGE_SCAN), CONFIG.page)
     by_row = row_rules(unit, options, rows, high, CONFIG.group)
 
     accumulators = split_parts(tl.zeros([M, WIDTH], tl.float32), VALUES.per_word)
     sums = (accumulators, softmax_start(rows), tl.zeros([M], tl.float32))
     if centres is not None:
         table, dims = (centres, paging[0] * CONFIG.kv_heads + kv_head), tl.arange(0, Q.block)
-        centre = load_entries(table, tl.full([1], EXACT_KEYS, tl.int32), dims, Q.width)
+        centre = load_entries(table, tl.full([1], EXACT_KEYS, tl.int32), None, dims, Q.width)
         lift = tl.sum(whole_q.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
         exact_stop = tl.minimum(-k_start + EXACT_KEYS, high)
         if low < exact_stop:
             few = tl.arange(0, _first_block(M, N))
             mask = load_mask_block(unit, options, rows, low, few, CONFIG.group)
             live = few < exact_stop - low
-            entries = load_entries(table, k_start + low + few, dims, Q.width)
+            entries = load_entries(table, k_start + low + few, None, dims, Q.width)
             scores = _products(q, split_parts(entries, KEYS.per_word))
             scores = score_block(scores, low, few, span, by_row, mask, options, CONFIG.fast_tanh)
             scores = tl.where(live[None, :], scores, float("-inf"))
@@ -88,7 +88,7 @@ def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
                 scores, key, columns, span, by_row, mask, options, CONFIG.fast_tanh
             )
             sums = _add_block(sums, scores, options, values, place, live, q[0].dtype, VALUES)
-    return join_parts(sums[0]), sums[1][0], sums[2], missing
+    return join_parts(sums[0]), sums[1][0], sums[2], lacks_a_page(paging, missing)
 
 
 @triton.constexpr_function

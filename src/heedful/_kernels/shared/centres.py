@@ -17,9 +17,9 @@ def entry_pointers(table, slots, dims, DIM: tl.constexpr):
 
 
 @triton.jit
-def load_entries(table, slots, dims, DIM: tl.constexpr):
-    pointers = entry_pointers(table, slots, dims, DIM)
-    if dims.shape[0] == DIM:
-        return tl.load(pointers)
-    else:
-        return tl.load(pointers, (dims < DIM)[None, :], other=0.0)
+def load_entries(table, slots, wanted, dims, DIM: tl.constexpr):
+    """`wanted` may be None, for all."""
+    inside = (dims < DIM)[None, :]
+    if wanted is not None:
+        inside &= wanted[:, None]
+    return tl.load(entry_pointers(table, slots, dims, DIM), inside, other=0.0)

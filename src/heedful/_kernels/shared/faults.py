@@ -22,20 +22,26 @@ def is_faulty(batch, places, sizes, tables):
 
 
 @triton.jit
-def lacks_a_page(paging, low, high, scan, PAGE: tl.constexpr):
-    """Whether a page of the tokens from `low` to `high` lies outside the pool."""
+def scan_pages(paging, low, high, scan, PAGE: tl.constexpr):
+    """For `lacks_a_page`: marks the pages of tokens `low` to `high` that are not in the pool."""
     item, page_table, tables = paging
-    if page_table is None:
-        return item < 0
-    else:
+    missing = scan * 0
+    if page_table is not None:
         _items, pages, table_stride = tables
         row = page_table + item.to(tl.int64) * table_stride
         stop = tl.where(low < high, (high + PAGE - 1) // PAGE, 0)
-        missing = scan * 0
         for first in range(low // PAGE, stop, scan.shape[0]):
             page = tl.load(row + first + scan, first + scan < stop, other=0)
             missing |= ((page < 0) | (page >= pages)).to(tl.int32)
-        return tl.max(missing, 0) != 0
+    return missing
+
+
+@triton.jit
+def lacks_a_page(paging, scanned):
+    if paging[1] is None:
+        return paging[0] < 0
+    else:
+        return tl.max(scanned, 0) != 0
 
 
 @triton.jit

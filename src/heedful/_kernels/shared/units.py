@@ -6,6 +6,7 @@ A unit is (sequence, KV head, first row), and its row r is token r // group of h
 import triton
 import triton.language as tl
 
+from heedful._kernels.shared.centres import EXACT_KEYS
 from heedful._kernels.shared.faults import is_faulty, poison
 from heedful._kernels.shared.overlap import prefetch, wait_for_previous_kernel
 from heedful._kernels.shared.parts import merge_if_last, store_part, store_result
@@ -42,6 +43,8 @@ def serve_units(tensors, scalars, ranges, ATTEND: tl.constexpr, CONFIG: tl.const
     if page_table is not None and CONFIG.prefetch:
         entries = _likely_entries(page_table, tables, sizes, units, dealing[1], scan, CONFIG.page)
         prefetch(entries, "L2")
+    if CONFIG.prefetch:
+        _prefetch_books(places, sizes, dealing[1], scan, row_tiles, CONFIG)
     wait_for_previous_kernel(CONFIG.overlaps)
     if page_table is not None and CONFIG.prefetch:
         prefetch(entries, "L1")
@@ -94,6 +97,24 @@ def count_queries(batch, counts, q_len):
         count = tl.load(counts + batch)
         q_len = tl.where(count < 0, q_len, tl.minimum(count, q_len)).to(tl.int32)
     return q_len
+
+
+@triton.jit
+def _prefetch_books(places, sizes, even_splits, scan, row_tiles, CONFIG: tl.constexpr):
+    """The length, and the centres, that this program reads first if all rows are alike."""
+    lengths, _page_table, overflowed, centres, _items, _starts, _counts = places
+    head = tl.program_id(0) // (tl.maximum(even_splits, 1) * row_tiles)
+    head = tl.minimum(head, sizes[0] * CONFIG.kv_heads - 1)
+    if lengths is not None:
+        prefetch(lengths + head // CONFIG.kv_heads, "L2")
+    if overflowed is not None:
+        prefetch(overflowed + head // CONFIG.kv_heads, "L2")
+    if centres is not None:
+        # One address in each line of 128 bytes, from the centre backwards.
+        ENTRIES: tl.constexpr = (EXACT_KEYS + 1) * CONFIG.q.width
+        for half in tl.static_range(2):
+            lines = tl.maximum(-(scan + half * scan.shape[0]) * 64 + (ENTRIES - 1), 0)
+            prefetch(centres + head.to(tl.int64) * ENTRIES + lines, "L2")
 
 
 @triton.jit

@@ -136,7 +136,7 @@ class _Layer(CacheLayerMixin):
             self._check_room(length + key_states.shape[2])
             if self._first is not None and self._first._before not in (None, length):
                 raise RuntimeError(
-                    f"this layer holds {length:,} tokens and the first one {self._first._before:,}, "
+                    f"this layer holds {length:,} tokens and the first {self._first._before:,}, "
                     "since an earlier forward pass failed halfway: reset the cache"
                 )
         self._before = length
