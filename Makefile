@@ -6,15 +6,15 @@ OTHER_TRITONS := 3.6.0 3.9.0
 EXECUTORCH := 1.6.0
 
 # The tests that spend their time in compilers, the tuner's among them.
-COMPILING := tests/test_compilation.py tests/test_packages.py tests/test_export_models.py \
-	tests/test_transformers_compiled.py tests/test_configs.py tests/test_search.py
+COMPILING := tests/backends/test_compilation.py tests/export/test_packages.py tests/export/test_export_models.py \
+	tests/integrations/test_transformers_compiled.py tests/backends/test_configs.py tests/tools/test_search.py
 # The tests of attention inside something else: a model, a traced program, another API or a command.
-INTEGRATION := tests/test_real_models.py tests/test_transformers.py tests/test_transformers_cache.py \
-	tests/test_transformers_packing.py \
-	tests/test_finetune_example.py tests/test_vulkan_programs.py tests/test_docs.py \
-	tests/test_tracing.py tests/test_export.py tests/test_distributed.py \
-	tests/test_compat_executorch.py tests/test_compat_fbgemm.py tests/test_compat_flash_attn.py \
-	tests/test_bench.py tests/test_compare.py tests/test_report.py tests/test_check.py
+INTEGRATION := tests/integrations/test_real_models.py tests/integrations/test_transformers.py tests/integrations/test_transformers_cache.py \
+	tests/integrations/test_transformers_packing.py \
+	tests/examples/test_finetune_example.py tests/backends/test_vulkan_programs.py tests/examples/test_docs.py \
+	tests/api/test_tracing.py tests/export/test_export.py tests/context_parallel/test_distributed.py \
+	tests/compat/test_compat_executorch.py tests/compat/test_compat_fbgemm.py tests/compat/test_compat_flash_attn.py \
+	tests/tools/test_bench.py tests/tools/test_compare.py tests/tools/test_report.py tests/tools/test_check.py
 
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from heedful._bench import timing
-from heedful._bench.entries import CHECKED_ROWS, L2_MULTIPLE
-from heedful._core.reference import error_and_limit, reference
+from heedful._spec.reference import error_and_limit, reference
+from heedful._tools.bench import timing
+from heedful._tools.bench.entries import CHECKED_ROWS, L2_MULTIPLE
 from heedful.export import replace_sdpa, standalone
 
 DEVICE, DTYPE, ROUNDS = torch.device("cuda"), torch.bfloat16, 7  # its operators take only bfloat16

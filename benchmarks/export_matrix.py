@@ -21,7 +21,7 @@ from rich.table import Table
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from heedful._bench import timing
+from heedful._tools.bench import timing
 from heedful.export import replace_sdpa, standalone
 
 MOST_ERROR = 2  # times eager's

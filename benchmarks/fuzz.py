@@ -26,11 +26,11 @@ import support
 from conftest import Backend
 
 import heedful
-from heedful._bench.processes import FailedError, Worker
-from heedful._cli.jobs import device_for
-from heedful._cli.terminal import positive_integer, positive_number
-from heedful._core.reference import reference
 from heedful._dispatch import BACKENDS
+from heedful._spec.reference import reference
+from heedful._tools.bench.processes import FailedError, Worker
+from heedful._tools.cli.jobs import device_for
+from heedful._tools.cli.terminal import positive_integer, positive_number
 
 CALLS = ("dense", "gradients", "cache", "packed", "dense", "packed gradients", "cache", "drop-in")
 HEADS = [(1, 1), (2, 2), (3, 1), (4, 2), (6, 2), (8, 1), (5, 5), (7, 1)]

@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from heedful._bench import timing
+from heedful._tools.bench import timing
 from heedful.integrations.transformers import HeedfulCache, register
 
 DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16

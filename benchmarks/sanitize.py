@@ -25,9 +25,10 @@ import support
 from conftest import Backend
 
 import heedful
-from heedful._backends import launcher, segments
+from heedful._backends.common import segments
 from heedful._backends.triton import two_launches
-from heedful._cli.terminal import positive_integer, positive_number
+from heedful._runtime import launcher
+from heedful._tools.cli.terminal import positive_integer, positive_number
 from heedful.compat.fbgemm import gqa_attn_splitk
 from heedful.compat.flash_attn import flash_attn_with_kvcache
 

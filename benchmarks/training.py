@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import torch
 
-from heedful._bench import timing
-from heedful._bench.cases import Case
-from heedful._bench.contenders import CONTENDERS
-from heedful._bench.entries import entries_for
-from heedful._bench.suites import SUITES
+from heedful._tools.bench import timing
+from heedful._tools.bench.cases import Case
+from heedful._tools.bench.contenders import CONTENDERS
+from heedful._tools.bench.entries import entries_for
+from heedful._tools.bench.suites import SUITES
 
 DEVICE, DTYPE, ROUNDS = torch.device("cuda"), torch.bfloat16, 7
 

@@ -17,20 +17,20 @@ import torch
 from rich.console import Console
 
 import heedful
-from heedful._bench import timing
-from heedful._bench.cases import Case
-from heedful._bench.contenders import forcing
-from heedful._bench.decode import DecodeCase
-from heedful._bench.suites import SUITES
-from heedful._core import formats
-from heedful._core.rotary import Rotation, rotate
-from heedful._rotary_ops import rotate as our_rotate
-from heedful._search.calls import Recorder
-from heedful._search.cases import CaseTask, record_case
-from heedful._search.descent import LEAST_GAIN
-from heedful._search.measuring import Subject
-from heedful._search.showing import search_and_show
-from heedful._tuning import store
+from heedful._cache import formats
+from heedful._ops.rotary_ops import rotate as our_rotate
+from heedful._runtime.tuning import store
+from heedful._spec.rotary import Rotation, rotate
+from heedful._tools.bench import timing
+from heedful._tools.bench.cases import Case
+from heedful._tools.bench.contenders import forcing
+from heedful._tools.bench.decode import DecodeCase
+from heedful._tools.bench.suites import SUITES
+from heedful._tools.search.calls import Recorder
+from heedful._tools.search.cases import CaseTask, record_case
+from heedful._tools.search.descent import LEAST_GAIN
+from heedful._tools.search.measuring import Subject
+from heedful._tools.search.showing import search_and_show
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

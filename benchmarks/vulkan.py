@@ -17,9 +17,9 @@ from torch import Tensor
 
 import heedful
 import heedful.vulkan
-from heedful._bench.vulkan import cold_copies, current_device, device_timer
-from heedful._core.reference import error_and_limit, reference
-from heedful._tuning.space import Knobs, spell
+from heedful._runtime.tuning.space import Knobs, spell
+from heedful._spec.reference import error_and_limit, reference
+from heedful._tools.bench.vulkan import cold_copies, current_device, device_timer
 from heedful.tuning import use_config
 
 HEADS, KV_HEADS, DIM = 32, 8, 128

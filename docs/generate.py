@@ -12,11 +12,12 @@ from unittest import mock
 import torch
 
 from heedful import KVCache
-from heedful._backends import gpu, vulkan
-from heedful._core.cache_problem import check_cached_call
-from heedful._core.call import parse_variant, split_options
-from heedful._core.problem import Problem, check_call
+from heedful._backends import vulkan
 from heedful._dispatch import BACKENDS
+from heedful._runtime import gpu
+from heedful._spec.cache_problem import check_cached_call
+from heedful._spec.call import parse_variant, split_options
+from heedful._spec.problem import Problem, check_call
 
 DOCS = Path(__file__).parent
 sys.path.insert(0, str(DOCS.parent / "tests"))

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from heedful._core.reference import reference
+from heedful._spec.reference import reference
 
 
 def sound(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):

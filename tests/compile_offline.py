@@ -14,9 +14,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import heedful
-from heedful._backends import gpu, launcher, segments
+from heedful._backends.common import segments
 from heedful._backends.triton import two_launches
-from heedful._search.compiling import AbsentDriver, dump_cubin, resources_of
+from heedful._runtime import gpu, launcher
+from heedful._tools.search.compiling import AbsentDriver, dump_cubin, resources_of
 from heedful.compat.fbgemm import gqa_attn_splitk
 from heedful.compat.flash_attn import flash_attn_with_kvcache
 

@@ -12,8 +12,8 @@ import heedful
 import heedful.vulkan
 from heedful._backends.vulkan.adapters import current_adapter
 from heedful._backends.vulkan.device import open_device
-from heedful._scopes import choices
-from heedful._tuning import store
+from heedful._dispatch import choices
+from heedful._runtime.tuning import store
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

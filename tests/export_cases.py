@@ -8,7 +8,7 @@ from support import assert_close, assert_lse_close, packed_reference
 from torch.export import Dim
 
 import heedful
-from heedful._core.reference import reference
+from heedful._spec.reference import reference
 from heedful.export import CacheBuffers
 
 BATCH, ROWS, KEYS = Dim("batch", min=1), Dim("rows", min=1), Dim("keys", min=1)

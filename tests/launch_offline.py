@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia import driver
 
 import heedful
-from heedful._backends import descriptors, launcher
-from heedful._search.compiling import AbsentDriver
+from heedful._runtime import descriptors, launcher
+from heedful._tools.search.compiling import AbsentDriver
 
 encodings = []
 

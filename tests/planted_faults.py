@@ -9,10 +9,10 @@ import random
 import sys
 import time
 
-if "heedful._bench.processes" in sys.orig_argv:
-    from heedful._backends.launcher import Launch
-    from heedful._bench import timing
-    from heedful._search import measuring
+if "heedful._tools.bench.processes" in sys.orig_argv:
+    from heedful._runtime.launcher import Launch
+    from heedful._tools.bench import timing
+    from heedful._tools.search import measuring
 
     PLANTED = os.environ["PLANTED"].split()
     first_call = Launch._first_call

@@ -12,13 +12,13 @@ import triton
 from compile_offline import pretend
 
 import heedful
-from heedful._backends.launcher import watching
-from heedful._search import measuring
-from heedful._search.calls import Recorder
-from heedful._search.compilers import Compilers
-from heedful._search.compiling import resources_of
-from heedful._search.replays import REPLAYS
-from heedful._tuning import lookup
+from heedful._runtime.launcher import watching
+from heedful._runtime.tuning import lookup
+from heedful._tools.search import measuring
+from heedful._tools.search.calls import Recorder
+from heedful._tools.search.compilers import Compilers
+from heedful._tools.search.compiling import resources_of
+from heedful._tools.search.replays import REPLAYS
 
 
 def compile_candidates(path):

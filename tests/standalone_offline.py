@@ -26,7 +26,7 @@ from triton.compiler import ASTSource
 from triton.runtime.interpreter import InterpretedFunction
 
 import heedful
-from heedful._backends import gpu, launcher
+from heedful._runtime import gpu, launcher
 from heedful.export import standalone
 
 # Two processors, so that keys are split at small sizes too.

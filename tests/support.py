@@ -8,8 +8,8 @@ import math
 import torch
 
 import heedful
-from heedful._check import comparing
-from heedful._core.reference import error_and_limit, reference
+from heedful._spec.reference import error_and_limit, reference
+from heedful._tools.check import comparing
 
 
 def inputs(backend, q_len, k_len, dim=64, v_dim=None, heads=(4, 2), batch=2, dtype=torch.float16):

@@ -1,7 +1,6 @@
 """Exact, fused attention for PyTorch."""
 
-from heedful import _flops
-from heedful._api import (
+from heedful._api.functions import (
     attention,
     attention_weights,
     cached_attention,
@@ -9,12 +8,13 @@ from heedful._api import (
     merge,
     varlen_attention,
 )
-from heedful._cache import KVCache
-from heedful._core.errors import CacheFullError, UnsupportedError
+from heedful._api.kv_cache import KVCache
+from heedful._api.sdpa import patch_sdpa, scaled_dot_product_attention
 from heedful._dispatch import use_backend
-from heedful._sdpa import patch_sdpa, scaled_dot_product_attention
+from heedful._ops import flops
+from heedful._spec.errors import CacheFullError, UnsupportedError
 
-_flops.count_operators()
+flops.count_operators()
 
 __version__ = "0.1.0"
 

@@ -1,3 +1,3 @@
-from heedful._cli import main
+from heedful._tools.cli import main
 
 raise SystemExit(main())

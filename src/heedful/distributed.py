@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from heedful import _dispatch
-from heedful._api import _Options, attention
+from heedful._api.functions import _Options, attention
 from heedful._context_parallel import passes
 from heedful._context_parallel.agreement import agree
 from heedful._context_parallel.ring import Ring

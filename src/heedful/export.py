@@ -6,7 +6,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from heedful._cache import KVCache
+from heedful._api.kv_cache import KVCache
 from heedful._export import sdpa_nodes
 from heedful._export.graphs import autocasts, rewritten
 from heedful._export.twin_nodes import COMPOSITE, use_twin

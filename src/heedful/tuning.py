@@ -9,14 +9,14 @@ from collections.abc import Iterator
 import torch
 from rich.console import Console
 
-from heedful._backends.choosing import KERNELS
 from heedful._backends.vulkan import configs as vulkan_configs
-from heedful._core.call import count, flag, number
 from heedful._dispatch import forget_plans
-from heedful._search.calls import Recorder
-from heedful._search.search import BUDGET
-from heedful._search.showing import search_and_show
-from heedful._tuning import lookup
+from heedful._runtime.choosing import KERNELS
+from heedful._runtime.tuning import lookup
+from heedful._spec.call import count, flag, number
+from heedful._tools.search.calls import Recorder
+from heedful._tools.search.search import BUDGET
+from heedful._tools.search.showing import search_and_show
 
 __all__ = ["tune", "use_config"]
 

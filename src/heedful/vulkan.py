@@ -6,12 +6,14 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from heedful import _api, _cache_vulkan, _dispatch
+from heedful import _dispatch
+from heedful._api import functions
+from heedful._api.kv_cache import KVCache
 from heedful._backends.vulkan import adapters as _adapters
 from heedful._backends.vulkan.adapters import Adapter
 from heedful._backends.vulkan.calls import Call
-from heedful._cache import KVCache
-from heedful._core.problem import check_call
+from heedful._ops import resident
+from heedful._spec.problem import check_call
 
 __all__ = ["Adapter", "adapters", "attention_weights", "use"]
 
@@ -46,7 +48,11 @@ def use(
 
 
 def attention_weights(
-    q: Tensor, k: Tensor | KVCache, *, return_lse: bool = False, **options: Unpack[_api._Options]
+    q: Tensor,
+    k: Tensor | KVCache,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[functions._Options],
 ) -> Any:
     """`heedful.attention_weights`, computed by a shader from the keys as the device holds them.
 
@@ -56,14 +62,14 @@ def attention_weights(
     if isinstance(k, KVCache):
         if k._resident is None:
             raise ValueError(f"k: expected a tensor or a cache on Vulkan, found one on {k.device}")
-        tensors, settings = _api._split_cached(name, q, k, return_lse, options)
+        tensors, settings = functions._split_cached(name, q, k, return_lse, options)
         cache = k._store, k._reading
-        weights, lse = _cache_vulkan.attend(k._resident, tensors, cache, settings, weights=True)
+        weights, lse = resident.attend(k._resident, tensors, cache, settings, weights=True)
         return weights if lse is None else (weights, lse)
-    problem = check_call(*_api._parse(*_api._split(name, q, k, k, return_lse, options)))
+    problem = check_call(*functions._parse(*functions._split(name, q, k, k, return_lse, options)))
     _dispatch.choose(problem, "vulkan")
     if problem.is_empty:
-        return _api.attention_weights(q, k, return_lse=return_lse, **options)
-    _cache_vulkan.signature_of(problem.tensors)
+        return functions.attention_weights(q, k, return_lse=return_lse, **options)
+    resident.signature_of(problem.tensors)
     weights, lse = Call(problem, weights=True)(problem.tensors)
     return weights if lse is None else (weights, lse)

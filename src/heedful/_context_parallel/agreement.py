@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from heedful import _dispatch
-from heedful._api import _Options, _parse, _split
+from heedful._api.functions import _Options, _parse, _split
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Outline, Sight
-from heedful._core.call import Tensors, Variant
-from heedful._core.errors import UnsupportedError
-from heedful._core.problem import check_call
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.errors import UnsupportedError
+from heedful._spec.problem import check_call
 
 _ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, UnsupportedError)}
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from heedful._autograd import attend_part, differentiate_part
 from heedful._context_parallel.schedule import Part
-from heedful._core.call import Tensors, Variant
-from heedful._core.gradients import Gradients, Wanted
+from heedful._ops.autograd import attend_part, differentiate_part
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.gradients import Gradients, Wanted
 
 
 class Local(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._autograd import draw_seed
 from heedful._context_parallel.parts import Local, Merged, PartCall
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Schedule, Stop
-from heedful._core.call import Tensors, Variant
-from heedful._core.errors import UnsupportedError
-from heedful._core.gradients import Gradients, Wanted
-from heedful._core.problem import output_layout, wide_dtype
+from heedful._ops.autograd import draw_seed
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.errors import UnsupportedError
+from heedful._spec.gradients import Gradients, Wanted
+from heedful._spec.problem import output_layout, wide_dtype
 
 
 @dataclass(frozen=True)

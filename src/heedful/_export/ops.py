@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _cache_ops, _dispatch, _flops, _ops
-from heedful._backends.gpu import is_interpreted
-from heedful._backends.shapes import is_symbol, is_traced
-from heedful._core.cache_problem import check_addition, check_cached_call
-from heedful._core.call import Tensors, Variant
-from heedful._core.errors import UnsupportedError
-from heedful._core.masks import compact_mask
-from heedful._core.problem import Problem, check_call
-from heedful._core.store import HELD, TOKENS_AND_PAGES, Addition, Reading, Store
+from heedful import _dispatch
 from heedful._export.sizes import keeping_sizes_dynamic
-from heedful._library import as_pair, unflatten
+from heedful._ops import attention_ops, cache_ops, flops
+from heedful._ops.library import as_pair, unflatten
+from heedful._runtime.gpu import is_interpreted
+from heedful._runtime.shapes import is_symbol, is_traced
+from heedful._spec.cache_problem import check_addition, check_cached_call
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.errors import UnsupportedError
+from heedful._spec.kv_source import HELD, TOKENS_AND_PAGES, Addition, Reading, Store
+from heedful._spec.masks import compact_mask
+from heedful._spec.problem import Problem, check_call
 
 TWINS: dict[Any, Any] = {}  # by original
 
@@ -34,20 +35,20 @@ def _expand_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors = _ready(tensors, 3)
     problem = check_call(tensors, variant)
     return _laid_out_as(
-        _ops.attention_fake(*arguments), _serving(problem, backend).plan(problem)(tensors)
+        attention_ops.attention_fake(*arguments), _serving(problem, backend).plan(problem)(tensors)
     )
 
 
 def _expand_cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, cache = _cache_ops.unflatten_call(arguments)
+    tensors, variant, cache = cache_ops.unflatten_call(arguments)
     tensors = _ready(tensors, 1)
     problem = check_cached_call(tensors, variant, cache)
     result = _serving(problem, arguments[-1]).plan(problem)(tensors, cache[0])
-    return _laid_out_as(_cache_ops.cached_attention_fake(*arguments), result)
+    return _laid_out_as(cache_ops.cached_attention_fake(*arguments), result)
 
 
 def _expand_append(k: Tensor, v: Tensor, *arguments: Any) -> None:
-    new, cache = _cache_ops.unflatten_addition(arguments)
+    new, cache = cache_ops.unflatten_addition(arguments)
     new = new._replace(k=_with_static_rows(new.k), v=_with_static_rows(new.v))
     problem = check_addition(k, v, cache, new)
     _serving(problem, arguments[-1]).plan_append(problem, new)(k, v, cache[0], new)
@@ -123,13 +124,13 @@ _ADDITION = {
 _define_twin(
     torch.ops.heedful.attention.default,
     _expand_attention,
-    _ops.attention_fake,
+    attention_ops.attention_fake,
     _CALL | _BACKEND | {"deterministic": bool},
 )
 _define_twin(
     torch.ops.heedful.cached_attention.default,
     _expand_cached_attention,
-    _cache_ops.cached_attention_fake,
+    cache_ops.cached_attention_fake,
     _CALL | _CACHE | _BACKEND,
 )
 _define_twin(
@@ -139,5 +140,5 @@ _define_twin(
     _ADDITION | _CACHE | _BACKEND,
     mutated=("k", "v", "free_count", *HELD),
 )
-_flops.count(torch.ops.heedful.standalone_attention, _flops.forward)
-_flops.count(torch.ops.heedful.standalone_cached_attention, _flops.cached)
+flops.count(torch.ops.heedful.standalone_attention, flops.forward)
+flops.count(torch.ops.heedful.standalone_cached_attention, flops.cached)

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from heedful._backends.shapes import is_symbol, surely
+from heedful._api.sdpa import is_partly_broadcast, scaled_dot_product_attention
 from heedful._export.graphs import arguments_of
-from heedful._sdpa import is_partly_broadcast, scaled_dot_product_attention
+from heedful._runtime.shapes import is_symbol, surely
 
 _WHOLE = "aten::scaled_dot_product_attention"
 # What `run_decompositions` may leave of it. Each returns a tuple that starts with the output.

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from heedful._backends.shapes import is_symbol
-from heedful._core.errors import UnsupportedError
+from heedful._runtime.shapes import is_symbol
+from heedful._spec.errors import UnsupportedError
 
 _BELOW_LIMITS = 2**16  # the back ends' own limits narrow a size's range, but never to this
 

@@ -3,9 +3,9 @@
 import torch
 from torch.fx import Node
 
-from heedful._core.errors import UnsupportedError
 from heedful._export.graphs import arguments_of
 from heedful._export.ops import TWINS
+from heedful._spec.errors import UnsupportedError
 
 # These need no twin: they are defined by PyTorch's operations.
 COMPOSITE = (torch.ops.heedful.attention_weights.default, torch.ops.heedful.merge.default)

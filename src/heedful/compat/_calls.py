@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from heedful import _ops
-from heedful._backends import Result
-from heedful._core.call import Tensors, pack, parse_variant, split_options
+from heedful._backends.base import Result
+from heedful._ops import attention_ops
+from heedful._spec.call import Tensors, pack, parse_variant, split_options
 
 
 def attend(
@@ -15,11 +15,11 @@ def attend(
 ) -> Result:  # fmt: skip
     """`options` are those of `attention`; `packing` holds the boundaries and maximum lengths."""
     if isinstance(scale := options.get("scale"), Tensor):
-        q, k, scale = _ops.take_scale(Tensors(q, k, v), scale)
+        q, k, scale = attention_ops.take_scale(Tensors(q, k, v), scale)
         options = options | {"scale": scale}
     tensors, settings = split_options(q, k, v, **options)
     if packing is not None:
         tensors, settings = pack(tensors, settings, *packing)
-    return _ops.attention(
+    return attention_ops.attention(
         tensors, parse_variant, settings, casts=False, deterministic=deterministic
     )

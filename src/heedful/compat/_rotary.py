@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from heedful import _rotary_ops
-from heedful._core.call import tensor
-from heedful._core.problem import FLOATS, check_device, check_dtype, check_shape
-from heedful._core.rotary import Rotation
+from heedful._ops import rotary_ops
+from heedful._spec.call import tensor
+from heedful._spec.problem import FLOATS, check_device, check_dtype, check_shape
+from heedful._spec.rotary import Rotation
 
 
 def check_tables(
@@ -28,4 +28,4 @@ def rotate(
     x: Tensor, tables: tuple[Tensor, Tensor], firsts: Tensor, step: int, interleaved: bool
 ) -> Tensor:
     """Rotate token `t` of `[batch, heads, tokens, dim]` to position `firsts + t * step`."""
-    return _rotary_ops.rotate(Rotation(x, *tables, firsts, step, interleaved))
+    return rotary_ops.rotate(Rotation(x, *tables, firsts, step, interleaved))

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful import _cache_ops, _dispatch
-from heedful._core.cache_problem import check_index
-from heedful._core.call import count, flag, parse_variant, split_options, tensor
-from heedful._core.overlap import check_apart
-from heedful._core.problem import check_call, check_device, check_dtype, check_shape
-from heedful._core.store import Reading, Store, check_range
+from heedful import _dispatch
+from heedful._cache.overlap import check_apart
+from heedful._cache.store import check_range
+from heedful._ops import cache_ops
+from heedful._spec.cache_problem import check_index
+from heedful._spec.call import count, flag, parse_variant, split_options, tensor
+from heedful._spec.kv_source import Reading, Store
+from heedful._spec.problem import check_call, check_device, check_dtype, check_shape
 from heedful.compat._calls import attend
 from heedful.compat._layout import check_alike, heads_first, tokens_first
 
@@ -113,7 +115,7 @@ def custom_quantized_sdpa(
     )
     reading = Reading(stop, k.shape[3], v.shape[3], "int8-zero-point", "int8-zero-point")
     cache = Store(*k_factors, *v_factors), reading
-    out, _ = _cache_ops.attend(tensors, cache, parse_variant, settings)
+    out, _ = cache_ops.attend(tensors, cache, parse_variant, settings)
     return tokens_first(out) if transposed else out.contiguous()
 
 

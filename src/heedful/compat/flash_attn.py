@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _cache_ops, _dispatch
+from heedful import _dispatch
 from heedful._backends.torch import packed
-from heedful._core.boundaries import faulty_tokens, screen_side
-from heedful._core.cache_problem import check_index, check_page_table
-from heedful._core.call import Tensors, Variant, count, flag, parse_variant, split_options, tensor
-from heedful._core.problem import check_boundaries
-from heedful._core.store import Addition, Reading, Store, check_range
+from heedful._cache.store import check_range
+from heedful._ops import cache_ops
+from heedful._spec.boundaries import faulty_tokens, screen_side
+from heedful._spec.cache_problem import check_index, check_page_table
+from heedful._spec.call import Tensors, Variant, count, flag, parse_variant, split_options, tensor
+from heedful._spec.kv_source import Addition, Reading, Store
+from heedful._spec.problem import check_boundaries
 from heedful.compat import _rotary
 from heedful.compat._calls import attend
 from heedful.compat._layout import check_alike, heads_first, tokens_first
@@ -232,11 +234,11 @@ def flash_attn_with_kvcache(
         q = _rotary.rotate(q, tables, lengths, step, interleaved)
         new = _rotary.rotate(new[0], tables, lengths, 1, interleaved), new[1]
     write = new and functools.partial(
-        _cache_ops.append, keys, values, (store, reading), Addition(*new)
+        cache_ops.append, keys, values, (store, reading), Addition(*new)
     )
     tensors, settings = split_options(q, keys, values, return_lse=return_softmax_lse, **options)
     cache = store, reading._replace(added=added, splits=num_splits)
-    out, lse = _cache_ops.attend(tensors, cache, parse_variant, settings, write)
+    out, lse = cache_ops.attend(tensors, cache, parse_variant, settings, write)
     return tokens_first(out) if lse is None else (tokens_first(out), lse)
 
 
@@ -324,7 +326,7 @@ def _attend_pages(
     tensors, settings = split_options(
         packed.pad(q, q_bounds, max_seqlen_q), keys, values, **options
     )
-    out, lse = _cache_ops.attend(tensors, (store, reading), parse_variant, settings)
+    out, lse = cache_ops.attend(tensors, (store, reading), parse_variant, settings)
     is_nan = faulty_tokens(q_bounds, faulty, len(q))
     out = packed.unpad(out, q_bounds, len(q), 0.0).masked_fill_(is_nan[:, None, None], torch.nan)
     if lse is None:

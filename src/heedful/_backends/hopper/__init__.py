@@ -3,14 +3,16 @@
 import functools
 import importlib
 
-from heedful._backends import Plan, TrainingPlan, split_k, triton
-from heedful._backends.descriptors import VECTOR, is_describable
-from heedful._backends.gpu import gpu_of, why_no_kernel
+from heedful._backends import triton
+from heedful._backends.base import Plan, TrainingPlan
+from heedful._backends.common import split_k
 from heedful._backends.hopper import decode, forward
 from heedful._backends.hopper.backward import plan as plan_backward
 from heedful._backends.hopper.forward import DTYPES
 from heedful._backends.triton import plan_append
-from heedful._core.problem import Problem
+from heedful._runtime.descriptors import VECTOR, is_describable
+from heedful._runtime.gpu import gpu_of, why_no_kernel
+from heedful._spec.problem import Problem
 
 __all__ = ["plan", "plan_append", "plan_backward", "plan_training", "why_not"]
 
@@ -38,7 +40,7 @@ def _why_no_gluon() -> str | None:
     try:
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
         for name in ("forward", "backward", "decode"):
-            importlib.import_module(f"heedful._kernels.hopper.{name}")
+            importlib.import_module(f"heedful._backends.hopper.kernels.{name}")
     except (ImportError, AttributeError) as error:  # Gluon is experimental, and its names change
         return f"cannot import Gluon from this Triton ({error})"
     return None

@@ -6,14 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heedful._backends import BackwardPlan, segments
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.counters import counter_source
-from heedful._backends.descriptors import VECTOR, Descriptor
-from heedful._backends.gpu import gpu_of
-from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
-from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.passes import (
+from heedful._backends.base import BackwardPlan
+from heedful._backends.common import segments
+from heedful._backends.common.passes import (
     PASS_OPERANDS,
     Pass,
     PassPlan,
@@ -23,15 +18,21 @@ from heedful._backends.passes import (
     span_of,
     width_of,
 )
-from heedful._backends.shapes import axis_strides, power_of_two_from
-from heedful._backends.tiling import Segment, Tiling, tiles_are_equal
+from heedful._backends.common.tiling import Segment, Tiling, tiles_are_equal
+from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
 from heedful._backends.triton import backward
-from heedful._backends.wide import Wide
-from heedful._core.call import Tensors
-from heedful._core.gradients import Request, Results
-from heedful._core.problem import Problem, lse_shape
-from heedful._tuning.keys import describe_attention
-from heedful._tuning.space import Space
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.descriptors import VECTOR, Descriptor
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.semaphores import counter_source
+from heedful._runtime.shapes import axis_strides, power_of_two_from
+from heedful._runtime.tuning.keys import describe_attention
+from heedful._runtime.tuning.space import Space
+from heedful._runtime.wide import Wide
+from heedful._spec.call import Tensors
+from heedful._spec.gradients import Request, Results
+from heedful._spec.problem import Problem, lse_shape
 
 TILE = 2 * WARPGROUP_ROWS
 
@@ -153,7 +154,7 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.hopper.backward import hopper_backward
+    from heedful._backends.hopper.kernels.backward import hopper_backward
 
     inputs = ("held", "held_v", "walked", "walked_v")
     return Kernel(

@@ -2,12 +2,12 @@
 
 import functools
 
-from heedful._backends import layouts, split_k
-from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel
-from heedful._backends.split_k import Shape
-from heedful._core.problem import Problem
-from heedful._tuning.space import Space
+from heedful._backends.common import layouts, split_k
+from heedful._backends.common.split_k import Shape
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel
+from heedful._runtime.tuning.space import Space
+from heedful._spec.problem import Problem
 
 MOST_ROWS = 16
 MOST_SUMS = 2048  # of a warp: more would spill
@@ -85,6 +85,6 @@ def _row_bytes(problem: Problem) -> int | None:
 
 @functools.cache
 def kernel() -> Kernel:
-    from heedful._kernels.hopper.decode import hopper_decode
+    from heedful._backends.hopper.kernels.decode import hopper_decode
 
     return Kernel(hopper_decode, split_k.OPERANDS)

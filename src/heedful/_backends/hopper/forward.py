@@ -7,15 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from heedful._backends import ForwardPlan, segments
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.counters import counter_source
-from heedful._backends.descriptors import VECTOR, Descriptor, is_describable
-from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.layouts import FLAGS
-from heedful._backends.shapes import axis_strides, power_of_two_from
-from heedful._backends.tiling import (
+from heedful._backends.base import ForwardPlan
+from heedful._backends.common import segments
+from heedful._backends.common.layouts import FLAGS
+from heedful._backends.common.tiling import (
     COMMON_OPERANDS,
     Segment,
     Tiling,
@@ -23,12 +18,18 @@ from heedful._backends.tiling import (
     count_row_tiles,
     tiles_are_equal,
 )
-from heedful._backends.wide import Wide
-from heedful._core.call import Tensors
-from heedful._core.problem import Problem
-from heedful._core.store import Store
-from heedful._tuning.keys import describe_attention
-from heedful._tuning.space import Space
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.semaphores import counter_source
+from heedful._runtime.shapes import axis_strides, power_of_two_from
+from heedful._runtime.tuning.keys import describe_attention
+from heedful._runtime.tuning.space import Space
+from heedful._runtime.wide import Wide
+from heedful._spec.call import Tensors
+from heedful._spec.kv_source import Store
+from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
 COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
@@ -199,7 +200,7 @@ def _estimate_time(problem: Problem, active: int) -> float:
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.hopper.forward import hopper_forward
+    from heedful._backends.hopper.kernels.forward import hopper_forward
 
     operands = dict.fromkeys(("q", "k", "v", "out"), Operand(DTYPES, (3, 4), alignment=16))
     return Kernel(

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from heedful._backends import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
-from heedful._backends.shapes import is_traced
+from heedful._backends.base import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
 from heedful._backends.torch import append, backward, cached, cpu, formula, packed, packed_backward
 from heedful._backends.torch.rules import make_rules
-from heedful._core.autocast import without_autocast
-from heedful._core.boundaries import screen
-from heedful._core.call import Tensors, Variant
-from heedful._core.gradients import (
+from heedful._runtime.shapes import is_traced
+from heedful._spec.autocast import without_autocast
+from heedful._spec.boundaries import screen
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.gradients import (
     Gradients,
     Request,
     Results,
@@ -21,9 +21,9 @@ from heedful._core.gradients import (
     sources,
     statistics_of,
 )
-from heedful._core.masks import compact_mask
-from heedful._core.problem import Problem, lse_shape, output_layout, wide_dtype
-from heedful._core.store import Addition, Reading, Store
+from heedful._spec.kv_source import Addition, Reading, Store
+from heedful._spec.masks import compact_mask
+from heedful._spec.problem import Problem, lse_shape, output_layout, wide_dtype
 
 
 def why_not(problem: Problem) -> str | None:

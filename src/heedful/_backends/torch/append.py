@@ -1,12 +1,13 @@
-"""Adding tokens to a cache without waiting for a GPU. The twin of `_kernels/portable/append.py`."""
+"""Adding tokens to a cache without waiting for a GPU."""
 
 import torch
 from torch import Tensor
 
-from heedful._backends.shapes import is_traced
-from heedful._core import centres
-from heedful._core.formats import Rows, quantize
-from heedful._core.store import VOID, WAS_SOUND, Addition, Reading, Store, find_slots
+from heedful._cache import centres
+from heedful._cache.formats import quantize
+from heedful._cache.store import find_slots
+from heedful._runtime.shapes import is_traced
+from heedful._spec.kv_source import VOID, WAS_SOUND, Addition, Reading, Rows, Store
 
 
 def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, mask_block
-from heedful._core.gradients import Gradients, Request, Results, sinks_gradient
+from heedful._spec.gradients import Gradients, Request, Results, sinks_gradient
 
 FEWEST_ROWS = 32  # each block passes over the gradients of all its keys
 

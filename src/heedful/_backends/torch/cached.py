@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.shapes import is_traced
 from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, make_rules, mask_block
-from heedful._core.call import Tensors, Variant
-from heedful._core.formats import Rows
-from heedful._core.host import is_free_to_read
-from heedful._core.masks import compact_mask
-from heedful._core.problem import wide_dtype
-from heedful._core.store import Reading, Store, find_faults, live_spans, mark_faults, read_tokens
+from heedful._cache.store import find_faults, live_spans, mark_faults, read_tokens
+from heedful._runtime.shapes import is_traced
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.host import is_free_to_read
+from heedful._spec.kv_source import Reading, Rows, Store
+from heedful._spec.masks import compact_mask
+from heedful._spec.problem import wide_dtype
 
 CPU_CHUNK_ENTRIES = 2**19
 DEVICE_CHUNK_ENTRIES = 2**24

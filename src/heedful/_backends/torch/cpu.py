@@ -14,9 +14,9 @@ from torch.nn.functional import pad
 
 from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Keys, Rules, corner_offset, mask_block
-from heedful._core.gradients import Gradients, Results
-from heedful._core.masks import cast_mask
-from heedful._core.problem import Problem, wide_dtype
+from heedful._spec.gradients import Gradients, Results
+from heedful._spec.masks import cast_mask
+from heedful._spec.problem import Problem, wide_dtype
 
 BLOCK_ROWS = 192  # the fewest for which PyTorch's kernel takes 64 rows at a time
 BIAS_ENTRIES = 2**23

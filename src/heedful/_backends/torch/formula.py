@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from heedful._backends.gpu import allows_tf32
 from heedful._backends.torch.rules import Keys, Rules
-from heedful._core.problem import wide_dtype
+from heedful._runtime.gpu import allows_tf32
+from heedful._spec.problem import wide_dtype
 
 CPU_BLOCK_SCORES = 2**22
 DEVICE_BLOCK_SCORES = 2**26

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.shapes import is_traced
 from heedful._backends.torch.formula import Attend
 from heedful._backends.torch.rules import Rules, make_rules, mask_block
-from heedful._core.boundaries import Bounds, faulty_tokens, screen
-from heedful._core.call import Tensors, Variant
-from heedful._core.masks import compact_mask
-from heedful._core.problem import wide_dtype
+from heedful._runtime.shapes import is_traced
+from heedful._spec.boundaries import Bounds, faulty_tokens, screen
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.masks import compact_mask
+from heedful._spec.problem import wide_dtype
 
 MOST_PADDING = 4  # a padded group holds at most so many times the call's tokens
 

@@ -2,14 +2,15 @@
 
 import torch
 
-from heedful._backends import BackwardPlan, Plan, TrainingPlan, split_k
-from heedful._backends.gpu import allows_tf32, gpu_of, why_no_kernel
-from heedful._backends.passes import separate_passes, width_of
+from heedful._backends.base import BackwardPlan, Plan, TrainingPlan
+from heedful._backends.common import split_k
+from heedful._backends.common.passes import separate_passes, width_of
 from heedful._backends.triton import backward, decode, forward, passes
 from heedful._backends.triton.append import plan as plan_append
 from heedful._backends.triton.operands import DTYPES
-from heedful._core.gradients import Request, Results
-from heedful._core.problem import Problem
+from heedful._runtime.gpu import allows_tf32, gpu_of, why_no_kernel
+from heedful._spec.gradients import Request, Results
+from heedful._spec.problem import Problem
 
 __all__ = ["allows_tf32", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
 

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heedful._backends import AppendPlan, layouts
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Launch, Operand, Operands
-from heedful._backends.layouts import FLAGS, INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
-from heedful._backends.shapes import cdiv
+from heedful._backends.base import AppendPlan
+from heedful._backends.common import layouts
+from heedful._backends.common.layouts import FLAGS, INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
 from heedful._backends.triton import rows
-from heedful._core.formats import FORMATS, Range, range_of
-from heedful._core.problem import FLOATS, Problem
-from heedful._core.store import RECEIPT_COLUMNS, Addition, Store
-from heedful._tuning.keys import describe_rows
+from heedful._cache.formats import FORMATS, Range, range_of
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
+from heedful._runtime.shapes import cdiv
+from heedful._runtime.tuning.keys import describe_rows
+from heedful._spec.kv_source import RECEIPT_COLUMNS, Addition, Store
+from heedful._spec.problem import FLOATS, Problem
 
 WARPS = 4
 PROMPT_ENTRIES = 1024  # of a program
@@ -107,7 +108,7 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
 
 @functools.cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    from heedful._kernels.portable.append import reserve_slots, write_rows
+    from heedful._backends.triton.kernels.append import reserve_slots, write_rows
 
     integers = Operand((torch.int32,), (0, 1), contiguous=True, optional=True)
     receipt = Operand((torch.int64,), (2,), contiguous=True, optional=True)

@@ -7,12 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from heedful._backends import BackwardPlan
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Operand
-from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.passes import (
+from heedful._backends.base import BackwardPlan
+from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.passes import (
     D_LSE,
     STATISTICS,
     Pass,
@@ -21,20 +18,17 @@ from heedful._backends.passes import (
     gradient_layout,
     span_of,
 )
-from heedful._backends.shapes import axis_strides, power_of_two_from
-from heedful._backends.tiling import REMAINDER
+from heedful._backends.common.tiling import REMAINDER
 from heedful._backends.triton import bias_gradient, rows, span_sums
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
-from heedful._core.call import Tensors
-from heedful._core.gradients import (
-    Gradients,
-    Request,
-    Results,
-    has_remainder,
-    sinks_gradient,
-)
-from heedful._core.problem import Problem, lse_shape
-from heedful._tuning.keys import describe_rows
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.shapes import axis_strides, power_of_two_from
+from heedful._runtime.tuning.keys import describe_rows
+from heedful._spec.call import Tensors
+from heedful._spec.gradients import Gradients, Request, Results, has_remainder, sinks_gradient
+from heedful._spec.problem import Problem, lse_shape
 
 MOST_COLUMNS = 256  # at a time
 
@@ -143,7 +137,7 @@ def _plan_rows(
 
 @functools.cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    from heedful._kernels.portable.by_row import finish_rows, prepare_rows
+    from heedful._backends.common.kernels.by_row import finish_rows, prepare_rows
 
     sums = Operand((torch.float32,), (3, 4), alignment=16, contiguous=True, optional=True)
     given = {"out": TENSOR, "remainder": REMAINDER, "d_out": TENSOR, "d_lse": D_LSE}

@@ -7,11 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.passes import D_LSE, PASS_OPERANDS, Work, width_of
-from heedful._backends.shapes import cdiv
-from heedful._backends.tiling import Tiling
+from heedful._backends.common.passes import D_LSE, PASS_OPERANDS, Work, width_of
+from heedful._backends.common.tiling import Tiling
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     TENSOR,
@@ -21,8 +18,11 @@ from heedful._backends.triton.operands import (
     slice_width,
 )
 from heedful._backends.triton.tiles import Config, space_around
-from heedful._core.call import Tensors
-from heedful._core.problem import FLOATS, Problem
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.shapes import cdiv
+from heedful._spec.call import Tensors
+from heedful._spec.problem import FLOATS, Problem
 
 BiasPlan = Callable[[Tensors, Work], Tensor]
 
@@ -82,7 +82,7 @@ def _plan_with(
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.portable.bias_gradient import bias_gradient
+    from heedful._backends.triton.kernels.bias_gradient import bias_gradient
 
     inputs = dict.fromkeys(("q", "d_out", "k", "v"), TENSOR)
     result = {"gradient": Operand(FLOATS, (4,), contiguous=True), "d_lse": D_LSE}

@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from heedful._backends import Plan, split_k
-from heedful._backends.choosing import plan_tuned, vendor_values
-from heedful._backends.gpu import Gpu, gpu_of
-from heedful._backends.launcher import Kernel
-from heedful._backends.shapes import power_of_two_from, surely
-from heedful._backends.split_k import Shape
+from heedful._backends.base import Plan
+from heedful._backends.common import split_k
+from heedful._backends.common.split_k import Shape
 from heedful._backends.triton import two_launches
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.tiles import can_share
-from heedful._core.problem import Problem
-from heedful._tuning.space import Space, doublings
+from heedful._runtime.choosing import plan_tuned, vendor_values
+from heedful._runtime.gpu import Gpu, gpu_of
+from heedful._runtime.launcher import Kernel
+from heedful._runtime.shapes import power_of_two_from, surely
+from heedful._runtime.tuning.space import Space, doublings
+from heedful._spec.problem import Problem
 
 SPARE_REGISTERS = 32  # of a thread, for addresses and counters
 MANY_PARTS = 16
@@ -83,6 +84,6 @@ def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.portable.decode import portable_decode
+    from heedful._backends.triton.kernels.decode import portable_decode
 
     return Kernel(portable_decode, split_k.OPERANDS)

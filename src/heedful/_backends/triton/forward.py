@@ -5,18 +5,25 @@ import functools
 import torch
 from torch import Tensor
 
-from heedful._backends import ForwardPlan, segments
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import Gpu, gpu_of
-from heedful._backends.launcher import Kernel, Launch
-from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.shapes import is_traced, power_of_two_from, surely
-from heedful._backends.tiling import COMMON_OPERANDS, Segment, Tiling, count_heads, count_row_tiles
+from heedful._backends.base import ForwardPlan
+from heedful._backends.common import segments
+from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.tiling import (
+    COMMON_OPERANDS,
+    Segment,
+    Tiling,
+    count_heads,
+    count_row_tiles,
+)
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
-from heedful._core.call import Tensors
-from heedful._core.problem import Problem
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import Gpu, gpu_of
+from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.shapes import is_traced, power_of_two_from, surely
+from heedful._spec.call import Tensors
+from heedful._spec.problem import Problem
 
 
 def plan(problem: Problem, training: bool = False) -> ForwardPlan:
@@ -70,7 +77,7 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.portable.forward import portable_forward
+    from heedful._backends.triton.kernels.forward import portable_forward
 
     return Kernel(
         portable_forward, {**dict.fromkeys(("q", "k", "v", "out"), TENSOR), **COMMON_OPERANDS}

@@ -5,8 +5,8 @@ Each is the largest of the usual ones that compiles within the shared memory wit
 
 import torch
 
-from heedful._backends.gpu import Gpu, gpu_of
-from heedful._core.problem import Problem
+from heedful._runtime.gpu import Gpu, gpu_of
+from heedful._spec.problem import Problem
 
 Tile = tuple[int, int, int, int]  # rows, keys, warps and stages
 

@@ -1,4 +1,4 @@
-"""The host's half of `portable.operands`: how tensors of any strides are read and multiplied."""
+"""The host's half of `kernels.operands`: how tensors of any strides are read and multiplied."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._backends.gpu import allows_tf32, gpu_of
-from heedful._backends.launcher import Operand
-from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.shapes import alignment, axis_strides, power_of_two_from, surely
-from heedful._backends.wide import Wide
-from heedful._core.problem import Problem
-from heedful._tuning.keys import describe_attention
+from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._runtime.gpu import allows_tf32, gpu_of
+from heedful._runtime.launcher import Operand
+from heedful._runtime.shapes import alignment, axis_strides, power_of_two_from, surely
+from heedful._runtime.tuning.keys import describe_attention
+from heedful._runtime.wide import Wide
+from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 TENSOR = Operand(DTYPES, (3, 4))

@@ -5,14 +5,17 @@ import functools
 import torch
 from torch import Tensor
 
-from heedful._backends import segments
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import is_interpreted
-from heedful._backends.launcher import Kernel, Launch
-from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.passes import PASS_OPERANDS, Pass, PassPlan, Work, output_layouts, span_of
-from heedful._backends.shapes import power_of_two_from
-from heedful._backends.tiling import Segment, Tiling
+from heedful._backends.common import segments
+from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.passes import (
+    PASS_OPERANDS,
+    Pass,
+    PassPlan,
+    Work,
+    output_layouts,
+    span_of,
+)
+from heedful._backends.common.tiling import Segment, Tiling
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
@@ -23,8 +26,12 @@ from heedful._backends.triton.operands import (
     slice_width,
 )
 from heedful._backends.triton.tiles import Config, space_around
-from heedful._core.call import Tensors
-from heedful._core.problem import Problem
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import is_interpreted
+from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.shapes import power_of_two_from
+from heedful._spec.call import Tensors
+from heedful._spec.problem import Problem
 
 
 def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
@@ -85,7 +92,7 @@ def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.portable.backward import portable_backward
+    from heedful._backends.triton.kernels.backward import portable_backward
 
     inputs = dict.fromkeys(("held", "held_v", "walked", "walked_v"), TENSOR)
     return Kernel(

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heedful._backends import layouts
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.launcher import Kernel, Launch, Operand
-from heedful._backends.layouts import INDEX, Layout
-from heedful._backends.shapes import cdiv, power_of_two_from
+from heedful._backends.common import layouts
+from heedful._backends.common.layouts import INDEX, Layout
 from heedful._backends.triton import rows
 from heedful._backends.triton.operands import TENSOR
-from heedful._core.problem import FLOATS, Problem
-from heedful._core.rotary import Rotation
-from heedful._tuning.keys import describe_rows
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.shapes import cdiv, power_of_two_from
+from heedful._runtime.tuning.keys import describe_rows
+from heedful._spec.problem import FLOATS, Problem
+from heedful._spec.rotary import Rotation
 
 PROMPT_ENTRIES = 2048  # of a program
 
@@ -80,7 +80,7 @@ def _plan_with(
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.portable.rotary import rotate_rows
+    from heedful._backends.triton.kernels.rotary import rotate_rows
 
     tables = dict.fromkeys(("cos", "sin"), Operand(FLOATS, (2,)))
     return Kernel(rotate_rows, {"x": TENSOR, "out": TENSOR, **tables, "firsts": INDEX})

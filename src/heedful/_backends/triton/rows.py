@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from heedful._backends.choosing import AmdKnobs, vendor_values
-from heedful._backends.gpu import Gpu, gpu_of
-from heedful._backends.launcher import Kernel, Launch
-from heedful._backends.layouts import launch_options, overlaps_launches
-from heedful._backends.shapes import cdiv, surely
-from heedful._backends.wide import Wide
-from heedful._core.problem import Problem, lse_shape
-from heedful._tuning.space import Space, doublings
+from heedful._backends.common.layouts import launch_options, overlaps_launches
+from heedful._runtime.choosing import AmdKnobs, vendor_values
+from heedful._runtime.gpu import Gpu, gpu_of
+from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.shapes import cdiv, surely
+from heedful._runtime.tuning.space import Space, doublings
+from heedful._runtime.wide import Wide
+from heedful._spec.problem import Problem, lse_shape
 
 MOST_STEP_TOKENS = 16
 STEP_ENTRIES = 128  # of a program of one warp, since a decoding step waits for the slowest thread
@@ -38,7 +38,7 @@ def launch_over(
     kernel: Kernel, problem: Problem, x: Tensor, arguments: Mapping[str, Any], config: Config,
     turns: int = 1,
 ) -> Launch:  # fmt: skip
-    """A kernel of `portable.by_row`, with so many programs for each tile of the rows of `x`."""
+    """A kernel of `kernels.by_row`, with so many programs for each tile of the rows of `x`."""
     *planes, length = lse_shape(x)
     grid = {
         "sizes": (planes[-1], length, Wide(math.prod(planes) * length)),

@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from heedful._backends.choosing import plan_tuned
-from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel
-from heedful._backends.layouts import MIN_BLOCK
-from heedful._backends.passes import gradient_layout
-from heedful._backends.shapes import power_of_two_from
+from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.passes import gradient_layout
 from heedful._backends.triton import rows
 from heedful._backends.triton.operands import RESULT, describe
-from heedful._core.problem import Problem, lse_shape
-from heedful._tuning.keys import bucket, describe_rows
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel
+from heedful._runtime.shapes import power_of_two_from
+from heedful._runtime.tuning.keys import bucket, describe_rows
+from heedful._spec.problem import Problem, lse_shape
 
 Pair = tuple[Tensor | None, Tensor | None]  # dK and dV, where they are wanted
 
@@ -53,6 +53,6 @@ def plan(problem: Problem, spans: int) -> Callable[..., Pair] | None:
 
 @functools.cache
 def _kernel() -> Kernel:
-    from heedful._kernels.portable.by_row import add_span_rows
+    from heedful._backends.common.kernels.by_row import add_span_rows
 
     return Kernel(add_span_rows, dict.fromkeys(("k_spans", "v_spans", "d_k", "d_v"), RESULT))

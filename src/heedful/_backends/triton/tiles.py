@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from heedful._backends.choosing import AmdKnobs, vendor_values
-from heedful._backends.gpu import Gpu, gpu_of
-from heedful._backends.mask_summary import MOST_TILE_ENTRIES
-from heedful._core.problem import Problem
-from heedful._tuning.space import Space, doublings
+from heedful._backends.common.mask_summary import MOST_TILE_ENTRIES
+from heedful._runtime.choosing import AmdKnobs, vendor_values
+from heedful._runtime.gpu import Gpu, gpu_of
+from heedful._runtime.tuning.space import Space, doublings
+from heedful._spec.problem import Problem
 
 MOST_SUMS = 256  # of a thread: past this they spill
 

@@ -10,16 +10,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from heedful._backends import Plan, Result, split_k
-from heedful._backends.gpu import gpu_of
-from heedful._backends.launcher import Kernel, Launch
-from heedful._backends.layouts import INDEX
-from heedful._backends.shapes import cdiv, is_symbol, is_traced, power_of_two_from
-from heedful._backends.split_k import NO_STORE, OPERANDS, Dealing, Shape
-from heedful._backends.tiling import FACTORS, scoring_of
-from heedful._core.call import Tensors
-from heedful._core.problem import Problem, lse_shape, output_layout
-from heedful._core.store import Store
+from heedful._backends.base import Plan, Result
+from heedful._backends.common import split_k
+from heedful._backends.common.layouts import INDEX
+from heedful._backends.common.split_k import NO_STORE, OPERANDS, Dealing, Shape
+from heedful._backends.common.tiling import FACTORS, scoring_of
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.shapes import cdiv, is_symbol, is_traced, power_of_two_from
+from heedful._spec.call import Tensors
+from heedful._spec.kv_source import Store
+from heedful._spec.problem import Problem, lse_shape, output_layout
 
 MOST_ROWS = 16
 MOST_MERGED = 2**15  # entries in all the parts of one row
@@ -93,7 +94,7 @@ def plan(problem: Problem, shape: Shape) -> Plan:
 
 @functools.cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    from heedful._kernels.portable.two_launches import attend_part, merge_parts
+    from heedful._backends.triton.kernels.two_launches import attend_part, merge_parts
 
     inputs = {x: OPERANDS[x] for x in ("q", "partials", "keys", "values", "places", "extras")}
     results = {x: OPERANDS[x] for x in ("partials", "out", "lse")}

@@ -4,17 +4,17 @@ from typing import NoReturn
 
 import torch
 
-from heedful._backends import Plan
-from heedful._backends.gpu import MAX_LENGTH
+from heedful._backends.base import Plan
 from heedful._backends.torch import plan_append  # a cache in CPU tensors is written where it lies
 from heedful._backends.vulkan.adapters import chosen, current_adapter, find_adapters
 from heedful._backends.vulkan.calls import Call
 from heedful._backends.vulkan.device import open_device
 from heedful._backends.vulkan.rows import name_of, own_layout
+from heedful._backends.vulkan.shaders import DTYPES
 from heedful._backends.vulkan.slabs import check_unit
-from heedful._core.errors import UnsupportedError
-from heedful._core.problem import Problem, needs_gradients
-from heedful._kernels.vulkan import DTYPES
+from heedful._runtime.gpu import MAX_LENGTH
+from heedful._spec.errors import UnsupportedError
+from heedful._spec.problem import Problem, needs_gradients
 
 __all__ = ["find_adapters", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
 

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from heedful._core.errors import UnsupportedError
-from heedful._kernels.vulkan import STORAGES
+from heedful._backends.vulkan.shaders import STORAGES
+from heedful._spec.errors import UnsupportedError
 
 VARIABLE = "HEEDFUL_VULKAN_ADAPTER"
 OLDEST_WGPU = (0, 33)

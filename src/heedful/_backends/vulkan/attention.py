@@ -9,17 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from heedful._backends.shapes import cdiv
 from heedful._backends.vulkan import slabs
 from heedful._backends.vulkan.configs import Config, Weights
 from heedful._backends.vulkan.device import Device
 from heedful._backends.vulkan.pieces import Piece, fitting, mask_entries
 from heedful._backends.vulkan.rows import encode
+from heedful._backends.vulkan.shaders import Layouts, Params
 from heedful._backends.vulkan.slabs import READ, WRITTEN, Plane, Slab
 from heedful._backends.vulkan.work import Dispatch, Work
-from heedful._core.call import Variant
-from heedful._core.formats import Rows
-from heedful._kernels.vulkan import Layouts, Params
+from heedful._runtime.shapes import cdiv
+from heedful._spec.call import Variant
+from heedful._spec.kv_source import Rows
 
 UNBOUNDED = 2**30  # as a side of a window: more than any length, and no sum overflows
 # The blocks of a part. They bound a workgroup's time, and the rounding that builds up in its sums.

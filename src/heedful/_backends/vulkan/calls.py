@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from heedful._backends import Result
+from heedful._backends.base import Result
 from heedful._backends.torch import packed
 from heedful._backends.vulkan import configs
 from heedful._backends.vulkan.adapters import chosen, current_adapter
@@ -15,15 +15,15 @@ from heedful._backends.vulkan.device import Device, open_device
 from heedful._backends.vulkan.pieces import whole_call
 from heedful._backends.vulkan.pool import Pool
 from heedful._backends.vulkan.rows import encode, layout_of, own_layout
+from heedful._backends.vulkan.shaders import Layouts, RowLayout
 from heedful._backends.vulkan.slabs import Slab, divide
 from heedful._backends.vulkan.work import Work
-from heedful._core.boundaries import screen
-from heedful._core.call import Tensors
-from heedful._core.centres import EXACT_KEYS, entries
-from heedful._core.formats import Rows
-from heedful._core.problem import Problem, lse_shape, output_layout
-from heedful._core.store import Reading, Store, gather, live_spans, mark_faults
-from heedful._kernels.vulkan import Layouts, RowLayout
+from heedful._cache.centres import EXACT_KEYS, entries
+from heedful._cache.store import gather, live_spans, mark_faults
+from heedful._spec.boundaries import screen
+from heedful._spec.call import Tensors
+from heedful._spec.kv_source import Reading, Rows, Store
+from heedful._spec.problem import Problem, lse_shape, output_layout
 
 # New keys and values, with each row's first slot for them and how many it takes.
 Write = tuple[Tensor, Tensor, Sequence[int], Sequence[int]]

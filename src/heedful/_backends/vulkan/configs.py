@@ -4,13 +4,13 @@ import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
-from heedful._backends.shapes import cdiv, power_of_two_from
 from heedful._backends.vulkan.device import Device
-from heedful._core.problem import Problem
-from heedful._kernels.vulkan import Layouts, all_sources
-from heedful._tuning import lookup
-from heedful._tuning.keys import Key, describe_attention, digest
-from heedful._tuning.space import Space, doublings
+from heedful._backends.vulkan.shaders import Layouts, all_sources
+from heedful._runtime.shapes import cdiv, power_of_two_from
+from heedful._runtime.tuning import lookup
+from heedful._runtime.tuning.keys import Key, describe_attention, digest
+from heedful._runtime.tuning.space import Space, doublings
+from heedful._spec.problem import Problem
 
 VECTOR_BYTES = 16
 MOST_DECODE_ROWS = 32  # of a unit; with more, one pass of the prefill shader is quicker

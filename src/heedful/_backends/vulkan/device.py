@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from heedful._backends.vulkan.adapters import Adapter
 from heedful._backends.vulkan.read_back import Reader
-from heedful._core.errors import UnsupportedError
-from heedful._kernels.vulkan import render
+from heedful._backends.vulkan.shaders import render
+from heedful._spec.errors import UnsupportedError
 
 MOST_BINDING_BYTES = 2**31 - 256  # shaders index with 32-bit integers
 PIECE_BYTES = 2**28  # the most that a shared buffer grows to

@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from heedful._backends.vulkan.shaders import OCTET, Span
 from heedful._backends.vulkan.slabs import Slab
-from heedful._core.call import Tensors, Variant
-from heedful._core.errors import UnsupportedError
-from heedful._core.masks import cast_mask, compact_mask, document_bounds
-from heedful._kernels.vulkan import OCTET, Span
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.errors import UnsupportedError
+from heedful._spec.masks import cast_mask, compact_mask, document_bounds
 
 ALL = slice(None)
 

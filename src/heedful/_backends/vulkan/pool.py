@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from heedful._backends.shapes import cdiv
 from heedful._backends.vulkan.device import Device
 from heedful._backends.vulkan.rows import decode, encode, own_layout
+from heedful._backends.vulkan.shaders import WriteParams
 from heedful._backends.vulkan.slabs import Plane, Slab, divide, ranges
 from heedful._backends.vulkan.work import Dispatch, Work
-from heedful._core.centres import take_keys
-from heedful._core.formats import Rows, quantize
-from heedful._core.store import Reading
-from heedful._kernels.vulkan import WriteParams
+from heedful._cache.centres import take_keys
+from heedful._cache.formats import quantize
+from heedful._runtime.shapes import cdiv
+from heedful._spec.kv_source import Reading, Rows
 
 WRITE_THREADS = 64
 

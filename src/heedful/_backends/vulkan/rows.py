@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful._core.centres import EXACT_KEYS, restore_keys
-from heedful._core.formats import FORMATS, Rows, dequantize, pairs_of, stored_dim
-from heedful._kernels.vulkan import RowLayout
+from heedful._backends.vulkan.shaders import RowLayout
+from heedful._cache.centres import EXACT_KEYS, restore_keys
+from heedful._cache.formats import FORMATS, dequantize, pairs_of, stored_dim
+from heedful._spec.kv_source import Rows
 
 
 def name_of(dtype: torch.dtype) -> str:

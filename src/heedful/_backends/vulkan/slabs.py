@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful._backends.shapes import cdiv
 from heedful._backends.vulkan.device import Device, Limits
+from heedful._backends.vulkan.shaders import Params, RowLayout, WriteParams
 from heedful._backends.vulkan.work import PARAMS_BYTES, PLACES, bytes_of
-from heedful._core.errors import UnsupportedError
-from heedful._kernels.vulkan import Params, RowLayout, WriteParams
+from heedful._runtime.shapes import cdiv
+from heedful._spec.errors import UnsupportedError
 
 READ, WRITTEN = "read-only-storage", "storage"
 # A shader's inputs, results and parts, and its queries, keys and values unless they are textures.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.vulkan.device import Device
-from heedful._kernels.vulkan import Params, WriteParams
+from heedful._backends.vulkan.shaders import Params, WriteParams
 
 PARAMS_BYTES = 256  # no adapter wants a uniform buffer aligned more coarsely
 PLACES = {Params: 0, WriteParams: PARAMS_BYTES}  # at the head of the inputs

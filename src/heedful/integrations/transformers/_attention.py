@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful import _cache_ops, _ops
-from heedful._api import attention_weights
-from heedful._backends import Result
-from heedful._core.autocast import autocast
-from heedful._core.call import Tensors, Variant, parse_variant, split_options
-from heedful._core.problem import needs_gradients
-from heedful._core.store import Reading, Store
+from heedful._api.functions import attention_weights
+from heedful._backends.base import Result
+from heedful._ops import attention_ops, cache_ops
+from heedful._spec.autocast import autocast
+from heedful._spec.call import Tensors, Variant, parse_variant, split_options
+from heedful._spec.kv_source import Reading, Store
+from heedful._spec.problem import needs_gradients
 from heedful.integrations.transformers._boundaries import documents_between
 from heedful.integrations.transformers._cache import Stored
 from heedful.integrations.transformers._keys import Keys, gather_keys
@@ -38,7 +38,7 @@ def attend(
         # Eager decoders and encoders are bound by the host, so they take the shortest way.
         if (length == 1 or not causal) and batch == key.shape[0]:
             tensors = Tensors(query, key, value)  # type: ignore[arg-type]
-            out, _ = _ops.attention(tensors, _parse_plain, (scaling, dropout), True)
+            out, _ = attention_ops.attention(tensors, _parse_plain, (scaling, dropout), True)
             return out.transpose(1, 2).contiguous(), None
     refuse_others(module, keywords)
     if attention_mask is None and masks_known_to(type(getattr(module, "config", None))) == "eager":
@@ -85,7 +85,7 @@ def _attend(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
     ):
         return _attend_to_live_keys(query, keys, options)
     tensors, settings = split_options(query, keys.k, keys.v, **_as_options(query, keys), **options)
-    return _ops.attention(tensors, parse_variant, settings, tokens_first=True)
+    return attention_ops.attention(tensors, parse_variant, settings, tokens_first=True)
 
 
 def _share_beside(sinks: Any, lse: Tensor) -> Tensor:
@@ -126,4 +126,4 @@ def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> 
     tensors, settings = split_options(query, k, v, mask, window=pattern.window, **options)
     if keys.cache is not None:
         return keys.cache._whole(keys.cache._attend, tensors, (store, reading), settings)
-    return _cache_ops.attend(tensors, (store, reading), parse_variant, settings)
+    return cache_ops.attend(tensors, (store, reading), parse_variant, settings)

@@ -13,10 +13,10 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from heedful._cache import KVCache, Quant, check_capacity
-from heedful._cache_vulkan import is_vulkan
-from heedful._core.errors import CacheFullError
-from heedful._core.formats import parse_quant
+from heedful._api.kv_cache import KVCache, Quant, check_capacity
+from heedful._cache.formats import parse_quant
+from heedful._ops.resident import is_vulkan
+from heedful._spec.errors import CacheFullError
 
 _NOT_A_TENSOR = (
     'a HeedfulCache can be read only by attn_implementation="heedful", and only in models that '

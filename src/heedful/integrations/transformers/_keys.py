@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from heedful._cache import KVCache
+from heedful._api.kv_cache import KVCache
 from heedful.integrations.transformers._cache import Stored
 from heedful.integrations.transformers._keywords import window_of
 from heedful.integrations.transformers._masks import is_served_on_host

@@ -10,8 +10,8 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from heedful import _dispatch
-from heedful._backends.growth import SHORT_QUERY
-from heedful._core.call import Window
+from heedful._backends.common.growth import SHORT_QUERY
+from heedful._spec.call import Window
 from heedful.integrations.transformers._current import current
 from heedful.integrations.transformers._documents import Documents
 from heedful.integrations.transformers._models import masks_known_to

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from heedful._library import is_watched
+from heedful._ops.library import is_watched
 from heedful.integrations.transformers._boundaries import check_boundaries
 from heedful.integrations.transformers._documents import (
     Documents,

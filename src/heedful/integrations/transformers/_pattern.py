@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
-from heedful._backends.shapes import is_traced
-from heedful._core.call import Window
+from heedful._runtime.shapes import is_traced
+from heedful._spec.call import Window
 
 
 class Pattern(NamedTuple):

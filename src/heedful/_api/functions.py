@@ -1,0 +1,246 @@
+"""The public functions. docs/api.md defines what their options mean."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from torch import Tensor
+
+from heedful import _dispatch
+from heedful._api.kv_cache import KVCache, PerRow
+from heedful._ops import attention_ops, resident
+from heedful._spec.autocast import autocast
+from heedful._spec.cache_problem import check_cached_call
+from heedful._spec.call import (
+    Settings,
+    Tensors,
+    Variant,
+    Window,
+    check_are_tensors,
+    flag,
+    pack,
+    parse_own_variant,
+    parse_variant,
+    split_options,
+    tensor,
+)
+from heedful._spec.problem import check_call, check_parts
+
+
+class _Options(TypedDict, total=False):
+    mask: Tensor | None
+    causal: bool
+    window: Window | None
+    prefix: int | Tensor | None
+    documents: Tensor | None
+    alibi: Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    scale: float | Tensor | None
+    dropout: float
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **o: Unpack[_Options]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **o: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    prefix: int | Tensor | None = None,
+    documents: Tensor | None = None,
+    alibi: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    scale: float | Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention over `[batch, heads, length, dim]` tensors with any strides.
+
+    Query row `i` sits at position `p = i + Lk - Lq`. A row with no visible key gives zeros.
+
+    Args:
+        q: Queries. Their number of heads is any multiple of that of `k` and `v`.
+        k: Keys.
+        v: Values, whose head dim may differ.
+        mask: Boolean (True attends) or additive, broadcastable to `[B, Hq, Lq, Lk]`.
+        causal: Keep keys `j <= p`.
+        window: `(left, right)` keeps `p - left <= j <= p + right`. None is unbounded.
+        prefix: An integer or `[B]`. With `causal`, keys `j < prefix` are visible to every row.
+        documents: Integer `[B, Lk]`. A row sees only its own run of equal ids.
+        alibi: Slopes, `[Hq]` or `[B, Hq]`. Adds `-slope * abs(p - j)`.
+        softcap: Turns each score into `softcap * tanh(score / softcap)`.
+        sinks: `[Hq]` logits that join the softmax's denominator only.
+        scale: Multiplies the dot products. The default is `dim ** -0.5`. A tensor of one
+            entry gets its gradient.
+        dropout: The probability of dropping each weight.
+        return_lse: Also return each row's log-sum-exp, `[B, Hq, Lq]`, which `merge` takes.
+    """
+    if scale is not None and isinstance(scale, Tensor):
+        q, k, scale = attention_ops.take_scale(autocast(Tensors(q, k, v)), scale)
+    tensors, settings = split_options(
+        q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
+        return_lse,
+    )  # fmt: skip
+    out, lse = attention_ops.attention(tensors, parse_own_variant, settings)
+    return out if lse is None else (out, lse)
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[_Options],
+) -> Any:
+    """`attention` over sequences packed into `[tokens, heads, dim]` tensors.
+
+    Sequence `b` holds the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`. Options are
+    sized as for a batch padded to the two maximum lengths. Tokens outside every sequence give
+    zeros, and `lse` is `[heads, tokens]`.
+    """
+    call = _split_dense("varlen_attention", q, k, v, return_lse, options)
+    tensors, settings = pack(*call, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    out, lse = attention_ops.attention(tensors, parse_own_variant, settings)
+    return out if lse is None else (out, lse)
+
+
+def cached_attention(
+    q: Tensor,
+    cache: KVCache,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    counts: PerRow | None = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    **options: Unpack[_Options],
+) -> Any:
+    """`attention` over each row's live keys, and causal unless `causal=False`.
+
+    Args:
+        q: `[batch, heads, n, dim]`. A row's last real query lines up with its last key.
+        cache: The keys and values.
+        k: With `v`, tokens to append first. The bits are those of `cache.append`, then this call.
+        v: Their values.
+        counts: How many of each row's queries, and of its new tokens, are real. The other
+            queries give zeros.
+        invariant: Make a row's bits independent of the other rows and of the capacity.
+        return_lse: Also return each row's log-sum-exp.
+        options: Those of `attention`, with the capacity as the number of keys.
+    """
+    tensors, settings = _split_cached("cached_attention", q, cache, return_lse, options)
+    (store, reading), known = cache._counts(counts, "q", q)
+    new = None
+    if k is not None or v is not None:
+        new = tensor("k", k), tensor("v", v)
+        if counts is not None and new[0].shape[2:3] != q.shape[2:3]:
+            raise ValueError(
+                f"k: with counts, expected as many tokens as q's shape {list(q.shape)} has, "
+                f"found shape {list(new[0].shape)}"
+            )
+    if invariant is not False:
+        reading = reading._replace(invariant=flag("invariant", invariant))
+    out, lse = cache._whole(cache._attend, tensors, (store, reading), settings, new, known)
+    return out if lse is None else (out, lse)
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
+) -> Any:
+    """The `[B, Hq, Lq, Lk]` probabilities that `attention` applies to the values.
+
+    For debugging and word timestamps: plain PyTorch operations compute the whole matrix, whichever
+    back end is forced.
+    """
+    call = _parse(*_split_dense("attention_weights", q, k, k, return_lse, options))
+    weights, lse = attention_ops.attention_weights(*call)
+    return weights if lse is None else (weights, lse)
+
+
+def merge(
+    outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
+) -> tuple[Tensor, Tensor]:
+    """From attention over disjoint sets of keys to `(output, lse)` over their union.
+
+    The parts come from `attention` or `varlen_attention`, in lists or stacked. Give `sinks` to
+    one part only.
+    """
+    outputs = [tensor("outputs", x) for x in outputs]
+    lses = [tensor("lses", x) for x in lses]
+    check_parts(outputs, lses)
+    return attention_ops.merge(outputs, lses)
+
+
+def explain(
+    q: Tensor,
+    k: Tensor | KVCache,
+    v: Tensor | None = None,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[_Options],
+) -> _dispatch.Explanation:
+    """Which back end serves this call (`.backend`), and why no other does.
+
+    It is a call of `attention`, or with a cache in place of `k` and `v`, of `cached_attention`.
+    """
+    if isinstance(k, KVCache) and v is None:
+        tensors, settings = _split_cached("explain", q, k, return_lse, options)
+        check = check_cached_call if k._resident is None else resident.problem_of
+        problem = check(tensors, parse_variant(*settings), (k._store, k._reading))
+    else:
+        k, v = tensor("k", k), tensor("v", v)
+        problem = check_call(*_parse(*_split_dense("explain", q, k, v, return_lse, options)))
+    return _dispatch.choose(problem, _dispatch.forced.backend)
+
+
+_OPTION_NAMES = tuple(_Options.__annotations__)
+
+
+def _split(
+    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+) -> tuple[Tensors, Settings]:
+    for name in options:
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
+    return split_options(q, k, v, return_lse=return_lse, **options)
+
+
+def _split_dense(
+    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+) -> tuple[Tensors, Settings]:
+    """For keys that are at hand, which a scale in a tensor needs."""
+    if (scale := options.get("scale")) is not None and isinstance(scale, Tensor):
+        q, k, options["scale"] = attention_ops.take_scale(autocast(Tensors(q, k, v)), scale)
+    return _split(function, q, k, v, return_lse, options)
+
+
+def _split_cached(
+    function: str, q: Tensor, cache: KVCache, return_lse: bool, options: _Options
+) -> tuple[Tensors, Settings]:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache: expected a KVCache, found {type(cache).__name__}")
+    q = cache._cast(tensor("q", q))
+    if q.dtype != cache.dtype:
+        raise TypeError(f"q: expected the cache's dtype, {cache.dtype}, found {q.dtype}")
+    options.setdefault("causal", True)
+    return _split(function, q, cache._k, cache._v, return_lse, options)
+
+
+def _parse(tensors: Tensors, settings: Settings) -> tuple[Tensors, Variant]:
+    check_are_tensors(tensors)
+    return autocast(tensors), parse_own_variant(*settings)

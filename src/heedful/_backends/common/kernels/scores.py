@@ -1,0 +1,66 @@
+"""From dot products to scores: scale, softcap and ALiBi.
+
+A score is kept divided by a positive `unit`, which the softmax folds into its exponent. So a
+plain call spends no instruction on the scale.
+"""
+
+import triton
+import triton.language as tl
+
+from heedful._backends.common.kernels.tiles import split_columns
+
+
+@triton.jit
+def load_slope(alibi, scoring, batch, head):
+    unit, _prescale, _softcap, _rescale, alibi_stride = scoring
+    slope = 0.0
+    if alibi is not None:
+        slope = tl.load(alibi + batch.to(tl.int64) * alibi_stride + head).to(tl.float32) / unit
+    return slope
+
+
+@triton.jit
+def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.constexpr):
+    return bias_scores(cap_scores(products, scoring, FAST_TANH), scoring, slope, distances, columns)
+
+
+@triton.jit
+def cap_scores(products, scoring, FAST_TANH: tl.constexpr):
+    _unit, prescale, softcap, _rescale, _alibi_stride = scoring
+    scores = products
+    if prescale is not None:
+        scores *= prescale
+    if softcap is not None:
+        scores = _tanh(scores, FAST_TANH)
+    return scores
+
+
+@triton.jit
+def bias_scores(scores, scoring, slope, distances, columns):
+    """`distances` is each row's position less the block's first key."""
+    _unit, _prescale, _softcap, rescale, alibi_stride = scoring
+    if rescale is not None:
+        scores *= rescale
+    if alibi_stride is not None:
+        by_thread, constant = split_columns(columns)
+        gaps = (distances[:, None] - by_thread).to(tl.float32) - constant.to(tl.float32)
+        scores -= slope * tl.abs(gaps)
+    return scores
+
+
+@triton.jit
+def _tanh(x, FAST: tl.constexpr):
+    if FAST:
+        # NVIDIA's instruction is good to 11 bits or more, which is all that 16-bit inputs carry.
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    else:
+        # The exponential form cancels near zero, where the Taylor series converges quickly.
+        square = x * x
+        series = 62 / 2835 - square * (1382 / 155925)
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
+        decay = tl.exp(-2 * tl.abs(x))
+        magnitude = (1 - decay) / (1 + decay)
+        far = tl.where(x < 0, -magnitude, magnitude)
+        return tl.where(square < 0.1, x + x * square * series, far)

@@ -1,0 +1,148 @@
+"""Very long walks in 16 bits, cut into segments that are added up in float32.
+
+Tensor cores round towards zero each time they add to a sum, so a sum's error grows with the number
+of its terms. Each segment is a launch of the usual kernel, and starts its sums from zero.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._backends.base import ForwardPlan
+from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.passes import STATISTICS, Pass, PassPlan, Work, span_of
+from heedful._backends.common.tiling import FACTORS, REMAINDER, Segment, scoring_of
+from heedful._runtime.gpu import MAX_LENGTH, gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.shapes import alignment, axis_strides, cdiv, is_symbol, power_of_two_from
+from heedful._runtime.wide import Wide
+from heedful._spec.call import Tensors
+from heedful._spec.gradients import PLANES
+from heedful._spec.problem import Problem, lse_shape, output_layout
+
+# The most terms of one sum. Their bias is then about a quarter of the result's last place.
+LONGEST_CHAIN = {torch.bfloat16: 2**20, torch.float16: 2**17}
+# dQ is smaller than its terms by the root of the number of keys, and takes on the output's bias
+# through `delta`. So in training, a segment's length times that root stays below this.
+TRAINING_BUDGET = {torch.bfloat16: 2**25, torch.float16: 2**22}
+SHORTEST_CHAIN = 4096
+JOINED_ENTRIES = 2048  # of a program
+
+
+def plan_forward(
+    plan_with: Callable[[Problem, bool, Segment | None, Any], ForwardPlan], problem: Problem,
+    training: bool, config: Any,
+) -> ForwardPlan:  # fmt: skip
+    keys, longest = _reach(problem, problem.k_len), LONGEST_CHAIN.get(problem.dtype)
+    if longest is not None and training and keys > 0:
+        affordable = int(TRAINING_BUDGET[problem.dtype] / math.sqrt(keys))
+        longest = min(longest, max(affordable, SHORTEST_CHAIN))
+    segments = _cut(keys, longest, config.block_n)
+    if len(segments) == 1:
+        return plan_with(problem, training, None, config)
+
+    without_sinks = replace(problem, tensors=problem.tensors._replace(sinks=None))
+    parts = [plan_with(without_sinks, True, x, config) for x in segments]
+    q, return_lse = problem.tensors.q, problem.variant.return_lse
+    layout = output_layout(q, problem.v_dim, tokens_first=problem.tokens_first)
+    join, finish = _plan_join(problem, *layout), _plan_join(problem, *layout)
+    shape = (PLANES, *lse_shape(q))
+
+    def run(tensors: Tensors, extra: Any = None) -> tuple[Tensor | None, ...]:
+        sinks = None if tensors.sinks is None else tensors.sinks.contiguous()
+        tensors = tensors._replace(sinks=None)
+        joined = tensors.q.new_empty_strided(*layout, dtype=torch.float32)
+        statistics = joined.new_full(shape, math.inf)  # as of rows that saw no key
+        for part in parts:
+            own, own_statistics, own_remainder = part(tensors, extra)
+            given = own, own_remainder, own_statistics, joined, statistics
+            if part is not parts[-1]:
+                join(*given, None, None, None)
+        out, remainder = torch.empty_like(own), torch.empty_like(own_remainder)
+        finish(*given, out, remainder, sinks)
+        if training:
+            return out, statistics, remainder
+        return out, statistics[0].clone() if return_lse else None
+
+    return run
+
+
+def plan_pass(
+    plan_with: Callable[[Problem, Tensor, Pass, Segment | None, Any], PassPlan], problem: Problem,
+    d_out: Tensor, kind: Pass, config: Any,
+) -> PassPlan:  # fmt: skip
+    longest = LONGEST_CHAIN.get(problem.dtype)
+    if longest is not None and kind.by_keys:
+        longest //= span_of(problem)  # one sum runs through all these heads
+    length = _reach(problem, problem.q_len if kind.by_keys else problem.k_len, kind.by_keys)
+    parts = [
+        plan_with(problem, d_out, kind, x, config) for x in _cut(length, longest, config.block_n)
+    ]
+    if len(parts) == 1:
+        return parts[0]
+
+    def run(tensors: Tensors, work: Work) -> None:
+        outputs = [x for x in kind.outputs(work) if x is not None]
+        totals = [torch.zeros_like(x, dtype=torch.float32) for x in outputs]
+        for part in parts:
+            part(tensors, work)
+            for total, x in zip(totals, outputs, strict=True):
+                total.add_(x)
+        for total, x in zip(totals, outputs, strict=True):
+            x.copy_(total)
+
+    return run
+
+
+def _reach(problem: Problem, length: int, by_keys: bool = False) -> int:
+    """How many of so many tokens one token can meet. A dynamic length is not cut, and gives 0."""
+    left, right, prefix = problem.variant.left, problem.variant.right, problem.variant.shared_prefix
+    if any(map(is_symbol, (length, left, right, prefix))):
+        return 0
+    if left is None or right is None or problem.tensors.prefix is not None or (by_keys and prefix):
+        return length
+    return min(length, left + right + 1 + (prefix or 0))
+
+
+def _cut(length: int, longest: int | None, block_n: int) -> list[Segment | None]:
+    """Equal segments. The last is open, so that all steps are taken whatever the true length."""
+    if longest is None or length <= longest:
+        return [None]
+    blocks = cdiv(length, block_n)
+    steps = cdiv(blocks, cdiv(length, max(longest, block_n)))
+    *starts, last = range(0, blocks, steps)
+    return [*(Segment(x, steps) for x in starts), Segment(last, MAX_LENGTH)]
+
+
+def _plan_join(problem: Problem, shape: tuple[int, ...], strides: tuple[int, ...]) -> Launch:
+    *planes, length = lse_shape(problem.tensors.q)
+    columns, outer = power_of_two_from(problem.v_dim, MIN_BLOCK), axis_strides(shape, strides)
+    rows = 64 if gpu_of(problem).vendor == "interpreter" else JOINED_ENTRIES // columns
+    align = alignment(8, problem.v_dim, *outer)
+    arguments = {
+        "sizes": (planes[-1], length, Wide(math.prod(planes) * length)),
+        "strides": (*(Wide(x // align) for x in outer), None),
+        "unit": scoring_of(problem).unit,
+        "V_DIM": problem.v_dim,
+        "ALIGN": align,
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    programs = math.prod(planes) * cdiv(length, rows)
+    return Launch(_kernel(), problem.device, programs, arguments, {"num_warps": 4})
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._backends.common.kernels.join import join_segment
+
+    half = Operand((torch.float16, torch.bfloat16), (3, 4), optional=True)
+    part = {"part": half, "part_remainder": REMAINDER, "part_statistics": STATISTICS}
+    so_far = {"joined": Operand((torch.float32,), (3, 4)), "statistics": STATISTICS}
+    last = {"out": half, "remainder": REMAINDER, "sinks": FACTORS}
+    return Kernel(join_segment, {**part, **so_far, **last})

@@ -1,0 +1,322 @@
+"""Plans for the split-K kernel, which serves caches and short queries."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._backends.base import Plan, Result
+from heedful._backends.common import layouts
+from heedful._backends.common.growth import SHORT_QUERY, has_family
+from heedful._backends.common.layouts import PLACES, ROWS, Form, Layout
+from heedful._backends.common.mask_summary import MASK, MaskView
+from heedful._backends.common.segments import LONGEST_CHAIN
+from heedful._backends.common.tiling import FACTORS, OPTION_INDEX, limits_of, scoring_of
+from heedful._runtime.choosing import AmdKnobs, plan_tuned
+from heedful._runtime.gpu import MAX_LENGTH, gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
+from heedful._runtime.semaphores import workspace
+from heedful._runtime.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
+from heedful._runtime.tuning.keys import describe_attention
+from heedful._runtime.tuning.space import Space
+from heedful._spec.call import Tensors
+from heedful._spec.kv_source import Reading, Store
+from heedful._spec.masks import document_bounds
+from heedful._spec.problem import FLOATS, Problem, lse_shape, output_layout
+
+GRAIN = 16  # as in `_backends/common/kernels/splits.py`
+INVARIANT_SPLITS = 16
+INVARIANT_GRAIN = 256
+EVEN_FILL = 0.8  # the least share of the GPU that equal parts must fill
+OPERANDS: Operands = {
+    "q": Operand(FLOATS, (4,)),
+    "out": Operand(FLOATS, (4,)),
+    "lse": Operand((torch.float32,), (3,), contiguous=True, optional=True),
+    "partials": Operand((torch.float32,), (1, 3), alignment=16, contiguous=True),
+    "tickets": Operand((torch.int32,), (1,), alignment=16),
+    "keys": ROWS,
+    "values": ROWS,
+    "places": PLACES,
+    "extras": {
+        "mask": MASK,
+        **dict.fromkeys(("prefixes", "document_starts", "document_stops"), OPTION_INDEX),
+        **dict.fromkeys(("alibi", "sinks"), FACTORS),
+    },
+}
+NO_STORE = Store()
+_NO_EXTRAS = (None,) * 6
+
+
+@dataclass(frozen=True)
+class Shape(AmdKnobs):
+    """The choices that decide speed."""
+
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    resident: int  # programs on each processor
+    merge_rows: int = 4
+    merge_parts: int = 16
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernel is compiled for."""
+
+    q: Layout
+    out: Layout
+    keys: Form
+    values: Form
+    page: int | None
+    kv_heads: int
+    group: int
+    many_tiles: bool
+    grain: int
+    block_m: int
+    block_n: int
+    stages: int
+    scan: int
+    merge_rows: int
+    merge_parts: int
+    partial_width: int
+    keeps_partials: bool
+    fast_tanh: bool
+    overlaps: bool
+    prefetch: bool
+
+
+class Dealing(NamedTuple):
+    splits: int  # of every unit; 0 leaves it to the device
+    even_splits: int  # the most parts of a unit in an even batch; 0 if units do not fill the GPU
+    reach: int  # the most keys that a unit reads
+    merge_cost: float  # of one part, in steps
+
+
+def cache_of(problem: Problem) -> tuple[Store, Reading]:
+    """Plain keys and values are a cache whose slots are all live."""
+    return problem.cache or (NO_STORE, Reading(problem.k_len, problem.dim, problem.v_dim))
+
+
+def suits(problem: Problem) -> bool:
+    """Whether a call is served by splitting its keys."""
+    if problem.cache is not None:
+        return True
+    sees_only_first_keys = problem.variant.top_left and problem.variant.right is not None
+    short = surely(problem.q_len <= SHORT_QUERY) and not surely(problem.q_len >= problem.k_len)
+    return short and not problem.packed and not sees_only_first_keys
+
+
+def plan(problem: Problem, space: Space[Shape], kernel: Kernel) -> Plan:
+    store, reading = cache_of(problem)
+
+    def describe() -> list[str] | None:
+        if reading.invariant:  # its bits must not follow the batch's size
+            return None
+        facts = describe_attention(problem, with_length=not has_family(problem.tensors, store))
+        return facts + [f"{reading.splits} splits"] * (reading.splits > 0)
+
+    plan_with = functools.partial(_plan_with, problem, kernel)
+    return plan_tuned(kernel.name, problem, space, plan_with, describe)
+
+
+def registers_of(shape: Shape) -> int:
+    """The most for each thread on NVIDIA GPUs, if so many programs are to be resident."""
+    return min(2048 // (shape.resident * shape.warps) // 8 * 8, 255)
+
+
+def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
+    gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
+    store, reading = cache_of(problem)
+    # Kernels rely on a paged cache's blocks starting at multiples of GRAIN.
+    assert store.page_table is None or (store.starts is None and not reading.keeps_parts)
+    group = problem.heads // problem.kv_heads
+    rows = shape.block_m if is_symbol(problem.q_len) else min(group * problem.q_len, shape.block_m)
+    row_tiles = cdiv(group * problem.q_len, shape.block_m)
+    all_units = problem.batch * problem.kv_heads * row_tiles
+    programs, slots, dealing = _deal(problem, reading, shape, all_units, rows)
+
+    config, scalars, mask = describe_launch(problem, shape, dealing)
+    out_layout = output_layout(tensors.q, problem.v_dim)
+    arguments = {"scalars": scalars, "CONFIG": config}
+    options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1} | shape.amd_options
+    if gpu.vendor == "nvidia":
+        options["maxnreg"] = registers_of(shape)
+    launch = Launch(kernel, problem.device, programs, arguments, options)
+
+    partial_shape = (slots, rows, config.partial_width)
+    scratch = 1 if config.keeps_partials else slots * rows * config.partial_width
+    merges = not surely(dealing.splits == 1)
+    ticket_count = slots if merges else 1
+    lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
+    has_options = any(x is not None for x in tensors[3:])
+    v_dim, unit = problem.v_dim, scoring_of(problem).unit
+    device, may_keep = problem.device, not problem.through_operator
+
+    launch_for = None
+    if not traced and has_family(tensors, store):
+        launch_for = _family_launches(launch, scalars, tensors, config)
+
+    def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
+        q, k, v = tensors[:3]
+        out = q.new_empty_strided(*out_layout)
+        lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
+        if traced:
+            partials = q.new_empty(partial_shape, dtype=torch.float32)
+            # Zeros take a launch of their own.
+            counters = (q.new_zeros if merges else q.new_empty)(ticket_count, dtype=torch.int32)
+        else:
+            partials, counters = workspace(device, scratch, ticket_count, may_keep)
+            if config.keeps_partials:
+                partials = q.new_empty(partial_shape, dtype=torch.float32)
+        (launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride()))(
+            q, out, lse, partials, counters, (k, *store[:2]), (v, *store[2:4]), store[4:],
+            extras_of(tensors, mask) if has_options else _NO_EXTRAS,
+        )  # fmt: skip
+        if not config.keeps_partials:
+            return out, lse
+        by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
+        return out, _by_head(by_tile, config, v_dim, unit)
+
+    return run
+
+
+def describe_launch(
+    problem: Problem, shape: Shape, dealing: Dealing
+) -> tuple[Config, tuple[Any, ...], MaskView | None]:
+    """The kernel's `CONFIG` and `scalars`, and how it reads the mask."""
+    gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
+    (store, reading), group = cache_of(problem), problem.heads // problem.kv_heads
+    row_tiles = cdiv(group * problem.q_len, shape.block_m)
+    keys, values = store.sides(tensors.k, tensors.v)
+    block_d, block_v = (
+        layouts.block_of(dim, name)
+        for dim, name in ((problem.dim, reading.k_format), (problem.v_dim, reading.v_format))
+    )
+    key_form, key_strides = layouts.describe_rows(keys, reading.k_format, block_d, gpu)
+    value_form, value_strides = layouts.describe_rows(values, reading.v_format, block_v, gpu)
+    out_layout = output_layout(tensors.q, problem.v_dim)
+    q, q_strides = layouts.describe_tensor(tensors.q, block_d)
+    out, out_strides = layouts.describe(*out_layout, problem.dtype.itemsize, block_v)
+    mask = None if tensors.mask is None else MaskView(problem)
+    config = Config(
+        q, out, key_form, value_form,
+        page=None if store.page_table is None else tensors.k.shape[2],
+        kv_heads=problem.kv_heads,
+        group=group,
+        many_tiles=not surely(row_tiles == 1) or shape.block_m == 64,
+        grain=1 if reading.keeps_parts else INVARIANT_GRAIN if reading.invariant else GRAIN,
+        block_m=shape.block_m,
+        block_n=shape.block_n,
+        stages=shape.stages,
+        scan=32 if surely(problem.batch <= 32) else 128 * shape.warps,
+        merge_rows=min(shape.merge_rows, shape.block_m),  # more would be the next tile's
+        merge_parts=shape.merge_parts,
+        partial_width=block_v + 8,
+        keeps_partials=reading.keeps_parts,
+        fast_tanh=gpu.vendor == "nvidia" and problem.dtype != torch.float32,
+        prefetch=gpu.vendor == "nvidia" and not traced,
+        overlaps=layouts.overlaps_launches(problem),
+    )  # fmt: skip
+    scalars = (
+        (problem.batch, problem.q_len, problem.k_len, reading.added, reading.least_length),
+        tuple(dealing),
+        layouts.describe_tables(tensors.k, store.page_table),
+        tuple(limits_of(problem)),
+        tuple(scoring_of(problem)),
+        (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
+    )
+    return config, scalars, mask
+
+
+def _family_launches(
+    first: Launch, scalars: tuple[Any, ...], tensors: Tensors, config: Config
+) -> Callable[..., Launch]:
+    """By the keys' shape, their strides and the values' strides."""
+    (batch, q_len, _, *of_lengths), *unchanged, (q, out, keys, values, mask) = scalars
+    first_layout = tensors.k.shape, tensors.k.stride(), tensors.v.stride()
+
+    @functools.lru_cache(8)  # a model's layers may be at several lengths
+    def launch_for(shape: torch.Size, *strides: tuple[int, ...]) -> Launch:
+        if (shape, *strides) == first_layout:
+            return first
+        sides = (
+            ((*layouts.outer_strides(shape, steps, form.data.align), old[0][2]), None, None)
+            for steps, form, old in zip(
+                strides, (config.keys, config.values), (keys, values), strict=True
+            )
+        )
+        sizes = batch, q_len, shape[2], *of_lengths
+        return first.with_scalars(scalars=(sizes, *unchanged, (q, out, *sides, mask)))
+
+    return launch_for
+
+
+def _deal(
+    problem: Problem, reading: Reading, shape: Shape, all_units: int, rows: int
+) -> tuple[int, int, Dealing]:
+    """The numbers of programs and of slots for their parts, and how they share the keys."""
+    many_tiles = not surely(all_units == problem.batch * problem.kv_heads)
+    room = gpu_of(problem).processors * shape.resident
+    steps = (2 * room if is_symbol(all_units) else all_units) * (problem.k_len // GRAIN + GRAIN)
+    if reading.splits:
+        splits = reading.splits
+    elif reading.invariant:
+        splits = 1 if many_tiles else INVARIANT_SPLITS
+    else:
+        # The GPU's own scheduler balances many tiles, whatever each one sees.
+        splits = int((many_tiles and surely(all_units >= 2 * room)) or surely(steps >= 2**30))
+        if splits and problem.dtype in LONGEST_CHAIN and not is_symbol(problem.k_len):
+            splits = cdiv(problem.k_len, LONGEST_CHAIN[problem.dtype])
+    if splits:
+        slots = all_units * splits if splits > 1 or reading.keeps_parts else 1
+        return all_units * splits, slots, Dealing(splits, 0, 0, 0.0)
+
+    even_splits, reach, merge_cost = room // all_units, _reach(problem), rows / GRAIN
+    if is_symbol(all_units):
+        # The choice of one program for each unit, as arithmetic that the program does as it runs.
+        splits = smaller(all_units // (2 * room), 1)
+        programs = larger(room, splits * all_units)
+        return programs, 2 * room, Dealing(splits, even_splits, reach, merge_cost)
+
+    # Leaving a little room unused costs less than programs that straddle two equal units.
+    if even_splits * all_units < EVEN_FILL * room:
+        even_splits = 0
+    whole_units = cdiv(all_units, room)
+    fewer = cdiv(all_units, whole_units)
+    divides = not even_splits and all_units % whole_units == 0 and fewer >= EVEN_FILL * room
+    programs = fewer if divides else room
+    return programs, 2 * programs, Dealing(0, even_splits, reach, merge_cost)
+
+
+def _reach(problem: Problem) -> int:
+    left, prefixes = problem.variant.left, (problem.variant.shared_prefix, problem.tensors.prefix)
+    if left is None or any(x is not None for x in prefixes):
+        return MAX_LENGTH
+    return min(left + problem.q_len + GRAIN, MAX_LENGTH)
+
+
+def _by_head(by_tile: Tensor, config: Config, v_dim: int, unit: float) -> Tensor:
+    """The kernel's parts in the form of `Reading.keeps_parts`."""
+    if by_tile.shape[2] > 1:
+        by_tile = by_tile.flip(2)
+    parts = by_tile.permute(0, 3, 1, 2, 4, 5).flatten(3, 4)[:, :, :, : config.group]
+    stats = parts[..., config.out.block :]
+    return torch.cat([parts[..., :v_dim], stats[..., :1] * unit, stats[..., 1:2]], 4).flatten(2, 3)
+
+
+def extras_of(tensors: Tensors, mask: MaskView | None) -> tuple[Tensor | None, ...]:
+    prefix, alibi, sinks = (
+        None if x is None else x.contiguous()
+        for x in (tensors.prefix, tensors.alibi, tensors.sinks)
+    )
+    return (
+        None if mask is None or tensors.mask is None else mask.of(tensors.mask),
+        prefix,
+        *((None, None) if tensors.documents is None else document_bounds(tensors.documents)),
+        alibi,
+        sinks,
+    )

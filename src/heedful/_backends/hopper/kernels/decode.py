@@ -1,0 +1,263 @@
+"""Split-K attention on Hopper, for caches and short queries.
+
+Each warp keeps a softmax of its own over its keys of every block, so warps exchange nothing until
+a unit ends. Their rows are stacked, as [warps * rows].
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from heedful._backends.common.kernels.centres import EXACT_KEYS, load_entries
+from heedful._backends.common.kernels.dequantize import join_parts, split_parts
+from heedful._backends.common.kernels.faults import PAGE_SCAN, lacks_a_page, scan_pages
+from heedful._backends.common.kernels.parts import locate_rows
+from heedful._backends.common.kernels.softmax import (
+    LOG2_E,
+    anchor_of,
+    softmax_advance,
+    softmax_start,
+    softmax_weights,
+)
+from heedful._backends.common.kernels.stored import row_tile
+from heedful._backends.common.kernels.unit_scores import (
+    load_mask_block,
+    row_rules,
+    score_block,
+    share_of_keys,
+)
+from heedful._backends.common.kernels.units import serve_units
+from heedful._backends.hopper.kernels.lanes import (
+    by_warp,
+    key_width,
+    relabel,
+    row_layout,
+    score_layout,
+    stacked_layout,
+    sum_layout,
+    value_layout,
+)
+from heedful._backends.hopper.kernels.staging import (
+    expand_block,
+    find_block,
+    make_buffers,
+    read_block,
+    read_first_scales,
+    start_copies,
+)
+
+TRIM_KEYS = gl.constexpr(512)
+
+
+@gluon.jit
+def hopper_decode(
+    q, out, lse, partials, tickets, keys, values, places, extras, scalars, CONFIG: gl.constexpr
+):
+    WARPS: gl.constexpr = gl.num_warps()
+    ROWS: gl.constexpr = row_layout(CONFIG.out.block, 4, WARPS)
+    ranges = (
+        gl.arange(0, CONFIG.scan, gl.BlockedLayout([1], [32], [WARPS], [0])),
+        gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, ROWS)),
+        gl.arange(0, CONFIG.merge_rows, gl.SliceLayout(1, ROWS)),
+        gl.arange(0, CONFIG.out.block, gl.SliceLayout(0, ROWS)),
+    )
+    tensors = (q, out, lse, partials, tickets, keys, values, places, extras)
+    serve_units(tensors, scalars, ranges, _attend_by_warp, CONFIG)
+
+
+@gluon.jit
+def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
+    M: gl.constexpr = CONFIG.block_m
+    N: gl.constexpr = CONFIG.block_n
+    STAGES: gl.constexpr = CONFIG.stages
+    KEYS: gl.constexpr = CONFIG.keys
+    VALUES: gl.constexpr = CONFIG.values
+    WARPS: gl.constexpr = gl.num_warps()
+    K_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, score_layout(WARPS), key_width(KEYS))
+    V_LAYOUT: gl.constexpr = value_layout(N, VALUES.data.block, WARPS)
+    queries, keys, values, centres = inputs
+    zeros = gl.zeros([N, M], gl.float32, score_layout(WARPS))
+    SCORES: gl.constexpr = zeros.permute(1, 0).type.layout
+    rows = gl.arange(0, M, gl.SliceLayout(1, SCORES))
+    columns = gl.arange(0, N, gl.SliceLayout(0, SCORES))
+
+    q = _load_queries(queries, unit, K_LAYOUT.k_width, CONFIG)
+    span = _share_of_keys(unit, share, options, CONFIG)
+    low, high = span[0], span[1]
+    # Loads return in order, so these would wait for all the first copies if they came after them.
+    if centres is not None:
+        table = (centres, paging[0] * CONFIG.kv_heads + unit[1])
+        entries = _load_entries(table, unit[0][3] + low, CONFIG)
+    SCAN: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
+    scanned = scan_pages(paging, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
+    buffers = (make_buffers(keys[0], KEYS, CONFIG), make_buffers(values[0], VALUES, CONFIG))
+    for stage in range(STAGES):
+        key = low + stage * N
+        places = _find_blocks(inputs, unit, paging, key, high, CONFIG)
+        start_copies((keys, values), buffers, places, stage, key < high, CONFIG)
+
+    # What follows up to the loop is hidden behind those first copies.
+    missing = lacks_a_page(paging, scanned)
+    if centres is not None:
+        # The queries' products with each key's entry. Only a first block has exact keys.
+        later_lift = _add_products(zeros, entries[1], q)
+        slots = unit[0][3] + low + gl.arange(0, N, gl.SliceLayout(1, score_layout(WARPS)))
+        is_exact = (slots < EXACT_KEYS)[:, None]
+        lift = gl.where(is_exact, _add_products(zeros, entries[0], q), later_lift)
+    by_row = row_rules(unit, options, rows, high, CONFIG.group)
+    total = gl.sum(_stack(zeros.permute(1, 0)), 1)
+    state = softmax_start(total)
+    sums = ()
+    for _ in gl.static_range(gl.constexpr(VALUES.per_word)):
+        sums += (
+            gl.zeros([WARPS, gl.constexpr(VALUES.data.block), M], gl.float32, sum_layout(WARPS)),
+        )
+    stage = 0
+    for key in range(low, high, N):
+        ahead = key + STAGES * N
+        places = _find_blocks(inputs, unit, paging, ahead, high, CONFIG)
+        mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
+        async_copy.wait_group(STAGES - 1)
+        k = expand_block(read_block(buffers[0], stage, K_LAYOUT), KEYS)
+        products = zeros
+        if centres is not None:
+            is_centred = read_first_scales(buffers[0], stage, score_layout(WARPS)) < 0
+            products = gl.where(is_centred[:, None], lift, zeros)
+            lift = later_lift
+        products = _add_products(products, k, q)
+        v = read_block(buffers[1], stage, V_LAYOUT)
+        start_copies((keys, values), buffers, places, stage, ahead < high, CONFIG)
+        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+        scores = products.permute(1, 0)
+        scores = _stack(score_block(scores, key, columns, span, by_row, mask, options, True))
+        terms, decay, state = softmax_advance(scores, state, options[1][0], False)
+        weights = softmax_weights(scores, terms, False)
+        total = total * decay + gl.sum(weights, 1)
+        sums = _accumulate(sums, decay, weights.to(q[0].dtype), expand_block(v, VALUES))
+    async_copy.wait_group(0)
+    return _join_warps(sums, state[0], total, options[1][0]) + (missing,)
+
+
+@gluon.jit
+def _add_products(products, k, q):
+    for part in gl.static_range(len(k)):
+        products = mma_v2(k[part].to(q[part].dtype), q[part], products)
+    return products
+
+
+@gluon.jit
+def _load_entries(table, first_slot, CONFIG: gl.constexpr):
+    """A block's exact keys, and the centre in every row, each in parts as stored keys are."""
+    Q: gl.constexpr = CONFIG.q
+    N: gl.constexpr = CONFIG.block_n
+    KEYS: gl.constexpr = CONFIG.keys
+    PARTS: gl.constexpr = KEYS.per_word
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, score_layout(gl.num_warps()), key_width(KEYS))
+    like = ()
+    for _ in gl.static_range(PARTS):
+        like += (gl.zeros([N, Q.block // PARTS], gl.int32, OPERAND),)
+    WHOLE: gl.constexpr = join_parts(like).type.layout
+    keys = gl.arange(0, N, gl.SliceLayout(1, WHOLE))
+    dims = gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE))
+    is_exact = (keys < EXACT_KEYS) & (first_slot + keys < EXACT_KEYS)
+    exact = load_entries(table, first_slot + keys, is_exact, dims, Q.width)
+    last = gl.full([1], EXACT_KEYS, gl.int32, gl.SliceLayout(1, WHOLE))
+    centre = gl.broadcast(load_entries(table, last, None, dims, Q.width), exact)[0]
+    return _as_operands(exact, PARTS, OPERAND), _as_operands(centre, PARTS, OPERAND)
+
+
+@gluon.jit
+def _as_operands(rows, PARTS: gl.constexpr, OPERAND: gl.constexpr):
+    parts, operands = split_parts(rows, PARTS), ()
+    for part in gl.static_range(PARTS):
+        operands += (relabel(parts[part], OPERAND),)
+    return operands
+
+
+@gluon.jit
+def _share_of_keys(unit, share, options, CONFIG: gl.constexpr):
+    MASK: gl.constexpr = row_layout(TRIM_KEYS, 16, gl.num_warps())
+    rows = gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, MASK))
+    columns = gl.arange(0, TRIM_KEYS, gl.SliceLayout(0, MASK))
+    return share_of_keys(unit, share, options, rows, columns, CONFIG)
+
+
+@gluon.jit
+def _find_blocks(inputs, unit, paging, key, high, CONFIG: gl.constexpr):
+    KEYS: gl.constexpr = CONFIG.keys
+    VALUES: gl.constexpr = CONFIG.values
+    sequence, kv_head, _first_row = unit
+    first = sequence[3] + key
+    return (
+        find_block(inputs[1][0], paging, kv_head, first, high - key, KEYS, CONFIG),
+        find_block(inputs[2][0], paging, kv_head, first, high - key, VALUES, CONFIG),
+    )
+
+
+@gluon.jit
+def _load_queries(queries, unit, WIDTH: gl.constexpr, CONFIG: gl.constexpr):
+    """In parts as the keys are, straight into the registers that the product reads."""
+    Q: gl.constexpr = CONFIG.q
+    M: gl.constexpr = CONFIG.block_m
+    PARTS: gl.constexpr = CONFIG.keys.per_word
+    OPERAND: gl.constexpr = gl.DotOperandLayout(1, score_layout(gl.num_warps()), WIDTH)
+    batch, _q_start, q_len, _k_start, _k_len = unit[0]
+    like = ()
+    for _ in gl.static_range(PARTS):
+        like += (gl.zeros([Q.block // PARTS, M], gl.int32, OPERAND).permute(1, 0),)
+    WHOLE: gl.constexpr = join_parts(like).type.layout
+    heads, tokens = locate_rows(unit, gl.arange(0, M, gl.SliceLayout(1, WHOLE)), CONFIG.group)
+    dims = gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE))
+    pointers, inside = row_tile(*queries, (batch, heads, (0, tokens)), tokens < q_len, dims, Q)
+    parts = split_parts(gl.load(pointers, inside, other=0.0), PARTS)
+    operands = ()
+    for part in gl.static_range(PARTS):
+        operands += (relabel(parts[part].permute(1, 0), OPERAND),)
+    return operands
+
+
+@gluon.jit
+def _stack(scores):
+    """From [rows, keys] to [warps * rows, a warp's keys]."""
+    stacked = by_warp(scores.permute(1, 0), gl.num_warps()).permute(0, 2, 1)
+    return stacked.reshape([stacked.shape[0] * stacked.shape[1], stacked.shape[2]])
+
+
+@gluon.jit
+def _accumulate(sums, decay, weights, values):
+    WARPS: gl.constexpr = gl.num_warps()
+    M: gl.constexpr = weights.shape[0] // WARPS
+    SUMS: gl.constexpr = sum_layout(WARPS)
+    decay = relabel(decay.reshape([WARPS, M]), gl.SliceLayout(1, SUMS))[:, None, :]
+    weights = weights.reshape([WARPS, M, weights.shape[1]]).permute(0, 2, 1)
+    weights = gl.convert_layout(weights, gl.DotOperandLayout(1, SUMS, 2))
+    results = ()
+    for part in gl.static_range(len(values)):
+        v = by_warp(values[part].to(weights.dtype), WARPS).permute(0, 2, 1)
+        v = relabel(v, gl.DotOperandLayout(0, SUMS, 2))
+        results += (mma_v2(v, weights, sums[part] * decay),)
+    return results
+
+
+@gluon.jit
+def _join_warps(sums, top, total, unit):
+    WARPS: gl.constexpr = gl.num_warps()
+    M: gl.constexpr = top.shape[0] // WARPS
+    parts = ()
+    for part in gl.static_range(len(sums)):
+        parts += (sums[part].permute(0, 2, 1).reshape([WARPS * M, sums[part].shape[1]]),)
+    accumulators = join_parts(parts)
+    WIDTH: gl.constexpr = accumulators.shape[1]
+    STACKED: gl.constexpr = stacked_layout(WIDTH, WARPS)
+    ROWS: gl.constexpr = row_layout(WIDTH, 4, WARPS)
+    accumulators = gl.convert_layout(accumulators.reshape([WARPS, M, WIDTH]), STACKED)
+    tops = gl.convert_layout(top.reshape([WARPS, M]), gl.SliceLayout(2, STACKED))
+    totals = gl.convert_layout(total.reshape([WARPS, M]), gl.SliceLayout(2, STACKED))
+    top = gl.max(tops, 0)
+    weights = gl.exp2((tops - anchor_of(top)[None, :]) * (unit * LOG2_E))
+    return (
+        relabel(gl.sum(accumulators * weights[:, :, None], 0), ROWS),
+        relabel(top, gl.SliceLayout(1, ROWS)),
+        relabel(gl.sum(totals * weights, 0), gl.SliceLayout(1, ROWS)),
+    )

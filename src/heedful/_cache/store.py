@@ -1,0 +1,129 @@
+"""Finding a cache's tokens, and its faults, in PyTorch operations."""
+
+import torch
+from torch import Tensor
+
+from heedful._cache import centres
+from heedful._cache.formats import dequantize
+from heedful._spec.host import is_free_to_read
+from heedful._spec.kv_source import Reading, Rows, Store
+
+
+def live_spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sequence's first slot, keys and queries. They are in range even if it is faulty."""
+    zeros = q.new_zeros(q.shape[0], dtype=torch.int64)
+    stops = zeros + (reading.capacity if store.lengths is None else store.lengths + reading.added)
+    stops = stops.clamp(0, reading.capacity)
+    starts = zeros if store.starts is None else store.starts.clamp(min=0).minimum(stops)
+    counts = zeros + q.shape[2]
+    if store.counts is not None:
+        counts = torch.where(_outside(store.counts, 0, q.shape[2]), counts, store.counts)
+    return starts, stops - starts, counts
+
+
+def find_faults(data: Tensor, store: Store, reading: Reading, queries: Tensor) -> Tensor:
+    """Boolean `[batch]`: the sequences that lost a token, or whose numbers are out of range."""
+    faulty = queries.new_zeros(queries.shape[0], dtype=torch.bool)
+    tables = data if store.page_table is None else store.page_table
+    for values, least, most in (
+        (store.lengths, reading.least_length, reading.capacity - reading.added),
+        (store.items, 0, tables.shape[0] - 1),
+        (store.starts, 0, reading.capacity),
+        (store.counts, 0, queries.shape[2]),
+    ):
+        if values is not None:
+            faulty = faulty | _outside(values, least, most)
+    if store.page_table is not None and store.lengths is not None:
+        table = store.page_table
+        if store.items is not None:
+            table = table[store.items.clamp(0, table.shape[0] - 1)]
+        is_live = _live_pages(table, store.lengths + reading.added, data.shape[2])
+        faulty = faulty | (is_live & _outside(table, 0, data.shape[0] - 1)).any(1)
+    return faulty if store.overflowed is None else faulty | store.overflowed
+
+
+def mark_faults(
+    q: Tensor, data: Tensor, store: Store, reading: Reading, *results: Tensor | None
+) -> None:
+    """Put NaN in `[batch, heads, queries, ...]` results, for faulty sequences' real queries."""
+    faulty = find_faults(data, store, reading, q)
+    if is_free_to_read(faulty) and not faulty.any():
+        return
+    real = torch.arange(q.shape[2], device=q.device) < live_spans(q, store, reading)[2][:, None]
+    rows = (faulty[:, None] & real)[:, None]
+    for x in results:
+        if x is not None:
+            x.masked_fill_(rows if x.dim() == 3 else rows[..., None], torch.nan)
+
+
+def _outside(values: Tensor, least: int, most: int) -> Tensor:
+    return (values < least) | (values > most)
+
+
+def _live_pages(table: Tensor, stops: Tensor, page_size: int) -> Tensor:
+    return torch.arange(table.shape[1], device=table.device) * page_size < stops[:, None]
+
+
+def find_slots(
+    data: Tensor, store: Store, sequences: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The item or page, and the slot, of `[sequences, n]` tokens. The page may be invalid."""
+    items = sequences if store.items is None else store.items[sequences].long()
+    if store.page_table is None:
+        return items[:, None].expand_as(tokens), tokens
+    items = items.clamp(0, store.page_table.shape[0] - 1)
+    return store.page_table[items[:, None], tokens // data.shape[2]].long(), tokens % data.shape[2]
+
+
+def gather(rows: Rows, store: Store, sequences: Tensor, tokens: Tensor) -> Rows:
+    """A copy of `[sequences, n]` tokens, as `[sequences, heads, n, ...]`."""
+    outer, slots = find_slots(rows.data, store, sequences, tokens)
+    outer = outer.clamp(0, rows.data.shape[0] - 1)
+    _, heads, length, _ = rows.data.shape
+    by_head = outer[:, None] * heads + torch.arange(heads, device=outer.device)[:, None]
+    numbers = by_head * length + slots[:, None]
+
+    def pick(x: Tensor) -> Tensor:
+        if x.is_contiguous():  # whole rows are copied several times faster
+            picked = x.flatten(0, 2).index_select(0, numbers.flatten())
+            return picked.view(*numbers.shape, *x.shape[3:])
+        return x[outer, :, slots].transpose(1, 2)
+
+    return Rows(pick(rows.data), *(None if x is None else pick(x) for x in rows[1:]))
+
+
+def read_tokens(
+    rows: Rows, name: str | None, dim: int, table: Tensor | None, store: Store, sequences: Tensor,
+    tokens: Tensor, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """What `gather` gives, as values. Keys may have a `table` of centres."""
+    picked = gather(rows, store, sequences, tokens)
+    values = dequantize(picked, name, dim, dtype)
+    if table is None or picked.scales is None:
+        return values
+    return centres.restore_keys(values, picked.scales, centres.entries(table[sequences], tokens))
+
+
+def check_values(data: Tensor, store: Store, reading: Reading, new_tokens: int) -> None:
+    """Check the lengths and tables that a call will use. This reads them, so on a GPU it waits."""
+    tables = data if store.page_table is None else store.page_table
+    if store.items is not None:
+        check_range("the cache's rows", store.items, 0, len(tables) - 1)
+    if store.starts is not None:
+        check_range("the left padding", store.starts, 0, reading.capacity)
+    if store.lengths is None:
+        return
+    check_range("the cache's lengths", store.lengths, reading.least_length, reading.capacity)
+    stops = store.lengths + reading.added
+    if new_tokens:
+        stops = stops + (new_tokens if store.counts is None else store.counts)
+    check_range("the cache's lengths, new tokens included", stops, 0, reading.capacity)
+    if store.page_table is not None:
+        table = store.page_table if store.items is None else store.page_table[store.items.long()]
+        live = table[_live_pages(table, stops, data.shape[2])]
+        check_range("the page table", live, 0, len(data) - 1)
+
+
+def check_range(name: str, values: Tensor, least: int, most: int) -> None:
+    for found in values[_outside(values, least, most)][:1].tolist():
+        raise ValueError(f"{name}: expected values from {least} to {most}, found {found}")

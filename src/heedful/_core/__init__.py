@@ -1,1 +1,0 @@
-"""What a call means, apart from any back end."""

@@ -1,1 +1,0 @@
-"""Device code only. The back ends choose configurations and launch it."""

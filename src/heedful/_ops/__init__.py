@@ -1,0 +1,1 @@
+"""The `torch.library` operators and autograd."""

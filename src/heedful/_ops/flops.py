@@ -1,0 +1,98 @@
+"""What `FlopCounterMode` counts for our operators: as for SDPA, every score, hidden or not."""
+
+import importlib.machinery
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._cache.store import live_spans
+from heedful._ops import cache_ops
+from heedful._ops.library import unflatten
+from heedful._runtime.shapes import is_traced
+from heedful._spec.call import Tensors, Variant
+
+_COUNTER = "torch.utils.flop_counter"
+
+
+def forward(*arguments: Any, **_: Any) -> int:
+    tensors, variant, _rest = unflatten(arguments)
+    return 2 * _scores(tensors, variant) * (tensors.q.shape[-1] + tensors.v.shape[-1])
+
+
+def backward(*arguments: Any, **_: Any) -> int:
+    tensors, variant, _rest = unflatten(arguments)
+    return 2 * _scores(tensors, variant) * (3 * tensors.q.shape[-1] + 2 * tensors.v.shape[-1])
+
+
+def cached(*arguments: Any, **_: Any) -> int:
+    tensors, _variant, (store, reading) = cache_ops.unflatten_call(arguments)
+    q = tensors.q
+    pairs = q.shape[0] * q.shape[2] * reading.capacity
+    if _has_values(q):
+        _starts, keys, queries = live_spans(q, store, reading)[:3]
+        pairs = int((keys * queries).sum())
+    return 2 * q.shape[1] * pairs * (reading.dim + reading.v_dim)
+
+
+def _scores(tensors: Tensors, variant: Variant) -> int:
+    q, cu_q, cu_k = tensors.q, tensors.cu_seqlens_q, tensors.cu_seqlens_k
+    if cu_q is None or cu_k is None:
+        return q.shape[0] * q.shape[1] * q.shape[2] * tensors.k.shape[2]
+    if _has_values(cu_q):
+        return q.shape[1] * int((cu_q.diff().long() * cu_k.diff()).sum())
+    return q.shape[1] * (cu_q.shape[0] - 1) * variant.max_seqlen_q * variant.max_seqlen_k
+
+
+def _has_values(x: Tensor) -> bool:
+    capturing = not is_traced(x) and x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (is_traced(x) or x.is_meta or capturing)
+
+
+def count(operator: Any, formula: Callable[..., int]) -> None:
+    """Importing the counter takes longer than all of heedful, so this waits until someone does."""
+    _waiting.append((operator, formula))
+    if (module := sys.modules.get(_COUNTER)) is not None:
+        _register(module)
+    elif _Watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _Watcher)
+
+
+_waiting: list[tuple[Any, Callable[..., int]]] = []
+
+
+def _register(counter: ModuleType) -> None:
+    while _waiting:
+        operator, formula = _waiting.pop()
+        counter.register_flop_formula(operator, get_raw=True)(formula)
+
+
+class _Watcher:
+    """A counter copies the formulas when it is made, so ours must be there once it is imported."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        if name != _COUNTER:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == _COUNTER:  # a loader may serve other modules too
+                    _register(module)
+
+            spec.loader.exec_module = execute_and_register
+        return spec
+
+
+def count_operators() -> None:
+    ours = torch.ops.heedful
+    count(ours.attention, forward)
+    count(ours.attention_forward, forward)
+    count(ours.attention_backward, backward)
+    count(ours.cached_attention, cached)

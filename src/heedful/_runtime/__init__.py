@@ -1,0 +1,1 @@
+"""Compiling, tuning and launching kernels."""

@@ -1,0 +1,300 @@
+"""The one way that kernels are checked, compiled and launched.
+
+A kernel's parameters are its tensors, then its scalars, then its constants. A `Launch` fixes all
+but the tensors, checks them on its first call, and from then on goes straight to the binary.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from heedful._runtime import gpu
+from heedful._runtime.descriptors import Descriptor, described, described_addresses, launcher_of
+from heedful._runtime.flat_entry import trace_launch
+from heedful._runtime.shapes import address_of, is_traced, surely
+from heedful._runtime.wide import Wide, WideSymbol
+
+TENSOR_MEMORY_COLUMNS = 512  # on sm100
+
+
+class DoesNotFitError(RuntimeError):
+    """The compiled kernel needs more of something than the device has."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What a kernel requires of one of its tensors."""
+
+    dtypes: Sequence[torch.dtype]
+    ranks: Sequence[int]
+    alignment: int = 1
+    contiguous: bool = False
+    optional: bool = False
+
+    def why_not(self, x: Tensor | None, device: torch.device) -> str | None:
+        if x is None:
+            return None if self.optional else "expected a tensor, found None"
+        if x.device != device:
+            return f"expected device {device}, found {x.device}"
+        if x.dtype not in self.dtypes:
+            return f"expected {' or '.join(map(str, self.dtypes))}, found {x.dtype}"
+        if x.dim() not in self.ranks:
+            return f"expected {' or '.join(map(str, self.ranks))} dimensions, found {x.dim()}"
+        if not surely(address_of(x) % self.alignment == 0):
+            return f"expected an address that is a multiple of {self.alignment} bytes"
+        # Asking that of a traced tensor would make assumptions about its sizes.
+        if self.contiguous and not is_traced(x) and not x.is_contiguous():
+            return f"expected a contiguous tensor, found strides {x.stride()}"
+        return None
+
+
+# By parameter: an `Operand`, or a named record of operands and of further records. For a record a
+# launch is given any tuple of tensors in that order, and the kernel sees the record's names.
+Operands = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Any
+    operands: Operands
+    folds_integers: bool = False  # whether a traced launch compiles in those that are static
+
+    def __post_init__(self) -> None:
+        if list(self.operands) != self.function.arg_names[: len(self.operands)]:
+            raise ValueError(f"kernel {self.name}: the operands are not its first parameters")
+
+    @property
+    def name(self) -> str:
+        return str(self.function.fn.__name__)
+
+
+class Launch:
+    """`arguments` holds the scalars and CONSTANTS by name; `options` are the compiler's.
+
+    The kernel takes its first tensors through `descriptors`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: torch.device,
+        programs: int,
+        arguments: Mapping[str, Any],
+        options: Mapping[str, Any],
+        descriptors: Sequence[Descriptor] = (),
+    ) -> None:
+        from triton import knobs
+
+        self.kernel, self.device, self.programs = kernel, device, programs
+        self._options, self._descriptors = options, descriptors
+        self._names = kernel.function.arg_names[len(kernel.operands) :]
+        self._values = tuple(arguments[name] for name in self._names)
+        self._index = device.index
+        self._profiler_hooks = knobs.runtime.launch_enter_hook
+        self._loaded: Any = None
+        self._binary: Any = None  # the same, from the first call on
+
+    def __call__(self, *tensors: Any) -> None:
+        if self._binary is None:
+            self._first_call(tensors)
+        elif torch._C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self.device):
+                self(*tensors)
+        else:
+            try:
+                self._launch(tensors)
+            except RuntimeError as error:
+                if "invalid device context" not in str(error):
+                    raise
+                # A new thread has no CUDA context to encode descriptors in until it makes a call.
+                torch.cuda.current_stream().query()
+                self._launch(tensors)
+
+    def with_scalars(self, **scalars: Any) -> Self:
+        """The same binary with other values, which must have the same types and fit them."""
+        launch = object.__new__(type(self))  # quicker than `copy.copy`
+        launch.__dict__ = self.__dict__.copy()
+        launch._values = tuple(map(scalars.get, self._names, self._values))
+        return launch
+
+    def compiler_input(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Check the arguments, and return the kernel's arguments and options for compiling it."""
+        scalars = self._check(tensors)
+        traced = is_traced(tensors[0])
+        tensors = self._named(tensors)
+        operands = _dtypes_only(tensors) if traced else described(self._descriptors, tensors)
+        return [*operands, *scalars], {"grid": (1,), "enable_fp_fusion": True, **self._options}
+
+    def compile(self, tensors: Sequence[Any]) -> Any:
+        """For any values of the scalars."""
+        arguments, options = self.compiler_input(tensors)
+        binary = compile_function(self.kernel.function, arguments, options)
+        if (target := gpu.describe(self.device)) is not None:
+            check_fit(binary, target)
+        return binary
+
+    def prepare(self, tensors: Sequence[Any]) -> None:
+        """Do now whatever the first call could fail at."""
+        if self._loaded is None and _runs and not gpu.interpreting() and not is_traced(tensors[0]):
+            from triton import OutOfResources
+
+            with torch.cuda.device(self.device):
+                binary = self.compile(tensors)
+                try:
+                    self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
+                except OutOfResources as error:  # only the driver knows of registers
+                    raise DoesNotFitError(f"kernel {self.kernel.name}: {error}") from error
+            self._entry, self._operands = launcher_of(binary, self._descriptors)
+            self._loaded = binary
+
+    def _first_call(self, tensors: Sequence[Any]) -> None:
+        if not _runs:
+            self._check(tensors)
+        elif is_traced(tensors[0]):
+            self.compile(tensors)  # Inductor could not step down to tiles that fit
+            function, folds = self.kernel.function, self.kernel.folds_integers
+            arguments = *self._named(tensors), *self._values
+            trace_launch(function, self.programs, arguments, self._options, folds)
+        elif gpu.interpreting():
+            self._check(tensors)
+            self.kernel.function[(self.programs,)](*self._named(tensors), *self._values)
+        else:
+            self.prepare(tensors)
+            self._binary = self._loaded
+            self(*tensors)
+        if _watched is not None:
+            _watched.append((self, tensors))
+
+    def _launch(self, tensors: Sequence[Any]) -> None:
+        binary = self._binary
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if getattr(self._profiler_hooks, "calls", True):
+            operands = described_addresses(self._descriptors, tensors)
+            self._run_with_hooks(*operands, *self._values, stream=stream)
+        else:
+            # The entry that Inductor uses. Calling an empty chain of hooks costs 2.5 us.
+            self._entry(
+                self.programs, 1, 1, stream, binary.function, binary.packed_metadata,
+                None, None, None, *self._operands(tensors), *self._values,
+            )  # fmt: skip
+
+    def _check(self, tensors: Sequence[Any]) -> list[Any]:
+        """Return the scalars and constants to compile with."""
+        self._check_tensors(self.kernel.operands, tensors)
+        return [
+            value if name.isupper() else self._stand_in(name, value)
+            for name, value in zip(self._names, self._values, strict=True)
+        ]
+
+    def _named(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(map(_as_declared, self.kernel.operands.values(), tensors))
+
+    def _check_tensors(self, operands: Any, tensors: Sequence[Any]) -> None:
+        by_name = operands if isinstance(operands, Mapping) else operands._asdict()
+        for (name, operand), x in zip(by_name.items(), tensors, strict=True):
+            if not isinstance(operand, Operand):
+                self._check_tensors(operand, x)
+            elif reason := operand.why_not(x, self.device):
+                raise ValueError(f"kernel {self.kernel.name}, tensor {name}: {reason}")
+
+    def _stand_in(self, name: str, value: Any) -> Any:
+        """A value of the same type that Triton draws no conclusions from.
+
+        It would otherwise compile again for integers that are 1, multiples of 16 or large, and
+        inside tuples `do_not_specialize` does not stop that.
+        """
+        if isinstance(value, tuple):
+            return _like(value, (self._stand_in(name, item) for item in value))
+        if isinstance(value, (Wide, WideSymbol)):
+            return 2**40 + 3
+        if isinstance(value, torch.SymInt):
+            return 3
+        if isinstance(value, int):
+            if not -(2**31) <= value < 2**31:
+                raise ValueError(f"kernel {self.kernel.name}, {name}: {value} exceeds 32 bits")
+            return 3
+        return value
+
+
+_watched: list[tuple[Launch, Sequence[Any]]] | None = None
+_runs = True
+
+
+@contextlib.contextmanager
+def watching(run: bool) -> Iterator[list[tuple[Launch, Sequence[Any]]]]:
+    """List what new plans launch, in any thread. Without `run`, nothing is compiled or launched."""
+    global _watched, _runs
+    previous = _watched, _runs
+    _watched, _runs = [], run
+    try:
+        yield _watched
+    finally:
+        _watched, _runs = previous
+
+
+def compile_function(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    from triton import knobs
+
+    if knobs.runtime.jit_cache_hook or knobs.runtime.jit_post_compile_hook:
+        _spell_records_for_hooks()
+    _hash_helpers_first(function)
+    return function.warmup(*arguments, **options)
+
+
+@functools.cache
+def _spell_records_for_hooks() -> None:
+    """Triton hands its hooks a kernel's constants as JSON, which has no form for a record."""
+    from triton.runtime import jit
+
+    serialize = jit.serialize_specialization_data
+
+    def with_records(name: str, signature: Any, constants: Any, *others: Any) -> Any:
+        spelt = {key: repr(x) if is_dataclass(x) else x for key, x in constants.items()}
+        return serialize(name, signature, spelt, *others)
+
+    jit.serialize_specialization_data = with_records
+
+
+def _hash_helpers_first(function: Any) -> None:
+    """Triton 3.6's key for its disk cache would depend on which kernels the process used before."""
+    if getattr(function, "hash", "") is None:
+        for name in function.fn.__code__.co_names:
+            found = function.__globals__.get(name)
+            for helper in getattr(found, "hash_attrs", [found]):  # an aggregate has its methods
+                _hash_helpers_first(helper)
+        hash(function)
+
+
+def check_fit(binary: Any, target: gpu.Gpu) -> None:
+    columns = getattr(binary.metadata, "tmem_size", None) or 0
+    for needed, most, what in (
+        (binary.metadata.shared, target.shared_bytes, "bytes of shared memory"),
+        (columns, TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
+    ):
+        if needed > most:
+            raise DoesNotFitError(
+                f"kernel {binary.name} needs {needed:,} {what}, and the device has {most:,}"
+            )
+
+
+def _as_declared(operand: Any, x: Any) -> Any:
+    return _like(operand, map(_as_declared, operand, x)) if isinstance(operand, tuple) else x
+
+
+def _like(record: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    return getattr(record, "_make", tuple)(items)
+
+
+def _dtypes_only(operand: Any) -> Any:
+    from triton.runtime.jit import MockTensor
+
+    if isinstance(operand, tuple):
+        return _like(operand, map(_dtypes_only, operand))
+    if operand is None:
+        return None
+    return MockTensor(torch.uint8 if operand.dtype == torch.bool else operand.dtype)

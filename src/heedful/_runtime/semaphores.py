@@ -1,0 +1,104 @@
+"""Counters that kernels find at zero and leave at zero, so that no launch has to clear them.
+
+Beside a stream's tickets lies room for the split-K kernel's parts, which spares an allocation.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from heedful._spec.problem import Problem
+
+_by_stream: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+STREAM_TICKETS = 2**13
+STREAM_SUMS = 2**19
+RESERVED_TICKETS = 2**18
+_workspaces: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # by device and stream
+_reserves: dict[int, Tensor] = {}  # by device: what no captured launch has taken yet
+_stocked: set[int] = set()  # the devices where that is at least half
+_taken: dict[tuple[int, int, int], Tensor] = {}  # by device, address of the sums, and count
+_lock = threading.Lock()
+
+
+def counter_source(problem: Problem) -> Callable[[Tensor], Tensor]:
+    # torch.compile's CUDA graphs refuse memory that is kept from a warm-up call.
+    keeps = problem.device.type == "cuda" and not problem.through_operator
+    return _stream_counter if keeps else _new_counter
+
+
+def _new_counter(like: Tensor) -> Tensor:
+    """Four bytes in the dtype of `like`, so that any tensor can stand in where none is needed."""
+    return like.new_zeros(4 // like.itemsize)
+
+
+def _stream_counter(like: Tensor) -> Tensor:
+    """Launches on one stream take turns, so they can share a counter and save zeroing it."""
+    device = like.get_device()
+    # A graph may be replayed on any stream, beside any other launch.
+    if device != torch._C._cuda_getDevice() or torch._C._cuda_isCurrentStreamCapturing():
+        return _new_counter(like)
+    key = (device, torch._C._cuda_getCurrentRawStream(device), like.dtype)
+    if (counter := _by_stream.get(key)) is None:
+        counter = _by_stream[key] = _new_counter(like)
+    return counter
+
+
+def workspace(device: torch.device, sums: int, count: int, may_keep: bool) -> tuple[Tensor, Tensor]:
+    """At least `sums` float32 entries, and `count` int32 zeros, for the next launch alone.
+
+    Without `may_keep`, no new memory outlives the call.
+    """
+    index = device.index
+    if device.type == "cuda" and index == torch._C._cuda_getDevice() and count <= STREAM_TICKETS:
+        if torch._C._cuda_isCurrentStreamCapturing():
+            room = _room(sums, device)
+            tickets = _take_reserved(index, room.data_ptr(), count)
+            return room, _zeros(count, device) if tickets is None else tickets
+        key = (index, torch._C._cuda_getCurrentRawStream(index))
+        kept = _workspaces.get(key)
+        if may_keep and (kept is None or index not in _stocked):
+            reserve_tickets(device)
+            fresh = _room(STREAM_SUMS, device), _zeros(STREAM_TICKETS, device)
+            kept = _workspaces.setdefault(key, fresh)
+        if kept is not None:
+            return kept if sums <= STREAM_SUMS else (_room(sums, device), kept[1])
+    return _room(sums, device), _zeros(count, device)
+
+
+def reserve_tickets(device: torch.device) -> None:
+    """Set zeros aside for CUDA graphs, where clearing them would add a node to every replay."""
+    capturing = device.type != "cuda" or torch.cuda.is_current_stream_capturing()
+    if not capturing and device.index not in _stocked:
+        with _lock:
+            _reserves[device.index] = _zeros(RESERVED_TICKETS, device)
+            _stocked.add(device.index)
+
+
+def _take_reserved(index: int, address: int, count: int) -> Tensor | None:
+    """Graphs hold bare addresses, and nothing says when one is dropped, so tickets are never freed.
+
+    But launches whose sums lie at one address never run side by side, so they share theirs.
+    """
+    with _lock:
+        if (taken := _taken.get(key := (index, address, count))) is not None:
+            return taken
+        if (reserve := _reserves.pop(index, None)) is None:
+            return None
+        count += -count % 4  # keeps the rest aligned
+        if len(reserve) - count >= STREAM_TICKETS:
+            _reserves[index] = reserve[count:]
+        if len(reserve) - count < RESERVED_TICKETS // 2:
+            _stocked.discard(index)
+        _taken[key] = reserve
+        return reserve
+
+
+def _zeros(count: int, device: torch.device) -> Tensor:
+    return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+def _room(count: int, device: torch.device) -> Tensor:
+    return torch.empty(count, dtype=torch.float32, device=device)

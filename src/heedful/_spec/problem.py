@@ -1,0 +1,241 @@
+"""A checked call: its sizes, and the layout of its results."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from heedful._spec.call import Tensors, Variant
+from heedful._spec.kv_source import Reading, Store
+
+DEBUG = os.environ.get("HEEDFUL_DEBUG") == "1"
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """For packed sequences, `q_len` and `k_len` are the stated maximum lengths.
+
+    Over a cache, `k` and `v` are its data tensors and `k_len` is its capacity.
+    """
+
+    tensors: Tensors
+    variant: Variant
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    k_len: int
+    dim: int
+    v_dim: int
+    through_operator: bool = False
+    cache: tuple[Store, Reading] | None = None
+    needs_formula: bool = False  # under a transform that the fused passes have no rule for
+    resident: bool = False  # the cache is on a Vulkan device, and `k` and `v` only give its sizes
+    tokens_first: bool = False  # the caller would otherwise copy the output into that order
+
+    @property
+    def packed(self) -> bool:
+        return self.tensors.cu_seqlens_q is not None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors.q.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors.q.device
+
+    @property
+    def scale(self) -> float:
+        return default_scale(self.dim) if self.variant.scale is None else self.variant.scale
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.q_len, self.k_len) or any(
+            x.numel() == 0 for x in self.tensors[:3]
+        )
+
+
+def default_scale(dim: int) -> float:
+    return float(max(dim, 1) ** -0.5)
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of scores, sums and `lse`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
+    if forward_ad._current_level >= 0:
+        return True
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
+
+
+def output_layout(
+    q: Tensor, v_dim: int, heads: int | None = None, tokens_first: bool = False
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Shape and strides. Heads and tokens keep the query's order, which saves models a copy."""
+    width, heads = v_dim or 1, q.shape[1] if heads is None else heads
+    if q.dim() == 3:
+        return (q.shape[0], heads, v_dim), (heads * width, width, 1)
+    batch, _, length, _ = q.shape
+    tokens_first = tokens_first or q.stride(1) < q.stride(2)
+    inner = (width, heads * width) if tokens_first else (length * width, width)
+    return (batch, heads, length, v_dim), (heads * length * width, *inner, 1)
+
+
+def lse_shape(q: Tensor) -> tuple[int, ...]:
+    return (q.shape[1], q.shape[0]) if q.dim() == 3 else tuple(q.shape[:3])
+
+
+def check_call(tensors: Tensors, variant: Variant) -> Problem:
+    """Check everything that can be known without reading the tensors' values."""
+    _check_inputs(tensors)
+    q, k, v = tensors[:3]
+    if tensors.cu_seqlens_q is None or tensors.cu_seqlens_k is None:
+        batch, q_len, k_len = q.shape[0], q.shape[2], k.shape[2]
+    else:
+        batch = _count_sequences(tensors.cu_seqlens_q, tensors.cu_seqlens_k)
+        q_len, k_len = variant.max_seqlen_q, variant.max_seqlen_k
+    sizes = (batch, q.shape[1], k.shape[1], q_len, k_len, q.shape[-1], v.shape[-1])
+    problem = Problem(tensors, variant, *sizes, needs_formula=forward_ad._current_level >= 0)
+    check_options(problem)
+    return problem
+
+
+def check_boundaries(tensors: Tensors, variant: Variant) -> None:
+    """Check packed sequences' boundaries. This reads them, so on a GPU it waits."""
+    sides = (
+        ("q", tensors.cu_seqlens_q, len(tensors.q), variant.max_seqlen_q),
+        ("k", tensors.cu_seqlens_k, len(tensors.k), variant.max_seqlen_k),
+    )
+    for side, boundaries, tokens, stated_maximum in sides:
+        if boundaries is None:
+            continue
+        previous = 0
+        for place, boundary in enumerate(boundaries.tolist()):
+            if not previous <= boundary <= tokens:
+                raise ValueError(
+                    f"cu_seqlens_{side}: expected boundaries that rise within the {tokens} tokens "
+                    f"of {side}, found {boundary} at index {place}"
+                )
+            if place > 0 and boundary - previous > stated_maximum:
+                raise ValueError(
+                    f"max_seqlen_{side}: expected at least {boundary - previous}, the length of "
+                    f"sequence {place - 1}, found {stated_maximum}"
+                )
+            previous = boundary
+
+
+def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    """Check the arguments of `merge`."""
+    if not outputs or len(lses) != len(outputs):
+        raise ValueError(
+            "outputs and lses: expected the same number of parts, at least one, "
+            f"found {len(outputs)} and {len(lses)}"
+        )
+    first = outputs[0]
+    check_dtype("outputs", first, FLOATS)
+    if first.dim() not in (3, 4):
+        raise ValueError(
+            "outputs: expected [batch, heads, length, dim] or [tokens, heads, dim], "
+            f"found shape {list(first.shape)}"
+        )
+    for name, parts, shape, dtypes in (
+        ("outputs", outputs, first.shape, (first.dtype,)),
+        ("lses", lses, lse_shape(first), (torch.float32, torch.float64)),
+    ):
+        for place, part in enumerate(parts):
+            check_shape(f"{name}[{place}]", part, [shape])
+            check_dtype(f"{name}[{place}]", part, dtypes)
+            check_device(f"{name}[{place}]", part, first.device)
+
+
+def _check_inputs(tensors: Tensors) -> None:
+    q, k, v = tensors[:3]
+    packed = tensors.cu_seqlens_q is not None
+    rank, layout = (3, "[tokens, heads, dim]") if packed else (4, "[batch, heads, length, dim]")
+    check_dtype("q", q, FLOATS)
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_dtype(name, x, (q.dtype,))
+        if x.dim() != rank:
+            raise ValueError(f"{name}: expected {layout}, found shape {list(x.shape)}")
+    for name, option in zip(tensors._fields, tensors, strict=True):
+        if option is not None:
+            check_device(name, option, q.device)
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"k: expected q's head dim, {q.shape[-1]}, found {k.shape[-1]}")
+    if not packed and k.shape[0] != q.shape[0]:
+        raise ValueError(f"k: expected q's batch size, {q.shape[0]}, found {k.shape[0]}")
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(
+            f"v: expected k's shape up to the head dim, {list(k.shape[:-1])}, "
+            f"found {list(v.shape[:-1])}"
+        )
+    check_head_counts("k", q.shape[1], k.shape[1])
+
+
+def check_head_counts(name: str, heads: int, kv_heads: int) -> None:
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(
+            f"{name}: expected a number of heads that divides the query's {heads}, found {kv_heads}"
+        )
+
+
+def _count_sequences(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> int:
+    for name, boundaries in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        check_dtype(name, boundaries, (torch.int32, torch.int64))
+        if boundaries.dim() != 1 or boundaries.shape[0] == 0:
+            raise ValueError(f"{name}: expected shape [batch + 1], found {list(boundaries.shape)}")
+    check_shape("cu_seqlens_k", cu_seqlens_k, [cu_seqlens_q.shape])
+    return cu_seqlens_q.shape[0] - 1
+
+
+def check_options(problem: Problem) -> None:
+    batch, heads, k_len = problem.batch, problem.heads, problem.k_len
+    tensors = problem.tensors
+    for name, x, dtypes, shapes in (
+        ("prefix", tensors.prefix, INTEGERS, [(batch,), (1,), ()]),
+        ("documents", tensors.documents, INTEGERS, [(batch, k_len), (1, k_len)]),
+        ("alibi", tensors.alibi, FLOATS, [(heads,), (batch, heads), (1, heads)]),
+        ("sinks", tensors.sinks, FLOATS, [(heads,)]),
+    ):
+        if x is not None:
+            check_dtype(name, x, dtypes)
+            check_shape(name, x, shapes)
+    if tensors.mask is not None:
+        check_mask("mask", tensors.mask, (batch, heads, problem.q_len, k_len))
+
+
+def check_mask(name: str, mask: Tensor, scores: Sequence[int]) -> None:
+    check_dtype(name, mask, (torch.bool, *FLOATS))
+    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(
+            f"{name}: expected a shape that broadcasts to {list(scores)}, found {list(mask.shape)}"
+        )
+
+
+def check_dtype(name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name}: expected {' or '.join(map(str, dtypes))}, found {x.dtype}")
+
+
+def check_device(name: str, x: Tensor, device: torch.device) -> None:
+    if x.device != device:
+        raise ValueError(f"{name}: expected device {device}, found {x.device}")
+
+
+def check_shape(name: str, x: Tensor, shapes: Sequence[Sequence[int]]) -> None:
+    if not any(len(shape) == x.dim() and tuple(x.shape) == tuple(shape) for shape in shapes):
+        expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ValueError(f"{name}: expected shape {expected}, found {list(x.shape)}")

@@ -1,0 +1,118 @@
+"""Run one case: check each provider against float64, then time those that are right."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch._functorch.config
+
+from heedful._spec.errors import UnsupportedError
+from heedful._tools.bench import timing, vulkan
+from heedful._tools.bench.cases import Case
+from heedful._tools.bench.contenders import forcing
+from heedful._tools.bench.decode import DecodeCase
+from heedful._tools.bench.entries import Entry, entries_for
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case | DecodeCase
+    providers: tuple[str, ...]
+    device: str
+    dtype: str
+    backend: str | None
+    rounds: int
+
+    @property
+    def latency(self) -> str:
+        return f"{'backward' if self.case.backward else 'forward'} latency"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One provider's, on one case. `samples` are by metric, in the units of result files."""
+
+    status: str  # "ok", "wrong", "unsupported" or "failed"
+    reason: str = ""
+    samples: dict[str, list[float]] = field(default_factory=dict)
+    backend: str = ""
+    error_share: float | None = None  # of the limit
+    flops: int | None = None
+    bytes: int | None = None
+
+
+Outcome = dict[str, Result]  # by provider
+
+
+def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Outcome:
+    """`announce` is told each provider before it runs, so that a crash can be laid at its door."""
+    device = torch.device(job.device)
+    if "flex" in job.providers:
+        torch.compiler.reset()  # past a few recompilations it would silently run unfused
+    # A backward pass is repeated, so a compiled one must not overwrite what was saved for it.
+    repeatable = torch._functorch.config.patch(donated_buffer=False)
+    with forcing(job.backend), repeatable, warnings.catch_warnings(action="ignore"):
+        enter = entries_for(job.case, device, getattr(torch, job.dtype))
+        outcome: Outcome = {}
+        timers: dict[str, timing.Timer] = {}
+        for name in job.providers:
+            announce(name)
+            try:
+                with warnings.catch_warnings(record=True, action="always") as warned:
+                    outcome[name], timer = _admit(job, enter(name), device)
+            except timing.CaptureError:
+                raise  # the others need a new process
+            except Exception as error:  # a provider may be anyone's code
+                # Vulkan is expected to refuse some cases of a suite, such as the backward ones.
+                if (
+                    isinstance(error, UnsupportedError)
+                    and name == "heedful"
+                    and job.backend != "vulkan"
+                ):
+                    raise
+                timing.wait_for(device)  # raises if it left the GPU unusable
+                outcome[name] = result_of_error(error, [str(x.message) for x in warned])
+            else:
+                timers |= {name: timer} if timer else {}
+        for name, seconds in timing.race(timers, job.rounds, announce).items():
+            outcome[name].samples[job.latency] = [x * 1e6 for x in seconds]
+    return outcome
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_first_line(error)}"
+
+
+def _admit(job: Job, entry: Entry, device: torch.device) -> tuple[Result, timing.Timer | None]:
+    share = entry.error / entry.limit if entry.limit else None
+    if not entry.error <= entry.limit:
+        reason = f"an error of {entry.error:.1e} against a limit of {entry.limit:.1e}"
+        return Result("wrong", reason, {}, entry.backend, share), None
+    samples = {
+        "first-call time": [entry.first_seconds],
+        "peak memory": [float(timing.peak_memory(entry.calls[0], device))],
+    }
+    if device.type == "cuda":
+        samples["host time"] = [x * 1e6 for x in timing.host_seconds(entry.calls[0], job.rounds)]
+    # Autograd runs on a thread of its own, outside a graph's capture.
+    timer = timing.make_timer(entry.calls, device, in_graph=not job.case.backward)
+    if entry.backend == "vulkan":
+        samples["host time"] = [timer(1) * 1e6 for _ in range(job.rounds)]
+        timer = vulkan.device_timer(entry.calls)
+    return Result("ok", "", samples, entry.backend, share, entry.flops, entry.bytes), timer
+
+
+def result_of_error(error: Exception, warned: list[str]) -> Result:
+    if str(error).startswith(("No available kernel", "No viable backend")):
+        # SDPA warns of its reason, among headings and notes on the back ends that are off.
+        notes = (" ".join(x.partition("(Triggered internally")[0].split()) for x in warned)
+        reasons = [x for x in notes if not x.endswith(("because:", "runtime disabled."))]
+        return Result("unsupported", _first_line(reasons[-1] if reasons else error))
+    if isinstance(error, (NotImplementedError, UnsupportedError, ModuleNotFoundError)):
+        return Result("unsupported", _first_line(error))
+    return Result("failed", describe(error))
+
+
+def _first_line(error: BaseException | str) -> str:
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,123 @@
+"""The built-in cases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from heedful._tools.bench.cases import Case
+from heedful._tools.bench.decode import FBGEMM, DecodeCase
+
+_PREFILL = [
+    Case(2, 16, 16, 8192, 128),
+    Case(2, 16, 16, 8192, 128, causal=True),
+    Case(8, 16, 16, 2048, 128, causal=True),
+    Case(16, 16, 16, 1024, 128),
+    Case(2, 32, 32, 6144, 64),
+    Case(2, 32, 32, 8192, 64, causal=True),
+    Case(2, 8, 8, 8192, 256, causal=True),
+    Case(1, 32, 8, 8192, 128, causal=True),  # Llama, Voxtral
+    Case(1, 32, 8, 512, 128, causal=True),
+    Case(1, 24, 24, 4608, 128),  # diffusion
+    Case(1, 12, 12, 1500, 64),  # whisper-small
+    Case(1, 20, 20, 1500, 64),  # whisper-large-v3-turbo
+    Case(16, 20, 20, 1500, 64),
+]
+_CAUSAL = Case(2, 32, 8, 8192, 128, causal=True)
+_MASKS = [
+    _CAUSAL,
+    replace(_CAUSAL, window=1024),
+    replace(_CAUSAL, documents=(300, 2100, 700, 1500, 90, 1902, 1000, 600)),
+    replace(_CAUSAL, prefix=512),
+]
+_DECODE = [
+    DecodeCase(1, 32, 8, 4096, 128),
+    DecodeCase(1, 32, 8, 32768, 128),
+    DecodeCase(16, 32, 8, 4096, 128),
+    DecodeCase(64, 32, 8, 8192, 128),
+    DecodeCase(32, 8, 1, 8192, 128),
+    DecodeCase(128, 8, 1, 8192, 128),
+    DecodeCase(512, 8, 1, 8192, 128),
+    DecodeCase(1, 20, 20, 1500, 64),  # Whisper's cross-attention
+]
+_PARTLY_FULL = [
+    DecodeCase(1, 32, 8, 256, 128, capacity=32768),
+    DecodeCase(16, 32, 8, 256, 128, capacity=32768),
+    DecodeCase(64, 32, 8, 512, 128, first_length=32768, page_size=16),
+]
+_VARIANTS = [*_MASKS, replace(_CAUSAL, alibi=True), replace(_CAUSAL, softcap=50.0)]
+_DENSE_MASKS = [replace(case, as_mask=True) for case in _MASKS]
+
+
+@dataclass(frozen=True)
+class Section:
+    """One table."""
+
+    title: str
+    cases: Sequence[Case | DecodeCase]
+    gpu_peers: tuple[str, ...]
+    cpu_peers: tuple[str, ...] = ("sdpa",)
+
+
+def _against_plain(title: str, cases: list[DecodeCase]) -> Section:
+    return Section(f"decode, {title}, against our plain case", cases, ("plain",), ("plain",))
+
+
+def _backward(title: str, cases: list[Case], peers: tuple[str, ...]) -> Section:
+    return Section(f"backward, {title}", [replace(case, backward=True) for case in cases], peers)
+
+
+def _model(name: str, prefill: list[Case], decode: list[DecodeCase]) -> list[Section]:
+    peers = ("cudnn", "flash")
+    return [Section(f"{name}, prefill", prefill, peers), Section(f"{name}, decode", decode, peers)]
+
+
+def _whisper(name: str, heads: int) -> list[Section]:
+    """The encoder; then the decoder's attention to its 448 tokens, and to the encoder's."""
+    prefill = [Case(batch, heads, heads, 1500, 64) for batch in (1, 16)]
+    return _model(name, prefill, [DecodeCase(1, heads, heads, x, 64) for x in (448, 1500)])
+
+
+# What `make bench` runs. Each kind of call compiles for seconds on a GPU, so there are few.
+_QUICK: list[Case | DecodeCase] = [
+    Case(2, 16, 16, 1024, 128, causal=True),
+    Case(2, 16, 16, 4096, 128, causal=True),
+    Case(2, 16, 16, 4096, 128, causal=True, window=1024),
+    Case(2, 16, 16, 2048, 128, backward=True),
+    DecodeCase(1, 32, 8, 8192, 128),
+]
+QUICK = Section("a first look", _QUICK, ("sdpa",))
+SUITES = {
+    "prefill": [Section("prefill", _PREFILL, ("cudnn", "flash"))],
+    "variants": [
+        Section("variants, given as options", _VARIANTS, ("flex",)),
+        Section("variants, given as dense boolean masks", _DENSE_MASKS, ("sdpa",)),
+    ],
+    "backward": [
+        _backward("prefill", _PREFILL, ("cudnn", "flash")),
+        _backward("variants, given as options", _VARIANTS, ("flex",)),
+        _backward("variants, given as dense boolean masks", _DENSE_MASKS, ("sdpa",)),
+    ],
+    "decode": [
+        Section("decode", _DECODE, ("cudnn", "flash")),
+        *(
+            Section(
+                f"decode, {quant}, against unquantized keys",
+                [replace(case, quant=quant) for case in cases],
+                ("cudnn",),
+            )
+            for quant, cases in [
+                *((quant, _DECODE) for quant in ("fp8", "int8", "int4")),
+                (FBGEMM, _DECODE[4:7]),
+            ]
+        ),
+        _against_plain("paged", [replace(case, page_size=16) for case in _DECODE]),
+        _against_plain("speculative", [replace(case, tokens=4) for case in _DECODE]),
+        _against_plain("partly full", _PARTLY_FULL),
+    ],
+    "whisper-small": _whisper("whisper-small", 12),
+    "whisper-large-v3-turbo": _whisper("whisper-large-v3-turbo", 20),
+    "voxtral-mini-3b": _model(
+        "Voxtral-Mini-3B",
+        [Case(1, 20, 20, 1500, 64), *(Case(1, 32, 8, x, 128, causal=True) for x in (1024, 8192))],
+        [DecodeCase(1, 32, 8, x, 128) for x in (1024, 32768)],
+    ),
+}
