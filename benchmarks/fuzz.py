@@ -26,7 +26,7 @@ import support
 from conftest import Backend
 
 import heedful
-from heedful._dispatch import BACKENDS
+from heedful._dispatch.choice import BACKENDS
 from heedful._spec.reference import reference
 from heedful._tools.bench.processes import FailedError, Worker
 from heedful._tools.cli.jobs import device_for

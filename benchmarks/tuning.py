@@ -145,7 +145,8 @@ def small_kernels(tokens):
     firsts = torch.zeros(4, dtype=torch.int32, device=DEVICE)
     for quant in (None, "fp8", "int8", "int4"):
         cache = heedful.KVCache(*k.shape, dtype=DTYPE, device=DEVICE, quant=quant)
-        names, stored = formats.parse_quant(quant), cache._store.sides(cache._k, cache._v)
+        held = cache._calls.contents
+        names, stored = formats.parse_quant(quant), held.store.sides(held.k, held.v)
 
         def write(k, v, firsts, stored, names=names):
             slots = firsts[:, None] + torch.arange(tokens, device=DEVICE)

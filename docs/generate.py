@@ -13,9 +13,8 @@ import torch
 
 from heedful import KVCache
 from heedful._backends import vulkan
-from heedful._dispatch import BACKENDS
+from heedful._dispatch.choice import BACKENDS
 from heedful._runtime import gpu
-from heedful._spec.cache_problem import check_cached_call
 from heedful._spec.call import parse_variant, split_options
 from heedful._spec.problem import Problem, check_call
 
@@ -59,8 +58,9 @@ def call(dim: int = 64, dtype: Any = torch.float16, **options: Any) -> Problem:
 
 def cached(**form: Any) -> Problem:
     cache = KVCache(1, 2, 32, 64, dtype=torch.float16, **form)
-    tensors, settings = split_options(torch.zeros(1, 2, 1, 64).half(), cache._k, cache._v)
-    return check_cached_call(tensors, parse_variant(*settings), (cache._store, cache._reading))
+    held = cache._calls.contents
+    tensors, settings = split_options(torch.zeros(1, 2, 1, 64).half(), held.k, held.v)
+    return cache._calls.problem_of(tensors, parse_variant(*settings))
 
 
 def calls() -> dict[str, Problem]:

@@ -49,7 +49,7 @@ def pretend(name):
     target = GPUTarget("hip" if amd else "cuda", name if amd else int(name[2:]), GPUS[name].wave)
     gpu.describe = lambda device: GPUS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    heedful._dispatch.forget_plans()
+    heedful._dispatch.plans.forget_plans()
 
 
 def machine_code(binary):

@@ -12,7 +12,7 @@ import heedful
 import heedful.vulkan
 from heedful._backends.vulkan.adapters import current_adapter
 from heedful._backends.vulkan.device import open_device
-from heedful._dispatch import choices
+from heedful._dispatch import scope
 from heedful._runtime.tuning import store
 
 HAS_GPU = torch.cuda.is_available()
@@ -119,7 +119,7 @@ def vulkan(adapter, monkeypatch):
     for name in ("limits", "has_subgroups", "flushes_subnormals"):
         monkeypatch.setattr(device, name, getattr(device, name))
     monkeypatch.setattr(device, "queries", None)
-    monkeypatch.setattr("heedful._dispatch._plans", {})
+    monkeypatch.setattr("heedful._dispatch.plans._plans", {})
     with heedful.use_backend("vulkan"):
         yield device
 
@@ -178,7 +178,7 @@ def _forget_tuning():
     store.user_entries.cache_clear()
     store.shipped_entries.cache_clear()
     store._warned.clear()
-    heedful._dispatch.forget_plans()
+    heedful._dispatch.plans.forget_plans()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -202,8 +202,8 @@ def cache_folder(tmp_path, monkeypatch):
 def _nothing_stays_forced():
     """Or later tests would fail, and only in some orders."""
     yield
-    left = heedful._dispatch.forced.backend
-    choices._chosen.set(choices.Choices())
+    left = heedful._dispatch.scope.forced.backend
+    scope._chosen.set(scope.Choices())
     assert left is None
 
 

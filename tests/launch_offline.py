@@ -5,6 +5,7 @@ test_compilation.py runs this once for each Triton release. It prints a JSON rec
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from compile_offline import pretend
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia import driver
 
 import heedful
-from heedful._runtime import descriptors, launcher
+from heedful._runtime import descriptors, entry, launcher
 from heedful._tools.search.compiling import AbsentDriver
 
 encodings = []
@@ -23,10 +24,16 @@ def encode(*facts):
     return facts
 
 
-def handed(entry, arguments):
-    leading = getattr(driver, "_BASE_ARGS_FORMAT_LEN", None)  # later releases take one tuple
-    found = entry.launch(*[0] * leading, *arguments) if leading else entry.launch(tuple(arguments))
-    return as_addresses(found[leading:] if leading else found[0])
+def loaded(binary, handed):
+    """With Triton's own layers of Python, over a launcher that only notes what it is handed."""
+    with mock.patch.object(driver, "compile_module_from_src", create=True) as compile_module:
+        compile_module.return_value.launch = AbsentDriver.utils.launch = mock.Mock(
+            side_effect=handed
+        )
+        for name in ("library_dirs", "make_kernel_signature", "annotate_arguments"):
+            mock.patch.object(driver, name, create=True).start()
+        run = driver.CudaLauncher(binary.src, binary.metadata)
+    return SimpleNamespace(run=run, metadata=binary.metadata, function=7, packed_metadata=(4, 1, 0))
 
 
 def as_addresses(x):
@@ -44,18 +51,17 @@ if __name__ == "__main__":
     with launcher.watching(run=False) as launches:
         heedful.attention(*first, causal=True)
     ((launch, tensors),) = launches
-    binary = launch.compile(tensors)
-    signature, metadata = binary.src.signature, binary.metadata
-    run = driver.wrap_handle_tensordesc(lambda *x: x, signature, metadata.tensordesc_meta)
-    loaded = SimpleNamespace(run=SimpleNamespace(launch=run), metadata=metadata)
-    entry, operands = descriptors.launcher_of(loaded, launch._descriptors)
+    handed = []
+    binary = loaded(launch.compile(tensors), lambda *x: handed.append(x))
+    ours = entry.entry_of(binary, tensors, len(launch._descriptors))
     records = []
     for inputs in (first, second, first):
         given = (*inputs, *tensors[3:])
-        described = descriptors.described(launch._descriptors, given)
-        theirs = handed(loaded.run, [*described, *launch._values])
+        operands = (*descriptors.described(launch._descriptors, given), *launch._values)
+        binary.run(9, 1, 1, 5, binary.function, binary.packed_metadata, None, None, None, *operands)
         encodings.clear()
-        ours = handed(entry, [*operands(given), *launch._values])
-        assert not any(map(torch.is_tensor, tree_leaves(operands(given))))
-        records.append({"same": ours == theirs, "encodings": len(encodings)})
+        ours(9, 5, launch._descriptors, launch._values, *given)
+        assert not any(map(torch.is_tensor, tree_leaves(handed[-1])))
+        same = as_addresses(handed[-1]) == as_addresses(handed[-2])
+        records.append({"same": same, "encodings": len(encodings)})
     print(json.dumps(records))

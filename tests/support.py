@@ -268,7 +268,8 @@ def filled_cache(backend, lengths, capacity, dim=64, heads=2, dtype=torch.float1
         shapes = ((len(lengths), heads, capacity, size) for size in sizes)
         cache.append(*(torch.full(shape, math.nan, dtype=dtype) for shape in shapes))
         cache.reset()
-    for x in filter(torch.is_tensor, (*cache._tensors(), cache._store.centres)):
+    held = cache._calls.contents
+    for x in filter(torch.is_tensor, (*held.by_token(), held.store.centres)):
         x.fill_(math.nan if x.is_floating_point() else -1)
     k = backend.randn(len(lengths), heads, max(lengths), dim, dtype=dtype)
     v = backend.randn(*k.shape[:3], form.get("value_dim", dim), dtype=dtype)

@@ -10,7 +10,7 @@ from heedful._api.functions import (
 )
 from heedful._api.kv_cache import KVCache
 from heedful._api.sdpa import patch_sdpa, scaled_dot_product_attention
-from heedful._dispatch import use_backend
+from heedful._dispatch.choice import use_backend
 from heedful._ops import flops
 from heedful._spec.errors import CacheFullError, UnsupportedError
 

@@ -5,12 +5,12 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from heedful import _dispatch
 from heedful._api.functions import _Options, attention
 from heedful._context_parallel import passes
 from heedful._context_parallel.agreement import agree
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import make_schedule
+from heedful._dispatch.scope import forced
 
 __all__ = ["context_parallel_attention"]
 
@@ -52,6 +52,6 @@ def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, return_lse: bool, options:
         return attention(q, k, v, return_lse=return_lse, **options)  # type: ignore[call-overload]
     ring.connect(tensors.q.device)
     schedule = make_schedule(outline, ring.rank)
-    route = passes.Route(ring, schedule, variant, _dispatch.forced.backend)
+    route = passes.Route(ring, schedule, variant, forced.backend)
     out, lse = passes.attend(tensors, route)
     return out if lse is None else (out, lse)

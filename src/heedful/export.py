@@ -10,6 +10,8 @@ from heedful._api.kv_cache import KVCache
 from heedful._export import sdpa_nodes
 from heedful._export.graphs import autocasts, rewritten
 from heedful._export.twin_nodes import COMPOSITE, use_twin
+from heedful._ops.cache_calls import CacheCalls
+from heedful._spec.errors import UnsupportedError
 
 __all__ = ["CacheBuffers", "Replacement", "decompose", "replace_sdpa", "standalone"]
 
@@ -66,11 +68,17 @@ class CacheBuffers(torch.nn.Module):
         super().__init__()
         if not isinstance(cache, KVCache):
             raise TypeError(f"cache: expected a KVCache, found {type(cache).__name__}")
+        if cache.device.type == "vulkan":
+            raise UnsupportedError("a cache on a Vulkan device has no tensors to export")
         self._cache = cache
-        for name, x in cache._state().items():
+        for name, x in cache._calls.contents.by_name().items():
             self.register_buffer(name, x, persistent=False)
 
     @property
     def cache(self) -> KVCache:
         """Read this in each `forward`, since export and `.to()` exchange a module's buffers."""
-        return self._cache._over({name: getattr(self, name) for name in self._buffers})
+        named, held = {x: getattr(self, x) for x in self._buffers}, self._cache._calls.contents
+        if all(named[name] is x for name, x in held.by_name().items()):
+            return self._cache
+        dtype = named["k" if named["k_scales"] is None else "k_scales"].dtype
+        return KVCache._of(CacheCalls(held.in_tensors(named), dtype, is_own=False))

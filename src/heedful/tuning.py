@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 
 from heedful._backends.vulkan import configs as vulkan_configs
-from heedful._dispatch import forget_plans
+from heedful._dispatch.plans import forget_plans
 from heedful._runtime.choosing import KERNELS
 from heedful._runtime.tuning import lookup
 from heedful._spec.call import count, flag, number

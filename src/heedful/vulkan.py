@@ -6,12 +6,12 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from heedful import _dispatch
 from heedful._api import functions
 from heedful._api.kv_cache import KVCache
 from heedful._backends.vulkan import adapters as _adapters
 from heedful._backends.vulkan.adapters import Adapter
 from heedful._backends.vulkan.calls import Call
+from heedful._dispatch.choice import choose
 from heedful._ops import resident
 from heedful._spec.problem import check_call
 
@@ -60,16 +60,17 @@ def attention_weights(
     """
     name = "attention_weights"
     if isinstance(k, KVCache):
-        if k._resident is None:
+        if not isinstance(calls := k._calls, resident.ResidentCalls):
             raise ValueError(f"k: expected a tensor or a cache on Vulkan, found one on {k.device}")
         tensors, settings = functions._split_cached(name, q, k, return_lse, options)
-        cache = k._store, k._reading
-        weights, lse = resident.attend(k._resident, tensors, cache, settings, weights=True)
+        weights, lse = calls.whole(calls.attend, tensors, calls.cache, settings, None, None, True)
         return weights if lse is None else (weights, lse)
-    problem = check_call(*functions._parse(*functions._split(name, q, k, k, return_lse, options)))
-    _dispatch.choose(problem, "vulkan")
+    problem = check_call(
+        *functions._parse(*functions._split_dense(name, q, k, k, return_lse, options))
+    )
+    choose(problem, "vulkan")
     if problem.is_empty:
         return functions.attention_weights(q, k, return_lse=return_lse, **options)
-    resident.signature_of(problem.tensors)
+    resident.plain_tensors(problem.tensors)
     weights, lse = Call(problem, weights=True)(problem.tensors)
     return weights if lse is None else (weights, lse)

@@ -1,5 +1,6 @@
 """Which back end serves a call, and what is refused."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -12,9 +13,10 @@ from conftest import require_module, skip_if_refused
 from support import check, inputs
 
 import heedful
-from heedful import _dispatch
 from heedful._backends.common import split_k
+from heedful._dispatch import plans
 from heedful._runtime import gpu
+from heedful._runtime.launcher import watching
 
 Q = torch.randn(2, 4, 6, 8)
 CU = torch.tensor([0, 2, 6])
@@ -178,18 +180,32 @@ def test_keys_that_grow_share_their_plans(backend, dim, kinds, monkeypatch):
     """At head dim 4, odd lengths change how the heads are aligned."""
     made, plan = [], split_k.plan
     monkeypatch.setattr(split_k, "plan", lambda *x: made.append(x) or plan(*x))
-    monkeypatch.setattr(_dispatch, "_plans", {})
+    monkeypatch.setattr(plans, "_plans", {})
     with skip_if_refused():
         for length in (2, 3, 300, 4, 133, 2):
             check(*inputs(backend, 1, length, dim), window=(200, 0))
     assert len(made) <= kinds
 
 
+def test_explain_names_the_kernel_that_runs(backend):
+    if backend.name not in ("hopper", "triton"):
+        pytest.skip("only these launch Triton's kernels")
+    cache = backend.cache(2, 2, 64, 64, dtype=torch.float16)
+    for q_len, over_cache in itertools.product((1, 40), (False, True)):
+        q, k, v = inputs(backend, q_len, 50)
+        plans.forget_plans()
+        with watching(run=False) as launches:
+            heedful.cached_attention(q, cache) if over_cache else heedful.attention(q, k, v)
+        explained = heedful.explain(q, cache) if over_cache else heedful.explain(q, k, v)
+        assert [launch.kernel.name for launch, _ in launches] == [explained.kernel]
+    plans.forget_plans()
+
+
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(_dispatch, "MAX_PLANS", 3)
+    monkeypatch.setattr(plans, "MAX_PLANS", 3)
     for length in range(1, 7):
         heedful.attention(Q[:, :, :length], Q, Q, scale=0.123)
-    assert len(_dispatch._plans) <= 3
+    assert len(plans._plans) <= 3
 
 
 def test_the_launcher_names_kernel_and_tensor():

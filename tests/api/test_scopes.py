@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import heedful
 import heedful.vulkan
-from heedful import _dispatch
 from heedful._backends.vulkan.adapters import chosen
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -227,7 +226,7 @@ def test_a_recomputed_block_keeps_its_back_end(forced, how, device):
     seen = []
 
     def attend(*tensors):
-        seen.append(_dispatch.forced.backend)
+        seen.append(forced.backend)
         return heedful.attention(*tensors, dropout=0.3)
 
     blocks = [lambda: heedful.use_backend("torch"), contextlib.nullcontext]

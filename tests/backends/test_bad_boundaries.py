@@ -32,8 +32,8 @@ GUARD, GUARD_BYTE = 4096, 0x3C  # which spells a finite number in every dtype
 @pytest.fixture(autouse=True)
 def _unread(monkeypatch):
     """On the CPU the host would raise first."""
-    monkeypatch.setattr("heedful._dispatch.check_boundaries", lambda *_: None)
-    monkeypatch.setattr("heedful._dispatch._plans", {})
+    monkeypatch.setattr("heedful._ops.value_checks.check_boundaries", lambda *_: None)
+    monkeypatch.setattr("heedful._dispatch.plans._plans", {})
 
 
 @pytest.fixture

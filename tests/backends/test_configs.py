@@ -14,7 +14,7 @@ from test_rotary import check_rotation
 import heedful
 from heedful._backends.triton import hints
 from heedful._backends.vulkan import configs as vulkan_configs
-from heedful._dispatch import forget_plans
+from heedful._dispatch.plans import forget_plans
 from heedful._runtime.choosing import KERNELS
 from heedful._runtime.gpu import Gpu
 from heedful._runtime.launcher import DoesNotFitError, Launch, watching

@@ -34,7 +34,7 @@ def short_segments(backend, monkeypatch):
     """Gives the number of keys that makes three of them."""
     chain = 64 if backend.interpreted else 256
     monkeypatch.setattr(segments, "LONGEST_CHAIN", dict.fromkeys(segments.LONGEST_CHAIN, chain))
-    monkeypatch.setattr("heedful._dispatch._plans", {})
+    monkeypatch.setattr("heedful._dispatch.plans._plans", {})
     return 3 * chain - 10
 
 
@@ -62,7 +62,7 @@ def test_packed_sequences_in_segments(backend, short_segments, monkeypatch):
     out = check_packed(*tensors, cu, cu, causal=True)
     check_gradients(*tensors, (cu, cu), causal=True)
     # The stated maximum sets the number of segments, but no step is left out.
-    monkeypatch.setattr("heedful._dispatch.check_boundaries", lambda *_: None)
+    monkeypatch.setattr("heedful._ops.value_checks.check_boundaries", lambda *_: None)
     understated = heedful.varlen_attention(*tensors, cu, cu, *[lengths[3]] * 2, causal=True)
     torch.testing.assert_close(understated, out, atol=1e-3, rtol=1e-3)
 
@@ -76,7 +76,7 @@ def test_dropout_keeps_the_same_weights_in_segments(backend, short_segments, mon
 
     in_segments = gradients_of(run, tensors, {}, (tensors[0], None))
     monkeypatch.setattr(segments, "LONGEST_CHAIN", {})
-    heedful._dispatch.forget_plans()
+    heedful._dispatch.plans.forget_plans()
     whole = gradients_of(run, tensors, {}, (tensors[0], None))
     torch.testing.assert_close(in_segments, whole, atol=2e-3, rtol=2e-3)
 

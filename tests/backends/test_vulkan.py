@@ -29,7 +29,7 @@ from heedful._backends.vulkan import adapters, configs
 from heedful._backends.vulkan.attention import Attention
 from heedful._backends.vulkan.rows import own_layout
 from heedful._backends.vulkan.shaders import COMBINATIONS, STORAGES, Layouts
-from heedful._dispatch import choices
+from heedful._dispatch import scope
 from heedful._spec.call import Variant
 from heedful._spec.reference import reference
 from heedful.compat import executorch, fbgemm
@@ -108,7 +108,7 @@ def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
 def test_it_serves_only_when_forced_or_holding_the_cache():
     cache = filled_cache(HOST, [3], 8)
     q, k, v = inputs(HOST, 1, 1, batch=1)
-    choices._chosen.set(choices.Choices())  # the fixture puts back what it found
+    scope._chosen.set(scope.Choices())  # the fixture puts back what it found
     assert "only when forced" in heedful.explain(q, k, v).reasons["vulkan"]
     assert heedful.explain(q, cache).backend == "vulkan"
     check_cached(q, cache)
@@ -169,7 +169,7 @@ def test_every_combination_compiles(vulkan):
         cache = KVCache(
             1, 1, 4, 8, dtype=dtype, device="vulkan", quant=quant, storage=cache_storage
         )
-        layouts = Layouts(own_layout(inputs_storage, dtype, 8, None), *cache._resident.layouts)
+        layouts = Layouts(own_layout(inputs_storage, dtype, 8, None), *cache._calls.pool.layouts)
         for config in (
             *(configs.heuristic(x, layouts, vulkan) for x in (1, 64)),
             configs.Weights(),

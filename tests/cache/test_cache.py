@@ -26,6 +26,13 @@ def state(cache):
     return [x.clone() for x in (*cache.dequantize(), cache.lengths, cache.overflowed)]
 
 
+def hide_from_the_host(patch):
+    """As in a graph."""
+    for name in ("admit", "admit_evenly"):
+        patch.setattr(f"heedful._cache.ledger.Room.{name}", lambda *_: None)
+    patch.setattr("heedful._ops.value_checks.is_readable", lambda x: False)
+
+
 def assert_unchanged(cache, before):
     assert all(map(torch.equal, state(cache), before))
 
@@ -161,7 +168,7 @@ def test_a_full_cache_raises_before_any_write(backend, page_size, monkeypatch):
         heedful.cached_attention(backend.randn(2, 2, 1, 64), cache, *tokens(backend, 1))
     assert_unchanged(cache, before)
     with monkeypatch.context() as patch:
-        patch.setattr(KVCache, "_takes_effect_now", lambda cache: False)  # as in a graph
+        hide_from_the_host(patch)
         cache.truncate(8)
     cache.append(*tokens(backend, 7))
     assert not cache.overflowed.any()
@@ -169,8 +176,7 @@ def test_a_full_cache_raises_before_any_write(backend, page_size, monkeypatch):
 
 @pytest.mark.parametrize("page_size", [None, 4])
 def test_where_the_host_cannot_know_a_full_row_is_flagged(backend, page_size, monkeypatch):
-    monkeypatch.setattr(KVCache, "_takes_effect_now", lambda cache: False)  # as in a graph
-    monkeypatch.setattr("heedful._dispatch.is_readable", lambda x: False)
+    hide_from_the_host(monkeypatch)
     pool = {"page_size": 4, "pages": 6} if page_size else {}
     cache = KVCache(
         3, 2, 16 if page_size else 14, 64, dtype=torch.float16, device=backend.device, **pool
@@ -198,8 +204,7 @@ def test_wrapped_tensors_are_written_in_place_and_within_bounds(backend, monkeyp
     cache.append(k, v)
     assert lengths.tolist() == [16, 4] and cache.lengths is lengths
     assert torch.equal(memory[1, 0, 16], v[0, :, 0])
-    monkeypatch.setattr(KVCache, "_takes_effect_now", lambda cache: False)
-    monkeypatch.setattr("heedful._dispatch.is_readable", lambda x: False)
+    hide_from_the_host(monkeypatch)
     cache.append(k, v)
     assert lengths.tolist() == [16, 5] and cache.overflowed.tolist() == [True, False]
     assert torch.equal(memory[:, :, ::17], guards)

@@ -51,7 +51,7 @@ def interrupted(after):
 
     def enter(frame, *_):
         # Python takes no signal between a block's end and its `__exit__`, but a tracer would.
-        if frame.f_code.co_name == "_whole" or "lock" in frame.f_code.co_names:
+        if frame.f_code.co_name == "whole" or "lock" in frame.f_code.co_names:
             return None
         name = frame.f_globals.get("__name__", "")
         return trace if name.startswith("heedful") and ".kernels." not in name else None

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
-from heedful import _dispatch
 from heedful._api.kv_cache import KVCache, PerRow
-from heedful._ops import attention_ops, resident
+from heedful._dispatch import choice
+from heedful._dispatch.scope import forced
+from heedful._ops import attention_ops
 from heedful._spec.autocast import autocast
-from heedful._spec.cache_problem import check_cached_call
 from heedful._spec.call import (
+    CAUSAL,
     Settings,
     Tensors,
     Variant,
@@ -144,18 +146,21 @@ def cached_attention(
         options: Those of `attention`, with the capacity as the number of keys.
     """
     tensors, settings = _split_cached("cached_attention", q, cache, return_lse, options)
-    (store, reading), known = cache._counts(counts, "q", q)
-    new = None
+    calls, new = cache._calls, None
+    held, known = (calls.cache, None) if counts is None else cache._with_counts(counts, q)
     if k is not None or v is not None:
-        new = tensor("k", k), tensor("v", v)
-        if counts is not None and new[0].shape[2:3] != q.shape[2:3]:
+        new = k, v
+        if type(k) is not Tensor or type(v) is not Tensor:
+            new = tensor("k", k), tensor("v", v)
+        if counts is not None and tensor("k", k).shape[2:3] != q.shape[2:3]:
             raise ValueError(
                 f"k: with counts, expected as many tokens as q's shape {list(q.shape)} has, "
-                f"found shape {list(new[0].shape)}"
+                f"found shape {list(tensor('k', k).shape)}"
             )
     if invariant is not False:
-        reading = reading._replace(invariant=flag("invariant", invariant))
-    out, lse = cache._whole(cache._attend, tensors, (store, reading), settings, new, known)
+        store, reading = held
+        held = store, reading._replace(invariant=flag("invariant", invariant))
+    out, lse = calls.whole(calls.attend, tensors, held, settings, new, known)
     return out if lse is None else (out, lse)
 
 
@@ -193,19 +198,19 @@ def explain(
     *,
     return_lse: bool = False,
     **options: Unpack[_Options],
-) -> _dispatch.Explanation:
-    """Which back end serves this call (`.backend`), and why no other does.
+) -> choice.Explanation:
+    """Which back end (`.backend`) and kernel (`.kernel`) serve this call, and why no other does.
 
     It is a call of `attention`, or with a cache in place of `k` and `v`, of `cached_attention`.
     """
     if isinstance(k, KVCache) and v is None:
         tensors, settings = _split_cached("explain", q, k, return_lse, options)
-        check = check_cached_call if k._resident is None else resident.problem_of
-        problem = check(tensors, parse_variant(*settings), (k._store, k._reading))
+        with torch.no_grad():
+            problem = k._calls.problem_of(tensors, parse_variant(*settings))
     else:
         k, v = tensor("k", k), tensor("v", v)
         problem = check_call(*_parse(*_split_dense("explain", q, k, v, return_lse, options)))
-    return _dispatch.choose(problem, _dispatch.forced.backend)
+    return choice.explain(problem, forced.backend)
 
 
 _OPTION_NAMES = tuple(_Options.__annotations__)
@@ -234,11 +239,16 @@ def _split_cached(
 ) -> tuple[Tensors, Settings]:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache: expected a KVCache, found {type(cache).__name__}")
-    q = cache._cast(tensor("q", q))
-    if q.dtype != cache.dtype:
-        raise TypeError(f"q: expected the cache's dtype, {cache.dtype}, found {q.dtype}")
+    calls = cache._calls
+    if type(q) is not Tensor or q.dtype != calls.dtype:
+        q = calls.cast(tensor("q", q))
+    if q.dtype != calls.dtype:
+        raise TypeError(f"q: expected the cache's dtype, {calls.dtype}, found {q.dtype}")
+    k, v = calls.contents.k, calls.contents.v
+    if not options and return_lse is False:
+        return Tensors(q, k, v), CAUSAL
     options.setdefault("causal", True)
-    return _split(function, q, cache._k, cache._v, return_lse, options)
+    return _split(function, q, k, v, return_lse, options)
 
 
 def _parse(tensors: Tensors, settings: Settings) -> tuple[Tensors, Variant]:

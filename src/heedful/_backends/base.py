@@ -1,18 +1,18 @@
-"""The back ends. Each is a module with `why_not` and four kinds of plan.
+"""What every back end provides.
 
-`why_not` returns the reason that it cannot serve a problem, or None. `plan`, `plan_append`,
-`plan_training` and `plan_backward` each return a function that serves every call with that
-problem's signature (see also `growth`), and keeps none of its tensors alive.
+A plan is a function that serves all calls with its problem's signature, and keeps none of their
+tensors alive. If it has an attribute `resized`, that makes the plans of its family: see `growth`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from heedful._spec.call import Tensors
-from heedful._spec.gradients import Gradients, Results
+from heedful._spec.gradients import Gradients, Request, Results
 from heedful._spec.kv_source import Addition, Store
+from heedful._spec.problem import Problem
 
 AppendPlan = Callable[[Tensor, Tensor, Store, Addition], None]
 Result = tuple[Tensor, Tensor | None]
@@ -21,3 +21,23 @@ Plan = Callable[..., Result]  # takes `Tensors`, and over a cache also its `Stor
 TrainingPlan = Callable[[Tensors, Tensor | None], tuple[Tensor, Tensor, Tensor | None]]
 ForwardPlan = Callable[..., Any]  # either of these two
 BackwardPlan = Callable[[Tensors, Results], Gradients]
+
+
+class Backend(Protocol):
+    """A back end is a package with these functions."""
+
+    def why_not(self, problem: Problem, /) -> str | None:
+        """The reason that it cannot serve the problem. The other functions may assume none."""
+
+    def kernel_for(self, problem: Problem, /) -> str:
+        """The name of the kernel that computes the output."""
+
+    def plan(self, problem: Problem, /) -> Plan: ...
+
+    def plan_append(self, problem: Problem, new: Addition, /) -> AppendPlan: ...
+
+    def plan_training(self, problem: Problem, /) -> TrainingPlan: ...
+
+    def plan_backward(
+        self, problem: Problem, results: Results, request: Request, /
+    ) -> BackwardPlan: ...

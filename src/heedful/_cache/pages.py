@@ -5,6 +5,7 @@ filled page belongs to one row, so an append never writes to what another row re
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,44 +13,59 @@ from torch import Tensor
 from heedful._cache.turns import Undo, save
 
 
-def settle(
-    table: Tensor, lengths: Tensor, overflowed: Tensor, free: Tensor, free_count: Tensor,
-    pools: Iterable[Tensor], page_size: int, undo: Undo,
-) -> None:  # fmt: skip
-    """Restore those rules after rows were cut or copied, and free the pages that none uses.
+class Pages(NamedTuple):
+    table: Tensor  # [batch, pages of a row]
+    free: Tensor  # a stack
+    free_count: Tensor
 
-    A row that needs a page when none is free loses its partly filled one, and is flagged.
-    """
-    pages, (batch, width) = len(free), table.shape
-    rows, places = (torch.arange(n, device=table.device) for n in (batch, width))
-    whole = (lengths // page_size).long()
-    is_full = places < whole[:, None]
-    last = table[rows, whole.clamp(0, width - 1)].long()
-    # Entry `pages` of the next two takes what belongs to no page.
-    last = torch.where((lengths % page_size > 0) & (last >= 0), last, pages)
-    in_full_use = rows.new_zeros(pages + 1, dtype=torch.bool)
-    in_full_use.index_fill_(0, torch.where(is_full, table, pages).long().flatten(), True)
-    keeper = rows.new_full((pages + 1,), batch).scatter_reduce_(0, last, rows, "amin")
-    in_use = (in_full_use | (keeper < batch))[:pages]
-    free_first = in_use.to(torch.uint8).argsort(stable=True)
-    available = pages - in_use.sum()
+    @classmethod
+    def allocate(cls, lengths: Tensor, width: int, count: int | None) -> Self:
+        """By default, so many that every row can be full."""
+        count = len(lengths) * width if count is None else count
+        free = torch.arange(count, dtype=torch.int32, device=lengths.device)
+        return cls(free.new_full((len(lengths), width), -1), free, free.new_full((), count))
 
-    wants = (last < pages) & (in_full_use[last] | (keeper[last] != rows))
-    turn = wants.cumsum(0)
-    gets = wants & (turn <= available)
-    # The other rows copy a page that is in use onto itself.
-    source = torch.where(gets, last, free_first[-1:])
-    target = torch.where(gets, free_first[(available - turn).clamp(0, pages - 1)], free_first[-1:])
-    for pool in pools:
-        save(undo, pool, target)
-        pool[target] = pool[source]
+    def settle(
+        self, lengths: Tensor, overflowed: Tensor, pools: Iterable[Tensor], page_size: int,
+        undo: Undo,
+    ) -> None:  # fmt: skip
+        """Restore the rules after rows were cut or copied, and free the pages that none uses.
 
-    refused = wants & ~gets
-    last = torch.where(gets, target, last).masked_fill(refused | (last == pages), -1)
-    table.copy_(
-        torch.where(is_full, table, torch.where(places == whole[:, None], last[:, None], -1))
-    )
-    lengths -= lengths % page_size * refused
-    overflowed |= refused
-    free.copy_(free_first)
-    free_count.copy_(available - gets.sum())
+        A row that needs a page when none is free loses its partly filled one, and is flagged.
+        """
+        table, free, free_count = self
+        pages, (batch, width) = len(free), table.shape
+        rows, places = (torch.arange(n, device=table.device) for n in (batch, width))
+        whole = (lengths // page_size).long()
+        is_full = places < whole[:, None]
+        last = table[rows, whole.clamp(0, width - 1)].long()
+        # Entry `pages` of the next two takes what belongs to no page.
+        last = torch.where((lengths % page_size > 0) & (last >= 0), last, pages)
+        in_full_use = rows.new_zeros(pages + 1, dtype=torch.bool)
+        in_full_use.index_fill_(0, torch.where(is_full, table, pages).long().flatten(), True)
+        keeper = rows.new_full((pages + 1,), batch).scatter_reduce_(0, last, rows, "amin")
+        in_use = (in_full_use | (keeper < batch))[:pages]
+        free_first = in_use.to(torch.uint8).argsort(stable=True)
+        available = pages - in_use.sum()
+
+        wants = (last < pages) & (in_full_use[last] | (keeper[last] != rows))
+        turn = wants.cumsum(0)
+        gets = wants & (turn <= available)
+        # The other rows copy a page that is in use onto itself.
+        source = torch.where(gets, last, free_first[-1:])
+        target = torch.where(
+            gets, free_first[(available - turn).clamp(0, pages - 1)], free_first[-1:]
+        )
+        for pool in pools:
+            save(undo, pool, target)
+            pool[target] = pool[source]
+
+        refused = wants & ~gets
+        last = torch.where(gets, target, last).masked_fill(refused | (last == pages), -1)
+        table.copy_(
+            torch.where(is_full, table, torch.where(places == whole[:, None], last[:, None], -1))
+        )
+        lengths -= lengths % page_size * refused
+        overflowed |= refused
+        free.copy_(free_first)
+        free_count.copy_(available - gets.sum())

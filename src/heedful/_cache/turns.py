@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._spec import torch_private as private
 from heedful._spec.kv_source import RECEIPT_COLUMNS, VOID
 
 # The steps that undo a call so far. None in compiled or captured code, which the host cannot undo.
@@ -29,9 +30,9 @@ class Turns:
         """Queue this call after another thread's. False in a capture, where nothing runs yet."""
         if self._gpu is None:
             return True
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if private.is_capturing():
             return False
-        now = threading.get_ident(), torch._C._cuda_getCurrentRawStream(self._gpu)
+        now = threading.get_ident(), private.current_stream(self._gpu)
         if self._last is not None and self._last[0] != now[0] and self._last[1] != now[1]:
             earlier = torch.cuda.default_stream(self._gpu)
             if self._last[1] != earlier.cuda_stream:

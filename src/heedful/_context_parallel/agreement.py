@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _dispatch
 from heedful._api.functions import _Options, _parse, _split
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Outline, Sight
+from heedful._dispatch.choice import choose
+from heedful._dispatch.scope import forced
 from heedful._spec.call import Tensors, Variant
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.problem import check_call
@@ -57,7 +58,7 @@ def _check(
         )
     if ring.size > 1:
         ring.check_carries(problem.device)
-    _dispatch.choose(problem, _dispatch.forced.backend)
+    choose(problem, forced.backend)
     return tensors, variant
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
-from heedful._dispatch import choices, patch
-from heedful._dispatch.choices import Choices
+from heedful._dispatch import patch, scope
+from heedful._dispatch.scope import Choices
 
 _UNSEEN = Choices(patched=False)  # of a forward pass that ran before the first block
 
@@ -38,7 +38,7 @@ class _Remembered:
     def __set__(self, owner: Any, function: Callable[..., Any]) -> None:
         patched = patch.holds()
         followed = not patched or is_followed(despite_hooks=self._sets_hooks)
-        then = Choices(choices.current().backend, patched, followed)
+        then = Choices(scope.current().backend, patched, followed)
         vars(owner).update({self._name: function, "heedful_choices": then})
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
@@ -51,7 +51,7 @@ class _Remembered:
 def _recompute(then: Choices, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         now = replace(then, backward_pass=torch._C._current_graph_task_id(), hook=_top_hook())
-        stack.enter_context(choices.choosing(now))
+        stack.enter_context(scope.choosing(now))
         if then.patched:
             stack.enter_context(patch.standing_in(patch.state.stand_in, is_block=False))
         return function(*args, **kwargs)
@@ -63,7 +63,7 @@ def is_followed(despite_hooks: bool = False) -> bool:
     That is in an autograd function's passes, and under hooks on saved tensors that are not
     PyTorch's own.
     """
-    now = choices.current()
+    now = scope.current()
     if not now.followed or torch._C._current_graph_task_id() != now.backward_pass:
         return False
     hook = None if despite_hooks else _top_hook()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from heedful._dispatch import choices
+from heedful._dispatch import scope
 
 
 class _Patch:
@@ -26,7 +26,7 @@ state = _Patch()
 
 def holds() -> bool:
     """Whether the running code's calls are ours."""
-    patched = choices.current().patched
+    patched = scope.current().patched
     return state.is_open if patched is None else patched
 
 

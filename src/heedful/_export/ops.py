@@ -6,13 +6,13 @@ through it, it makes the plan that the `triton` or `torch` back end would, for s
 
 import inspect
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful import _dispatch
+from heedful._backends.base import Backend
+from heedful._dispatch.choice import BACKENDS
 from heedful._export.sizes import keeping_sizes_dynamic
 from heedful._ops import attention_ops, cache_ops, flops
 from heedful._ops.library import as_pair, unflatten
@@ -21,7 +21,7 @@ from heedful._runtime.shapes import is_symbol, is_traced
 from heedful._spec.cache_problem import check_addition, check_cached_call
 from heedful._spec.call import Tensors, Variant
 from heedful._spec.errors import UnsupportedError
-from heedful._spec.kv_source import HELD, TOKENS_AND_PAGES, Addition, Reading, Store
+from heedful._spec.kv_source import Reading, Store
 from heedful._spec.masks import compact_mask
 from heedful._spec.problem import Problem, check_call
 
@@ -31,48 +31,48 @@ _Parameters = dict[str, Any]  # names and types
 
 
 def _expand_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, (backend, _deterministic) = unflatten(arguments)
-    tensors = _ready(tensors, 3)
+    tensors, variant, backend, _deterministic = unflatten(arguments, Tensors, Variant)
+    tensors = _ready(tensors, ("q", "k", "v"))
     problem = check_call(tensors, variant)
-    return _laid_out_as(
-        attention_ops.attention_fake(*arguments), _serving(problem, backend).plan(problem)(tensors)
-    )
+    result = _serving(problem, backend).plan(problem)(tensors)
+    return _laid_out_as(attention_ops.attention_fake(*arguments), result)
 
 
 def _expand_cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, cache = cache_ops.unflatten_call(arguments)
-    tensors = _ready(tensors, 1)
-    problem = check_cached_call(tensors, variant, cache)
-    result = _serving(problem, arguments[-1]).plan(problem)(tensors, cache[0])
+    tensors, variant, *cache, backend = unflatten(arguments, Tensors, Variant, Store, Reading)
+    (store, reading), tensors = cache, _ready(tensors, ("q",))
+    problem = check_cached_call(tensors, variant, (store, reading))
+    result = _serving(problem, backend).plan(problem)(tensors, store)
     return _laid_out_as(cache_ops.cached_attention_fake(*arguments), result)
 
 
-def _expand_append(k: Tensor, v: Tensor, *arguments: Any) -> None:
-    new, cache = cache_ops.unflatten_addition(arguments)
+def _expand_append(*arguments: Any) -> None:
+    k, v, cache, new, backend = cache_ops.unflatten_append(arguments)
     new = new._replace(k=_with_static_rows(new.k), v=_with_static_rows(new.v))
     problem = check_addition(k, v, cache, new)
-    _serving(problem, arguments[-1]).plan_append(problem, new)(k, v, cache[0], new)
+    _serving(problem, backend).plan_append(problem, new)(k, v, problem.store, new)
 
 
-def _serving(problem: Problem, backend: str | None) -> ModuleType:
+def _serving(problem: Problem, backend: str | None) -> Backend:
     for name in ("heads", "kv_heads", "dim", "v_dim"):
         if is_symbol(size := getattr(problem, name)):
             raise UnsupportedError(
                 f"a standalone program needs static head counts and dims, found {name} = {size}"
             )
-    refusal = _dispatch.BACKENDS["triton"].why_not(problem)
+    refusal = BACKENDS["triton"].why_not(problem)
     if backend is None:
         backend = "torch" if refusal or is_interpreted(problem) else "triton"
-    serving = _dispatch.BACKENDS["torch" if problem.is_empty else backend]
+    serving = BACKENDS["torch" if problem.is_empty else backend]
     if refusal := serving.why_not(problem):
         raise UnsupportedError(f"back end {backend} {refusal}")
     return serving
 
 
-def _ready(tensors: Tensors, copyable: int) -> Tensors:
+def _ready(tensors: Tensors, copyable: Sequence[str]) -> Tensors:
     mask = None if tensors.mask is None else compact_mask(tensors.mask)
-    inputs = map(_with_static_rows, tensors[:copyable])
-    return Tensors(*inputs, *tensors[copyable:])._replace(mask=mask)
+    return tensors._replace(
+        mask=mask, **{x: _with_static_rows(getattr(tensors, x)) for x in copyable}
+    )
 
 
 def _with_static_rows(x: Any) -> Any:
@@ -116,29 +116,25 @@ def _define_twin(
 _CALL = Tensors.__annotations__ | Variant.__annotations__
 _CACHE = Store.__annotations__ | Reading.__annotations__
 _BACKEND = {"backend": str | None}
-_ADDITION = {
-    **dict.fromkeys(("k", "v", "new_k", "new_v"), Tensor),
-    **dict.fromkeys(Addition._fields[2:TOKENS_AND_PAGES], Tensor | None),
-}
 
 _define_twin(
-    torch.ops.heedful.attention.default,
+    attention_ops.ATTENTION,
     _expand_attention,
     attention_ops.attention_fake,
     _CALL | _BACKEND | {"deterministic": bool},
 )
 _define_twin(
-    torch.ops.heedful.cached_attention.default,
+    cache_ops.CACHED_ATTENTION,
     _expand_cached_attention,
     cache_ops.cached_attention_fake,
     _CALL | _CACHE | _BACKEND,
 )
 _define_twin(
-    torch.ops.heedful.append.default,
+    cache_ops.APPEND,
     _expand_append,
     lambda *arguments: None,
-    _ADDITION | _CACHE | _BACKEND,
-    mutated=("k", "v", "free_count", *HELD),
+    cache_ops.APPENDED | _CACHE | _BACKEND,
+    mutated=cache_ops.WRITTEN,
 )
 flops.count(torch.ops.heedful.standalone_attention, flops.forward)
 flops.count(torch.ops.heedful.standalone_cached_attention, flops.cached)

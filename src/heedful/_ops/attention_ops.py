@@ -1,27 +1,27 @@
 """The way from a call to a plan: directly, or through an operator that tracers can see."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from heedful import _dispatch
 from heedful._backends import torch as torch_backend
-from heedful._backends.base import Result
-from heedful._ops import autograd
-from heedful._ops.library import CALL, TAGS, as_pair, is_watched, library, unflatten
+from heedful._backends.base import Plan, Result, TrainingPlan
+from heedful._dispatch import plans
+from heedful._dispatch.choice import backend_for, choose
+from heedful._dispatch.scope import forced
+from heedful._ops import autograd, training_ops
+from heedful._ops.library import CALL, as_pair, define, is_watched, library, unflatten
+from heedful._ops.value_checks import check_readable_boundaries, with_checks
+from heedful._spec import torch_private as private
 from heedful._spec.autocast import autocast
 from heedful._spec.call import Settings, Tensors, Variant, check_are_tensors
+from heedful._spec.dropout import draw_seed
 from heedful._spec.problem import check_call, lse_shape, needs_gradients, output_layout, wide_dtype
 from heedful._spec.scale import check_scale, fold_scale
-
-library.define(
-    f"attention({CALL}, str? backend, bool deterministic=False) -> (Tensor, Tensor)", tags=TAGS
-)
-library.define(f"attention_weights({CALL}) -> (Tensor, Tensor)")
-library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 
 
 def attention(
@@ -32,19 +32,47 @@ def attention(
 
     `casts` follows autocast. `deterministic` is for the backward pass, whatever PyTorch's switch.
     """
-    backend = _dispatch.forced.backend
-    if casts:
+    backend = forced.backend
+    if casts and private.is_any_autocast_enabled():
         tensors = autocast(tensors)
-    watched = is_watched()
     # A call that nothing is watching saves the host time of the operator and of parsing.
-    if not watched and (signature := _dispatch.signature_of(tensors)) is not None:
-        return _dispatch.run(tensors, signature, parse, settings, backend, tokens_first)
+    if not is_watched() and tensors.q is not None:
+        call = parse, settings, backend, tokens_first, deterministic
+        if (plan := plans.find(_plan, call, tensors, tensors, call)) is not None:
+            return plan(tensors)  # type: ignore[no-any-return]
     check_are_tensors(tensors)
     variant = parse(*settings)
-    if _is_transformed_eagerly() if watched else needs_gradients(tensors):
-        return autograd.attend(tensors, variant, backend, deterministic)
-    out, lse = torch.ops.heedful.attention.default(*tensors, *variant, backend, deterministic)
+    if _is_transformed_eagerly() if is_watched() else needs_gradients(tensors):
+        return autograd.attend(autograd.Setting(variant, backend, deterministic), tensors)
+    out, lse = ATTENTION(*tensors, *variant, backend, deterministic)
     return out, lse if variant.return_lse else None
+
+
+def _plan(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
+    """The operator's settings are parsed already, so its `parse` is `Variant` itself."""
+    parse, settings, backend, tokens_first, deterministic = call
+    variant, through_operator = parse(*settings), parse is Variant
+    if tensors.k is None or tensors.v is None:
+        check_are_tensors(tensors)
+    if (differentiable := needs_gradients(tensors)) or variant.dropout > 0:
+        forward = training_ops.plan_forward(keep, tensors, variant, backend, through_operator)
+        if differentiable:
+            setting = autograd.Setting(variant, backend, deterministic, forward)
+            return functools.partial(autograd.attend, setting)
+        return functools.partial(_run_with_dropout, forward, variant)
+
+    def plan_anew() -> Plan:
+        problem = check_call(tensors, variant)
+        problem = replace(problem, through_operator=through_operator, tokens_first=tokens_first)
+        return backend_for(problem, backend).plan(problem)
+
+    facts = _plan, backend, through_operator, tokens_first
+    return with_checks(plans.of_family(keep, facts, plan_anew, variant, tensors), tensors, variant)
+
+
+def _run_with_dropout(plan: TrainingPlan, variant: Variant, tensors: Tensors) -> Result:
+    out, statistics, _ = plan(tensors, draw_seed(tensors.q.device))
+    return out, statistics[0].clone() if variant.return_lse else None
 
 
 def take_scale(
@@ -75,32 +103,35 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _is_transformed_eagerly() -> bool:
     """`torch.func` cannot follow an autograd function that it meets inside an operator."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or private.is_forward_mode():
         return False
-    transforms = {x.key().name for x in torch._C._functorch.get_interpreter_stack() or ()}
+    transforms = private.transforms()
     return bool(transforms) and "Functionalize" not in transforms
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, (backend, *_) = unflatten(arguments)
-    with torch.no_grad():
-        signature = _dispatch.plain_signature(tensors)
-        return as_pair(_dispatch.run(tensors, signature, Variant, variant, backend))
+    tensors, variant, backend, *_ = unflatten(arguments, Tensors, Variant)
+    call = Variant, variant, backend, False, False
+    return as_pair(plans.require(_plan, call, tensors, tensors, call)(tensors))
 
 
 def _attention_autograd(*arguments: Any) -> Any:
-    tensors, variant, (backend, *deterministic) = unflatten(arguments)
+    tensors, variant, backend, *deterministic = unflatten(arguments, Tensors, Variant)
     # Dropout is traced through too, so that compilers see that it is random.
     if not needs_gradients(tensors) and variant.dropout == 0:
-        with torch._C._AutoDispatchBelowAutograd():
-            return torch.ops.heedful.attention.default(*arguments)
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return as_pair(_dispatch.run_by_formula(tensors, variant, backend))
-    return as_pair(autograd.attend(tensors, variant, backend, any(deterministic)))
+        with private.below_autograd():
+            return ATTENTION(*arguments)
+    if private.is_forward_mode() or private.is_transformed():
+        # Every transform can follow the formula's operations.
+        choose(replace(check_call(tensors, variant), needs_formula=True), backend)
+        check_readable_boundaries(tensors, variant)
+        return as_pair(torch_backend.attend_by_formula(tensors, variant))
+    setting = autograd.Setting(variant, backend, any(deterministic))
+    return as_pair(autograd.attend(setting, tensors))
 
 
 def attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, _ = unflatten(arguments)
+    tensors, variant, *_ = unflatten(arguments, Tensors, Variant)
     q = tensors.q
     out = q.new_empty_strided(*output_layout(q, check_call(tensors, variant).v_dim))
     lse = q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype)) if variant.return_lse else None
@@ -108,13 +139,18 @@ def attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_weights(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, _ = unflatten(arguments)
+    tensors, variant = unflatten(arguments, Tensors, Variant)
     check_call(tensors, variant)
     return as_pair(torch_backend.weights(tensors, variant))
 
 
-library.impl("attention", _attention, "CompositeExplicitAutograd")
+ATTENTION = define(
+    f"attention({CALL}, str? backend, bool deterministic=False) -> (Tensor, Tensor)",
+    _attention,
+    attention_fake,
+)
 library.impl("attention", _attention_autograd, "Autograd")
-torch.library.register_fake("heedful::attention", attention_fake, lib=library)
+library.define(f"attention_weights({CALL}) -> (Tensor, Tensor)")
 library.impl("attention_weights", _attention_weights, "CompositeImplicitAutograd")
+library.define("merge(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)")
 library.impl("merge", torch_backend.merge, "CompositeImplicitAutograd")

@@ -5,145 +5,129 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from heedful import _dispatch
-from heedful._backends.base import AppendPlan, Plan, Result
+from heedful._backends.base import Plan, Result
 from heedful._cache.overlap import check_apart
 from heedful._cache.store import check_values
 from heedful._cache.turns import turns_of
-from heedful._ops.library import CALL, TAGS, as_pair, is_watched, library, unflatten
+from heedful._dispatch import plans
+from heedful._dispatch.choice import backend_for
+from heedful._dispatch.scope import forced
+from heedful._ops import value_checks
+from heedful._ops.library import CALL, as_pair, define, is_watched, schema_of, unflatten
 from heedful._spec.cache_problem import check_addition, check_cached_call
-from heedful._spec.call import Settings, Tensors, Variant
-from heedful._spec.errors import UnsupportedError
-from heedful._spec.kv_source import TOKENS_AND_PAGES, Addition, Cache, Reading, Store
-from heedful._spec.problem import DEBUG, lse_shape, needs_gradients, output_layout, wide_dtype
+from heedful._spec.call import Settings, Tensors, Variant, parse_variant
+from heedful._spec.kv_source import HELD, Addition, Cache, Reading, Store
+from heedful._spec.problem import DEBUG, lse_shape, output_layout, wide_dtype
 
 T = TypeVar("T")
+# Runs once a call is known to be valid, so that a refused one writes nothing. It is told whether
+# the append will fill in the receipts.
+Before = Callable[[bool], None] | None
 
-# The fields of `Store`, with a place for a mark on those that an append writes; then of `Reading`.
-_STORE = (
-    "Tensor{}? k_scales, Tensor{}? k_offsets, Tensor{}? v_scales, Tensor{}? v_offsets, "
-    "Tensor{}? lengths, Tensor{}? page_table, Tensor{}? overflowed, Tensor{}? centres, "
-    "Tensor? items, Tensor? starts, Tensor? counts, "
-    "SymInt capacity, SymInt dim, SymInt v_dim, str? k_format, str? v_format, SymInt added, "
-    "int least_length, bool invariant, int splits, bool keeps_parts"
-)
-library.define(
-    f"cached_attention({CALL}, {_STORE.replace('{}', '')}, str? backend) -> (Tensor, Tensor)",
-    tags=TAGS,
-)
-library.define(
-    "append(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, "
-    "Tensor? free, Tensor(c!)? free_count, "
-    f"{_STORE.format(*(f'({alias}!)' for alias in 'defghijk'))}, str? backend) -> ()",
-    tags=TAGS,
-)
+# What the operator takes of an `Addition`, after the cache's data.
+APPENDED = {
+    **dict.fromkeys(("k", "v", "new_k", "new_v"), Tensor),
+    **dict.fromkeys(("free", "free_count"), Tensor | None),
+}
+WRITTEN = ("k", "v", "free_count", *HELD)
 
 
 def attend(
-    tensors: Tensors,
-    cache: Cache,
-    parse: Callable[..., Variant],
-    settings: Settings,
-    before: Callable[[], None] | None = None,
-) -> Result:
-    """`before` runs once the call is known to be valid, so a refused call writes nothing."""
-    backend = _dispatch.forced.backend
-    if not is_watched() and (signature := _dispatch.signature_of((*tensors, *cache[0]))):
-        key = (parse, settings, cache[1], backend, *signature)
-        return _attend(key, tensors, cache, parse, settings, backend, before)
-    variant = parse(*settings)
+    tensors: Tensors, cache: Cache, settings: Settings, new: Addition | None = None,
+    before: Before = None, layout: str | None = None,
+) -> Result:  # fmt: skip
+    """With `new`, append first. A `layout` stands for the signature of a cache's own tensors."""
+    (store, reading), backend = cache, forced.backend
+    if not is_watched():
+        if layout is None:
+            signed = tensors + store + (new or ())
+        else:
+            q, _, _, *options = tensors
+            signed = (q, *options, store.counts, *((new.k, new.v) if new else ()))
+        call = parse_variant, settings, backend, layout
+        if plan := plans.find(_plan_step, (call, reading), signed, tensors, cache, new, call):
+            return plan(tensors, store, new, before)  # type: ignore[no-any-return]
+    variant = parse_variant(*settings)
     check_cached_call(tensors, variant, cache)
-    refuse_gradients(tensors)
-    if before is not None:
-        before()
-    out, lse = torch.ops.heedful.cached_attention.default(
-        *tensors, *variant, *cache[0], *cache[1], backend
-    )
-    return out, lse if variant.return_lse or cache[1].keeps_parts else None
+    if new is not None:
+        append(tensors.k, tensors.v, (store, _for_append(reading)), new, before)
+    out, lse = CACHED_ATTENTION(*tensors, *variant, *store, *reading, backend)
+    return out, lse if variant.return_lse or reading.keeps_parts else None
 
 
 def append(
-    k: Tensor, v: Tensor, cache: Cache, new: Addition, before: Callable[[bool], None] | None = None
-) -> None:
-    """`before` runs as in `attend`, and is told whether the receipts will be filled in."""
-    backend, given = _dispatch.forced.backend, new[:TOKENS_AND_PAGES]
-    if not is_watched() and (signature := _dispatch.signature_of((k, v, *given, *cache[0]))):
-        _append((cache[1], backend, *signature), k, v, cache, new, backend, True, before)
-        return
+    k: Tensor, v: Tensor, cache: Cache, new: Addition, before: Before = None,
+    layout: str | None = None,
+) -> None:  # fmt: skip
+    (store, reading), backend = cache, forced.backend
+    if not is_watched():
+        signed = (k, v, *new, *store) if layout is None else (new.k, new.v, store.counts)
+        call = backend, layout, True
+        if plan := plans.find(_plan_append, (call, reading), signed, k, v, cache, new, *call):
+            plan(k, v, store, new, before)
+            return
     check_addition(k, v, cache, new)
-    refuse_gradients(new[:2])
     if before is not None:
         before(False)
-    torch.ops.heedful.append.default(k, v, *given, *cache[0], *cache[1], backend)
+    APPEND(k, v, new.k, new.v, new.free, new.free_count, *store, *reading, backend)
 
 
-def refuse_gradients(tensors: tuple[Tensor | None, ...]) -> None:
-    if needs_gradients(tensors):
-        raise UnsupportedError(
-            "a cache carries no gradients, and an input requires them: use torch.no_grad()"
+def _plan_step(
+    keep: plans.Keep, tensors: Tensors, cache: Cache, new: Addition | None, call: tuple[Any, ...]
+) -> Plan:
+    (parse, settings, backend, layout), (store, reading) = call, cache
+    variant, is_direct = parse(*settings), parse is not Variant
+
+    def plan_anew() -> Plan:
+        problem = replace(
+            check_cached_call(tensors, variant, cache), through_operator=not is_direct
         )
+        return backend_for(problem, backend).plan(problem)
 
+    if reading.capacity == tensors.k.shape[2] and not any(x.requires_grad for x in tensors.qkv):
+        facts = _plan_step, backend, is_direct, reading._replace(capacity=0)
+        attend = plans.of_family(keep, facts, plan_anew, variant, tensors, store=store)
+    else:
+        attend = plan_anew()
+    if _raises(tensors.q, is_direct):
+        attend = functools.partial(_attend_with_checks, attend, reading)
+    if new is None:
+        return lambda tensors, store, *_: attend(tensors, store)
+    written = store, _for_append(reading)
+    write = _plan_append(keep, tensors.k, tensors.v, written, new, backend, layout, is_direct)
 
-def _attend(
-    key: tuple[Any, ...], tensors: Tensors, cache: Cache, parse: Callable[..., Variant],
-    settings: Settings, backend: str | None, before: Callable[[], None] | None = None,
-) -> Result:  # fmt: skip
-    plan = known = _dispatch.find_plan(key)
-    family = None
-    if plan is None and cache[1].capacity == tensors.k.shape[2]:
-        family = _dispatch.family_key((parse, settings, backend, cache[1][1:]), tensors, cache[0])
-        plan = _dispatch.find_plan(family)
-    if plan is None:
-        plan, serves_family = _plan_attention(
-            tensors, cache, parse(*settings), backend, parse is Variant
-        )
-        family = family if serves_family else None
-    if before is not None:
-        before()
-    result: Result = plan(tensors, cache[0])
-    if known is None:
-        _dispatch.keep_plan(key, plan, family)
-    return result
+    def run(tensors: Tensors, store: Store, new: Addition, before: Before) -> Result:
+        write(tensors.k, tensors.v, store, new, before)
+        return attend(tensors, store)  # type: ignore[no-any-return]
 
-
-def _append(
-    key: tuple[Any, ...], k: Tensor, v: Tensor, cache: Cache, new: Addition, backend: str | None,
-    is_direct: bool, before: Callable[[bool], None] | None = None,
-) -> None:  # fmt: skip
-    known = _dispatch.find_plan(key)
-    plan = known or _plan_append(k, v, cache, new, backend)
-    if cache[0].centres is None and new.free is None:  # else the tensors are the cache's own
-        check_apart(("the cache's k", "the cache's v"), k, v)
-    if before is not None:
-        before(True)
-    # A cache that hands out its own pages has checked that it has room.
-    if _raises(k, is_direct) and new.free is None and _dispatch.is_readable(k):
-        check_values(k, *cache, new.k.shape[2])
-    plan(k, v, cache[0], new)
-    if known is None:
-        _dispatch.keep_plan(key, plan)
-
-
-def _plan_attention(
-    tensors: Tensors, cache: Cache, variant: Variant, backend: str | None, through_operator: bool
-) -> tuple[Plan, bool]:
-    problem = replace(check_cached_call(tensors, variant, cache), through_operator=through_operator)
-    serving = _dispatch.backend_for(problem, backend)
-    plan: Plan = serving.plan(problem)
-    if _raises(tensors.q, not through_operator):
-        plan = functools.partial(_attend_with_checks, plan, cache[1])
-    return plan, _dispatch.splits_keys(serving, problem)
+    return run
 
 
 def _plan_append(
-    k: Tensor, v: Tensor, cache: Cache, new: Addition, backend: str | None
-) -> AppendPlan:
+    _: plans.Keep, k: Tensor, v: Tensor, cache: Cache, new: Addition, backend: str | None,
+    layout: str | None, is_direct: bool,
+) -> plans.AnyPlan:  # fmt: skip
     problem = check_addition(k, v, cache, new)
-    plan: AppendPlan = _dispatch.backend_for(problem, backend).plan_append(problem, new)
-    return plan
+    plan, reading = backend_for(problem, backend).plan_append(problem, new), problem.reading
+    # A cache that hands out its own pages has checked that it has room.
+    checks_values = _raises(k, is_direct) and new.free is None
+
+    def run(k: Tensor, v: Tensor, store: Store, new: Addition, before: Before) -> None:
+        if layout is None:
+            check_apart(("the cache's k", "the cache's v"), k, v)
+        if before is not None:
+            before(True)
+        if checks_values and value_checks.is_readable(k):
+            check_values(k, store, reading, new.k.shape[2])
+        plan(k, v, store, new)
+
+    return run
+
+
+def _for_append(reading: Reading) -> Reading:
+    return reading._replace(added=0, invariant=False, splits=0)
 
 
 def _raises(x: Tensor, is_direct: bool) -> bool:
@@ -152,50 +136,38 @@ def _raises(x: Tensor, is_direct: bool) -> bool:
 
 
 def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: Store) -> Result:
-    if _dispatch.is_readable(tensors.k):
-        if store.page_table is None:  # a family's plan serves other capacities than its first
-            reading = reading._replace(capacity=tensors.k.shape[2])
+    if value_checks.is_readable(tensors.k):
         check_values(tensors.k, store, reading, 0)
     out, lse = plan(tensors, store)
-    _dispatch.check_for_nan(out, tensors._replace(k=None, v=None))  # type: ignore[arg-type]
+    value_checks.check_for_nan(out, tensors, unread=("k", "v"))
     return out, lse
 
 
-def _unflatten_cache(arguments: tuple[Any, ...]) -> Cache:
-    split = len(Store._fields)
-    return Store(*arguments[:split]), Reading(*arguments[split:])
+def unflatten_append(arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor, Cache, Addition, Any]:
+    k, v, new_k, new_v, free, free_count, *rest = arguments
+    store, reading, backend = unflatten(rest, Store, Reading)
+    return k, v, (store, reading), Addition(new_k, new_v, free, free_count), backend
 
 
-def unflatten_call(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, Cache]:
-    tensors, variant, rest = unflatten(arguments)
-    return tensors, variant, _unflatten_cache(rest[:-1])
-
-
-def unflatten_addition(arguments: tuple[Any, ...]) -> tuple[Addition, Cache]:
-    return Addition(*arguments[:TOKENS_AND_PAGES]), _unflatten_cache(arguments[TOKENS_AND_PAGES:-1])
-
-
-def _in_turn(store: Store, call: Callable[..., T], *arguments: Any) -> T:
+def _in_turn(store: Store, plan: Callable[..., T], *arguments: Any) -> T:
     if store.overflowed is None or store.lengths is None:  # no `KVCache`
-        return call(*arguments)
+        return plan(*arguments)
     turns = turns_of(store.lengths)
     with turns.lock:
         turns.begin()
-        return call(*arguments)
+        return plan(*arguments)
 
 
 def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, cache = unflatten_call(arguments)
-    with torch.no_grad():
-        signature = _dispatch.plain_signature((*tensors, *cache[0]))
-        key = (Variant, variant, cache[1], arguments[-1], *signature)
-        return as_pair(
-            _in_turn(cache[0], _attend, key, tensors, cache, Variant, variant, arguments[-1])
-        )
+    tensors, variant, *cache, backend = unflatten(arguments, Tensors, Variant, Store, Reading)
+    (store, reading), call = cache, (Variant, variant, backend, None)
+    given = tensors, (store, reading), None, call
+    plan = plans.require(_plan_step, (call, reading), tensors + store, *given)
+    return as_pair(_in_turn(store, plan, tensors, store))
 
 
 def cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, variant, (_, reading) = unflatten_call(arguments)
+    tensors, variant, _, reading, _ = unflatten(arguments, Tensors, Variant, Store, Reading)
     q, lse = tensors.q, None
     if reading.keeps_parts:
         shape = (q.shape[0], reading.splits, q.shape[1], reading.v_dim + 2)
@@ -205,15 +177,22 @@ def cached_attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return as_pair((q.new_empty_strided(*output_layout(q, reading.v_dim)), lse))
 
 
-def _append_operator(k: Tensor, v: Tensor, *arguments: Any) -> None:
-    new, cache = unflatten_addition(arguments)
-    with torch.no_grad():
-        signature = _dispatch.plain_signature((k, v, *new[:TOKENS_AND_PAGES], *cache[0]))
-        key = (cache[1], arguments[-1], *signature)
-        _in_turn(cache[0], _append, key, k, v, cache, new, arguments[-1], False)
+def _append(*arguments: Any) -> None:
+    k, v, cache, new, backend = unflatten_append(arguments)
+    (store, reading), call = cache, (backend, None, False)
+    plan = plans.require(
+        _plan_append, (call, reading), (k, v, *new, *store), k, v, cache, new, *call
+    )
+    _in_turn(store, plan, k, v, store, new, None)
 
 
-library.impl("cached_attention", _cached_attention, "CompositeExplicitAutograd")
-library.impl("append", _append_operator, "CompositeExplicitAutograd")
-torch.library.register_fake("heedful::cached_attention", cached_attention_fake, lib=library)
-torch.library.register_fake("heedful::append", lambda *arguments: None, lib=library)
+CACHED_ATTENTION = define(
+    f"cached_attention({CALL}, {schema_of(Store, Reading)}, str? backend) -> (Tensor, Tensor)",
+    _cached_attention,
+    cached_attention_fake,
+)
+APPEND = define(
+    f"append({schema_of(APPENDED, Store, Reading, mutated=WRITTEN)}, str? backend) -> ()",
+    _append,
+    lambda *arguments: None,
+)

@@ -10,32 +10,38 @@ import torch
 from torch import Tensor
 
 from heedful._cache.store import live_spans
-from heedful._ops import cache_ops
 from heedful._ops.library import unflatten
 from heedful._runtime.shapes import is_traced
 from heedful._spec.call import Tensors, Variant
+from heedful._spec.kv_source import Reading, Store
 
 _COUNTER = "torch.utils.flop_counter"
 
 
 def forward(*arguments: Any, **_: Any) -> int:
-    tensors, variant, _rest = unflatten(arguments)
-    return 2 * _scores(tensors, variant) * (tensors.q.shape[-1] + tensors.v.shape[-1])
+    return _products(arguments, over_keys=1, over_values=1)
 
 
 def backward(*arguments: Any, **_: Any) -> int:
-    tensors, variant, _rest = unflatten(arguments)
-    return 2 * _scores(tensors, variant) * (3 * tensors.q.shape[-1] + 2 * tensors.v.shape[-1])
+    return _products(arguments, over_keys=3, over_values=2)
+
+
+def _products(arguments: Sequence[Any], over_keys: int, over_values: int) -> int:
+    tensors, variant, *_ = unflatten(arguments, Tensors, Variant)
+    dims: int = over_keys * tensors.q.shape[-1] + over_values * tensors.v.shape[-1]
+    return 2 * _scores(tensors, variant) * dims
 
 
 def cached(*arguments: Any, **_: Any) -> int:
-    tensors, _variant, (store, reading) = cache_ops.unflatten_call(arguments)
+    tensors, _variant, store, reading, _backend = unflatten(
+        arguments, Tensors, Variant, Store, Reading
+    )
     q = tensors.q
     pairs = q.shape[0] * q.shape[2] * reading.capacity
     if _has_values(q):
-        _starts, keys, queries = live_spans(q, store, reading)[:3]
+        _starts, keys, queries = live_spans(q, store, reading)
         pairs = int((keys * queries).sum())
-    return 2 * q.shape[1] * pairs * (reading.dim + reading.v_dim)
+    return 2 * q.shape[1] * pairs * (reading.dim + reading.v_dim)  # type: ignore[no-any-return]
 
 
 def _scores(tensors: Tensors, variant: Variant) -> int:

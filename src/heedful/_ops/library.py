@@ -1,46 +1,61 @@
-"""What the `torch.library` operators share: their namespace, and a call's form as arguments."""
+"""What the `torch.library` operators share: their namespace, and records as their arguments."""
 
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from heedful._backends.base import Result
+from heedful._spec import torch_private as private
 from heedful._spec.call import Tensors, Variant
 from heedful._spec.problem import wide_dtype
 
-# The fields of `Tensors`, then those of `Variant`.
-CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? prefix, Tensor? documents, "
-    "Tensor? alibi, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "SymInt? left, SymInt? right, bool top_left, float? scale, float dropout, "
-    "SymInt? shared_prefix, float? softcap, bool return_lse, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k, bool follows_tf32"
-)
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_TENSORS = len(Tensors._fields)
-_ARGUMENTS = _TENSORS + len(Variant._fields)
+_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[misc]
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("heedful", "DEF")
+
+
+def schema_of(*records: Any, mutated: Collection[str] = ()) -> str:
+    """Records' fields as an operator's parameters. A record may also be a dict of types."""
+    fields = [x for r in records for x in getattr(r, "__annotations__", r).items()]
+    marks = {name: f"Tensor(x{place}!)" for place, name in enumerate(mutated)}
+    return ", ".join(
+        f"{_TYPES[kind].replace('Tensor', marks.get(name, 'Tensor'))} {name}"
+        for name, kind in fields
+    )
+
+
+CALL = schema_of(Tensors, Variant)
+
+
+def define(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Returns the operator. Its body runs where autograd records nothing."""
+    name = library.define(schema, tags=_TAGS)
+    library.impl(name, torch.no_grad()(body), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"heedful::{name}", fake, lib=library)
+    return getattr(torch.ops.heedful, name).default
 
 
 def is_watched() -> bool:
     """Whether anything needs to see a call as an operator. If not, skipping it saves host time."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
+        or private.count_dispatch_modes()
+        or private.is_function_mode_enabled()
+        or private.is_transformed()
+        or private.is_jit_tracing()
+        or private.is_forward_mode()
     )
 
 
-def unflatten(arguments: tuple[Any, ...]) -> tuple[Tensors, Variant, tuple[Any, ...]]:
-    """The call that an operator's arguments start with, and the rest of them."""
-    tensors, variant = Tensors(*arguments[:_TENSORS]), Variant(*arguments[_TENSORS:_ARGUMENTS])
-    return tensors, variant, arguments[_ARGUMENTS:]
+def unflatten(arguments: Sequence[Any], *records: Any) -> list[Any]:
+    """The records that an operator's arguments start with, and then each further argument."""
+    rest = iter(arguments)
+    return [*(x._make(itertools.islice(rest, len(x._fields))) for x in records), *rest]
 
 
 def as_pair(result: Result) -> tuple[Tensor, Tensor]:

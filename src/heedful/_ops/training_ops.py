@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _dispatch
-from heedful._ops.library import CALL, TAGS, is_watched, library, unflatten
+from heedful._backends.base import BackwardPlan, TrainingPlan
+from heedful._dispatch import plans
+from heedful._dispatch.choice import backend_for
+from heedful._ops.library import CALL, define, is_watched, library, schema_of, unflatten
+from heedful._ops.value_checks import with_checks
 from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import (
     PLANES,
@@ -24,104 +27,86 @@ from heedful._spec.problem import check_call, lse_shape, output_layout, wide_dty
 
 Forward = tuple[Tensor, Tensor, Tensor | None]  # the output, the statistics and the remainder
 
-library.define(
-    f"attention_forward({CALL}, Tensor? seed, str? backend) -> (Tensor, Tensor, Tensor)", tags=TAGS
-)
-# After the call come the fields of `Results`, then those of `Request`.
-library.define(
-    f"attention_backward({CALL}, Tensor? seed, Tensor out, Tensor statistics, Tensor? remainder, "
-    "Tensor d_out, Tensor? d_lse, bool[] wanted, bool deterministic, bool merged, str? backend) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    tags=TAGS,
-)
-
 
 def forward(
     tensors: Tensors, variant: Variant, seed: Tensor | None, backend: str | None
 ) -> Forward:
     """Call this, and `backward`, where autograd records nothing."""
-    if not is_watched() and (signature := _dispatch.signature_of(tensors)) is not None:
-        return _forward(signature, tensors, variant, seed, backend, False)
-    found: Forward = torch.ops.heedful.attention_forward.default(*tensors, *variant, seed, backend)
+    call = variant, backend, False
+    plan = None if is_watched() else plans.find(plan_forward, call, tensors, tensors, *call)
+    found: Forward = plan(tensors, seed) if plan else FORWARD(*tensors, *variant, seed, backend)
     return found
 
 
 def backward(
     tensors: Tensors, variant: Variant, results: Results, request: Request, backend: str | None
 ) -> Gradients:
-    if not is_watched() and (signature := _dispatch.signature_of((*tensors, *results))):
-        return _backward(signature, tensors, variant, results, request, backend, False)
-    gradients = torch.ops.heedful.attention_backward.default(
-        *tensors, *variant, *results, list(request.wanted), *request[1:], backend
-    )
-    pairs = zip(gradients, request.wanted, strict=True)
-    return Gradients(*(x if wanted else None for x, wanted in pairs))
+    if not is_watched():
+        call = variant, request, torch.are_deterministic_algorithms_enabled(), backend, False
+        if plan := plans.find(_plan_backward, call, tensors + results, tensors, results, call):
+            return plan(tensors, results)  # type: ignore[no-any-return]
+    wanted, deterministic, merged = request
+    gradients = BACKWARD(*tensors, *variant, *results, list(wanted), deterministic, merged, backend)
+    return Gradients(*(x if needed else None for x, needed in zip(gradients, wanted, strict=True)))
 
 
-def _forward(
-    signature: list[Any], tensors: Tensors, variant: Variant, seed: Tensor | None,
-    backend: str | None, through_operator: bool,
-) -> Forward:  # fmt: skip
-    key = (_forward, variant, backend, through_operator, _dispatch.uses_tf32(tensors.q), *signature)
-    plan = known = _dispatch.find_plan(key)
-    if plan is None:
+def plan_forward(
+    keep: plans.Keep, tensors: Tensors, variant: Variant, backend: str | None,
+    through_operator: bool,
+) -> TrainingPlan:  # fmt: skip
+    def plan_anew() -> TrainingPlan:
         problem = replace(check_call(tensors, variant), through_operator=through_operator)
-        plan = _dispatch.backend_for(problem, backend).plan_training(problem)
-    _dispatch.check_readable_boundaries(tensors, variant)
-    out, statistics, remainder = plan(tensors, seed)
-    if known is None:
-        _dispatch.keep_plan(key, plan)
-    _dispatch.check_for_nan(out, tensors)
-    return out, statistics, remainder
+        return backend_for(problem, backend).plan_training(problem)
+
+    # A back end may serve a call's forward pass, and refuse its gradients.
+    facts = plan_forward, backend, through_operator, any(x.requires_grad for x in tensors.qkv)
+    return with_checks(plans.of_family(keep, facts, plan_anew, variant, tensors), tensors, variant)
 
 
-def _backward(
-    signature: list[Any], tensors: Tensors, variant: Variant, results: Results, request: Request,
-    backend: str | None, through_operator: bool,
-) -> Gradients:  # fmt: skip
-    if torch.are_deterministic_algorithms_enabled():
+def _plan_backward(
+    keep: plans.Keep, tensors: Tensors, results: Results, call: tuple[Any, ...]
+) -> BackwardPlan:
+    variant, request, is_switched_on, backend, through_operator = call
+    if is_switched_on:
         request = request._replace(deterministic=True)
-    key = (request, variant, backend, through_operator, _dispatch.uses_tf32(tensors.q), *signature)
-    plan = known = _dispatch.find_plan(key)
-    if plan is None:
+
+    def plan_anew() -> BackwardPlan:
         problem = replace(check_call(tensors, variant), through_operator=through_operator)
-        plan = _dispatch.backend_for(problem, backend).plan_backward(problem, results, request)
-    gradients: Gradients = plan(tensors, results)
-    if known is None:
-        _dispatch.keep_plan(key, plan)
-    return gradients
+        return backend_for(problem, backend).plan_backward(problem, results, request)
+
+    kinds = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in results]
+    facts = request, backend, through_operator, *kinds
+    return plans.of_family(keep, facts, plan_anew, variant, tensors, results)
 
 
 def _forward_operator(*arguments: Any) -> Forward:
-    tensors, variant, (seed, backend) = unflatten(arguments)
-    with torch.no_grad():
-        signature = _dispatch.plain_signature(tensors)
-        out, statistics, remainder = _forward(signature, tensors, variant, seed, backend, True)
-        return out, statistics, empty_remainder(out).zero_() if remainder is None else remainder
+    tensors, variant, seed, backend = unflatten(arguments, Tensors, Variant)
+    call = variant, backend, True
+    plan = plans.require(plan_forward, call, tensors, tensors, *call)
+    out, statistics, remainder = plan(tensors, seed)
+    return out, statistics, empty_remainder(out).zero_() if remainder is None else remainder
 
 
 def _forward_fake(*arguments: Any) -> Forward:
-    tensors, variant, _ = unflatten(arguments)
+    tensors, variant, *_ = unflatten(arguments, Tensors, Variant)
     q = tensors.q
     out = q.new_empty_strided(*output_layout(q, check_call(tensors, variant).v_dim))
-    return (
-        out,
-        q.new_empty((PLANES, *lse_shape(q)), dtype=wide_dtype(q.dtype)),
-        empty_remainder(out),
-    )
+    statistics = q.new_empty((PLANES, *lse_shape(q)), dtype=wide_dtype(q.dtype))
+    return out, statistics, empty_remainder(out)
 
 
 def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, variant, (*given, wanted, deterministic, merged, backend) = unflatten(arguments)
-    results, request = Results(*given), Request(Wanted(*wanted), deterministic, merged)
-    with torch.no_grad():
-        signature = _dispatch.plain_signature((*tensors, *results))
-        gradients = _backward(signature, tensors, variant, results, request, backend, True)
-    return tuple(tensors.q.new_empty(0) if x is None else x for x in gradients)
+    tensors, variant, results, wanted, *rest, backend = unflatten(
+        arguments, Tensors, Variant, Results
+    )
+    request = Request(Wanted(*wanted), *rest)
+    call = variant, request, torch.are_deterministic_algorithms_enabled(), backend, True
+    plan = plans.require(_plan_backward, call, tensors + results, tensors, results, call)
+    return tuple(tensors.q.new_empty(0) if x is None else x for x in plan(tensors, results))
 
 
 def _backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, _, (*_, wanted, _, _, _) = unflatten(arguments)
+    tensors, _, _, wanted, *_ = unflatten(arguments, Tensors, Variant, Results)
     gradients = []
     for place, x in enumerate(sources(tensors)):
         if x is None or not wanted[place]:
@@ -138,8 +123,8 @@ def _batching_rule(operator: Any) -> Callable[..., Any]:
         stacked = [
             _stacked(x, axis, info.batch_size) for x, axis in zip(arguments, axes, strict=True)
         ]
-        tensors, variant, _ = unflatten(arguments)
-        if variant.dropout > 0 or any(x is not None for x in tensors[3:]):
+        tensors, variant, *_ = unflatten(arguments, Tensors, Variant)
+        if variant.dropout > 0 or tensors.has_options:
             calls = [
                 operator(*(x[item] if isinstance(x, Tensor) else x for x in stacked))
                 for item in range(info.batch_size)
@@ -166,18 +151,23 @@ def _as_one_batch(operator: Any, stacked: list[Any]) -> Any:
         return x.flatten(0, 1) if isinstance(x, Tensor) else x
 
     results = operator(*map(fold, names, stacked))
-    if operator is torch.ops.heedful.attention_forward.default:
+    if operator is FORWARD:
         axes = 0, 1, 0
         return tuple(x.unflatten(axis, sizes) for x, axis in zip(results, axes, strict=True)), axes
     unfolded = tuple(x.unflatten(0, sizes) if x.dim() == 4 else x for x in results)
     return unfolded, tuple(0 if x.dim() == 4 else None for x in results)
 
 
-for _name, _body, _fake in (
-    ("attention_forward", _forward_operator, _forward_fake),
-    ("attention_backward", _backward_operator, _backward_fake),
-):
-    _operator = getattr(torch.ops.heedful, _name).default
-    library.impl(_name, _body, "CompositeExplicitAutograd")
-    torch.library.register_fake(_operator, _fake, lib=library)
+FORWARD = define(
+    f"attention_forward({CALL}, Tensor? seed, str? backend) -> (Tensor, Tensor, Tensor)",
+    _forward_operator,
+    _forward_fake,
+)
+BACKWARD = define(
+    f"attention_backward({CALL}, {schema_of(Results)}, bool[] wanted, bool deterministic, "
+    "bool merged, str? backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward_operator,
+    _backward_fake,
+)
+for _operator in (FORWARD, BACKWARD):
     torch.library.register_vmap(_operator, _batching_rule(_operator), lib=library)

@@ -1,10 +1,7 @@
 """TMA descriptors for the Hopper kernels, made once per plan and bound to a tensor per call."""
 
-import copy
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +10,7 @@ from heedful._runtime.shapes import axis_strides
 
 VECTOR = 8  # 16-bit elements in the 16 bytes to which TMA aligns
 PACKED_SPAN = 2**30
-MOST_ENCODED = 4096
+MOST_ENCODED = 1024  # for each tensor of a binary
 
 
 def is_describable(x: Tensor) -> bool:
@@ -60,61 +57,22 @@ def described(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list
     return [*map(Descriptor.__call__, descriptors, tensors), *tensors[len(descriptors) :]]
 
 
-def addresses(tensors: Sequence[Any]) -> list[Any]:
-    """What a launch is given in place of tensors, which `Launch` has checked already.
-
-    Triton would ask the driver about each tensor's memory. That takes time, and fails for memory
-    that `cudaMallocAsync` hands out while a graph is captured.
-    """
-    return [
-        x if x is None else tuple(addresses(x)) if isinstance(x, tuple) else x.data_ptr()
-        for x in tensors
-    ]
-
-
-def described_addresses(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list[Any]:
-    count = len(descriptors)
-    return described(descriptors, [*tensors[:count], *addresses(tensors[count:])])
-
-
-def launcher_of(
-    binary: Any, descriptors: Sequence[Descriptor]
-) -> tuple[Callable[..., None], Callable[[Sequence[Any]], list[Any]]]:
-    """A loaded kernel's entry, and the function that makes its operands.
+def encoder_for(metadata: Any) -> Callable[[Descriptor, int], list[Any]]:
+    """From a descriptor and an address to what stands for them in a launch.
 
     Triton encodes each descriptor at every launch, which takes a fifth of a call's host time. An
-    encoding depends only on the address, and a model's tensors keep returning to the same few. So
-    encodings are kept, and go to the launcher that lies behind Triton's encoding.
+    encoding depends only on the address, and a model's tensors keep returning to the same few.
     """
-    if not descriptors:
-        return binary.run, addresses
-    encoding = binary.run.launch
-    inner = inspect.getclosurevars(encoding).nonlocals if inspect.isfunction(encoding) else {}
-    if "launcher" not in inner:  # a Triton that is built otherwise
-        return binary.run, functools.partial(described_addresses, descriptors)
-    entry = copy.copy(binary.run)
-    entry.launch = inner["launcher"]
-    forms = zip(descriptors, binary.metadata.tensordesc_meta, strict=True)
-    encoders, count = [functools.partial(_encode, *form) for form in forms], len(descriptors)
-
-    def operands(tensors: Sequence[Any]) -> list[Any]:
-        flat: list[Any] = []
-        for place, encoder in enumerate(encoders):
-            flat += _encoded(encoder, tensors[place].data_ptr())
-        flat += addresses(tensors[count:])
-        return flat
-
-    return entry, operands
-
-
-@functools.lru_cache(MOST_ENCODED)
-def _encoded(encoder: Callable[[int], list[Any]], address: int) -> list[Any]:
-    return encoder(address)
-
-
-def _encode(descriptor: Descriptor, metadata: Any, address: int) -> list[Any]:
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
     unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # newer releases take one
-    bound = descriptor(SimpleNamespace(data_ptr=lambda: address))
-    return list(make_tensordesc_arg(bound, metadata, *unused))
+
+    @functools.lru_cache(MOST_ENCODED)
+    def encode(descriptor: Descriptor, address: int) -> list[Any]:
+        return make_tensordesc_arg(descriptor(_Address(address)), metadata, *unused)  # type: ignore[no-any-return]
+
+    return encode
+
+
+class _Address(int):
+    data_ptr = int.__int__

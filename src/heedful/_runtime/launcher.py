@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from heedful._runtime import gpu
-from heedful._runtime.descriptors import Descriptor, described, described_addresses, launcher_of
+from heedful._runtime.descriptors import Descriptor, described
+from heedful._runtime.entry import Entry, addresses, entry_of
 from heedful._runtime.flat_entry import trace_launch
 from heedful._runtime.shapes import address_of, is_traced, surely
 from heedful._runtime.wide import Wide, WideSymbol
+from heedful._spec.torch_private import current_gpu, current_stream
 
 TENSOR_MEMORY_COLUMNS = 512  # on sm100
 
@@ -96,24 +98,32 @@ class Launch:
         self._values = tuple(arguments[name] for name in self._names)
         self._index = device.index
         self._profiler_hooks = knobs.runtime.launch_enter_hook
-        self._loaded: Any = None
-        self._binary: Any = None  # the same, from the first call on
+        self._binary: Any = None
+        self._entry: Entry | None = None  # from the first call on
 
     def __call__(self, *tensors: Any) -> None:
-        if self._binary is None:
+        index = self._index
+        if self._entry is None:
             self._first_call(tensors)
-        elif torch._C._cuda_getDevice() != self._index:
+        elif current_gpu() != index:
             with torch.cuda.device(self.device):
                 self(*tensors)
         else:
+            entry = (
+                self._with_hooks if getattr(self._profiler_hooks, "calls", True) else self._entry
+            )
             try:
-                self._launch(tensors)
+                entry(
+                    self.programs, current_stream(index), self._descriptors, self._values, *tensors
+                )
             except RuntimeError as error:
                 if "invalid device context" not in str(error):
                     raise
                 # A new thread has no CUDA context to encode descriptors in until it makes a call.
                 torch.cuda.current_stream().query()
-                self._launch(tensors)
+                entry(
+                    self.programs, current_stream(index), self._descriptors, self._values, *tensors
+                )
 
     def with_scalars(self, **scalars: Any) -> Self:
         """The same binary with other values, which must have the same types and fit them."""
@@ -140,17 +150,16 @@ class Launch:
 
     def prepare(self, tensors: Sequence[Any]) -> None:
         """Do now whatever the first call could fail at."""
-        if self._loaded is None and _runs and not gpu.interpreting() and not is_traced(tensors[0]):
+        if self._binary is None and _runs and not gpu.interpreting() and not is_traced(tensors[0]):
             from triton import OutOfResources
 
             with torch.cuda.device(self.device):
                 binary = self.compile(tensors)
                 try:
-                    self._run_with_hooks = binary[(self.programs, 1, 1)]  # this also loads it
+                    binary[(self.programs, 1, 1)]  # this loads it
                 except OutOfResources as error:  # only the driver knows of registers
                     raise DoesNotFitError(f"kernel {self.kernel.name}: {error}") from error
-            self._entry, self._operands = launcher_of(binary, self._descriptors)
-            self._loaded = binary
+            self._binary = binary
 
     def _first_call(self, tensors: Sequence[Any]) -> None:
         if not _runs:
@@ -165,23 +174,20 @@ class Launch:
             self.kernel.function[(self.programs,)](*self._named(tensors), *self._values)
         else:
             self.prepare(tensors)
-            self._binary = self._loaded
+            self._entry = (
+                entry_of(self._binary, tensors, len(self._descriptors)) or self._with_hooks
+            )
             self(*tensors)
         if _watched is not None:
             _watched.append((self, tensors))
 
-    def _launch(self, tensors: Sequence[Any]) -> None:
-        binary = self._binary
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        if getattr(self._profiler_hooks, "calls", True):
-            operands = described_addresses(self._descriptors, tensors)
-            self._run_with_hooks(*operands, *self._values, stream=stream)
-        else:
-            # The entry that Inductor uses. Calling an empty chain of hooks costs 2.5 us.
-            self._entry(
-                self.programs, 1, 1, stream, binary.function, binary.packed_metadata,
-                None, None, None, *self._operands(tensors), *self._values,
-            )  # fmt: skip
+    def _with_hooks(
+        self, programs: int, stream: int, descriptors: Sequence[Descriptor], scalars: Sequence[Any],
+        *tensors: Any,
+    ) -> None:  # fmt: skip
+        count = len(descriptors)
+        operands = described(descriptors, [*tensors[:count], *addresses(tensors[count:])])
+        self._binary[(programs, 1, 1)](*operands, *scalars, stream=stream)
 
     def _check(self, tensors: Sequence[Any]) -> list[Any]:
         """Return the scalars and constants to compile with."""

@@ -1,8 +1,11 @@
 """The checks on calls that read or write a cache."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from heedful._spec.call import Tensors, Variant, check_are_tensors, tensor
+from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Addition, Cache, Store
 from heedful._spec.problem import (
     INTEGERS,
@@ -11,6 +14,7 @@ from heedful._spec.problem import (
     check_dtype,
     check_options,
     check_shape,
+    needs_gradients,
 )
 
 
@@ -33,6 +37,7 @@ def check_cached_call(tensors: Tensors, variant: Variant, cache: Cache) -> Probl
     sizes = (batch, q.shape[1], kv_heads, q.shape[2], reading.capacity, reading.dim, reading.v_dim)
     problem = Problem(tensors, variant, *sizes, cache=cache)
     check_options(problem)
+    refuse_gradients(tensors)
     return problem
 
 
@@ -44,8 +49,16 @@ def check_addition(k: Tensor, v: Tensor, cache: Cache, new: Addition) -> Problem
         _check_tokens(name, tensor(name, x), k, batch, dim)
         check_shape(name, x, [(batch, heads, new.k.shape[2], dim)])
         check_dtype(name, x, ((k if store.k_scales is None else store.k_scales).dtype,))
+    refuse_gradients((k, v, new.k, new.v))
     sizes = (batch, heads, heads, new.k.shape[2], reading.capacity, reading.dim, reading.v_dim)
     return Problem(Tensors(new.k, k, v), Variant(), *sizes, cache=cache)
+
+
+def refuse_gradients(tensors: Sequence[Tensor | None]) -> None:
+    if needs_gradients(tensors):
+        raise UnsupportedError(
+            "a cache carries no gradients, and an input requires them: use torch.no_grad()"
+        )
 
 
 def check_index(name: str, x: object, shape: tuple[int, ...], like: Tensor) -> Tensor:

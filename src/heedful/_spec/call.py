@@ -27,6 +27,14 @@ class Tensors(NamedTuple):
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
 
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.q, self.k, self.v
+
+    @property
+    def has_options(self) -> bool:
+        return any(x is not None for x in self[3:])
+
 
 class Variant(NamedTuple):
     """Everything else. Causal is a window whose right side is 0."""
@@ -117,6 +125,9 @@ def split_options(
     ):
         parse_variant(*settings)  # type: ignore[arg-type]
     return Tensors(q, k, v, mask, prefixes, documents, alibi, sinks), settings
+
+
+CAUSAL: Settings = (True,)  # and no other option
 
 
 def pack(

@@ -32,6 +32,11 @@ class Store(NamedTuple):
     def sides(self, k: Tensor, v: Tensor) -> tuple[Rows, Rows]:
         return Rows(k, self.k_scales, self.k_offsets), Rows(v, self.v_scales, self.v_offsets)
 
+    def first_slots(self, count: int) -> "Store":
+        """To go with data that was cut to so many tokens."""
+        scales = (None if x is None else x[:, :, :count] for x in self[:4])
+        return Store._make((*scales, *self[4:]))
+
 
 # The fields that belong to a cache. The others belong to one call.
 HELD = Store._fields[: Store._fields.index("items")]
@@ -70,7 +75,6 @@ class Addition(NamedTuple):
     next_receipt: Tensor | None = None
 
 
-TOKENS_AND_PAGES = Addition._fields.index("receipt")  # the fields that an operator takes
 # A receipt's row holds a state, the length before, and two numbers that the kernels pass on.
 RECEIPT_COLUMNS = 4
 VOID, WAS_SOUND, HAD_OVERFLOWED = range(3)

@@ -43,6 +43,15 @@ class Problem:
         return self.tensors.cu_seqlens_q is not None
 
     @property
+    def store(self) -> Store:
+        return Store() if self.cache is None else self.cache[0]
+
+    @property
+    def reading(self) -> Reading:
+        """Plain keys and values are a cache whose slots are all live."""
+        return Reading(self.k_len, self.dim, self.v_dim) if self.cache is None else self.cache[1]
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.tensors.q.dtype
 
@@ -53,6 +62,11 @@ class Problem:
     @property
     def scale(self) -> float:
         return default_scale(self.dim) if self.variant.scale is None else self.variant.scale
+
+    @property
+    def trains(self) -> bool:
+        """Whether it takes the forward pass that saves statistics."""
+        return self.cache is None and (self.variant.dropout > 0 or needs_gradients(self.tensors))
 
     @property
     def is_empty(self) -> bool:

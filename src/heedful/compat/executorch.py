@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from heedful import _dispatch
 from heedful._cache.overlap import check_apart
 from heedful._cache.store import check_range
+from heedful._dispatch.choice import choose
+from heedful._dispatch.scope import forced
 from heedful._ops import cache_ops
+from heedful._ops.value_checks import is_readable
 from heedful._spec.cache_problem import check_index
 from heedful._spec.call import count, flag, parse_variant, split_options, tensor
 from heedful._spec.kv_source import Reading, Store
@@ -56,7 +58,7 @@ def sdpa_with_kv_cache(
         # A bad call is refused before anything is written.
         tensors, settings = split_options(q, k, v, **options)
         problem = check_call(tensors, parse_variant(*settings))
-        _dispatch.choose(problem, _dispatch.forced.backend)
+        choose(problem, forced.backend)
     if key_cache is value_cache:
         raise ValueError("value_cache: expected memory of its own to write to, found key_cache")
     if not torch.compiler.is_compiling() and type(key_cache) is Tensor and not key_cache.is_meta:
@@ -115,7 +117,7 @@ def custom_quantized_sdpa(
     )
     reading = Reading(stop, k.shape[3], v.shape[3], "int8-zero-point", "int8-zero-point")
     cache = Store(*k_factors, *v_factors), reading
-    out, _ = cache_ops.attend(tensors, cache, parse_variant, settings)
+    out, _ = cache_ops.attend(tensors, cache, settings)
     return tokens_first(out) if transposed else out.contiguous()
 
 
@@ -134,7 +136,7 @@ def update_cache_with_indices(
     _check_update(("value", "cache"), value, cache)
     batch, tokens = value.shape[:2]
     slots = check_index("indices", indices, (batch, tokens), cache).long()
-    if not torch.compiler.is_compiling() and _dispatch.is_readable(slots):
+    if not torch.compiler.is_compiling() and is_readable(slots):
         check_range("indices", slots, 0, cache.shape[1] - 1)
     # Every token for a slot writes the winner's row, so the order of the writes cannot matter.
     order = torch.arange(tokens, device=cache.device).expand(batch, -1)

@@ -10,7 +10,7 @@ from heedful._backends.torch.cached import scaled_products
 from heedful._ops import cache_ops
 from heedful._spec.autocast import without_autocast
 from heedful._spec.cache_problem import check_index
-from heedful._spec.call import count, flag, number, parse_variant, positive, split_options
+from heedful._spec.call import count, flag, number, positive, split_options
 from heedful._spec.kv_source import Reading, Rows, Store
 from heedful._spec.problem import check_dtype
 from heedful.compat._layout import check_alike, heads_first, tokens_first
@@ -79,7 +79,7 @@ def gqa_attn_splitk(
         keeps_parts=flag("use_tensor_cores", use_tensor_cores),
     )  # fmt: skip
     tensors, settings = split_options(q, keys.data, values.data, scale=number("qk_scale", qk_scale))
-    out, parts = cache_ops.attend(tensors, (store, reading), parse_variant, settings)
+    out, parts = cache_ops.attend(tensors, (store, reading), settings)
     if parts is not None:
         return (
             tokens_first(out),

@@ -1,18 +1,17 @@
 """The functions of flash-attn 2. Tensors are `[batch, tokens, heads, dim]`, unless packed."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful import _dispatch
 from heedful._backends.torch import packed
 from heedful._cache.store import check_range
 from heedful._ops import cache_ops
+from heedful._ops.value_checks import is_readable
 from heedful._spec.boundaries import faulty_tokens, screen_side
 from heedful._spec.cache_problem import check_index, check_page_table
-from heedful._spec.call import Tensors, Variant, count, flag, parse_variant, split_options, tensor
+from heedful._spec.call import Tensors, Variant, count, flag, split_options, tensor
 from heedful._spec.kv_source import Addition, Reading, Store
 from heedful._spec.problem import check_boundaries
 from heedful.compat import _rotary
@@ -233,12 +232,9 @@ def flash_attn_with_kvcache(
         step = int(causal or options["window"] != (None, None))
         q = _rotary.rotate(q, tables, lengths, step, interleaved)
         new = _rotary.rotate(new[0], tables, lengths, 1, interleaved), new[1]
-    write = new and functools.partial(
-        cache_ops.append, keys, values, (store, reading), Addition(*new)
-    )
     tensors, settings = split_options(q, keys, values, return_lse=return_softmax_lse, **options)
     cache = store, reading._replace(added=added, splits=num_splits)
-    out, lse = cache_ops.attend(tensors, cache, parse_variant, settings, write)
+    out, lse = cache_ops.attend(tensors, cache, settings, new and Addition(*new))
     return tokens_first(out) if lse is None else (tokens_first(out), lse)
 
 
@@ -314,7 +310,7 @@ def _attend_pages(
         Tensors(q, q, q, cu_seqlens_q=q_bounds),
         Variant(max_seqlen_q=count("max_seqlen_q", max_seqlen_q)),
     )
-    if not torch.compiler.is_compiling() and _dispatch.is_readable(q_bounds):
+    if not torch.compiler.is_compiling() and is_readable(q_bounds):
         check_boundaries(*boundaries)
         check_range("cu_seqlens_k's steps", k_bounds.diff(), 0, reading.capacity)
     q_bounds, q_faulty = screen_side(q_bounds, len(q), max_seqlen_q)
@@ -326,7 +322,7 @@ def _attend_pages(
     tensors, settings = split_options(
         packed.pad(q, q_bounds, max_seqlen_q), keys, values, **options
     )
-    out, lse = cache_ops.attend(tensors, (store, reading), parse_variant, settings)
+    out, lse = cache_ops.attend(tensors, (store, reading), settings)
     is_nan = faulty_tokens(q_bounds, faulty, len(q))
     out = packed.unpad(out, q_bounds, len(q), 0.0).masked_fill_(is_nan[:, None, None], torch.nan)
     if lse is None:

@@ -41,3 +41,7 @@ def lasting_signature(x: Tensor) -> Hashable:
     # Triton compiles 32-bit offsets for AMD if the storage is smaller than this.
     is_large = _ON_ROCM and x.untyped_storage().nbytes() >= 2**31
     return batch, heads, dim, token_stride, dim_stride, alignment, x.dtype, x.device, is_large
+
+
+def family_of(tensors: Tensors, store: Store | None = None) -> Hashable:
+    return None

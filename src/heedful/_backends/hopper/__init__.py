@@ -14,7 +14,7 @@ from heedful._runtime.descriptors import VECTOR, is_describable
 from heedful._runtime.gpu import gpu_of, why_no_kernel
 from heedful._spec.problem import Problem
 
-__all__ = ["plan", "plan_append", "plan_backward", "plan_training", "why_not"]
+__all__ = ["kernel_for", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
 
 MAX_DIM = 256
 
@@ -44,6 +44,12 @@ def _why_no_gluon() -> str | None:
     except (ImportError, AttributeError) as error:  # Gluon is experimental, and its names change
         return f"cannot import Gluon from this Triton ({error})"
     return None
+
+
+def kernel_for(problem: Problem) -> str:
+    if problem.trains or not split_k.suits(problem) or forward.suits_cache(problem):
+        return "hopper_forward"
+    return "portable_decode" if decode.space_for(problem) is None else "hopper_decode"
 
 
 def plan(problem: Problem) -> Plan:

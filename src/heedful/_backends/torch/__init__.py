@@ -32,6 +32,10 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
+def kernel_for(problem: Problem) -> str:
+    return "PyTorch's operations"
+
+
 def plan_append(problem: Problem, new: Addition) -> AppendPlan:
     assert problem.cache is not None
     return functools.partial(append.append, reading=problem.cache[1])

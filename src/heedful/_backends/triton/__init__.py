@@ -12,7 +12,15 @@ from heedful._runtime.gpu import allows_tf32, gpu_of, why_no_kernel
 from heedful._spec.gradients import Request, Results
 from heedful._spec.problem import Problem
 
-__all__ = ["allows_tf32", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
+__all__ = [
+    "allows_tf32",
+    "kernel_for",
+    "plan",
+    "plan_append",
+    "plan_backward",
+    "plan_training",
+    "why_not",
+]
 
 MAX_DIM = 512
 
@@ -39,6 +47,10 @@ def why_not(problem: Problem) -> str | None:
 def _trains_on_wide_rows(problem: Problem) -> bool:
     is_wide = problem.dtype == torch.float32 and width_of(problem) > 256
     return is_wide and any(x.requires_grad for x in problem.tensors[:3])
+
+
+def kernel_for(problem: Problem) -> str:
+    return "portable_forward" if problem.trains or not split_k.suits(problem) else "portable_decode"
 
 
 def plan(problem: Problem) -> Plan:

@@ -6,6 +6,7 @@ import torch
 
 from heedful._backends.base import Plan
 from heedful._backends.torch import plan_append  # a cache in CPU tensors is written where it lies
+from heedful._backends.vulkan import configs
 from heedful._backends.vulkan.adapters import chosen, current_adapter, find_adapters
 from heedful._backends.vulkan.calls import Call
 from heedful._backends.vulkan.device import open_device
@@ -16,7 +17,15 @@ from heedful._runtime.gpu import MAX_LENGTH
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.problem import Problem, needs_gradients
 
-__all__ = ["find_adapters", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
+__all__ = [
+    "find_adapters",
+    "kernel_for",
+    "plan",
+    "plan_append",
+    "plan_backward",
+    "plan_training",
+    "why_not",
+]
 
 MAX_DIM = 512
 PREFIX = "back end vulkan "
@@ -64,6 +73,11 @@ def _check_adapter(problem: Problem) -> None:
         sides = (None, problem.dim), (None, problem.v_dim)
         for name, dim in sides if problem.cache is None else problem.cache[1].sides:
             check_unit(own_layout(chosen.storage, problem.dtype, dim, name), problem.k_len, limits)
+
+
+def kernel_for(problem: Problem) -> str:
+    rows = problem.heads // problem.kv_heads * problem.q_len
+    return "vulkan_decode" if rows <= configs.MOST_DECODE_ROWS else "vulkan_prefill"
 
 
 def plan(problem: Problem) -> Plan:

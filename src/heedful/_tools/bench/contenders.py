@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 from heedful._api.functions import attention
 from heedful._api.sdpa import scaled_dot_product_attention
-from heedful._dispatch import BACKENDS, use_backend
+from heedful._dispatch.choice import BACKENDS, use_backend
 from heedful._tools.bench.cases import Case
 
 Call = Callable[[], Tensor]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from heedful._api.functions import cached_attention, explain
 from heedful._api.kv_cache import KVCache
-from heedful._dispatch import forced, use_backend
+from heedful._dispatch.choice import use_backend
+from heedful._dispatch.scope import forced
 from heedful._tools.bench.cases import Case, Sizes
 from heedful._tools.bench.contenders import find_contender, within
 from heedful.compat.fbgemm import gqa_attn_splitk
@@ -89,8 +90,8 @@ def _heedful(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
         case.batch, case.kv_heads, capacity, case.dim,
         dtype=q.dtype, device=device, quant=case.quant, page_size=page, pages=pages,
     )  # fmt: skip
-    if cache._pool is not None:  # scattered, as they are in a server that has run for a while
-        cache._pool[0].copy_(torch.randperm(len(cache._pool[0])))
+    if (pool := cache._calls.contents.pages) is not None:
+        pool.free.copy_(torch.randperm(len(pool.free)))  # as in a server that has run for a while
     cache.append(k, v, case.lengths)
     slots = pages * page if pages and page else case.batch * capacity
     return Held(

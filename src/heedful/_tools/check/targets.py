@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
-from heedful._dispatch import BACKENDS
+from heedful._dispatch.choice import BACKENDS
 from heedful._tools.bench.contenders import SDPA_BACKENDS
 
 _HEEDFUL = "import heedful\nsdpa = heedful.scaled_dot_product_attention"

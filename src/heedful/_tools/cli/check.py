@@ -14,7 +14,7 @@ from rich.progress import track
 from rich.table import Table
 
 from heedful import __version__
-from heedful._dispatch import BACKENDS
+from heedful._dispatch.choice import BACKENDS
 from heedful._tools.bench.config import DTYPES
 from heedful._tools.bench.sources import module_files
 from heedful._tools.check.case import Case

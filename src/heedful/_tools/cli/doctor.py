@@ -15,7 +15,7 @@ import torch
 from heedful import __version__
 from heedful._backends.vulkan import configs as vulkan_configs
 from heedful._backends.vulkan import find_adapters
-from heedful._dispatch import BACKENDS
+from heedful._dispatch.choice import BACKENDS
 from heedful._runtime import gpu
 from heedful._runtime.choosing import is_current
 from heedful._runtime.tuning import store

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from heedful._dispatch import BACKENDS
+from heedful._dispatch.choice import BACKENDS
 from heedful._tools.bench.config import DTYPES, Config, provider_name, read_config
 from heedful._tools.bench.recording import key_of
 from heedful._tools.bench.run import Job

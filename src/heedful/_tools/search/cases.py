@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from heedful._api.kv_cache import KVCache
-from heedful._dispatch import use_backend
+from heedful._dispatch.choice import use_backend
 from heedful._runtime.launcher import watching
 from heedful._tools.bench.cases import Case
 from heedful._tools.bench.contenders import find_contender, forcing

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful import _dispatch
 from heedful._cache import formats
+from heedful._dispatch.choice import backend_for
 from heedful._ops import cache_ops, rotary_ops
 from heedful._ops.library import unflatten
 from heedful._spec.cache_problem import check_addition, check_cached_call
+from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import Request, Results, Wanted
+from heedful._spec.kv_source import Reading, Store
 from heedful._spec.problem import check_call
 from heedful._spec.rotary import Rotation
 
@@ -20,18 +22,18 @@ Outputs = list[Tensor | None]
 
 
 def _attention(arguments: Arguments) -> Outputs:
-    tensors, variant, _ = unflatten((*arguments.values(),))
+    tensors, variant, *_ = unflatten([*arguments.values()], Tensors, Variant)
     if variant.dropout > 0:
         return _forward(arguments | {"seed": tensors.q.new_ones(2, dtype=torch.int32)})
     problem = check_call(tensors, variant)
-    return list(_dispatch.backend_for(problem, arguments["backend"]).plan(problem)(tensors))
+    return list(backend_for(problem, arguments["backend"]).plan(problem)(tensors))
 
 
 def _forward(arguments: Arguments) -> Outputs:
     """With the backward pass, if the arguments are that operator's."""
-    tensors, variant, _ = unflatten((*arguments.values(),))
+    tensors, variant, *_ = unflatten([*arguments.values()], Tensors, Variant)
     problem, seed = check_call(tensors, variant), arguments["seed"]
-    serving = _dispatch.backend_for(problem, arguments["backend"])
+    serving = backend_for(problem, arguments["backend"])
     out, statistics, remainder = serving.plan_training(problem)(tensors, seed)
     if "d_out" not in arguments:
         return [out, statistics[0]]
@@ -41,21 +43,23 @@ def _forward(arguments: Arguments) -> Outputs:
 
 
 def _cached_attention(arguments: Arguments) -> Outputs:
-    tensors, variant, cache = cache_ops.unflatten_call((*arguments.values(),))
-    problem = check_cached_call(tensors, variant, cache)
-    out, lse = _dispatch.backend_for(problem, arguments["backend"]).plan(problem)(tensors, cache[0])
-    return [out, None if cache[1].keeps_parts else lse]
+    tensors, variant, store, reading, _ = unflatten(
+        [*arguments.values()], Tensors, Variant, Store, Reading
+    )
+    problem = check_cached_call(tensors, variant, (store, reading))
+    out, lse = backend_for(problem, arguments["backend"]).plan(problem)(tensors, store)
+    return [out, None if reading.keeps_parts else lse]
 
 
 def _append(arguments: Arguments) -> Outputs:
     """On a copy, so that each candidate finds the cache as it was."""
-    k, v, *rest = (
+    copies = (
         x.clone() if isinstance(x, Tensor) and not name.startswith("new_") else x
         for name, x in arguments.items()
     )
-    new, (store, reading) = cache_ops.unflatten_addition((*rest,))
+    k, v, (store, reading), new, _ = cache_ops.unflatten_append((*copies,))
     problem = check_addition(k, v, (store, reading), new)
-    _dispatch.backend_for(problem, arguments["backend"]).plan_append(problem, new)(k, v, store, new)
+    backend_for(problem, arguments["backend"]).plan_append(problem, new)(k, v, store, new)
     sides = zip(store.sides(k, v), reading.sides, strict=True)
     return [formats.dequantize(rows, name, dim, new.k.dtype) for rows, (name, dim) in sides]
 
@@ -63,7 +67,7 @@ def _append(arguments: Arguments) -> Outputs:
 def _rotate(arguments: Arguments) -> Outputs:
     *given, backend = arguments.values()
     rotation = Rotation(*given)
-    return [rotary_ops.plan(rotation, backend)(rotation)]
+    return [rotary_ops.plan({}, rotation, backend)(rotation)]
 
 
 REPLAYS: dict[str, Callable[[Arguments], Outputs]] = {

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from heedful._dispatch import forget_plans
+from heedful._dispatch.plans import forget_plans
 from heedful._runtime.tuning import store
 from heedful._runtime.tuning.keys import Key
 from heedful._runtime.tuning.store import Entry

@@ -109,13 +109,13 @@ def _as_options(query: Tensor, keys: Keys) -> dict[str, Any]:
 def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
     pattern, k, v, width = keys.pattern, keys.k, keys.v, keys.k.shape[2]
     if keys.cache is None:
-        query, k, v = autocast(Tensors(query, k, v))[:3]
+        query, k, v = autocast(Tensors(query, k, v)).qkv
         store, reading = Store(lengths=pattern.lengths), Reading(width, k.shape[3], v.shape[3])
     else:
-        query, store, reading = keys.cache._cast(query), keys.cache._store, keys.cache._reading
+        calls = keys.cache._calls
+        query, (store, reading) = calls.cast(query), calls.cache
         if width != reading.capacity:
-            scales = [None if x is None else x[:, :, :width] for x in store[:4]]
-            store = Store._make((*scales, *store[4:]))
+            store = store.first_slots(width)
             reading = reading._replace(capacity=width)
     mask = None
     # Starts spare the kernels the padding, but would shift whatever else is indexed by key.
@@ -125,5 +125,5 @@ def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> 
         mask = keys.whole_mask()
     tensors, settings = split_options(query, k, v, mask, window=pattern.window, **options)
     if keys.cache is not None:
-        return keys.cache._whole(keys.cache._attend, tensors, (store, reading), settings)
-    return cache_ops.attend(tensors, (store, reading), parse_variant, settings)
+        return calls.whole(calls.attend, tensors, (store, reading), settings)
+    return cache_ops.attend(tensors, (store, reading), settings)

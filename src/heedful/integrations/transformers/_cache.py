@@ -16,6 +16,7 @@ from transformers.cache_utils import (
 from heedful._api.kv_cache import KVCache, Quant, check_capacity
 from heedful._cache.formats import parse_quant
 from heedful._ops.resident import is_vulkan
+from heedful._spec import torch_private as private
 from heedful._spec.errors import CacheFullError
 
 _NOT_A_TENSOR = (
@@ -125,9 +126,9 @@ class _Layer(CacheLayerMixin):
             dtype=value_states.dtype, device=self._device or key_states.device, quant=self._quant,
         )  # fmt: skip
         if not torch.compiler.is_compiling() and self._device is None:
-            for x in self.held._state().values():
+            for x in self.held._calls.contents.by_name().values():
                 if x is not None:  # CUDA graphs may write only to tensors that stay where they are
-                    torch._dynamo.mark_static_address(x)
+                    private.mark_static_address(x)
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -191,15 +192,11 @@ class _Layer(CacheLayerMixin):
         """It copies only the live tokens, where `KVCache.reorder` cannot know which those are."""
         old, live = self.held, slice(self._known_length())
         if len(rows) != self.batch_size:
-            shapes = ((len(rows), old._k.shape[1], 0, dim) for _, dim in old._reading.sides)
+            k, reading = old._calls.contents.k, old._calls.contents.reading
+            shapes = ((len(rows), k.shape[1], 0, dim) for _, dim in reading.sides)
             self.lazy_initialization(*(old.lengths.new_empty(x, dtype=old.dtype) for x in shapes))
             self.held.lengths.copy_(old.lengths[0])
-        if self.held._resident is not None and old._resident is not None:
-            self.held._resident.copy_rows(old._resident, rows.tolist(), old.lengths.tolist())
-        for target, source in zip(self.held._tensors(), old._tensors(), strict=True):
-            target[:, :, live] = source[:, :, live].index_select(0, rows.to(old.device))
-        if (centres := self.held._store.centres) is not None and old._store.centres is not None:
-            centres.copy_(old._store.centres.index_select(0, rows.to(centres.device)))
+        self.held._calls.copy_rows(old._calls, rows, live)
 
     def _known_length(self) -> int | None:
         """None where the host may not ask: compiled and captured code must serve every length."""

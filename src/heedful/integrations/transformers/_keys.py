@@ -70,7 +70,7 @@ def gather_keys(
     if lengths is None or torch.compiler.is_compiling() or not is_served_on_host(query.device):
         return keys
     quantized = not (keys.k.is_floating_point() and keys.v.is_floating_point())
-    resident = keys.cache is not None and keys.cache._resident is not None
+    resident = keys.cache is not None and keys.cache._calls.contents.k.is_meta
     return keys if quantized or resident else keys.first(int(lengths[0]))
 
 
@@ -95,7 +95,9 @@ def _check_stored(key: Stored, value: object, q_len: int, width: int) -> None:
 
 def _in_cache(keys: Keys, stored: Stored, width: int) -> Keys:
     cache, window = stored.cache, keys.pattern.window
-    keys = Keys(cache._k, cache._v, keys.pattern, keys.mask, keys.bias)
+    keys = Keys(
+        cache._calls.contents.k, cache._calls.contents.v, keys.pattern, keys.mask, keys.bias
+    )
     if width != cache.capacity:  # a mask may be sized for the live keys alone
         keys = keys.first(width)
     # Some models leave their window to the cache, which in transformers forgets older keys.

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from heedful import _dispatch
 from heedful._backends.common.growth import SHORT_QUERY
+from heedful._dispatch.scope import forced
 from heedful._spec.call import Window
 from heedful.integrations.transformers._current import current
 from heedful.integrations.transformers._documents import Documents
@@ -104,7 +104,7 @@ def _pattern_within(
 
 def is_served_on_host(device: torch.device) -> bool:
     """There lengths are free to read, and rows of unequal lengths would be served one by one."""
-    return device.type == "cpu" and _dispatch.forced.backend != "triton"
+    return device.type == "cpu" and forced.backend != "triton"
 
 
 def _window_of(request: dict[str, Any]) -> Window | None:
