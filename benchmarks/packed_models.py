@@ -163,9 +163,12 @@ def logits(model: PreTrainedModel, tokens: Tensor, positions: Tensor | None, **m
 def alone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, told: bool = True) -> Tensor:
     lengths = boundaries_of(positions).diff().tolist()
     parts = zip(tokens.split(lengths, 1), positions.split(lengths, 1), strict=True)
-    return torch.cat(
-        [logits(model, x, at if told else None, use_cache=False) for x, at in parts], 1
-    )
+    # Without a mask, the `eager` of some types is not causal.
+    found = [
+        logits(model, x, at if told else None, attention_mask=torch.ones_like(x), use_cache=False)
+        for x, at in parts
+    ]
+    return torch.cat(found, 1)
 
 
 def with_padding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -214,11 +217,11 @@ def agree(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max())
 
 
-def takes(eager: PreTrainedModel, way: Way, told: bool) -> bool:
-    """Whether transformers itself serves one document in this way."""
+def takes(model: PreTrainedModel, eager: PreTrainedModel, way: Way, told: bool) -> bool:
+    """Whether it serves one document in this way."""
     row = packed((sum(LENGTHS),))
     with contextlib.suppress(Exception):
-        return agree(way(eager, *row), alone(eager, *row, told))
+        return agree(way(model, *row), alone(eager, *row, told))
     return False
 
 
@@ -248,12 +251,12 @@ def judge(kind: str, name: str) -> tuple[str, str]:
     outcomes = defaultdict(list)
     for title, way in WAYS.items():
         told = title != UNTOLD
-        if takes(eager, way, told):
+        if any(takes(x, eager, way, told) for x in (eager, ours)):
             outcomes[outcome(ours, way, alone(eager, *packed(LENGTHS), told))].append(title)
         else:
-            outcomes["not in eager"].append(title)
+            outcomes["not served unpacked"].append(title)
     grounds = "; ".join(f"{x}: {', '.join(ways)}" for x, ways in outcomes.items())
-    found = {x.split(" (")[0] for x in outcomes} - {"not in eager"}
+    found = {x.split(" (")[0] for x in outcomes} - {"not served unpacked"}
     if found - {"right", "refused"}:
         return "fails", grounds
     if not found or agree(*(alone(eager, *packed(x)) for x in (LENGTHS, (sum(LENGTHS),)))):
