@@ -1,20 +1,25 @@
 """What a call costs on a GPU besides its kernel: compilation, host time and memory."""
 
 import functools
+import itertools
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import heedful
+from heedful import scaled_dot_product_attention as our_sdpa
+
+LAYERS = 24
 
 
-def inputs(heads: int, length: int) -> torch.Tensor:
-    return torch.randn(3, 1, heads, length, 128, device="cuda", dtype=torch.bfloat16)
+def inputs(heads: int, length: int) -> list[torch.Tensor]:
+    return [torch.randn(1, heads, length, 128, device="cuda", dtype=torch.bfloat16) for _ in "qkv"]
 
 
 def seconds(call: Callable[[], object], repetitions: int, wait: bool) -> float:
@@ -27,24 +32,69 @@ def seconds(call: Callable[[], object], repetitions: int, wait: bool) -> float:
     return (time.perf_counter() - start) / repetitions
 
 
-def host_times(*calls: Callable[[], object]) -> list[float]:
+def host_times(*calls: Callable[[], object], repetitions: int = 200) -> list[float]:
     """Taken in turn."""
-    rounds = [[seconds(call, 200, wait=False) for call in calls] for _ in range(25)]
+    rounds = [[seconds(call, repetitions, wait=False) for call in calls] for _ in range(15)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def report_decode() -> None:
-    _, k, v = inputs(8, 1024)
-    q, new_k, new_v = inputs(8, 1)
-    cache = heedful.KVCache(1, 8, 8192, 128, dtype=q.dtype, device=q.device)
-    calls = {
-        "SDPA": lambda: pytorch_sdpa(q, k, v),
-        "the drop-in": lambda: heedful.scaled_dot_product_attention(q, k, v),
-        "cached_attention": lambda: heedful.cached_attention(q, cache),
-        "cached_attention with an append": lambda: heedful.cached_attention(q, cache, new_k, new_v),
-    }
-    for name, time_taken in zip(calls, host_times(*calls.values()), strict=True):
-        print(f"host time, one query token, {name}: {time_taken * 1e6:.1f} us")
+def against_sdpa(name: str, call: Callable[[Any], object], each: int = 1) -> None:
+    calls = (functools.partial(call, x) for x in (pytorch_sdpa, our_sdpa))
+    theirs, ours = (x / each * 1e6 for x in host_times(*calls, repetitions=200 // each))
+    print(f"{name}: {ours:.1f} us, {ours / theirs:.2f} times SDPA's {theirs:.1f} us")
+
+
+def through_layers(attend: Any, q: Any, k: Any, v: Any, d_out: Any) -> None:
+    x = q
+    for _ in range(LAYERS):
+        x = attend(x, k, v, is_causal=True)
+    torch.autograd.grad(x, (q, k, v), d_out)
+
+
+def report_host_times() -> None:
+    for heads, length, causal in [(8, 128, False), (8, 1024, True), (32, 1024, True)]:
+        name, call = f"{heads} heads, {length} tokens, causal={causal}", inputs(heads, length)
+        against_sdpa(name, lambda f, call=(*call,), causal=causal: f(*call, is_causal=causal))
+    q, k, v = torch.randn(3, 4, 8, 256, 64, device="cuda", dtype=torch.bfloat16)
+    lengths = torch.tensor([256, 200, 100, 30], device="cuda")
+    real = torch.arange(256, device="cuda") < lengths[:, None, None, None]
+    against_sdpa("a padding mask", lambda f: f(q, k, v, real))
+    leaves, d_out = [x.requires_grad_() for x in inputs(8, 128)], inputs(8, 128)[0]
+    against_sdpa("both passes, a layer", lambda f: through_layers(f, *leaves, d_out), LAYERS)
+
+    (step, new_k, new_v), (_, old_k, old_v) = inputs(8, 1), inputs(8, 1024)
+    against_sdpa("one query token", lambda f: f(step, old_k, old_v))
+    cache = heedful.KVCache(1, 8, 4096, 128, dtype=q.dtype, device=q.device)
+    alone, appending = host_times(
+        lambda: heedful.cached_attention(step, cache),
+        lambda: heedful.cached_attention(step, cache, new_k, new_v),
+    )
+    print(f"cached_attention: {alone * 1e6:.1f} us; with an append: {appending * 1e6:.1f} us")
+
+
+def report_new_lengths() -> None:
+    def plain(length: int, trains: bool) -> Callable[[], object]:
+        given = [x.requires_grad_(trains) for x in inputs(8, length)]
+        return functools.partial(passes, lambda: heedful.attention(*given, causal=True), given)
+
+    def packed(longest: int, trains: bool) -> Callable[[], object]:
+        given = [x[0].transpose(0, 1).contiguous().requires_grad_(trains) for x in inputs(8, 512)]
+        bounds = [torch.tensor([0, 128, 256, 384, 512], device="cuda", dtype=torch.int32)] * 2
+        call = functools.partial(heedful.varlen_attention, *given, *bounds, longest, longest)
+        return functools.partial(passes, call, given)
+
+    def passes(call: Callable[[], Any], given: list[Any]) -> None:
+        if (out := call()).requires_grad:
+            torch.autograd.grad(out, given, out.detach())
+
+    for make, trains in itertools.product((plain, packed), (False, True)):
+        make(512, trains)()
+        calls = [make(length, trains) for length in range(257, 457)]
+        first, again = (statistics.median(seconds(x, 1, wait=False) for x in calls) for _ in "ab")
+        print(
+            f"an unseen length, {make.__name__}, both passes={trains}: {first * 1e6:.1f} us, "
+            f"{first / again:.2f} times a repeated one"
+        )
 
 
 def report(cache: str) -> None:
@@ -57,24 +107,13 @@ def report(cache: str) -> None:
         heedful.attention(*inputs(8, length), causal=length % 2 == 0)
     print(f"kernels compiled for 200 more lengths: {len(os.listdir(cache)) - compiled}")
 
-    for heads, length, causal in [(8, 128, False), (8, 1024, True), (32, 1024, True)]:
-        q, k, v = inputs(heads, length)
-        theirs, ours = host_times(
-            functools.partial(pytorch_sdpa, q, k, v, is_causal=causal),
-            functools.partial(heedful.scaled_dot_product_attention, q, k, v, is_causal=causal),
-        )
-        print(
-            f"host time, {heads} heads, {length} tokens, causal={causal}: {ours * 1e6:.1f} us, "
-            f"{ours / theirs:.2f} times SDPA's {theirs * 1e6:.1f} us"
-        )
-
     long = inputs(8, 65536)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = heedful.attention(*long, causal=True)
     extra = torch.cuda.max_memory_allocated() - before - out.nbytes
     print(
-        f"memory at 65,536 tokens beyond {long.nbytes:,} bytes of input and the output: {extra:,}"
+        f"memory at 65,536 tokens beyond {3 * out.nbytes:,} bytes of input and the output: {extra:,}"
     )
 
 
@@ -82,4 +121,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["TRITON_CACHE_DIR"] = empty_cache
         report(empty_cache)
-        report_decode()
+        report_host_times()
+        report_new_lengths()

@@ -226,7 +226,7 @@ def test_a_recomputed_block_keeps_its_back_end(forced, how, device):
     seen = []
 
     def attend(*tensors):
-        seen.append(forced.backend)
+        seen.append(scope.current().backend)
         return heedful.attention(*tensors, dropout=0.3)
 
     blocks = [lambda: heedful.use_backend("torch"), contextlib.nullcontext]

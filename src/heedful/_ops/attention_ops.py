@@ -57,7 +57,8 @@ def _plan(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
     if (differentiable := needs_gradients(tensors)) or variant.dropout > 0:
         forward = training_ops.plan_forward(keep, tensors, variant, backend, through_operator)
         if differentiable:
-            setting = autograd.Setting(variant, backend, deterministic, forward)
+            given = max(place for place, x in enumerate(tensors, 1) if x is not None)
+            setting = autograd.Setting(variant, backend, deterministic, forward, given)
             return functools.partial(autograd.attend, setting)
         return functools.partial(_run_with_dropout, forward, variant)
 

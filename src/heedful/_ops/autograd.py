@@ -1,7 +1,6 @@
 """Attention in autograd's graph. First derivatives are fused; higher ones follow the formula."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +18,9 @@ from heedful._spec.dropout import draw_seed
 from heedful._spec.gradients import Gradients, Request, Results, Wanted, statistics_of
 
 _PLACES = [Tensors._fields.index(name) for name in Wanted._fields]
-_pick_wanted = operator.itemgetter(*_PLACES)
 
 
-@dataclass
+@dataclass(eq=False)
 class Setting:
     """Not a tuple, which `torch.func` would take apart."""
 
@@ -30,13 +28,15 @@ class Setting:
     backend: str | None
     deterministic: bool
     plan: TrainingPlan | None = None  # of the forward pass, if nothing is watching the call
+    given: int = len(Tensors._fields)  # the tensors after so many are None
 
 
 def attend(setting: Setting, tensors: Tensors) -> Result:
     seed = draw_seed(tensors.q.device) if setting.variant.dropout > 0 else None
-    apply = _Attention.apply if setting.plan is None else _apply_directly
-    out, lse, _, _ = apply(*tensors, seed, setting)
-    if setting.plan is None and out.requires_grad and not _Witness.can_watch(out):
+    if setting.plan is not None:
+        return _apply_directly(*tensors[: setting.given], seed, setting)  # type: ignore[no-any-return]
+    out, lse, *_ = _Transformable.apply(*tensors, seed, setting)
+    if out.requires_grad and not _can_watch(out):
         out = out.clone()  # compilers drop this unless the caller changes it
     return out, lse
 
@@ -62,80 +62,101 @@ def differentiate_part(
 
 
 class _Attention(torch.autograd.Function):
-    """From a call's tensors, a seed and a setting to the output, `lse` and what backward needs."""
-
-    generate_vmap_rule = True
+    """From a call's tensors, a seed and a setting to the output and `lse`."""
 
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, *arguments: Any) -> Result:
         *given, seed, setting = arguments
-        tensors, variant = Tensors(*given), setting.variant
-        if setting.plan is None:
-            out, statistics, rest = training_ops.forward(tensors, variant, seed, setting.backend)
-        else:
-            out, statistics, rest = setting.plan(tensors, seed)
-        return out, statistics[0].clone() if variant.return_lse else None, statistics, rest
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        *tensors, setting = inputs
-        out, _, statistics, remainder = output
-        ctx.setting, ctx.witness = setting, None
-        if _Witness.can_watch(out):
-            ctx.witness = _Witness(out)
-            out = out.data
-        ctx.mark_non_differentiable(statistics)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, out, statistics, remainder)
+        out, statistics, remainder = setting.plan(Tensors(*given), seed)
+        _save(ctx, arguments, out, statistics, remainder, watches=not out.is_inference())
+        if private.saved_tensors_hook() is None:
+            ctx.addresses = _addresses(given)
+        return out, statistics[0].clone() if setting.variant.return_lse else None
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> Any:
         *given, seed, out, statistics, remainder = ctx.saved_tensors
-        tensors, setting = Tensors(*given), ctx.setting
-        if ctx.witness is None:
+        tensors, setting, witness = Tensors(*given), ctx.setting, ctx.witness
+        # Unless hooks or the caller have exchanged them, these are laid out as they were.
+        is_as_saved = ctx.addresses and ctx.addresses == _addresses(given)
+        if witness is None:
             out = out.detach()
-        elif ctx.witness.saw_change():
+        elif witness._version != ctx.version:
             out = attend_part(tensors, setting.variant, seed, setting.backend)[0]
         d_out = torch.zeros_like(out) if d_out is None else d_out
         results = Results(seed, out, statistics, remainder, d_out, d_lse)
-        wanted = Wanted(*_pick_wanted(ctx.needs_input_grad))
-        request = Request(wanted, setting.deterministic)
+        request = _request_for(ctx.needs_input_grad[: len(given)], setting.deterministic)
         if not (torch.is_grad_enabled() or private.is_transformed() or private.is_forward_mode()):
             q, k, v, mask, alibi, sinks = training_ops.backward(
-                tensors, setting.variant, results, request, setting.backend
-            )
-            return *Tensors(q, k, v, mask, alibi=alibi, sinks=sinks), None, None  # type: ignore[arg-type]
+                tensors, setting.variant, results, request, setting.backend,
+                setting if is_as_saved else None,
+            )  # fmt: skip
+            by_place = q, k, v, mask, None, None, alibi, sinks, None, None
+            return *by_place[: len(given)], None, None
         differentiate = _gradients_by_formula if private.is_forward_mode() else _Gradients.apply
         gradients = differentiate(*tensors, *results, _Asked(setting, request))
-        return _spread(gradients, _wanted_places(wanted), len(tensors) + 2)
+        return _spread(gradients, _wanted_places(request.wanted), len(given) + 2)
 
 
 _apply_directly = private.bare_apply(_Attention)
+
+
+class _Transformable(_Attention):
+    """The same in the form that `torch.func` needs, which takes longer. It also serves tracers."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        *given, seed, setting = arguments
+        variant = setting.variant
+        out, statistics, rest = training_ops.forward(
+            Tensors(*given), variant, seed, setting.backend
+        )
+        return out, statistics[0].clone() if variant.return_lse else None, statistics, rest
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        out, _, statistics, remainder = output
+        ctx.mark_non_differentiable(statistics)
+        _save(ctx, inputs, out, statistics, remainder, _can_watch(out))
+
+
+def _save(
+    ctx: Any, arguments: tuple[Any, ...], out: Tensor, statistics: Tensor, remainder: Tensor | None,
+    watches: bool,
+) -> None:  # fmt: skip
+    """A caller may change the output in place, and the backward pass then computes it again.
+
+    The witness tells of such a change. It shares the output's version, but not its memory.
+    """
+    *tensors, ctx.setting = arguments
+    ctx.witness = ctx.addresses = None
+    if watches:
+        ctx.witness = witness = out.detach()
+        ctx.version, witness.data, out = out._version, _nothing_on(out.device), out.data
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, out, statistics, remainder)
+
+
+def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    return [x if x is None else x.data_ptr() for x in tensors]
+
+
+def _can_watch(x: Tensor) -> bool:
+    traced = private.count_dispatch_modes() or private.is_jit_tracing()
+    return type(x) is Tensor and not (traced or private.is_transformed() or x.is_inference())
+
+
+@functools.cache
+def _request_for(needed: tuple[bool, ...], deterministic: bool) -> Request:
+    return Request(Wanted(*(x < len(needed) and needed[x] for x in _PLACES)), deterministic)
 
 
 @dataclass
 class _Asked:
     setting: Setting
     request: Request
-
-
-class _Witness:
-    """Tells whether a tensor was changed in place, without keeping its memory.
-
-    A caller may change the output, which the backward pass needs. It is then computed again.
-    """
-
-    def __init__(self, x: Tensor) -> None:
-        self._shell, self._version = x.detach(), x._version
-        self._shell.data = _nothing_on(x.device)
-
-    @staticmethod
-    def can_watch(x: Tensor) -> bool:
-        traced = private.count_dispatch_modes() or private.is_jit_tracing()
-        return type(x) is Tensor and not (traced or private.is_transformed() or x.is_inference())
-
-    def saw_change(self) -> bool:
-        return self._shell._version != self._version
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The two passes of training, from a call to a plan: through an operator if it is watched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -39,11 +39,14 @@ def forward(
 
 
 def backward(
-    tensors: Tensors, variant: Variant, results: Results, request: Request, backend: str | None
-) -> Gradients:
+    tensors: Tensors, variant: Variant, results: Results, request: Request, backend: str | None,
+    layout: Hashable = None,
+) -> Gradients:  # fmt: skip
+    """A `layout` stands for the signature of what the forward pass took and gave."""
     if not is_watched():
+        signed = tensors + results if layout is None else (results.d_out, results.d_lse)
         call = variant, request, torch.are_deterministic_algorithms_enabled(), backend, False
-        if plan := plans.find(_plan_backward, call, tensors + results, tensors, results, call):
+        if plan := plans.find(_plan_backward, (call, layout), signed, tensors, results, call):
             return plan(tensors, results)  # type: ignore[no-any-return]
     wanted, deterministic, merged = request
     gradients = BACKWARD(*tensors, *variant, *results, list(wanted), deterministic, merged, backend)
