@@ -113,7 +113,7 @@ def report(cache: str) -> None:
     out = heedful.attention(*long, causal=True)
     extra = torch.cuda.max_memory_allocated() - before - out.nbytes
     print(
-        f"memory at 65,536 tokens beyond {3 * out.nbytes:,} bytes of input and the output: {extra:,}"
+        f"memory at 65,536 tokens beyond the inputs and the output: {extra:,} bytes"
     )
 
 

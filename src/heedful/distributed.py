@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from heedful._api.functions import _Options, attention
+from heedful._api.functions import Options, attention
 from heedful._context_parallel import passes
 from heedful._context_parallel.agreement import agree
 from heedful._context_parallel.ring import Ring
@@ -22,7 +22,7 @@ def context_parallel_attention(
     *,
     group: "torch.distributed.ProcessGroup | None" = None,
     return_lse: bool = False,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> Any:
     """`attention` over a sequence of which rank `r` of the group holds the `r`-th contiguous slice.
 
@@ -45,7 +45,7 @@ def context_parallel_attention(
     return run(q, k, v, group, return_lse, options)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, return_lse: bool, options: _Options) -> Any:
+def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, return_lse: bool, options: Options) -> Any:
     ring = Ring(group)
     tensors, variant, outline = agree(ring, q, k, v, return_lse, options)
     if ring.size == 1:

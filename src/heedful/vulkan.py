@@ -13,6 +13,7 @@ from heedful._backends.vulkan.adapters import Adapter
 from heedful._backends.vulkan.calls import Call
 from heedful._dispatch.choice import choose
 from heedful._ops import resident
+from heedful._spec.call import Options
 from heedful._spec.problem import check_call
 
 __all__ = ["Adapter", "adapters", "attention_weights", "use"]
@@ -52,7 +53,7 @@ def attention_weights(
     k: Tensor | KVCache,
     *,
     return_lse: bool = False,
-    **options: Unpack[functions._Options],
+    **options: Unpack[Options],
 ) -> Any:
     """`heedful.attention_weights`, computed by a shader from the keys as the device holds them.
 

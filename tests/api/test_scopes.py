@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import heedful
 import heedful.vulkan
 from heedful._backends.vulkan.adapters import chosen
-from heedful._dispatch import scope as chosen
+from heedful._dispatch.scope import current
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 Q = torch.ones(1, 1, 4, 8)
@@ -227,7 +227,7 @@ def test_a_recomputed_block_keeps_its_back_end(forced, how, device):
     seen = []
 
     def attend(*tensors):
-        seen.append(chosen.forced.backend)
+        seen.append(current().backend)
         return heedful.attention(*tensors, dropout=0.3)
 
     blocks = [lambda: heedful.use_backend("torch"), contextlib.nullcontext]

@@ -10,6 +10,10 @@ from conftest import download, require_module
 
 import heedful
 
+from heedful._spec.call import Options, split_options
+import inspect
+import heedful
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -62,3 +66,11 @@ def test_generated_parts_are_current(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests")
     for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["generated"]().items():
         assert path.read_text("utf-8") == text, "run `python docs/generate.py`"
+
+
+def test_the_manual_and_the_signatures_list_the_same_options():
+    table = (ROOT / "docs" / "api.md").read_text().partition("| option |")[2].partition("\n\n")[0]
+    names = {*Options.__annotations__, "return_lse"}
+    assert set(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == names
+    for function in (heedful.attention, split_options):
+        assert set(inspect.signature(function).parameters) == names | set("qkv")

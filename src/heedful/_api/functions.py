@@ -25,29 +25,17 @@ from heedful._spec.call import (
     split_options,
     tensor,
 )
+from heedful._spec.call import Options
 from heedful._spec.problem import check_call, check_parts
 
 
-class _Options(TypedDict, total=False):
-    mask: Tensor | None
-    causal: bool
-    window: Window | None
-    prefix: int | Tensor | None
-    documents: Tensor | None
-    alibi: Tensor | None
-    softcap: float | None
-    sinks: Tensor | None
-    scale: float | Tensor | None
-    dropout: float
-
-
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **o: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **o: Unpack[Options]
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **o: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **o: Unpack[Options]
 ) -> tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
@@ -107,7 +95,7 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     return_lse: bool = False,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> Any:
     """`attention` over sequences packed into `[tokens, heads, dim]` tensors.
 
@@ -130,7 +118,7 @@ def cached_attention(
     counts: PerRow | None = None,
     invariant: bool = False,
     return_lse: bool = False,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> Any:
     """`attention` over each row's live keys, and causal unless `causal=False`.
 
@@ -165,7 +153,7 @@ def cached_attention(
 
 
 def attention_weights(
-    q: Tensor, k: Tensor, *, return_lse: bool = False, **options: Unpack[_Options]
+    q: Tensor, k: Tensor, *, return_lse: bool = False, **options: Unpack[Options]
 ) -> Any:
     """The `[B, Hq, Lq, Lk]` probabilities that `attention` applies to the values.
 
@@ -197,7 +185,7 @@ def explain(
     v: Tensor | None = None,
     *,
     return_lse: bool = False,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> choice.Explanation:
     """Which back end (`.backend`) and kernel (`.kernel`) serve this call, and why no other does.
 
@@ -213,20 +201,17 @@ def explain(
     return choice.explain(problem, forced.backend)
 
 
-_OPTION_NAMES = tuple(_Options.__annotations__)
-
-
 def _split(
-    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: Options
 ) -> tuple[Tensors, Settings]:
     for name in options:
-        if name not in _OPTION_NAMES:
+        if name not in Options.__annotations__:
             raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
     return split_options(q, k, v, return_lse=return_lse, **options)
 
 
 def _split_dense(
-    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+    function: str, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: Options
 ) -> tuple[Tensors, Settings]:
     """For keys that are at hand, which a scale in a tensor needs."""
     if (scale := options.get("scale")) is not None and isinstance(scale, Tensor):
@@ -235,7 +220,7 @@ def _split_dense(
 
 
 def _split_cached(
-    function: str, q: Tensor, cache: KVCache, return_lse: bool, options: _Options
+    function: str, q: Tensor, cache: KVCache, return_lse: bool, options: Options
 ) -> tuple[Tensors, Settings]:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache: expected a KVCache, found {type(cache).__name__}")

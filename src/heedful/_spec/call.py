@@ -1,8 +1,11 @@
-"""A call as two flat records, and the checks on its plain Python arguments."""
+"""The options of a call: their public form, the two records that hold them, and their checks.
+
+The operators' schemas and the plans' keys follow from the records' fields.
+"""
 
 import math
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -11,6 +14,30 @@ Window = tuple[int | None, int | None]
 # A public function's other arguments as it received them. They are parsed only when they are new.
 Settings = tuple[Any, ...]
 PLAIN_NUMBERS = (float, int)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+
+class Options(TypedDict, total=False):
+    mask: Tensor | None
+    causal: bool
+    window: Window | None
+    prefix: int | Tensor | None
+    documents: Tensor | None
+    alibi: Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    scale: float | Tensor | None
+    dropout: float
+
+
+# The dtypes and shapes of the options that are tensors, in a problem's sizes. A mask broadcasts.
+TENSOR_OPTIONS: dict[str, tuple[tuple[torch.dtype, ...], list[tuple[str | int, ...]]]] = {
+    "prefix": (INTEGERS, [("batch",), (1,), ()]),
+    "documents": (INTEGERS, [("batch", "k_len"), (1, "k_len")]),
+    "alibi": (FLOATS, [("heads",), ("batch", "heads"), (1, "heads")]),
+    "sinks": (FLOATS, [("heads",)]),
+}
 
 
 class Tensors(NamedTuple):

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.call import FLOATS, TENSOR_OPTIONS, Tensors, Variant
 from heedful._spec.kv_source import Reading, Store
 
 DEBUG = os.environ.get("HEEDFUL_DEBUG") == "1"
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -215,19 +213,13 @@ def _count_sequences(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> int:
 
 
 def check_options(problem: Problem) -> None:
-    batch, heads, k_len = problem.batch, problem.heads, problem.k_len
-    tensors = problem.tensors
-    for name, x, dtypes, shapes in (
-        ("prefix", tensors.prefix, INTEGERS, [(batch,), (1,), ()]),
-        ("documents", tensors.documents, INTEGERS, [(batch, k_len), (1, k_len)]),
-        ("alibi", tensors.alibi, FLOATS, [(heads,), (batch, heads), (1, heads)]),
-        ("sinks", tensors.sinks, FLOATS, [(heads,)]),
-    ):
-        if x is not None:
+    for name, (dtypes, shapes) in TENSOR_OPTIONS.items():
+        if (x := getattr(problem.tensors, name)) is not None:
             check_dtype(name, x, dtypes)
-            check_shape(name, x, shapes)
-    if tensors.mask is not None:
-        check_mask("mask", tensors.mask, (batch, heads, problem.q_len, k_len))
+            sizes = [[getattr(problem, n) if isinstance(n, str) else n for n in x] for x in shapes]
+            check_shape(name, x, sizes)
+    if (mask := problem.tensors.mask) is not None:
+        check_mask("mask", mask, (problem.batch, problem.heads, problem.q_len, problem.k_len))
 
 
 def check_mask(name: str, mask: Tensor, scores: Sequence[int]) -> None:
