@@ -3,7 +3,7 @@ import contextlib
 import importlib.util
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -143,35 +143,8 @@ def backend(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_interpreter():
-    """Spares Triton's interpreter work that changes no result, which is most of its time."""
-    if HAS_GPU or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
-
-    # It would set itself up again at each call of a helper.
-    with_setup, ready = interpreter.InterpretedFunction.__call__, set()
-
-    def call(helper, *arguments, **keywords):
-        if helper.fn in ready:
-            return helper.rewrite()(*arguments, **keywords)
-        ready.add(helper.fn)
-        return with_setup(helper, *arguments, **keywords)
-
-    interpreter.InterpretedFunction.__call__ = call
-
-    # It would look for integer overflow, but only reports it in debug mode.
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
-
-    # It would build its table of dtypes at each lookup.
-    look_up, known = interpreter._get_np_dtype, {}
-
-    def numpy_dtype(kind):
-        if kind.scalar.name not in known:
-            known[kind.scalar.name] = look_up(kind)
-        return known[kind.scalar.name]
-
-    interpreter._get_np_dtype = numpy_dtype
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter").install()
 
 
 def _forget_tuning():
