@@ -27,6 +27,14 @@ class Tensors(NamedTuple):
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
 
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.q, self.k, self.v
+
+    @property
+    def has_options(self) -> bool:
+        return any(x is not None for x in self[3:])
+
 
 class Variant(NamedTuple):
     """Everything else. Causal is a window whose right side is 0."""

@@ -43,6 +43,14 @@ class Problem:
         return self.tensors.cu_seqlens_q is not None
 
     @property
+    def store(self) -> Store:
+        return Store() if self.cache is None else self.cache[0]
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.k_len, self.dim, self.v_dim) if self.cache is None else self.cache[1]
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.tensors.q.dtype
 
