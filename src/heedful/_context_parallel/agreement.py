@@ -14,6 +14,7 @@ from heedful._spec.errors import UnsupportedError
 from heedful._spec.problem import check_call
 
 _ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, UnsupportedError)}
+_COMPARED_APART = ("q", "k", "v", "left", "right", "prefix", "shared_prefix", "documents")
 
 
 def agree(
@@ -63,7 +64,7 @@ def _check(
 
 def _shared_facts(tensors: Tensors, variant: Variant) -> dict[str, Any]:
     """What must be equal on all ranks, under the names that errors give it."""
-    q, k, v = tensors[:3]
+    q, k, v = tensors.qkv
     prefix = (variant.shared_prefix or 0) if tensors.prefix is None else tensors.prefix.tolist()
     return {
         "q's device type": q.device.type,
@@ -74,12 +75,11 @@ def _shared_facts(tensors: Tensors, variant: Variant) -> dict[str, Any]:
         "causal and window, as (left, right)": [variant.left, variant.right],
         "prefix": prefix if isinstance(prefix, list) else [prefix],
         "documents' batch size": None if tensors.documents is None else len(tensors.documents),
-        "alibi": None if tensors.alibi is None else tensors.alibi.tolist(),
-        "sinks": None if tensors.sinks is None else tensors.sinks.tolist(),
-        "softcap": variant.softcap,
-        "scale": variant.scale,
-        "dropout": variant.dropout,
-        "return_lse": variant.return_lse,
+        **{
+            name: x.tolist() if isinstance(x, Tensor) else x
+            for name, x in (tensors._asdict() | variant._asdict()).items()
+            if name not in _COMPARED_APART
+        },
         "the inputs that need gradients": [
             name
             for name, x in zip(Tensors._fields, tensors, strict=True)
@@ -132,5 +132,5 @@ def _sights(reports: list[Any]) -> tuple[Sight, ...]:
         Sight(item, max(prefixes[item % len(prefixes)], 0), _document_starts(reports, item))
         for item in range(max(len(prefixes), shared["documents' batch size"] or 1))
     )
-    alike = all(sight[1:] == sights[0][1:] for sight in sights)
+    alike = len({sight._replace(item=None) for sight in sights}) == 1
     return (sights[0]._replace(item=None),) if alike else sights

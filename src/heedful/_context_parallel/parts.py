@@ -71,7 +71,7 @@ class PartCall:
         return out, lse if self._row_bias is None else lse + self._row_bias
 
     def differentiate(self, merged: Merged, wanted: Wanted) -> Gradients:
-        out, lse, d_out = (x[self.rows] for x in merged[:3])
+        out, lse, d_out = (x[self.rows] for x in (merged.out, merged.lse, merged.d_out))
         d_lse = None if merged.d_lse is None else merged.d_lse[self.rows].contiguous()
         tensors = self._tensors
         wanted = wanted._replace(

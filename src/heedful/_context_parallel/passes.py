@@ -39,7 +39,7 @@ def attend(tensors: Tensors, route: Route) -> tuple[Tensor, Tensor | None]:
     q, documents, alibi, sinks = tensors.q, tensors.documents, tensors.alibi, tensors.sinks
     wide = wide_dtype(q.dtype)
     out, lse = _RingAttention.apply(
-        *tensors[:3],
+        *tensors.qkv,
         None if alibi is None else alibi.to(wide).expand(q.shape[:2]),
         None if sinks is None else sinks.to(wide),
         None if documents is None else documents.long().expand(len(q), -1)[:, None],
@@ -78,7 +78,7 @@ class _RingAttention(torch.autograd.Function):
         wanted = Wanted(q=needs[0], k=needs[1], v=needs[2], alibi=needs[3], sinks=needs[4])
         merged = Merged(out, lse, *route.deal(d_out, d_lse))
         sums = _backward(route, Local(*local), k, v, merged, wanted)
-        rounded = (None if x is None else x.to(k.dtype) for x in sums[:3])
+        rounded = (None if x is None else x.to(k.dtype) for x in (sums.q, sums.k, sums.v))
         return *route.bring_back(*rounded), sums.alibi, sums.sinks, None, None
 
 
@@ -114,13 +114,13 @@ def _backward(
         for call in route.calls(stop, local, keys, values):
             places = (call.rows, call.keys, call.keys, None, call.rows[0], ...)
             found = call.differentiate(merged, wanted)
-            for total, place, x in zip(sums, places, found, strict=True):
-                if total is not None and x is not None:
-                    total[place].add_(x)
+            for whole, place, x in zip(sums, places, found, strict=True):
+                if whole is not None and x is not None:
+                    whole[place].add_(x)
         travelling = [x for x in (d_k, d_v) if x is not None]
         if earlier is not None:
-            for total, x in zip(travelling, earlier.wait(), strict=True):
-                total.add_(x)
+            for whole, x in zip(travelling, earlier.wait(), strict=True):
+                whole.add_(x)
         earlier = ring.pass_on(travelling, schedule.working, stop.shift, next(next_shifts))
     assert earlier is not None
     home = earlier.wait()

@@ -11,7 +11,6 @@ from heedful._backends.torch import append, backward, cached, cpu, formula, pack
 from heedful._backends.torch.rules import make_rules
 from heedful._runtime.shapes import is_traced
 from heedful._spec.autocast import without_autocast
-from heedful._spec.boundaries import screen
 from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import (
     Gradients,
@@ -27,14 +26,13 @@ from heedful._spec.problem import Problem, lse_shape, output_layout, wide_dtype
 
 
 def why_not(problem: Problem) -> str | None:
-    if problem.cache is not None and problem.cache[1].invariant and problem.device.type != "cpu":
+    if problem.reading.invariant and problem.device.type != "cpu":
         return "gives invariant bits only on the CPU"
     return None
 
 
 def plan_append(problem: Problem, new: Addition) -> AppendPlan:
-    assert problem.cache is not None
-    return functools.partial(append.append, reading=problem.cache[1])
+    return functools.partial(append.append, reading=problem.reading)
 
 
 def plan(problem: Problem) -> Plan:
@@ -42,11 +40,9 @@ def plan(problem: Problem) -> Plan:
     if is_traced(problem.tensors.q) and problem.cache is None:
         return functools.partial(attend_by_formula, variant=variant, attend=formula.attend_at_once)
     if problem.cache is not None:
-        return functools.partial(_attend_cached, variant, problem.cache[1], problem.scale)
+        return functools.partial(_attend_cached, variant, problem.reading, problem.scale)
     if problem.is_empty or problem.device.type != "cpu":
         return functools.partial(attend_by_formula, variant=variant)
-    if problem.packed:
-        return functools.partial(_attend_by_sequence, variant=variant)
     causal = cpu.whole_call_is_causal(problem)
     if causal is None:
         return functools.partial(_attend_by_block, variant=variant)
@@ -54,7 +50,7 @@ def plan(problem: Problem) -> Plan:
     _, strides = output_layout(problem.tensors.q, problem.v_dim)
 
     def attend_whole(tensors: Tensors) -> Result:
-        q, k, v, mask = tensors[:4]
+        (q, k, v), mask = tensors.qkv, tensors.mask
         if mask is not None:
             mask = compact_mask(mask)
             if cpu.prefers_blocks(mask, q, k.shape[2]):
@@ -88,33 +84,34 @@ def plan_training(problem: Problem) -> TrainingPlan:
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     variant, scale, mask = problem.variant, problem.scale, problem.tensors.mask
     mask_shape = None if mask is None else torch.Size((1,) * (4 - mask.dim()) + mask.shape)
-    is_plain = all(x is None for x in problem.tensors[3:]) and variant.dropout == 0
+    is_plain = not problem.tensors.has_options and variant.dropout == 0
+    wanted = request.wanted
     causal = None
     if is_plain and problem.device.type == "cpu" and not problem.is_empty:
-        causal = cpu.whole_call_is_causal(problem) if all(request.wanted[:3]) else None
+        causal = cpu.whole_call_is_causal(problem) if wanted.q and wanted.k and wanted.v else None
 
     def differentiate(tensors: Tensors, results: Results) -> Gradients:
         if tensors.cu_seqlens_q is not None:
             return packed_backward.differentiate(tensors, variant, results, request, mask_shape)
         if causal is not None:
-            fused = cpu.fused_gradients(*tensors[:3], scale, causal, results, request.merged)
+            fused = cpu.fused_gradients(*tensors.qkv, scale, causal, results, request.merged)
             if fused is not None:
                 return fused
         rules = make_rules(tensors, variant, seed=results.seed)
-        return backward.differentiate(*tensors[:3], rules, results, request, mask_shape)
+        return backward.differentiate(*tensors.qkv, rules, results, request, mask_shape)
 
     def run(tensors: Tensors, results: Results) -> Gradients:
         with without_autocast(tensors.q):
             found = differentiate(tensors, results)
-        return Gradients(*map(_like_source, range(len(found)), found, sources(tensors)))
+        return Gradients(*map(_like_source, found._fields, found, sources(tensors)))
 
     return run
 
 
-def _like_source(place: int, gradient: Tensor | None, source: Tensor | None) -> Tensor | None:
+def _like_source(name: str, gradient: Tensor | None, source: Tensor | None) -> Tensor | None:
     if gradient is None or source is None:
         return None
-    if place < 3:
+    if name in ("q", "k", "v"):
         return empty_gradient(source).copy_(gradient)
     return gradient.sum_to_size(source.shape).to(source.dtype)
 
@@ -128,13 +125,13 @@ def attend_by_formula(
         if tensors.cu_seqlens_q is not None:
             out, lse = packed.attend_padded(tensors, variant, seed, attend)
         else:
-            out, lse = attend(*tensors[:3], make_rules(tensors, variant, seed=seed))
+            out, lse = attend(*tensors.qkv, make_rules(tensors, variant, seed=seed))
     out = _allocate(tensors)[0].copy_(out)
     return out, lse.contiguous() if variant.return_lse else None
 
 
 def weights(tensors: Tensors, variant: Variant) -> Result:
-    q, k = tensors[:2]
+    q, k = tensors.q, tensors.k
     with without_autocast(q):
         rules = make_rules(tensors, variant)
         result, lse = formula.weigh(q, k, rules, slice(0, rules.q_len), slice(0, rules.k_len))
@@ -152,17 +149,8 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 def _attend_by_block(tensors: Tensors, variant: Variant) -> Result:
     out, lse = _allocate(tensors)
     with without_autocast(tensors.q):
-        cpu.attend(*tensors[:3], make_rules(tensors, variant), out, lse)
-    return out, lse if variant.return_lse else None
-
-
-def _attend_by_sequence(tensors: Tensors, variant: Variant) -> Result:
-    (out, lse), bounds = _allocate(tensors), screen(tensors, variant)
-    packed.start_results(tensors, bounds, out, lse)
-    with without_autocast(tensors.q):
-        for tokens, one in packed.sequences(tensors, bounds):
-            results = packed.as_batch(out[tokens]), lse[None, :, tokens]
-            cpu.attend(*one[:3], make_rules(one, variant), *results)
+        for one, own_out, own_lse in packed.batches(tensors, variant, out, lse):
+            cpu.attend(*one.qkv, make_rules(one, variant), own_out, own_lse)
     return out, lse if variant.return_lse else None
 
 

@@ -7,7 +7,7 @@ from heedful._cache import centres
 from heedful._cache.formats import quantize
 from heedful._cache.store import find_slots
 from heedful._runtime.shapes import is_traced
-from heedful._spec.kv_source import VOID, WAS_SOUND, Addition, Reading, Rows, Store
+from heedful._spec.kv_source import VOID, WAS_SOUND, Addition, Reading, Store
 
 
 def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) -> None:
@@ -19,7 +19,8 @@ def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) 
     firsts = store.lengths.to(torch.int64, copy=True)
     counts = torch.full_like(firsts, n) if store.counts is None else store.counts.long()
     if (first := _common_slot(k, store, n, reading)) is not None:
-        _write_slice(k, v, store, _to_store(store, new, reading, firsts, counts), first)
+        for target, source in _pairs(k, v, store, new, reading, firsts, counts):
+            target[:, :, first : first + n] = source
         if store.overflowed is not None:
             store.lengths.add_(n)
         return
@@ -43,8 +44,7 @@ def append(k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading) 
     places = torch.arange(valid.shape[0], device=k.device)
     places = torch.where(valid, places, valid.to(torch.uint8).argmax())
     outer, slots = outer.flatten()[places].clamp(0, k.shape[0] - 1), slots.flatten()[places]
-    added = _to_store(store, new, reading, firsts, counts)
-    for target, source in _pairs(store.sides(k, v), added):
+    for target, source in _pairs(k, v, store, new, reading, firsts, counts):
         target[outer, :, slots] = torch.where(
             valid.any(), source[places // n, :, places % n], target[outer[:1], :, slots[:1]]
         )
@@ -58,15 +58,14 @@ def _fill_in_receipts(store: Store, new: Addition) -> None:
         new.next_receipt.fill_(VOID)
 
 
-def _to_store(
-    store: Store, new: Addition, reading: Reading, firsts: Tensor, counts: Tensor
-) -> tuple[Rows, Rows]:
-    keys = centres.take_keys(store.centres, new.k, firsts, counts, reading.k_format)
-    return keys, quantize(new.v, reading.v_format)
-
-
-def _pairs(targets: tuple[Rows, Rows], sources: tuple[Rows, Rows]) -> list[tuple[Tensor, Tensor]]:
-    pairs = zip((*targets[0], *targets[1]), (*sources[0], *sources[1]), strict=True)
+def _pairs(
+    k: Tensor, v: Tensor, store: Store, new: Addition, reading: Reading, firsts: Tensor,
+    counts: Tensor,
+) -> list[tuple[Tensor, Tensor]]:  # fmt: skip
+    """Each of the cache's tensors, with the new tokens in its form."""
+    keys, values = store.sides(k, v)
+    new_keys = centres.take_keys(store.centres, new.k, firsts, counts, reading.k_format)
+    pairs = zip((*keys, *values), (*new_keys, *quantize(new.v, reading.v_format)), strict=True)
     return [(x, y) for x, y in pairs if x is not None and y is not None]
 
 
@@ -79,11 +78,6 @@ def _common_slot(k: Tensor, store: Store, n: int, reading: Reading) -> int | Non
         return None
     first, *others = set(store.lengths.tolist())
     return first if not others and 0 <= first <= reading.capacity - n else None
-
-
-def _write_slice(k: Tensor, v: Tensor, store: Store, added: tuple[Rows, Rows], first: int) -> None:
-    for target, source in _pairs(store.sides(k, v), added):
-        target[:, :, first : first + source.shape[2]] = source
 
 
 def _reserve(

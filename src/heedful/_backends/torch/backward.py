@@ -17,16 +17,22 @@ def differentiate(
     mask_shape: torch.Size | None,
 ) -> Gradients:  # fmt: skip
     """In the wide dtype."""
-    wanted, wide = request.wanted, results.statistics.dtype
-    k, v = k.to(wide), v.to(wide)
-    shapes = (q.shape, k.shape, v.shape, mask_shape, q.shape[:2], q.shape[1:2])
-    needed = zip(shapes, wanted, strict=True)
-    sums = Gradients(*(k.new_zeros(shape) if shape and x else None for shape, x in needed))
+    k, v = k.to(results.statistics.dtype), v.to(results.statistics.dtype)
+    sums = zero_sums(q, k, v, len(q), results, request, mask_shape)
     # A block keeps about twice as many matrices alive as in the forward pass.
     height = max(formula.rows_per_block(q, rules) // 2, FEWEST_ROWS)
     for rows in formula.split_rows(slice(0, rules.q_len), height):
-        _add_block(q[:, :, rows].to(wide), k, v, rules, rows, results, request.merged, sums)
+        _add_block(q[:, :, rows].to(k.dtype), k, v, rules, rows, results, request.merged, sums)
     return sums
+
+
+def zero_sums(
+    q: Tensor, k: Tensor, v: Tensor, batch: int, results: Results, request: Request,
+    mask_shape: torch.Size | None,
+) -> Gradients:  # fmt: skip
+    shapes = (q.shape, k.shape, v.shape, mask_shape, (batch, q.shape[1]), q.shape[1:2])
+    needed, zeros = zip(shapes, request.wanted, strict=True), results.statistics.new_zeros
+    return Gradients(*(zeros(shape) if shape and x else None for shape, x in needed))
 
 
 def _add_block(
@@ -36,7 +42,7 @@ def _add_block(
     worth_looking = (
         q.is_cpu and q.numel() > 0 and rules.q_len * rules.k_len >= cpu.SCORES_WORTH_SKIPPING
     )
-    keys = cpu.seen_span(rules, rows) if worth_looking else rules.reach(rows)
+    keys = cpu.seen_range(rules, rows) if worth_looking else rules.reach(rows)
     k, v, d_out = k[:, :, keys], v[:, :, keys], results.d_out[:, :, rows].to(q.dtype)
     products = formula.grouped_product(q, k.mT, rules)
     weights, lse = formula.probabilities(products, rules, rows, keys)
@@ -51,8 +57,9 @@ def _add_block(
 
     d_scores = formula.grouped_product(d_out, v.mT, rules).mul_(kept)
     delta = (d_out * results.out[:, :, rows] if merged else d_scores).sum(3)
-    if results.d_lse is not None:
-        delta -= results.d_lse[:, :, rows]
+    d_lse = None if results.d_lse is None else results.d_lse[:, :, rows]
+    if d_lse is not None:
+        delta -= d_lse
     if sums.sinks is not None and rules.sinks is not None:
         whole_lse = results.statistics[0, :, :, rows] if merged else lse
         sums.sinks.add_(sinks_gradient(rules.sinks, whole_lse, delta))
@@ -66,12 +73,10 @@ def _add_block(
         if not merged:
             # A row's sum is known, and a long distance would multiply what rounding leaves of it.
             centres = (weights * distances).sum(3)
-            d_lse = None if results.d_lse is None else results.d_lse[:, :, rows]
             sums.alibi.sub_((centres * _row_sums(delta, lse, d_lse, rules.sinks)).sum(2))
             distances = distances - centres[..., None]
         sums.alibi.sub_((d_scores * distances).sum((2, 3)))
-    if (softcap := rules.variant.softcap) is not None:
-        d_scores *= 1 - (products * (rules.scale / softcap)).tanh().square()
+    rules.backpropagate_(d_scores, products)
     if sums.q is not None:
         d_q = formula.grouped_product(d_scores, k, rules) * rules.scale
         sums.q[:, :, rows] = d_q.masked_fill(unseeing, 0)
@@ -81,10 +86,10 @@ def _add_block(
 
 def _row_sums(delta: Tensor, lse: Tensor, d_lse: Tensor | None, sinks: Tensor | None) -> Tensor:
     """Of the scores' gradients: with the sink's, they add up to the gradient of `lse`."""
-    total = torch.zeros_like(delta) if d_lse is None else d_lse
+    row_sum = torch.zeros_like(delta) if d_lse is None else d_lse
     if sinks is not None:
-        total = total + (sinks[:, None] - lse).exp() * delta
-    return total.masked_fill(lse == -math.inf, 0)
+        row_sum = row_sum + (sinks[:, None] - lse).exp() * delta
+    return row_sum.masked_fill(lse == -math.inf, 0)
 
 
 def _sum_over_rows(by_key: Tensor, by_dim: Tensor, kv_heads: int, rules: Rules) -> Tensor:

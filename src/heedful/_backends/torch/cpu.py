@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from heedful._backends.torch import formula
-from heedful._backends.torch.rules import Keys, Rules, corner_offset, mask_block
+from heedful._backends.torch.rules import Keys, Rules, corner_offset, is_linear, mask_block
 from heedful._spec.gradients import Gradients, Results
 from heedful._spec.masks import cast_mask
 from heedful._spec.problem import Problem, wide_dtype
@@ -31,10 +31,8 @@ LARGEST_PRECISE_LSE = 64.0  # for a backward pass that has the weights from `lse
 
 def whole_call_is_causal(problem: Problem) -> bool | None:
     """`is_causal` if PyTorch's kernel serves the call in one piece, otherwise None."""
-    variant = problem.variant
-    if any(x is not None for x in problem.tensors[4:]) or variant.shared_prefix is not None:
-        return None
-    if variant.softcap is not None:
+    variant, unmasked = problem.variant, problem.tensors._replace(mask=None)
+    if unmasked.has_options or variant.shared_prefix is not None or not is_linear(variant):
         return None
     offset = corner_offset(variant, problem.q_len, problem.k_len)
     if variant.left is not None and variant.left < problem.q_len - 1 + offset:
@@ -135,8 +133,8 @@ def repair(
 ) -> None:  # fmt: skip
     """Serve the doubtful rows of `out` and `lse`, which start at `first_row`, by the formula."""
     for item in doubtful.any(1).nonzero()[:, 0].tolist():
-        one, own_rules = slice(item, item + 1), rules.of_item(item)
-        places = doubtful[item].nonzero()[:, 0]
+        one = slice(item, item + 1)
+        own_rules, places = rules.of_items(one), doubtful[item].nonzero()[:, 0]
         for part in formula.split_rows(slice(int(places[0]), int(places[-1]) + 1), BLOCK_ROWS):
             if doubtful[item, part].any():
                 rows = slice(first_row + part.start, first_row + part.stop)
@@ -154,7 +152,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules, out: Tensor, lse: Tens
     elif rules.differs_by_item():
         for item in range(len(q)):
             one = slice(item, item + 1)
-            attend(q[one], k[one], v[one], rules.of_item(item), out[one], lse[one])
+            attend(q[one], k[one], v[one], rules.of_items(one), out[one], lse[one])
         return
     else:
         blocks = _visible_blocks(rules)
@@ -182,7 +180,7 @@ def _visible_blocks(rules: Rules) -> Iterator[tuple[slice, Keys]]:
     yield rows, keys
 
 
-def seen_span(rules: Rules, rows: slice) -> slice:
+def seen_range(rules: Rules, rows: slice) -> slice:
     """From the first key that any of these rows sees to the last."""
     keys = _list_seen(rules, rows)
     return slice(int(keys[0]), int(keys[-1]) + 1) if len(keys) else slice(0, 0)
@@ -212,7 +210,7 @@ def _attend_block(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, keys: Keys
 ) -> tuple[Tensor, Tensor]:
     no_keys = isinstance(keys, slice) and keys.start >= keys.stop
-    if no_keys or rules.variant.softcap is not None:
+    if no_keys or not is_linear(rules.variant):
         return formula.attend(q, k, v, rules, rows, keys)
     bias = _additive_mask(rules, rows, keys, q.dtype)
     out, lse = fused(q[:, :, rows], k[:, :, keys], v[:, :, keys], rules.scale, bias=bias)

@@ -50,24 +50,12 @@ def weigh(q: Tensor, k: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[
     """A block's probabilities, after dropout, and its log-sum-exp."""
     wide = wide_dtype(q.dtype)
     products = grouped_product(q[:, :, rows].to(wide), k[:, :, keys].to(wide).mT, rules)
-    return weigh_products(products, rules, rows, keys)
-
-
-def weigh_products(
-    products: Tensor, rules: Rules, rows: slice, keys: Keys
-) -> tuple[Tensor, Tensor]:
     weights, lse = probabilities(products, rules, rows, keys)
     return rules.drop(weights, rows, keys), lse
 
 
 def probabilities(products: Tensor, rules: Rules, rows: slice, keys: Keys) -> tuple[Tensor, Tensor]:
-    scores = products * rules.scale
-    if (softcap := rules.variant.softcap) is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    if (bias := rules.bias(rows, keys, scores.dtype)) is not None:
-        scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
-    if (visible := rules.visible(rows, keys)) is not None:
-        scores = torch.where(visible, scores, -math.inf)
+    scores = rules.scores(products, rows, keys)
     if rules.sinks is not None:
         scores = torch.cat([scores, rules.sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     weights, lse = softmax(scores, 3)
@@ -78,11 +66,11 @@ def softmax(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Also the log-sum-exp. A row of minus infinity gives zeros, and zero gradients."""
     if scores.shape[axis] == 0:
         return scores, scores.sum(axis) - math.inf
-    top = scores.detach().amax(axis, keepdim=True)
-    empty = top == -math.inf
-    exponentials = (scores - top.masked_fill(empty, 0)).exp()
-    total = exponentials.sum(axis, keepdim=True).masked_fill(empty, 1)
-    return exponentials / total, (top + total.log()).squeeze(axis)
+    row_max = scores.detach().amax(axis, keepdim=True)
+    empty = row_max == -math.inf
+    exponentials = (scores - row_max.masked_fill(empty, 0)).exp()
+    row_sum = exponentials.sum(axis, keepdim=True).masked_fill(empty, 1)
+    return exponentials / row_sum, (row_max + row_sum.log()).squeeze(axis)
 
 
 def _attend_block(

@@ -3,27 +3,35 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from heedful._backends.torch.formula import Attend
-from heedful._backends.torch.rules import Rules, make_rules, mask_block
+from heedful._backends.torch.rules import Rules, make_rules, with_options
 from heedful._runtime.shapes import is_traced
 from heedful._spec.boundaries import Bounds, faulty_tokens, screen
 from heedful._spec.call import Tensors, Variant
-from heedful._spec.masks import compact_mask
 from heedful._spec.problem import wide_dtype
 
 MOST_PADDING = 4  # a padded group holds at most so many times the call's tokens
+
+Lse = TypeVar("Lse", Tensor, Tensor | None)
 
 
 def as_batch(tokens: Tensor) -> Tensor:
     return tokens.transpose(0, 1)[None]
 
 
-def start_results(tensors: Tensors, bounds: Bounds, out: Tensor, lse: Tensor | None) -> None:
-    """Write what the tokens get that `sequences` leaves out."""
+def batches(
+    tensors: Tensors, variant: Variant, out: Tensor, lse: Lse
+) -> Iterator[tuple[Tensors, Tensor, Lse]]:
+    """A call as ordinary batches, each with its share of the results. This fills the rest."""
+    if tensors.cu_seqlens_q is None:
+        yield tensors, out, lse
+        return
+    bounds = screen(tensors, variant)
     out.zero_()
     if lse is not None:
         lse.copy_(_lse_without_keys(tensors))
@@ -32,26 +40,23 @@ def start_results(tensors: Tensors, bounds: Bounds, out: Tensor, lse: Tensor | N
         out[faulty] = math.nan
         if lse is not None:
             lse[:, faulty] = math.nan
+    for item, rows, keys in places(bounds):
+        if keys.start < keys.stop:
+            own_lse = None if lse is None else lse[None, :, rows]
+            yield sequence(tensors, item, rows, keys), as_batch(out[rows]), own_lse
 
 
-def spans(bounds: Bounds) -> Iterator[tuple[slice, slice, slice]]:
+def places(bounds: Bounds) -> Iterator[tuple[slice, slice, slice]]:
     """Each sequence that has queries and is not faulty: its item, its rows and its keys."""
-    sides = (itertools.pairwise(x.tolist()) for x in bounds[:2])
+    sides = (itertools.pairwise(x.tolist()) for x in (bounds.q, bounds.k))
     for item, (rows, keys, faulty) in enumerate(zip(*sides, bounds.faulty.tolist(), strict=True)):
         if rows[0] < rows[1] and not faulty:
             yield slice(item, item + 1), slice(*rows), slice(*keys)
 
 
-def sequences(tensors: Tensors, bounds: Bounds) -> Iterator[tuple[slice, Tensors]]:
-    """Those of `spans` that have keys: their tokens, and themselves as batches of one."""
-    for item, rows, keys in spans(bounds):
-        if keys.start < keys.stop:
-            yield rows, sequence(tensors, item, rows, keys)
-
-
 def sequence(tensors: Tensors, item: slice, rows: slice, keys: slice) -> Tensors:
-    q, k, v = tensors[:3]
-    return _with_options(tensors, item, as_batch(q[rows]), as_batch(k[keys]), as_batch(v[keys]))
+    q, k, v = tensors.qkv
+    return with_options(tensors, item, as_batch(q[rows]), as_batch(k[keys]), as_batch(v[keys]))
 
 
 def groups(tensors: Tensors, variant: Variant, batch: int) -> list[slice]:
@@ -76,12 +81,12 @@ def padded(
 ) -> tuple[Tensors, Rules]:
     """A group as a batch. A faulty sequence fills its item, with queries that are NaN."""
     q = spoil(pad(tensors.q, own.q, variant.max_seqlen_q), own.faulty)
-    k, v = (pad(x, own.k, variant.max_seqlen_k) for x in tensors[1:3])
+    k, v = (pad(x, own.k, variant.max_seqlen_k) for x in (tensors.k, tensors.v))
     lengths = (
         torch.where(own.faulty, variant.max_seqlen_q, own.q.diff()),
         torch.where(own.faulty, variant.max_seqlen_k, own.k.diff()),
     )
-    group = _with_options(tensors, items, q, k, v)
+    group = with_options(tensors, items, q, k, v)
     return group, make_rules(group, variant, lengths, seed_from(seed, items))
 
 
@@ -94,7 +99,7 @@ def attend_padded(
     tensors: Tensors, variant: Variant, seed: Tensor | None, attend: Attend
 ) -> tuple[Tensor, Tensor]:
     """Differentiable, and reads no boundary on the host."""
-    bounds, (q, k, v) = screen(tensors, variant), tensors[:3]
+    bounds, (q, k, v) = screen(tensors, variant), tensors.qkv
     count = q.shape[0]
     rows = faulty_tokens(bounds.q, bounds.faulty, count)
     keys = faulty_tokens(bounds.k, bounds.faulty, k.shape[0])
@@ -104,7 +109,7 @@ def attend_padded(
     for items in groups(tensors, variant, bounds.faulty.shape[0]):
         own = bounds_of(bounds, items)
         group, rules = padded(tensors, variant, seed, items, own)
-        own_out, own_lse = attend(*group[:3], rules)
+        own_out, own_lse = attend(*group.qkv, rules)
         out, lse = unpad(own_out, own.q, count, out), unpad(own_lse, own.q, count, lse)
     return spoil(out, rows), spoil(lse, rows).T
 
@@ -130,26 +135,6 @@ def pad(tokens: Tensor, boundaries: Tensor, length: int) -> Tensor:
     index = boundaries[:-1, None] + torch.arange(length, device=tokens.device)
     index = torch.where(index < boundaries[1:, None], index, -1)
     return _with_zero_row(tokens)[index].transpose(1, 2)
-
-
-def items_of(x: Tensor, items: slice) -> Tensor:
-    return x if x.shape[0] == 1 else x[items]
-
-
-def _with_options(tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensors:
-    """A batch of some sequences, with their share of each option."""
-    mask, prefix, documents, alibi, sinks = tensors[3:8]
-    rows, keys = slice(0, q.shape[2]), slice(0, k.shape[2])
-    return Tensors(
-        q,
-        k,
-        v,
-        None if mask is None else mask_block(items_of(compact_mask(mask), items), rows, keys),
-        None if prefix is None else items_of(prefix.reshape(-1), items),
-        None if documents is None else items_of(documents, items)[:, keys],
-        None if alibi is None else items_of(torch.atleast_2d(alibi), items),
-        sinks,
-    )
 
 
 def _lse_without_keys(tensors: Tensors) -> Tensor:

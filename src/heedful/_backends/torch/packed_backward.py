@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful._backends.torch import backward, packed
-from heedful._backends.torch.rules import Rules, make_rules, mask_block
+from heedful._backends.torch.rules import Rules, items_of, make_rules, mask_block
 from heedful._spec.boundaries import Bounds, faulty_tokens, screen
 from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import Gradients, Request, Results
@@ -19,10 +20,8 @@ def differentiate(
     mask_shape: torch.Size | None,
 ) -> Gradients:  # fmt: skip
     """In the wide dtype."""
-    bounds, (q, k, v) = screen(tensors, variant), tensors[:3]
-    shapes = (q.shape, k.shape, v.shape, mask_shape, (len(bounds.faulty), q.shape[1]), q.shape[1:2])
-    needed, zeros = zip(shapes, request.wanted, strict=True), results.statistics.new_zeros
-    sums = Gradients(*(zeros(shape) if shape and x else None for shape, x in needed))
+    bounds, q = screen(tensors, variant), tensors.q
+    sums = backward.zero_sums(*tensors.qkv, len(bounds.faulty), results, request, mask_shape)
     add = _add_sequences if is_free_to_read(bounds.q) else _add_groups
     add(tensors, variant, results, request, bounds, sums)
     if sums.sinks is not None and results.d_lse is not None:
@@ -38,14 +37,13 @@ def _add_sequences(
     tensors: Tensors, variant: Variant, results: Results, request: Request, bounds: Bounds,
     sums: Gradients,
 ) -> None:  # fmt: skip
-    for item, rows, keys in packed.spans(bounds):
+    for item, rows, keys in packed.places(bounds):
         one = packed.sequence(tensors, item, rows, keys)
         rules = make_rules(one, variant, seed=packed.seed_from(results.seed, item))
         own = _rearranged(results, functools.partial(_rows_of, rows))
         found = _add_options(one, rules, own, request, item, sums)
-        for total, part, tokens in zip(sums[:3], found[:3], (rows, keys, keys), strict=True):
-            if total is not None and part is not None:
-                packed.as_batch(total[tokens]).copy_(part)
+        for whole, part, tokens in _by_token(sums, found, rows, keys):
+            packed.as_batch(whole[tokens]).copy_(part)
 
 
 def _add_groups(
@@ -57,9 +55,14 @@ def _add_groups(
         group, rules = packed.padded(tensors, variant, results.seed, items, edges)
         pad = functools.partial(packed.pad, boundaries=edges.q, length=variant.max_seqlen_q)
         found = _add_options(group, rules, _rearranged(results, pad), request, items, sums)
-        for total, part, at in zip(sums[:3], found[:3], (edges.q, edges.k, edges.k), strict=True):
-            if total is not None and part is not None:
-                total.copy_(packed.unpad(part, at, len(total), total))
+        for whole, part, at in _by_token(sums, found, edges.q, edges.k):
+            whole.copy_(packed.unpad(part, at, len(whole), whole))
+
+
+def _by_token(sums: Gradients, found: Gradients, of_q: Any, of_k: Any) -> list[Any]:
+    """For each of q, k and v that is wanted: its sum, its part, and where the part belongs."""
+    sides = (sums.q, found.q, of_q), (sums.k, found.k, of_k), (sums.v, found.v, of_k)
+    return [(whole, part, at) for whole, part, at in sides if whole is not None]
 
 
 def _rows_of(rows: slice, x: Tensor) -> Tensor:
@@ -68,37 +71,35 @@ def _rows_of(rows: slice, x: Tensor) -> Tensor:
 
 def _rearranged(results: Results, as_batch: Callable[[Tensor], Tensor]) -> Results:
     """`as_batch` goes from `[tokens, heads, ...]` to `[batch, heads, length, ...]`."""
-    seed, out, statistics, _, d_out, d_lse = results
-    statistics = as_batch(statistics.permute(2, 1, 0)).movedim(3, 0)
-    d_lse = None if d_lse is None else as_batch(d_lse.T)
-    return Results(seed, as_batch(out), statistics, None, as_batch(d_out), d_lse)
+    out, d_out = as_batch(results.out), as_batch(results.d_out)
+    statistics = as_batch(results.statistics.permute(2, 1, 0)).movedim(3, 0)
+    d_lse = None if results.d_lse is None else as_batch(results.d_lse.T)
+    return Results(results.seed, out, statistics, None, d_out, d_lse)
 
 
 def _add_options(
     batch: Tensors, rules: Rules, results: Results, request: Request, items: slice, sums: Gradients
 ) -> Gradients:
     """Differentiate a batch, and add its share to the gradients of the options."""
-    mask = alibi = None
+    mask = None
     if sums.mask is not None:
-        whole = slice(0, rules.q_len), slice(0, rules.k_len)
-        mask = mask_block(packed.items_of(sums.mask, items), *whole)
-    if sums.alibi is not None:
-        alibi = sums.alibi[items]
+        mask = mask_block(items_of(sums.mask, items), slice(0, rules.q_len), slice(0, rules.k_len))
+    alibi = None if sums.alibi is None else sums.alibi[items]
     mask_shape = None if mask is None else mask.shape
-    found = backward.differentiate(*batch[:3], rules, results, request, mask_shape)
-    for total, part in zip((mask, alibi, sums.sinks), found[3:], strict=True):
-        if total is not None and part is not None:
-            total.add_(part)
+    found = backward.differentiate(*batch.qkv, rules, results, request, mask_shape)
+    for whole, part in (mask, found.mask), (alibi, found.alibi), (sums.sinks, found.sinks):
+        if whole is not None and part is not None:
+            whole.add_(part)
     return found
 
 
 def _spoil(sums: Gradients, bounds: Bounds) -> None:
     """NaN wherever a faulty sequence has a share."""
-    for place, x in enumerate(sums):
+    for name, x in sums._asdict().items():
         if x is None:
             continue
-        if place < 3:
-            faulty = faulty_tokens(bounds.k if place else bounds.q, bounds.faulty, len(x))
+        if name in ("q", "k", "v"):
+            faulty = faulty_tokens(bounds.q if name == "q" else bounds.k, bounds.faulty, len(x))
         else:
             by_item = x.dim() > 1 and len(x) == len(bounds.faulty)
             faulty = bounds.faulty if by_item else bounds.faulty.any()[None]

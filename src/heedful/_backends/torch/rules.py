@@ -1,5 +1,6 @@
 """A call's options, in the form that gives the scores of any block of rows and keys."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -44,6 +45,22 @@ class Rules:
         stop = self.k_len if right is None else min(max(rows.stop + offset + right, 0), self.k_len)
         return slice(start, stop)
 
+    def scores(self, products: Tensor, rows: slice, keys: Keys) -> Tensor:
+        """Minus infinity where a row does not see a key."""
+        scores = products * self.scale
+        if (softcap := self.variant.softcap) is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        if (bias := self.bias(rows, keys, scores.dtype)) is not None:
+            scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
+        if (visible := self.visible(rows, keys)) is not None:
+            scores = torch.where(visible, scores, -math.inf)
+        return scores
+
+    def backpropagate_(self, d_scores: Tensor, products: Tensor) -> None:
+        """From the gradient of `scores` to that of the scaled products."""
+        if (softcap := self.variant.softcap) is not None:
+            d_scores *= 1 - (products * (self.scale / softcap)).tanh().square()
+
     def visible(self, rows: slice, keys: Keys) -> Tensor | None:
         """By intervals and a boolean mask; None if they hide nothing."""
         visible = None
@@ -81,13 +98,13 @@ class Rules:
         tensors = [self.mask, *sum(self.intervals, ())]
         return any(x is not None and len(x) > 1 for x in tensors)
 
-    def of_item(self, item: int) -> Self:
+    def of_items(self, items: slice) -> Self:
         return replace(
             self,
-            positions=item_of(self.positions, item),
-            intervals=tuple((item_of(a, item), item_of(b, item)) for a, b in self.intervals),
-            mask=None if self.mask is None else item_of(self.mask, item),
-            slopes=None if self.slopes is None else item_of(self.slopes, item),
+            positions=items_of(self.positions, items),
+            intervals=tuple((items_of(a, items), items_of(b, items)) for a, b in self.intervals),
+            mask=None if self.mask is None else items_of(self.mask, items),
+            slopes=None if self.slopes is None else items_of(self.slopes, items),
         )
 
 
@@ -95,7 +112,7 @@ def make_rules(
     tensors: Tensors, variant: Variant, lengths: Interval | None = None, seed: Tensor | None = None
 ) -> Rules:
     """`lengths` holds each item's real numbers of queries and keys, if the batch is padded."""
-    q, k = tensors[:2]
+    q, k = tensors.q, tensors.k
     q_len, k_len, wide = q.shape[2], k.shape[2], wide_dtype(q.dtype)
     rows = torch.arange(q_len, device=q.device)[None]
     if lengths is None:
@@ -137,8 +154,29 @@ def corner_offset(variant: Variant, q_len: int, k_len: int) -> int:
     return 0 if variant.top_left else k_len - q_len
 
 
-def item_of(x: Tensor, item: int) -> Tensor:
-    return x if len(x) == 1 else x[item : item + 1]
+def is_linear(variant: Variant) -> bool:
+    """Whether a score is a scaled product plus a bias."""
+    return variant.softcap is None
+
+
+def items_of(x: Tensor, items: slice) -> Tensor:
+    return x if x.shape[0] == 1 else x[items]
+
+
+def with_options(tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+    """A batch of some sequences, with their share of each option."""
+    mask, prefix, documents, alibi = tensors.mask, tensors.prefix, tensors.documents, tensors.alibi
+    rows, keys = slice(0, q.shape[2]), slice(0, k.shape[2])
+    return Tensors(
+        q,
+        k,
+        v,
+        None if mask is None else mask_block(items_of(compact_mask(mask), items), rows, keys),
+        None if prefix is None else items_of(prefix.reshape(-1), items),
+        None if documents is None else items_of(documents, items)[:, keys],
+        None if alibi is None else items_of(torch.atleast_2d(alibi), items),
+        tensors.sinks,
+    )
 
 
 def mask_block(mask: Tensor, rows: slice, keys: Keys) -> Tensor:

@@ -7,11 +7,12 @@ import torch
 from heedful._backends.base import Plan
 from heedful._backends.torch import plan_append  # a cache in CPU tensors is written where it lies
 from heedful._backends.vulkan.adapters import chosen, current_adapter, find_adapters
+from heedful._backends.vulkan.attention import why_not_numbers
 from heedful._backends.vulkan.calls import Call
 from heedful._backends.vulkan.device import open_device
 from heedful._backends.vulkan.rows import name_of, own_layout
 from heedful._backends.vulkan.shaders import DTYPES
-from heedful._backends.vulkan.slabs import check_unit
+from heedful._backends.vulkan.slabs import check_head
 from heedful._runtime.gpu import MAX_LENGTH
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.problem import Problem, needs_gradients
@@ -21,15 +22,12 @@ __all__ = ["find_adapters", "plan", "plan_append", "plan_backward", "plan_traini
 MAX_DIM = 512
 PREFIX = "back end vulkan "
 INFERENCE_ONLY = "is for inference only, and computes no gradients: use torch.no_grad()"
-# Shaders divide by the cap, which Vulkan defines only in this range.
-SMALLEST, LARGEST = 2.0**-126, 2.0**126
 
 
 def why_not(problem: Problem) -> str | None:
-    variant = problem.variant
     if problem.needs_formula or needs_gradients(problem.tensors):
         return INFERENCE_ONLY
-    if variant.dropout > 0:
+    if problem.variant.dropout > 0:
         return "is for inference only, and has no dropout"
     if problem.device.type != "cpu":
         return f"takes CPU tensors, and these are on {problem.device}"
@@ -37,11 +35,11 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if max(problem.q_len, problem.k_len) > MAX_LENGTH:
         return f"takes at most {MAX_LENGTH:,} tokens in a row"
-    if abs(problem.scale) > LARGEST or not SMALLEST <= (variant.softcap or 1) <= LARGEST:
-        return "takes a scale and a softcap within float32's range"
-    if problem.cache is not None and problem.cache[1].keeps_parts:
+    if reason := why_not_numbers(problem):
+        return reason
+    if problem.reading.keeps_parts:
         return "does not return the parts of a split"
-    if problem.cache is not None and problem.cache[1].k_format == "fp8-fnuz":
+    if problem.reading.k_format == "fp8-fnuz":
         return "does not read fp8 in the fnuz encoding"
     if not problem.resident:
         try:
@@ -61,9 +59,8 @@ def _check_adapter(problem: Problem) -> None:
     """That there is one, and that it can hold a head's keys and values."""
     limits = open_device(current_adapter()).limits
     if not problem.is_empty and not problem.packed:
-        sides = (None, problem.dim), (None, problem.v_dim)
-        for name, dim in sides if problem.cache is None else problem.cache[1].sides:
-            check_unit(own_layout(chosen.storage, problem.dtype, dim, name), problem.k_len, limits)
+        for name, dim in problem.reading.sides:
+            check_head(own_layout(chosen.storage, problem.dtype, dim, name), problem.k_len, limits)
 
 
 def plan(problem: Problem) -> Plan:

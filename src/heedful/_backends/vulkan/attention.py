@@ -20,6 +20,7 @@ from heedful._backends.vulkan.work import Dispatch, Work
 from heedful._runtime.shapes import cdiv
 from heedful._spec.call import Variant
 from heedful._spec.kv_source import Rows
+from heedful._spec.problem import Problem
 
 UNBOUNDED = 2**30  # as a side of a window: more than any length, and no sum overflows
 # The blocks of a part. They bound a workgroup's time, and the rounding that builds up in its sums.
@@ -27,6 +28,20 @@ UNBOUNDED = 2**30  # as a side of a window: more than any length, and no sum ove
 MOST_BLOCKS, MOST_EXACT_BLOCKS = 256, 64
 INVARIANT_DECODE_BLOCKS = 8
 MERGE_LANES, MERGE_TEAMS = 16, 8
+# Shaders divide by the cap, which Vulkan defines only in this range.
+SMALLEST, LARGEST = 2.0**-126, 2.0**126
+
+
+def why_not_numbers(problem: Problem) -> str | None:
+    if abs(problem.scale) > LARGEST or not SMALLEST <= (problem.variant.softcap or 1) <= LARGEST:
+        return "takes a scale and a softcap within float32's range"
+    return None
+
+
+def needs_extras(problem: Problem) -> bool:
+    """Shaders are built without the rarer options unless a call has one."""
+    rarer = problem.tensors._replace(prefix=None, cu_seqlens_q=None, cu_seqlens_k=None)
+    return rarer.has_options or problem.variant.softcap is not None
 
 
 class Cut(NamedTuple):
@@ -34,7 +49,7 @@ class Cut(NamedTuple):
 
     tiles: int
     parts: int
-    span: int
+    part_blocks: int
     merges: bool
     keys: int  # the most that one workgroup reads
 
@@ -49,7 +64,8 @@ class Attention:
     ) -> None:  # fmt: skip
         self.device, self.layouts, self.config = device, layouts, config
         self._invariant, self._parts = invariant, parts
-        self._window = [UNBOUNDED if x is None else min(x, UNBOUNDED) for x in variant[:2]]
+        sides = variant.left, variant.right
+        self._window = [UNBOUNDED if x is None else min(x, UNBOUNDED) for x in sides]
         self._numbers = (*self._window, scale, variant.softcap or 0.0, -math.inf)
         self._kinds = ("uniform", READ, *map(slabs.read_kind, layouts), WRITTEN, WRITTEN)
         exact = layouts.queries.dtype == "float32" or device.adapter.kind == "software"
@@ -74,7 +90,7 @@ class Attention:
         device.reserve("results", result_bytes)
         device.reserve("parts", part_bytes)
 
-        workgroups = params.units * cut.tiles * cut.parts
+        workgroups = params.seq_heads * cut.tiles * cut.parts
         flops = 2 * self.config.rows * cut.keys * (self.layouts.keys.dim + self.layouts.values.dim)
         at_once = max(1, min(device.limits.workgroups, device.limits.flops // max(flops, 1)))
         for first in range(0, workgroups, at_once):
@@ -96,17 +112,17 @@ class Attention:
             return Cut(tiles, 1, 0, False, piece.longest)
         block = config.block(self.layouts)
         window = cdiv(sum(self._window) + cdiv(config.rows, group) + 1, block) + 1
-        blocks = [min(cdiv(x.length, block), window + cdiv(x.prefix, block)) for x in piece.spans]
+        blocks = [min(cdiv(x.length, block), window + cdiv(x.prefix, block)) for x in piece.seqlens]
         most = max(1, *blocks)
         if self._invariant:
-            span = INVARIANT_DECODE_BLOCKS if tiles == 1 else self._most_blocks
+            part_blocks = INVARIANT_DECODE_BLOCKS if tiles == 1 else self._most_blocks
         elif self._parts:
-            span = cdiv(most, self._parts)
+            part_blocks = cdiv(most, self._parts)
         else:
-            span = cdiv(sum(blocks) * piece.kv_heads * tiles, config.workgroups)
-        span = max(1, min(span, most, self._most_blocks))
-        parts = cdiv(most, span)
-        return Cut(tiles, parts, span, parts > 1 or self._invariant, span * block)
+            part_blocks = cdiv(sum(blocks) * piece.kv_heads * tiles, config.workgroups)
+        part_blocks = max(1, min(part_blocks, most, self._most_blocks))
+        parts = cdiv(most, part_blocks)
+        return Cut(tiles, parts, part_blocks, parts > 1 or self._invariant, part_blocks * block)
 
     def _merging_workgroups(self, piece: Piece) -> int:
         return math.prod(piece.q.shape[:3]) * cdiv(self.layouts.values.vectors, MERGE_LANES)
@@ -120,7 +136,7 @@ class Attention:
 
     def _output_bytes(self, piece: Piece, cut: Cut) -> tuple[int, int]:
         """Of the results and of the parts."""
-        size = 4 * len(piece.spans) * piece.q.shape[1] * math.prod(self._result_shape(piece))
+        size = 4 * len(piece.seqlens) * piece.q.shape[1] * math.prod(self._result_shape(piece))
         return size, size * cut.parts * cut.merges
 
     def _why_too_large(self, piece: Piece) -> str | None:
@@ -157,9 +173,10 @@ class Attention:
             strides = (x * (n > 1) for x, n in zip(entries.stride(), entries.shape, strict=True))
             mask = [work.add_tensor(entries), entries.dtype == torch.bool, *strides]
         return Params._make((
-            0, batch * piece.kv_heads, piece.kv_heads, heads // piece.kv_heads, tokens, *cut[:4],
-            piece.first_unit, slab.capacity, slab.fold, query_fold, *self._numbers,
-            work.add(array("i", itertools.chain.from_iterable(piece.spans))), queries_at,
+            0, batch * piece.kv_heads, piece.kv_heads, heads // piece.kv_heads, tokens, cut.tiles,
+            cut.parts, cut.part_blocks, cut.merges, piece.first_seq_head, slab.capacity, slab.fold,
+            query_fold, *self._numbers,
+            work.add(array("i", itertools.chain.from_iterable(piece.seqlens))), queries_at,
             centres_at, alibi_at, sinks_at, documents_at, *mask, longest,
             self.layouts.values.vectors,
         ))  # fmt: skip

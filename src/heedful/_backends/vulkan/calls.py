@@ -1,6 +1,7 @@
 """Whole calls: over tensors, which are uploaded each time, and over a pool, which is not."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from heedful._backends.base import Result
 from heedful._backends.torch import packed
 from heedful._backends.vulkan import configs
 from heedful._backends.vulkan.adapters import chosen, current_adapter
-from heedful._backends.vulkan.attention import Attention
+from heedful._backends.vulkan.attention import Attention, needs_extras
 from heedful._backends.vulkan.device import Device, open_device
 from heedful._backends.vulkan.pieces import whole_call
 from heedful._backends.vulkan.pool import Pool
@@ -20,7 +21,6 @@ from heedful._backends.vulkan.slabs import Slab, divide
 from heedful._backends.vulkan.work import Work
 from heedful._cache.centres import EXACT_KEYS, entries
 from heedful._cache.store import gather, live_spans, mark_faults
-from heedful._spec.boundaries import screen
 from heedful._spec.call import Tensors
 from heedful._spec.kv_source import Reading, Rows, Store
 from heedful._spec.problem import Problem, lse_shape, output_layout
@@ -36,31 +36,19 @@ class Call:
     """
 
     def __init__(self, problem: Problem, weights: bool = False) -> None:
-        shapes = (None if x is None else _shape_alone(x) for x in problem.tensors)
-        self._problem = replace(problem, tensors=Tensors._make(shapes))
-        self._reading = Reading(problem.k_len, problem.dim, problem.v_dim)
-        if problem.cache is not None:
-            store, self._reading = problem.cache
-            stand_in = Store._make(None if x is None else _shape_alone(x) for x in store)
-            self._problem = replace(self._problem, cache=(stand_in, self._reading))
-        self._weights = weights
+        self._reading, self._weights = problem.reading, weights
+        cache = problem.cache and (Store._make(_shapes_alone(problem.store)), problem.reading)
+        tensors = Tensors._make(_shapes_alone(problem.tensors))
+        self._problem = replace(problem, tensors=tensors, cache=cache)
         self._layout = output_layout(problem.tensors.q, problem.v_dim)
         self._attentions: dict[tuple[Device, str, tuple[RowLayout, RowLayout]], Attention] = {}
 
     def __call__(self, tensors: Tensors, store: Store | None = None) -> Result:
         out, lse = self._allocate(tensors.q)
-        if tensors.cu_seqlens_q is None:
-            self._attend_uploaded(tensors, store or Store(), out, lse)
-            if store is not None:
-                mark_faults(
-                    tensors.q, tensors.k, store, self._reading_for(tensors, store), out, lse
-                )
-            return out, lse
-        bounds = screen(tensors, self._problem.variant)
-        packed.start_results(tensors, bounds, out, lse)
-        for tokens, one in packed.sequences(tensors, bounds):
-            own_lse = None if lse is None else lse[None, :, tokens]
-            self._attend_uploaded(one, Store(), packed.as_batch(out[tokens]), own_lse)
+        for one, own_out, own_lse in packed.batches(tensors, self._problem.variant, out, lse):
+            self._attend_uploaded(one, store or Store(), own_out, own_lse)
+        if store is not None:
+            mark_faults(tensors.q, tensors.k, store, self._reading_for(tensors, store), out, lse)
         return out, lse
 
     def over_pool(
@@ -134,12 +122,9 @@ class Call:
             config = (
                 configs.Weights() if self._weights else configs.choose(problem, layouts, device)
             )
-            given = problem.tensors
-            extras = given.mask, given.documents, given.alibi, given.sinks, problem.variant.softcap
-            is_centred = problem.cache is not None and problem.cache[0].centres is not None
             found = self._attentions[key] = Attention(
                 device, layouts, config, problem.variant, problem.scale, reading.invariant,
-                reading.splits, any(x is not None for x in extras), is_centred,
+                reading.splits, needs_extras(problem), problem.store.centres is not None,
             )  # fmt: skip
         return found
 
@@ -152,5 +137,6 @@ class Call:
         return q.new_empty_strided(*self._layout), lse
 
 
-def _shape_alone(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+def _shapes_alone(record: Iterable[Tensor | None]) -> list[Tensor | None]:
+    meta = functools.partial(torch.empty_strided, device="meta")
+    return [None if x is None else meta(x.shape, x.stride(), dtype=x.dtype) for x in record]

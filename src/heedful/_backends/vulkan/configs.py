@@ -13,12 +13,12 @@ from heedful._runtime.tuning.space import Space, doublings
 from heedful._spec.problem import Problem
 
 VECTOR_BYTES = 16
-MOST_DECODE_ROWS = 32  # of a unit; with more, one pass of the prefill shader is quicker
+MOST_DECODE_ROWS = 32  # of a KV head; with more, one pass of the prefill shader is quicker
 MOST_SUMS = 32  # vectors in one invocation
 # Enough to fill a large GPU about twice over, and few enough to run all at once.
 WORKGROUPS = {"discrete": 256, "software": 8}
 OTHER_WORKGROUPS = 64
-FEW_UNITS = 8
+FEW_SEQ_HEADS = 8
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ KERNELS = tuple(f"vulkan_{shader}" for shader in VALUES)
 
 
 def choose(problem: Problem, layouts: Layouts, device: Device) -> Config:
-    invariant = problem.cache is not None and problem.cache[1].invariant
-    is_lone = problem.batch * problem.kv_heads <= FEW_UNITS and not invariant
+    invariant = problem.reading.invariant
+    is_lone = problem.batch * problem.kv_heads <= FEW_SEQ_HEADS and not invariant
     default = heuristic(problem.heads // problem.kv_heads * problem.q_len, layouts, device, is_lone)
     kernel = f"vulkan_{default.shader}"
     allows = functools.partial(is_valid, layouts=layouts, device=device)
@@ -154,7 +154,7 @@ def is_valid(config: Config, layouts: Layouts, device: Device) -> bool:
 
 
 def heuristic(rows: int, layouts: Layouts, device: Device, is_lone: bool = False) -> Config:
-    """`rows` are a unit's: its group's heads times the query's tokens. A lone call has few units.
+    """`rows` are a KV head's: its group times the query's tokens. A lone call has few KV heads.
 
     A discrete GPU's choices were timed on an H100. The others follow from counts of registers.
     """

@@ -38,13 +38,13 @@ class Pool:
 
     def __deepcopy__(self, memo: object) -> "Pool":
         batch, capacity = self.slabs[-1].items.stop, self._reading.capacity
-        twin = Pool(self.device, self.storage, batch, self._kv_heads, self._reading, self._dtype)
-        twin.copy_rows(self, range(batch), [capacity] * batch)
-        return twin
+        copy = Pool(self.device, self.storage, batch, self._kv_heads, self._reading, self._dtype)
+        copy.copy_rows(self, range(batch), [capacity] * batch)
+        return copy
 
     @property
     def nbytes(self) -> int:
-        return sum(x.units * x.unit_bytes for slab in self.slabs for x in slab.planes)
+        return sum(x.heads * x.head_bytes for slab in self.slabs for x in slab.planes)
 
     def write(
         self, work: Work, centres: Tensor | None, k: Tensor, v: Tensor, firsts: Sequence[int],
@@ -53,7 +53,7 @@ class Pool:
         """Put each row's first `counts` tokens at `firsts`. The last write is left in `work`."""
         token_bytes, most = self.layouts[0].nbytes + self.layouts[1].nbytes, max(counts)
         for slab in self.slabs:
-            at_once = max(1, self.device.limits.piece_bytes // 4 // (slab.units * token_bytes))
+            at_once = max(1, self.device.limits.piece_bytes // 4 // (slab.seq_heads * token_bytes))
             places = list(zip(firsts[slab.items], counts[slab.items], strict=True))
             own = None if centres is None else centres[slab.items, slab.heads]
             for tokens in ranges(most, at_once):
@@ -72,31 +72,31 @@ class Pool:
         k, v = (torch.zeros(*shape, x.dim, dtype=self._dtype, device="cpu") for x in self.layouts)
         with self.device.lock:
             for item, length in enumerate(lengths):
-                for head, (slab, unit) in enumerate(self._units_of(item) if length else ()):
+                for head, (slab, at) in enumerate(self._places_of(item) if length else ()):
                     tables = None if centres is None else centres[item, head], None
                     sides = zip((k, v), slab.planes, self._names, tables, strict=True)
                     for target, plane, name, table in sides:
-                        stored = plane.download(unit, length)
+                        stored = plane.download(at, length)
                         target[item, head, :length] = decode(stored, name, plane.layout, table)
         return k, v
 
     def save_rows(self, rows: Sequence[int], lengths: Sequence[int]) -> Callable[[], None]:
         """Copy these rows' live tokens aside, and return what puts them back."""
         copies = [
-            (plane, unit, Plane(self.device, plane.layout, 1, self._reading.capacity), lengths[row])
+            (plane, at, Plane(self.device, plane.layout, 1, self._reading.capacity), lengths[row])
             for row in rows
-            for slab, unit in (self._units_of(row) if lengths[row] else ())
+            for slab, at in (self._places_of(row) if lengths[row] else ())
             for plane in slab.planes
         ]
 
         def copy(back: bool = True) -> None:
             with self.device.lock:
                 encoder = self.device.gpu.create_command_encoder()
-                for plane, unit, spare, length in copies:
+                for plane, at, spare, length in copies:
                     if back:
-                        plane.copy(encoder, unit, spare, 0, length)
+                        plane.copy(encoder, at, spare, 0, length)
                     else:
-                        spare.copy(encoder, 0, plane, unit, length)
+                        spare.copy(encoder, 0, plane, at, length)
                 self.device.queue.submit([encoder.finish()])
 
         copy(back=False)
@@ -105,28 +105,28 @@ class Pool:
     def copy_rows(self, origin: "Pool", sources: Sequence[int], lengths: Sequence[int]) -> None:
         """Row `i` gets the live tokens of row `sources[i]` of `origin`, which may be this pool."""
         moves = [
-            (self._units_of(target), source)
+            (self._places_of(target), source)
             for target, source in enumerate(sources)
             if lengths[source] and (origin is not self or source != target)
         ]
         if not moves:
             return
-        device, units = self.device, {source: origin._units_of(source) for _, source in moves}
+        device, places = self.device, {source: origin._places_of(source) for _, source in moves}
         with device.lock:
             encoder = device.gpu.create_command_encoder()
             for side, layout in enumerate(self.layouts):
                 # Rows may swap, and wgpu copies nothing within one buffer, so they go by spares.
-                spares = {x: Plane(device, layout, 1, self._reading.capacity) for x in units}
+                spares = {x: Plane(device, layout, 1, self._reading.capacity) for x in places}
                 for head in range(self._kv_heads):
                     for source, spare in spares.items():
-                        slab, unit = units[source][head]
-                        spare.copy(encoder, 0, slab.planes[side], unit, lengths[source])
+                        slab, at = places[source][head]
+                        spare.copy(encoder, 0, slab.planes[side], at, lengths[source])
                     for targets, source in moves:
-                        slab, unit = targets[head]
-                        slab.planes[side].copy(encoder, unit, spares[source], 0, lengths[source])
+                        slab, at = targets[head]
+                        slab.planes[side].copy(encoder, at, spares[source], 0, lengths[source])
             device.queue.submit([encoder.finish()])
 
-    def _units_of(self, item: int) -> list[tuple[Slab, int]]:
+    def _places_of(self, item: int) -> list[tuple[Slab, int]]:
         """Where each head of a row lies."""
         return [
             (slab, (item - slab.items.start) * slab.kv_heads + head)
@@ -151,8 +151,8 @@ class Pool:
             for rows, name, layout in zip(stored, self._names, self.layouts, strict=True)
         )
         tokens, places_at = new[0].shape[2], work.add(array("i", table))
-        sizes = slab.units, slab.kv_heads, tokens, slab.capacity, slab.fold
+        sizes = slab.seq_heads, slab.kv_heads, tokens, slab.capacity, slab.fold
         work.set_params(WriteParams(*sizes, places_at, keys_at, values_at))
-        texels = slab.units * tokens * max(self.layouts[0].texels, self.layouts[1].texels)
+        texels = slab.seq_heads * tokens * max(self.layouts[0].texels, self.layouts[1].texels)
         grid = self.device.grid(cdiv(texels, WRITE_THREADS))
         work.dispatches.append(Dispatch(self._write, slab.for_writing, grid))

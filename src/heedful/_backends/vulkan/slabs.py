@@ -26,7 +26,7 @@ def fold_for(layout: RowLayout, capacity: int, limits: Limits) -> int:
 
 
 def why_too_large(layout: RowLayout, capacity: int, limits: Limits) -> str | None:
-    """For one unit."""
+    """For one head of one sequence."""
     fold = fold_for(layout, capacity, limits)
     if layout.storage == "texture" and layout.texels << fold > limits.texture_size:
         return f"exceed the adapter's 3-D textures of {limits.texture_size:,} texels a side"
@@ -35,7 +35,7 @@ def why_too_large(layout: RowLayout, capacity: int, limits: Limits) -> str | Non
     return None
 
 
-def check_unit(layout: RowLayout, capacity: int, limits: Limits) -> None:
+def check_head(layout: RowLayout, capacity: int, limits: Limits) -> None:
     needed = STORAGE_BUFFERS[layout.storage]
     if needed > limits.storage_buffers:
         hint = ": use storage='texture'" * (STORAGE_BUFFERS["texture"] <= limits.storage_buffers)
@@ -54,61 +54,61 @@ def read_kind(layout: RowLayout) -> str:
 
 
 class Plane:
-    """`[units, capacity]` rows. In a texture, a unit is a layer."""
+    """`[heads, capacity]` rows. In a texture, a head is a layer."""
 
-    def __init__(self, device: Device, layout: RowLayout, units: int, capacity: int) -> None:
-        self.device, self.layout, self.units = device, layout, units
+    def __init__(self, device: Device, layout: RowLayout, heads: int, capacity: int) -> None:
+        self.device, self.layout, self.heads = device, layout, heads
         self.fold = fold_for(layout, capacity, device.limits)
         self.capacity = _padded(capacity, self.fold)
-        self.unit_bytes = self.capacity * layout.nbytes
+        self.head_bytes = self.capacity * layout.nbytes
         self._is_texture = layout.storage == "texture"
         self._layer = layout.texels << self.fold, self.capacity >> self.fold
         self._lines = {"bytes_per_row": layout.nbytes << self.fold}
         if self._is_texture:
             self.memory = device.gpu.create_texture(
-                size=(*self._layer, units), dimension="3d", format=layout.texel_format,
+                size=(*self._layer, heads), dimension="3d", format=layout.texel_format,
                 usage="TEXTURE_BINDING|STORAGE_BINDING|COPY_SRC|COPY_DST",
             )  # fmt: skip
             self.resource = self.memory.create_view()
         else:
             self.memory = self.resource = device.gpu.create_buffer(
-                size=units * self.unit_bytes, usage="STORAGE|COPY_SRC|COPY_DST"
+                size=heads * self.head_bytes, usage="STORAGE|COPY_SRC|COPY_DST"
             )
 
     def upload(self, rows: Tensor) -> None:
-        """`[..., tokens, a row's bytes]`, for every unit."""
+        """`[..., tokens, a row's bytes]`, for every head."""
         if spare := self.capacity - rows.shape[-2]:
             rows = pad(rows, (0, 0, 0, spare))
         rows = rows.resolve_neg().contiguous()
         if self._is_texture:
-            size = (*self._layer, self.units)
+            size = (*self._layer, self.heads)
             self.device.queue.write_texture(self._at(0), bytes_of(rows), self._lines, size)
         else:
             self.device.queue.write_buffer(self.memory, 0, bytes_of(rows))
 
-    def download(self, unit: int, tokens: int) -> Tensor:
+    def download(self, head: int, tokens: int) -> Tensor:
         """`[tokens, a row's bytes]`."""
         if self._is_texture:
             size = self._layer[0], cdiv(tokens, 1 << self.fold), 1
-            found = self.device.queue.read_texture(self._at(unit), self._lines, size)
+            found = self.device.queue.read_texture(self._at(head), self._lines, size)
         else:
             size_bytes = tokens * self.layout.nbytes
-            found = self.device.queue.read_buffer(self.memory, unit * self.unit_bytes, size_bytes)
+            found = self.device.queue.read_buffer(self.memory, head * self.head_bytes, size_bytes)
         return torch.frombuffer(found, dtype=torch.uint8).view(-1, self.layout.nbytes)[:tokens]
 
-    def copy(self, encoder: Any, unit: int, source: "Plane", source_unit: int, tokens: int) -> None:
-        """The first tokens of a unit, from another plane of the same layout and capacity."""
+    def copy(self, encoder: Any, head: int, source: "Plane", source_head: int, tokens: int) -> None:
+        """The first tokens of a head, from another plane of the same layout and capacity."""
         if self._is_texture:
             size = self._layer[0], cdiv(tokens, 1 << self.fold), 1
-            encoder.copy_texture_to_texture(source._at(source_unit), self._at(unit), size)
+            encoder.copy_texture_to_texture(source._at(source_head), self._at(head), size)
         else:
             encoder.copy_buffer_to_buffer(
-                source.memory, source_unit * self.unit_bytes, self.memory, unit * self.unit_bytes,
+                source.memory, source_head * self.head_bytes, self.memory, head * self.head_bytes,
                 tokens * self.layout.nbytes,
             )  # fmt: skip
 
-    def _at(self, unit: int) -> dict[str, Any]:
-        return {"texture": self.memory, "origin": (0, 0, unit)}
+    def _at(self, head: int) -> dict[str, Any]:
+        return {"texture": self.memory, "origin": (0, 0, head)}
 
 
 class Slab:
@@ -120,8 +120,8 @@ class Slab:
     ) -> None:  # fmt: skip
         self.device, self.items, self.heads = device, items, heads
         self.kv_heads = heads.stop - heads.start
-        self.units = (items.stop - items.start) * self.kv_heads
-        self.planes = [Plane(device, x, self.units, capacity) for x in layouts]
+        self.seq_heads = (items.stop - items.start) * self.kv_heads
+        self.planes = [Plane(device, x, self.seq_heads, capacity) for x in layouts]
         self.capacity, self.fold = self.planes[0].capacity, self.planes[0].fold
         written = (x.texel_format if x.storage == "texture" else WRITTEN for x in layouts)
         self.write_kinds = ("uniform", READ, "", *written)
@@ -156,12 +156,12 @@ def divide(
     layouts: tuple[RowLayout, RowLayout], batch: int, kv_heads: int, capacity: int, limits: Limits
 ) -> Iterator[tuple[slice, slice]]:
     """The sequences and heads of each slab."""
-    # One token of each unit must leave room in a piece for the rest of a step.
+    # One token of each head must leave room in a piece for the rest of a step.
     most = limits.piece_bytes // 4 // sum(x.nbytes for x in layouts)
     for layout in layouts:
-        check_unit(layout, capacity, limits)
-        unit_bytes = _padded(capacity, fold_for(layout, capacity, limits)) * layout.nbytes
-        most = min(most, limits.binding_bytes // unit_bytes)
+        check_head(layout, capacity, limits)
+        head_bytes = _padded(capacity, fold_for(layout, capacity, limits)) * layout.nbytes
+        most = min(most, limits.binding_bytes // head_bytes)
         if layout.storage == "texture":
             most = min(most, limits.texture_size)
     for items in ranges(batch, max(most // kv_heads, 1)):

@@ -10,6 +10,12 @@ from heedful._spec.masks import compact_mask
 from heedful._spec.problem import Problem
 
 _BACKENDS = Path(__file__).parents[2] / "_backends"
+# Every other field of a call is an option, which a key lists by name if it is given.
+_UNLISTED = (
+    "q", "k", "v", "mask", "cu_seqlens_q", "cu_seqlens_k", "left", "right", "top_left", "scale",
+    "shared_prefix", "return_lse", "max_seqlen_q", "max_seqlen_k", "follows_tf32",
+)  # fmt: skip
+_LISTED_LAST = {"sinks": 1, "dropout": 2}  # the order in users' caches
 
 
 class Key(NamedTuple):
@@ -49,12 +55,10 @@ def describe_rows(problem: Problem) -> list[str]:
     ]
     if problem.packed:
         facts.append(f"packed {bucket(problem.tensors.q.shape[0])}")
-    if problem.cache is not None:
-        store, reading = problem.cache
-        if reading.k_format or reading.v_format:
-            facts.append("/".join(name or "plain" for name, _ in reading.sides))
-        if store.page_table is not None:
-            facts.append(f"pages of {problem.tensors.k.shape[2]}")
+    if problem.reading.k_format or problem.reading.v_format:
+        facts.append("/".join(name or "plain" for name, _ in problem.reading.sides))
+    if problem.store.page_table is not None:
+        facts.append(f"pages of {problem.tensors.k.shape[2]}")
     return facts
 
 
@@ -67,15 +71,11 @@ def describe_attention(problem: Problem, with_length: bool = True) -> list[str]:
         facts.append(f"left {bucket(variant.left)}")
     if tensors.mask is not None:
         facts.append(describe_mask(problem))
-    options = {
-        "prefix": tensors.prefix if variant.shared_prefix is None else variant.shared_prefix,
-        "documents": tensors.documents,
-        "alibi": tensors.alibi,
-        "softcap": variant.softcap,
-        "sinks": tensors.sinks,
-        "dropout": variant.dropout or None,
-    }
-    return facts + [name for name, option in options.items() if option is not None]
+    fields = tensors._asdict() | variant._asdict() | {"dropout": variant.dropout or None}
+    if variant.shared_prefix is not None:
+        fields["prefix"] = variant.shared_prefix
+    options = [name for name, x in fields.items() if x is not None and name not in _UNLISTED]
+    return facts + sorted(options, key=lambda name: _LISTED_LAST.get(name, 0))
 
 
 def describe_mask(problem: Problem) -> str:

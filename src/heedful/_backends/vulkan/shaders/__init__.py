@@ -73,18 +73,18 @@ class Layouts(NamedTuple):
 
 
 class Params(NamedTuple):
-    """Of an attention. A unit is one KV head of one sequence; `*_at` count words of the inputs."""
+    """Of an attention. A seq_head is one KV head of one sequence; `*_at` count input words."""
 
     first_workgroup: int
-    units: int
+    seq_heads: int
     kv_heads: int
     group: int
     tokens: int
-    tiles: int  # of a unit's rows, which are its group's heads for each token in turn
+    tiles: int  # of a seq_head's rows, which are its group's heads for each token in turn
     parts: int  # of a tile's keys
-    span: int  # the blocks of keys in a part
+    part_blocks: int  # the blocks of keys in a part
     merges: int  # whether the parts go to the merge shader
-    first_unit: int  # in the slab
+    first_seq_head: int  # in the slab
     capacity: int
     fold: int  # a line of a texture holds 2^fold rows
     query_fold: int
@@ -95,7 +95,7 @@ class Params(NamedTuple):
     minus_infinity: float  # WGSL has no way to write it
     sequences_at: int
     queries_at: int
-    centres_at: int  # of quantized keys: each unit's entries, as rows like the queries
+    centres_at: int  # of quantized keys: each seq_head's entries, as rows like the queries
     alibi_at: int  # this and the next three are 0 where the option is absent
     sinks_at: int
     documents_at: int
@@ -110,7 +110,7 @@ class Params(NamedTuple):
 
 
 class WriteParams(NamedTuple):
-    units: int
+    seq_heads: int
     kv_heads: int
     tokens: int
     capacity: int
@@ -120,7 +120,7 @@ class WriteParams(NamedTuple):
     values_at: int
 
 
-class Span(NamedTuple):
+class Seqlens(NamedTuple):
     """A sequence's queries and keys."""
 
     length: int
@@ -153,6 +153,6 @@ def _environment() -> Any:
         undefined=jinja2.StrictUndefined,
         line_statement_prefix="#",
     )
-    environment.globals.update(declare=_declare, Params=Params, WriteParams=WriteParams, Span=Span)
-    environment.globals.update(EXACT_KEYS=EXACT_KEYS)
+    environment.globals.update(declare=_declare, EXACT_KEYS=EXACT_KEYS)
+    environment.globals.update(Params=Params, WriteParams=WriteParams, Seqlens=Seqlens)
     return environment

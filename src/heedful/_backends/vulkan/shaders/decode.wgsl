@@ -23,14 +23,14 @@ var<workgroup> terms: array<vec4f, {{ config.term_vectors(layouts) }}>;
 var<workgroup> scores: array<vec4f, QUADS * ROWS>;
 
 // Past the walk's end every load is of the last key, which costs next to nothing.
-fn first_key_at(span: Span, walk: Walk, step: i32) -> i32 {
-    return select(span.length, block_at(walk, step) * 4 * QUADS, step < walk.stop);
+fn first_key_at(seq: Seqlens, walk: Walk, step: i32) -> i32 {
+    return select(seq.length, block_at(walk, step) * 4 * QUADS, step < walk.stop);
 }
 
 # macro fetch(declaration, name, first_key)
 #   for n in quads
 #     for key in range(4)
-    {{ declaration }} {{ name }}_{{ n }}_{{ key }} = fetch_{{ name }}(stored_unit, slot_of(span, {{ first_key }} + 4 * (team + {{ n }} * TEAMS) + {{ key }}), {{ name[:-1] }}_octet);
+    {{ declaration }} {{ name }}_{{ n }}_{{ key }} = fetch_{{ name }}(stored_seq_head, slot_of(seq, {{ first_key }} + 4 * (team + {{ n }} * TEAMS) + {{ key }}), {{ name[:-1] }}_octet);
 #     endfor
 #   endfor
 # endmacro
@@ -47,26 +47,26 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let id = params.first_workgroup + i32(workgroup.x);
     let first_row = id % params.tiles * ROWS;
     let part = id / params.tiles % params.parts;
-    let unit = id / params.tiles / params.parts;
-    let stored_unit = params.first_unit + unit;
-    let span = span_of(unit);
-    let walk = walk_of(span, unit, first_row, ROWS, part, 4 * QUADS);
-    let row = row_of(span, unit, first_row + thread % ROWS);
+    let seq_head = id / params.tiles / params.parts;
+    let stored_seq_head = params.first_seq_head + seq_head;
+    let seq = seqlens_of(seq_head);
+    let walk = walk_of(seq, seq_head, first_row, ROWS, part, 4 * QUADS);
+    let row = row_of(seq, seq_head, first_row + thread % ROWS);
 
 # for r in rows
-    let query_{{ r }} = query_octet(row_index(unit, first_row + {{ r }}), key_octet);
-    var top_{{ r }} = LOWEST;
-    var total_{{ r }} = 0.0;
+    let query_{{ r }} = query_octet(row_index(seq_head, first_row + {{ r }}), key_octet);
+    var row_max_{{ r }} = LOWEST;
+    var row_sum_{{ r }} = 0.0;
     var sums_{{ r }} = Octet();
 # endfor
 
     // A block's keys are fetched as soon as those before are used up, and so are its values.
     // Loads are then always in flight, and no compiler can put them off until their use.
-    var first_key = first_key_at(span, walk, walk.first);
+    var first_key = first_key_at(seq, walk, walk.first);
 {{ fetch("var", "keys", "first_key") }}
 {{ fetch("var", "values", "first_key") }}
     for (var step = walk.first; step < walk.stop; step++) {
-        let next_key = first_key_at(span, walk, step + 1);
+        let next_key = first_key_at(seq, walk, step + 1);
 
         // Each lane's terms of the products.
 # for n in quads
@@ -116,11 +116,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 #   for r in rows
             {
                 let found = scores[(team + {{ n }} * TEAMS) * ROWS + {{ r }}];
-                let top = max(top_{{ r }}, highest(found));
-                let fade = exp(top_{{ r }} - top);
-                let weights = exp(found - top);
-                top_{{ r }} = top;
-                total_{{ r }} = total_{{ r }} * fade + sum_of(weights);
+                let row_max = max(row_max_{{ r }}, highest(found));
+                let fade = exp(row_max_{{ r }} - row_max);
+                let weights = exp(found - row_max);
+                row_max_{{ r }} = row_max;
+                row_sum_{{ r }} = row_sum_{{ r }} * fade + sum_of(weights);
                 sums_{{ r }}[0] = fma(sums_{{ r }}[0], vec4(fade), add_product(vec4f(), low, weights));
                 sums_{{ r }}[1] = fma(sums_{{ r }}[1], vec4(fade), add_product(vec4f(), high, weights));
             }
@@ -139,22 +139,22 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 # endfor
     if lane == 0 {
 # for r in rows
-        scores[team * ROWS + {{ r }}] = vec4(top_{{ r }}, total_{{ r }}, 0.0, 0.0);
+        scores[team * ROWS + {{ r }}] = vec4(row_max_{{ r }}, row_sum_{{ r }}, 0.0, 0.0);
 # endfor
     }
     workgroupBarrier();
-    for (var at = thread; at < min(ROWS, rows_of_a_unit() - first_row) * VECTORS; at += THREADS) {
+    for (var at = thread; at < min(ROWS, rows_of_a_seq_head() - first_row) * VECTORS; at += THREADS) {
         let r = at / VECTORS;
         let vector = at % VECTORS;
         var whole = no_keys();
 # set teams = range(config.threads // config.lanes(layouts))
 # for other in teams
         let statistics_{{ other }} = scores[{{ other }} * ROWS + r].xy;
-        whole.top = max(whole.top, statistics_{{ other }}.x);
+        whole.row_max = max(whole.row_max, statistics_{{ other }}.x);
 # endfor
 # for other in teams
         whole = add(whole, Part(terms[(r * THREADS + {{ other }} * LANES) * 2 + vector], statistics_{{ other }}.x, statistics_{{ other }}.y));
 # endfor
-        deliver(row_index(unit, first_row + r), part, vector, whole);
+        deliver(row_index(seq_head, first_row + r), part, vector, whole);
     }
 }

@@ -5,7 +5,7 @@
 const LANES = {{ lanes }};
 const TEAMS = {{ teams }};
 
-var<workgroup> tops: array<f32, LANES * TEAMS>;
+var<workgroup> maxima: array<f32, LANES * TEAMS>;
 var<workgroup> by_team: array<Part, LANES * TEAMS>;
 
 @compute @workgroup_size(LANES * TEAMS)
@@ -17,7 +17,7 @@ fn main(
     let id = i32(workgroup.y * grid.x + workgroup.x);
     let strips = (params.vectors + LANES - 1) / LANES;
     let row = id / strips;
-    if row >= params.units * params.group * params.tokens {
+    if row >= params.seq_heads * params.group * params.tokens {
         return;
     }
     let thread = i32(invocation);
@@ -30,19 +30,19 @@ fn main(
         let statistics = parts[at + params.vectors];
         whole = join(whole, Part(parts[at + min(vector, params.vectors - 1)], statistics.x, statistics.y));
     }
-    tops[thread] = whole.top;
+    maxima[thread] = whole.row_max;
     workgroupBarrier();
-    var top = LOWEST;
+    var row_max = LOWEST;
 # for other in range(teams)
-    top = max(top, tops[thread % LANES + {{ other }} * LANES]);
+    row_max = max(row_max, maxima[thread % LANES + {{ other }} * LANES]);
 # endfor
-    by_team[thread] = add(Part(vec4f(), top, 0.0), whole);
+    by_team[thread] = add(Part(vec4f(), row_max, 0.0), whole);
     workgroupBarrier();
     if team == 0 && vector < params.vectors {
         whole = by_team[thread];
 # for other in range(1, teams)
         whole.sums += by_team[thread + {{ other }} * LANES].sums;
-        whole.total += by_team[thread + {{ other }} * LANES].total;
+        whole.row_sum += by_team[thread + {{ other }} * LANES].row_sum;
 # endfor
         finish(row, vector, whole);
     }

@@ -61,18 +61,18 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     // Late tiles see the most keys under a causal rule, so they start first.
     let id = params.first_workgroup + i32(workgroup.x);
     let part = id % params.parts;
-    let unit = id / params.parts % params.units;
-    let first_row = (params.tiles - 1 - id / params.parts / params.units) * ROWS;
-    let stored_unit = params.first_unit + unit;
-    let span = span_of(unit);
-    let walk = walk_of(span, unit, first_row, ROWS, part, KEYS);
-    let row = row_of(span, unit, first_row + weighed);
+    let seq_head = id / params.parts % params.seq_heads;
+    let first_row = (params.tiles - 1 - id / params.parts / params.seq_heads) * ROWS;
+    let stored_seq_head = params.first_seq_head + seq_head;
+    let seq = seqlens_of(seq_head);
+    let walk = walk_of(seq, seq_head, first_row, ROWS, part, KEYS);
+    let row = row_of(seq, seq_head, first_row + weighed);
 # call(turn, line, octet, is_whole) turns(config.rows, config.staged_octets)
-    let query_{{ turn }} = row_index(unit, first_row + {{ line }});
+    let query_{{ turn }} = row_index(seq_head, first_row + {{ line }});
 # endcall
 
-    var top = LOWEST;
-    var total = 0.0;
+    var row_max = LOWEST;
+    var row_sum = 0.0;
 # for r in own_rows
 #   for v in own_vectors
     var sums_{{ r }}_{{ v }} = vec4f();
@@ -93,8 +93,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             let queries_{{ turn }} = fetch_queries(0, query_{{ turn }}, min(first + {{ octet }}, KEY_OCTETS - 1));
 # endcall
 # call(turn, line, octet, is_whole) turns(config.keys, config.staged_octets)
-            let slot_{{ turn }} = slot_of(span, first_key + {{ line }} % COLUMNS * 4 + {{ line }} / COLUMNS);
-            let keys_{{ turn }} = fetch_keys(stored_unit, slot_{{ turn }}, min(first + {{ octet }}, KEY_OCTETS - 1));
+            let slot_{{ turn }} = slot_of(seq, first_key + {{ line }} % COLUMNS * 4 + {{ line }} / COLUMNS);
+            let keys_{{ turn }} = fetch_keys(stored_seq_head, slot_{{ turn }}, min(first + {{ octet }}, KEY_OCTETS - 1));
 # endcall
 {{ stage_fetched("queries", config.rows, config.staged_octets, 0, "PITCH") }}
 {{ stage_fetched("keys", config.keys, config.staged_octets, "ROWS", "PITCH") }}
@@ -127,29 +127,29 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 # endfor
         workgroupBarrier();
 
-        // The options, and each row's top score.
-        var own_top = top;
+        // The options, and each row's maximum.
+        var own_max = row_max;
         for (var quad = share; quad < COLUMNS; quad += SHARES) {
             let found = scores_of(row, first_key + 4 * quad, scores[weighed * SCORE_PITCH + quad]);
             scores[weighed * SCORE_PITCH + quad] = found;
-            own_top = max(own_top, highest(found));
+            own_max = max(own_max, highest(found));
         }
-        by_share[thread] = own_top;
+        by_share[thread] = own_max;
         workgroupBarrier();
 
         // The weights.
-        let old_top = top;
+        let old_max = row_max;
 # for other in range(config.threads // config.rows)
-        top = max(top, by_share[weighed + {{ other }} * ROWS]);
+        row_max = max(row_max, by_share[weighed + {{ other }} * ROWS]);
 # endfor
         var added = vec4f();
         for (var quad = share; quad < COLUMNS; quad += SHARES) {
-            let weights = exp(scores[weighed * SCORE_PITCH + quad] - top);
+            let weights = exp(scores[weighed * SCORE_PITCH + quad] - row_max);
             scores[weighed * SCORE_PITCH + quad] = weights;
             added += weights;
         }
-        let fade = exp(old_top - top);
-        total = total * fade + sum_of(added);
+        let fade = exp(old_max - row_max);
+        row_sum = row_sum * fade + sum_of(added);
         if share == 0 {
             by_row[weighed] = fade;
         }
@@ -167,7 +167,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 # endfor
         for (var first = 0; first < KEYS; first += STAGED_VALUES) {
 # call(turn, line, octet, is_whole) turns(config.staged_values(layouts), layouts.values.octets)
-            let values_{{ turn }} = fetch_values(stored_unit, slot_of(span, first_key + first + {{ line }}), {{ octet }});
+            let values_{{ turn }} = fetch_values(stored_seq_head, slot_of(seq, first_key + first + {{ line }}), {{ octet }});
 # endcall
 {{ stage_fetched("values", config.staged_values(layouts), layouts.values.octets, 0, "VALUE_PITCH") }}
             workgroupBarrier();
@@ -196,9 +196,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 # endfor
     }
 
-    by_share[thread] = total;
+    by_share[thread] = row_sum;
     if share == 0 {
-        by_row[weighed] = top;
+        by_row[weighed] = row_max;
     }
     workgroupBarrier();
     // One copy of this code serves all of an invocation's sums, which keeps the shader small.
@@ -209,10 +209,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 # for other in range(config.threads // config.rows)
         whole += by_share[line + {{ other }} * ROWS];
 # endfor
-        let index = row_index(unit, first_row + line);
+        let index = row_index(seq_head, first_row + line);
         for (var v = 0; v < {{ own_vectors | length }}; v++) {
             let vector = v * COLUMNS + column;
-            if first_row + line < rows_of_a_unit() && vector < VECTORS {
+            if first_row + line < rows_of_a_seq_head() && vector < VECTORS {
                 deliver(index, part, vector, Part(sums[r * {{ own_vectors | length }} + v], by_row[line], whole));
             }
         }

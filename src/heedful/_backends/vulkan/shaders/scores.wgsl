@@ -1,71 +1,71 @@
 // Which keys a row sees, the blocks that a tile therefore visits, and what the options do to a score.
 
-fn span_of(unit: i32) -> Span {
-    let at = params.sequences_at + unit / params.kv_heads * {{ Span._fields | length }};
-    return Span({% for _ in Span._fields %}integer_at(at + {{ loop.index0 }}), {% endfor %});
+fn seqlens_of(seq_head: i32) -> Seqlens {
+    let at = params.sequences_at + seq_head / params.kv_heads * {{ Seqlens._fields | length }};
+    return Seqlens({% for _ in Seqlens._fields %}integer_at(at + {{ loop.index0 }}), {% endfor %});
 }
 
-fn rows_of_a_unit() -> i32 {
+fn rows_of_a_seq_head() -> i32 {
     return params.tokens * params.group;
 }
 
-// Where a unit's row lies among the queries and the results. Numbers past the last repeat it.
-fn row_index(unit: i32, number: i32) -> i32 {
-    let own = min(number, rows_of_a_unit() - 1);
-    return (unit * params.group + own % params.group) * params.tokens + own / params.group;
+// Where a seq_head's row lies among the queries and the results. Numbers past the last repeat it.
+fn row_index(seq_head: i32, number: i32) -> i32 {
+    let own = min(number, rows_of_a_seq_head() - 1);
+    return (seq_head * params.group + own % params.group) * params.tokens + own / params.group;
 }
 
 // Each interval is a first key and a stop. Both ends rise with the token.
 struct Reach { window: vec2i, prefix: vec2i }
 
-fn reach_of(span: Span, unit: i32, token: i32) -> Reach {
-    let position = span.position + token;
-    var bounds = vec2(0, span.length);
+fn reach_of(seq: Seqlens, seq_head: i32, token: i32) -> Reach {
+    let position = seq.position + token;
+    var bounds = vec2(0, seq.length);
     if HAS_EXTRAS && params.documents_at != 0 {
-        let at = params.documents_at + 2 * (unit / params.kv_heads * params.longest + max(position, 0));
-        bounds = select(vec2(integer_at(at), min(integer_at(at + 1), span.length)), vec2i(), position < 0);
+        let at = params.documents_at + 2 * (seq_head / params.kv_heads * params.longest + max(position, 0));
+        bounds = select(vec2(integer_at(at), min(integer_at(at + 1), seq.length)), vec2i(), position < 0);
     }
     return Reach(
         vec2(max(bounds.x, position - params.left), min(bounds.y, position + params.right + 1)),
-        vec2(bounds.x, min(bounds.y, span.prefix)),
+        vec2(bounds.x, min(bounds.y, seq.prefix)),
     );
 }
 
 struct Row { reach: Reach, position: i32, last_key: i32, slope: f32, mask: i32 }
 
-fn row_of(span: Span, unit: i32, number: i32) -> Row {
+fn row_of(seq: Seqlens, seq_head: i32, number: i32) -> Row {
     let token = number / params.group;
     var row = Row();
-    if token >= span.queries {
+    if token >= seq.queries {
         return row;
     }
-    row.reach = reach_of(span, unit, token);
-    row.position = span.position + token;
-    row.last_key = span.length - 1;
+    row.reach = reach_of(seq, seq_head, token);
+    row.position = seq.position + token;
+    row.last_key = seq.length - 1;
     if HAS_EXTRAS && params.alibi_at != 0 {
-        row.slope = float_at(params.alibi_at + unit * params.group + number % params.group);
+        row.slope = float_at(params.alibi_at + seq_head * params.group + number % params.group);
     }
-    row.mask = unit / params.kv_heads * params.mask_item_stride + token * params.mask_token_stride
-        + (unit % params.kv_heads * params.group + number % params.group) * params.mask_head_stride;
+    row.mask = seq_head / params.kv_heads * params.mask_item_stride + token * params.mask_token_stride
+        + (seq_head % params.kv_heads * params.group + number % params.group) * params.mask_head_stride;
     return row;
 }
 
 // The prefix's blocks and then the window's, as steps from 0. A part takes those from `first` to `stop`.
 struct Walk { first: i32, stop: i32, prefix_steps: i32, prefix_block: i32, window_block: i32 }
 
-fn walk_of(span: Span, unit: i32, first_row: i32, rows: i32, part: i32, block: i32) -> Walk {
+fn walk_of(seq: Seqlens, seq_head: i32, first_row: i32, rows: i32, part: i32, block: i32) -> Walk {
     let first_token = first_row / params.group;
-    let last_token = min((first_row + rows - 1) / params.group, span.queries - 1);
+    let last_token = min((first_row + rows - 1) / params.group, seq.queries - 1);
     if last_token < first_token {
         return Walk();
     }
-    let low = reach_of(span, unit, first_token);
-    let high = reach_of(span, unit, last_token);
+    let low = reach_of(seq, seq_head, first_token);
+    let high = reach_of(seq, seq_head, last_token);
     let prefix_block = low.prefix.x / block;
     let prefix_steps = select(0, (high.prefix.y + block - 1) / block - prefix_block, high.prefix.y > low.prefix.x);
     let window_block = max(low.window.x / block, prefix_block + prefix_steps);
     let steps = prefix_steps + max((max(high.window.y, 0) + block - 1) / block - window_block, 0);
-    return Walk(part * params.span, min((part + 1) * params.span, steps), prefix_steps, prefix_block, window_block);
+    return Walk(part * params.part_blocks, min((part + 1) * params.part_blocks, steps), prefix_steps, prefix_block, window_block);
 }
 
 fn block_at(walk: Walk, step: i32) -> i32 {

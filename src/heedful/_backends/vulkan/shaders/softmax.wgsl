@@ -4,7 +4,7 @@
 // nothing depends on what `max` or a comparison makes of NaN.
 
 {{ declare(Params) }}
-{{ declare(Span) }}
+{{ declare(Seqlens) }}
 
 @group(0) @binding(0) var<uniform> params: Params;
 @group(0) @binding(1) var<storage> inputs: array<u32>;
@@ -35,32 +35,32 @@ fn sum_of(x: vec4f) -> f32 {
     return (x.x + x.y) + (x.z + x.w);
 }
 
-// Four dims of a row over some of its keys. The sums and the total are relative to the top score.
-struct Part { sums: vec4f, top: f32, total: f32 }
+// Four dims of a row over some of its keys. All sums are relative to the maximum.
+struct Part { sums: vec4f, row_max: f32, row_sum: f32 }
 
 fn no_keys() -> Part {
     return Part(vec4f(), LOWEST, 0.0);
 }
 
 fn is_empty(part: Part) -> bool {
-    return bitcast<u32>(part.total) == 0u;
+    return bitcast<u32>(part.row_sum) == 0u;
 }
 
 fn join(a: Part, b: Part) -> Part {
-    let top = max(a.top, b.top);
-    let shares = exp(vec2(a.top, b.top) - top);
-    return Part(a.sums * shares.x + b.sums * shares.y, top, a.total * shares.x + b.total * shares.y);
+    let row_max = max(a.row_max, b.row_max);
+    let shares = exp(vec2(a.row_max, b.row_max) - row_max);
+    return Part(a.sums * shares.x + b.sums * shares.y, row_max, a.row_sum * shares.x + b.row_sum * shares.y);
 }
 
-// The same where `whole` has the higher top already, so that no step waits for the last one's.
+// The same where `whole` has the higher maximum already, so that no step waits for the last one's.
 fn add(whole: Part, part: Part) -> Part {
-    let share = exp(part.top - whole.top);
-    return Part(whole.sums + part.sums * share, whole.top, whole.total + part.total * share);
+    let share = exp(part.row_max - whole.row_max);
+    return Part(whole.sums + part.sums * share, whole.row_max, whole.row_sum + part.row_sum * share);
 }
 
 // A part without keys may have multiplied a hidden NaN by 0.
 fn cleaned(part: Part) -> Part {
-    return Part(select(part.sums, vec4f(), is_empty(part)), part.top, part.total);
+    return Part(select(part.sums, vec4f(), is_empty(part)), part.row_max, part.row_sum);
 }
 
 fn with_sink(row: i32, part: Part) -> Part {
@@ -72,12 +72,12 @@ fn with_sink(row: i32, part: Part) -> Part {
 }
 
 fn normalised(sums: vec4f, whole: Part) -> vec4f {
-    return select(sums / whole.total, vec4f(), is_empty(whole));
+    return select(sums / whole.row_sum, vec4f(), is_empty(whole));
 }
 
 fn log_sum_exp(whole: Part) -> f32 {
-    let is_nan = (bitcast<u32>(whole.total) & 0x7fffffffu) > 0x7f800000u;
-    let found = select(whole.top + log(whole.total), whole.total, is_nan);
+    let is_nan = (bitcast<u32>(whole.row_sum) & 0x7fffffffu) > 0x7f800000u;
+    let found = select(whole.row_max + log(whole.row_sum), whole.row_sum, is_nan);
     return select(found, params.minus_infinity, is_empty(whole));
 }
 
@@ -101,6 +101,6 @@ fn deliver(row: i32, number: i32, vector: i32, found: Part) {
     }
     parts[part_at(row, number) + vector] = part.sums;
     if vector == 0 {
-        parts[part_at(row, number) + params.vectors] = vec4(part.top, part.total, 0.0, 0.0);
+        parts[part_at(row, number) + params.vectors] = vec4(part.row_max, part.row_sum, 0.0, 0.0);
     }
 }

@@ -46,22 +46,22 @@ fn without_low_bits(x: vec4f, count: u32) -> vec4f {
 
 # macro rows(name, layout)
 # set has_centres = is_centred and name == "keys"
-fn fetch_{{ name }}(unit: i32, slot: i32, octet: i32) -> Fetched {
+fn fetch_{{ name }}(seq_head: i32, slot: i32, octet: i32) -> Fetched {
 # if layout.code
     let pair = {{ layout.body_texels }} + octet / {{ layout.body_texels // layout.groups }} * {{ layout.pair_texels }};
-    var rest = texel_of_{{ name }}(unit, slot, pair);
+    var rest = texel_of_{{ name }}(seq_head, slot, pair);
 #   if layout.pair_texels == 2
-    rest.y = texel_of_{{ name }}(unit, slot, pair + 1).x;
+    rest.y = texel_of_{{ name }}(seq_head, slot, pair + 1).x;
 #   endif
 #   if has_centres
-    let entry = (unit - params.first_unit) * {{ EXACT_KEYS + 1 }} + min(slot, {{ EXACT_KEYS }});
+    let entry = (seq_head - params.first_seq_head) * {{ EXACT_KEYS + 1 }} + min(slot, {{ EXACT_KEYS }});
     rest.z = u32(entry * KEY_OCTETS + octet);
 #   endif
-    return Fetched(texel_of_{{ name }}(unit, slot, octet), rest);
+    return Fetched(texel_of_{{ name }}(seq_head, slot, octet), rest);
 # elif layout.dtype == "float32"
-    return Fetched(texel_of_{{ name }}(unit, slot, 2 * octet), texel_of_{{ name }}(unit, slot, 2 * octet + 1));
+    return Fetched(texel_of_{{ name }}(seq_head, slot, 2 * octet), texel_of_{{ name }}(seq_head, slot, 2 * octet + 1));
 # else
-    return Fetched(texel_of_{{ name }}(unit, slot, octet), vec4u());
+    return Fetched(texel_of_{{ name }}(seq_head, slot, octet), vec4u());
 # endif
 }
 
@@ -107,7 +107,7 @@ fn expand_{{ name }}(fetched: Fetched) -> Octet {
 
 // The same number, which a compiler cannot know.
 fn opaque(x: f32) -> f32 {
-    return select(x, 0.0, params.units < 0);
+    return select(x, 0.0, params.seq_heads < 0);
 }
 
 {{ readable("queries", 2, layouts.queries, "params.query_fold", "params.queries_at / 4") }}
@@ -139,8 +139,8 @@ fn centre_octet(number: i32) -> Octet {
 # endif
 
 // A key past the length reads as the last one, so whatever lies there is never touched.
-fn slot_of(span: Span, key: i32) -> i32 {
-    return span.start + min(key, max(span.length - 1, 0));
+fn slot_of(seq: Seqlens, key: i32) -> i32 {
+    return seq.start + min(key, max(seq.length - 1, 0));
 }
 
 // `sum + vectors * factors`, in 16 multiply-adds.

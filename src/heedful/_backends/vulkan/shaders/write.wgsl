@@ -16,12 +16,12 @@ fn main(@builtin(global_invocation_id) invocation: vec3u, @builtin(num_workgroup
     let id = i32(invocation.y * grid.x * THREADS + invocation.x);
     let row = id / TEXELS;
     let texel = id % TEXELS;
-    let unit = row / params.tokens;
+    let seq_head = row / params.tokens;
     let token = row % params.tokens;
-    if unit >= params.units {
+    if seq_head >= params.seq_heads {
         return;
     }
-    let place = params.places_at + 2 * (unit / params.kv_heads);
+    let place = params.places_at + 2 * (seq_head / params.kv_heads);
     if token >= bitcast<i32>(inputs[place + 1]) {
         return;
     }
@@ -33,7 +33,7 @@ fn main(@builtin(global_invocation_id) invocation: vec3u, @builtin(num_workgroup
 #   for word in range(layout.texel_words)
         words[{{ word }}] = inputs[at + {{ word }}];
 #   endfor
-        write_{{ name }}(unit, slot, texel, words);
+        write_{{ name }}(seq_head, slot, texel, words);
     }
 # endfor
 }
