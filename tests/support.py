@@ -4,12 +4,21 @@ import contextlib
 import functools
 import itertools
 import math
+import os
+import subprocess
+import sys
 
 import torch
 
 import heedful
 from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.check import comparing
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
 
 
 def inputs(backend, q_len, k_len, dim=64, v_dim=None, heads=(4, 2), batch=2, dtype=torch.float16):

@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import HAS_GPU, require_module, skip_if_refused
-from support import assert_close, boundaries, check_scale_gradient, filled_cache, inputs
-from test_dispatch import run_python
+from support import assert_close, boundaries, check_scale_gradient, filled_cache, inputs, run_python
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 

@@ -1,15 +1,12 @@
 """Which back end serves a call, and what is refused."""
 
-import os
-import subprocess
-import sys
 import threading
 import weakref
 
 import pytest
 import torch
 from conftest import require_module, skip_if_refused
-from support import check, inputs
+from support import check, inputs, run_python
 
 import heedful
 from heedful import _dispatch
@@ -19,12 +16,6 @@ from heedful._runtime import gpu
 Q = torch.randn(2, 4, 6, 8)
 CU = torch.tensor([0, 2, 6])
 PACKED = Q[0].transpose(0, 1)
-
-
-def run_python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
-    )
 
 
 def test_explain_gives_every_other_back_end_a_reason():

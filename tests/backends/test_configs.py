@@ -7,9 +7,9 @@ import warnings
 
 import pytest
 import torch
+from compat_cases import check_rotation
 from conftest import BACKENDS, HAS_GPU, require_module
 from support import EVERYTHING, check, check_cached, check_gradients, inputs, make_options
-from test_rotary import check_rotation
 
 import heedful
 from heedful._backends.triton import hints

@@ -4,33 +4,8 @@ import random
 
 import pytest
 import torch
-from support import LAYOUTS, assert_close
-
-from heedful.compat.flash_attn import flash_attn_with_kvcache
-
-
-def rotated(x, cos, sin, interleaved):
-    """Of [batch, tokens, heads, dim], as products of complex numbers."""
-    pairs = torch.arange(cos.shape[-1])
-    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, len(pairs) + pairs)
-    turned = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(cos, sin)[:, :, None]
-    x = x.clone()
-    x[..., real], x[..., imaginary] = turned.real, turned.imag
-    return x
-
-
-def check_rotation(backend, dim=24, pairs=5, tokens=3, interleaved=False, layout=lambda x: x):
-    k, v = (layout(x) for x in backend.randn(2, 2, tokens, 3, dim))
-    caches, firsts = k.new_zeros(2, 2, 48, 3, dim), backend.tensor([7, 0], torch.int32)
-    angles = backend.tensor(6 * torch.rand(48, pairs))
-    tables = torch.cat([angles.cos(), angles.sin()], 1).chunk(2, 1)  # views, as servers keep them
-    before = k.clone()
-    flash_attn_with_kvcache(k, *caches, k, v, *tables, firsts, rotary_interleaved=interleaved)
-    positions = firsts[:, None] + backend.tensor(torch.arange(tokens))
-    written = caches[0, [[0], [1]], positions]
-    truth = rotated(k.double(), *(x[positions].double() for x in tables), interleaved)
-    assert_close(written, truth, truth.to(k.dtype))
-    assert torch.equal(k, before)
+from compat_cases import check_rotation
+from support import LAYOUTS
 
 
 @pytest.mark.parametrize("seed", range(8))

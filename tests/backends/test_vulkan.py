@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from compat_cases import DIALOGUES, assert_matches_formula
 from conftest import BACKENDS
 from support import (
     EVERYTHING,
@@ -18,9 +19,8 @@ from support import (
     filled_cache,
     inputs,
     make_options,
+    run_python,
 )
-from test_compat_executorch import DIALOGUES, assert_matches_formula
-from test_dispatch import run_python
 
 import heedful
 import heedful.vulkan

@@ -9,19 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from compat_cases import DIALOGUES, assert_matches_formula
 from conftest import skip_if_refused, unavailable
-from support import assert_close
 
-from heedful._spec.reference import reference
 from heedful.compat import executorch
-
-# Head dim, heads, KV heads, and the tokens of successive calls.
-DIALOGUES = [
-    (4, 8, 4, [3, 1, 1, 5, 1, 1, 2]),
-    (8, 6, 2, [3, 1, 1, 5, 1, 1]),
-    (128, 24, 8, [111, 1, 1, 57, 1]),
-    (64, 8, 2, [5, 1, 1, 1, 1, 3, 1]),
-]
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +27,6 @@ def llama():
     finally:
         sys.path.pop()
     return torch.ops.llama
-
-
-def assert_matches_formula(out, q, k, v, **options):
-    truth, plain = (
-        reference(*(x.transpose(1, 2) for x in (q, k, v)), dtype=dtype, **options)[0]
-        for dtype in (torch.float64, out.dtype)
-    )
-    assert out.is_contiguous()
-    assert_close(out.transpose(1, 2), truth, plain)
 
 
 def assert_like_theirs(ours, theirs):

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from compat_cases import check_rotation
 from conftest import HAS_GPU, require_module
 from support import check, check_cached, check_gradients, inputs
-from test_rotary import check_rotation
 
 import heedful
 from heedful._backends.vulkan.attention import Attention
