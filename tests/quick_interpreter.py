@@ -5,6 +5,7 @@ Like a compiler, it goes by the operands' types and never by their values. So it
 signature, with all its checks, and afterwards only its calls of the builder are repeated.
 """
 
+import ctypes
 import functools
 import types
 from dataclasses import replace
@@ -17,6 +18,8 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder, interp
 # With constant arguments, these give the same every time.
 CONSTANT = ("get_", "create_splat", "create_make_range")
 PLAIN = (bool, int, str, type(None), tl.PropagateNan)
+FEWEST_GATHERED = 256  # Triton's own loop is quicker to start, and slower for each entry
+FIRST_ADDRESS, ADDRESSES = 8, 2**56  # NumPy takes no null pointer
 
 
 class UnknownError(Exception):
@@ -200,7 +203,7 @@ def _build_types_once():
 
 def _lighten_builder():
     """The same arrays, without the Python that NumPy and the builder wrap them in."""
-    binary_op = interpreter_builder.binary_op
+    binary_op, masked_load = interpreter_builder.binary_op, interpreter_builder.create_masked_load
 
     def handle(self, data, dtype):
         self.data, self.dtype, self.attr = data, dtype, {}
@@ -224,13 +227,30 @@ def _lighten_builder():
     def expand_dims(x, axis):
         return TensorHandle(x.data[(slice(None),) * axis + (None,)], x.dtype.scalar)
 
+    def load(pointers, mask, other, *hints):
+        if pointers.data.size < FEWEST_GATHERED:
+            return masked_load(pointers, mask, other, *hints)
+        kind, live = pointers.get_element_ty(), mask.data.astype(bool, copy=False)
+        dtype = interpreter._get_np_dtype(kind)
+        data = np.zeros(live.shape, dtype) if other is None else other.data.astype(dtype, order="C")
+        data[live] = _memory(dtype)[pointers.data[live].view(np.int64) - FIRST_ADDRESS]
+        return TensorHandle(data, kind)
+
     TensorHandle.__init__ = handle
     vars(interpreter_builder).update(
         binary_op=binary,
+        create_masked_load=load,
         create_splat=splat,
         create_broadcast=broadcast,
         create_expand_dims=expand_dims,
     )
+
+
+@functools.cache
+def _memory(dtype):
+    """The value at every address. Like a kernel's load, a wrong index can crash."""
+    space = (ctypes.c_char * (ADDRESSES + dtype.itemsize)).from_address(FIRST_ADDRESS)
+    return np.ndarray((ADDRESSES,), dtype, space, strides=(1,))
 
 
 def _sizes(shape):
