@@ -26,6 +26,8 @@ VULKAN_ADAPTER = os.environ.get("HEEDFUL_VULKAN_ADAPTER") or "software"
 NOT_FOR_VULKAN = re.compile(
     r"gradient|dropout|autograd|training|_gpu\.py|opcheck|fbgemm|compiles_once"
 )
+# Every test in these folders has the mark `integration`.
+INTEGRATION = ("compat", "context_parallel", "examples", "export", "integrations", "tools")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Backend:
     @property
     def interpreted(self):
         return self.name == "triton" and self.device == "cpu"
+
+    @property
+    def emulated(self):
+        """Whether a CPU plays the GPU, so that size only costs time."""
+        return self.interpreted or (self.name == "vulkan" and VULKAN_ADAPTER == "software")
 
     def randn(self, *shape, dtype=torch.float16):
         return torch.randn(shape, device=self.device).to(dtype)
@@ -101,6 +108,11 @@ def adapter():
         except (heedful.UnsupportedError, ValueError) as error:
             unavailable("vulkan", str(error))
         yield VULKAN_ADAPTER
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in INTEGRATION:
+        item.add_marker("integration")
 
 
 def pytest_collection_modifyitems(config, items):

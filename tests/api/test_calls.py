@@ -58,6 +58,7 @@ def test_gradient_of_a_learnt_scale_beside_options(backend, value):
     check_scale_gradient(heedful.attention, q, k, v, value, **options)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("compiler", [None, "inductor"])
 def test_a_learnt_scale_costs_no_precision(compiler):
     """Large scores would show any rounding of the scaled queries."""
@@ -203,6 +204,7 @@ def test_flops_follow_the_real_lengths(backend):
         assert count_flops(lambda: heedful.cached_attention(q, cache)) == (3 + 10) * 4 * 4 * 16
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "order", ["heedful, torch.utils.flop_counter", "torch.utils.flop_counter, heedful"]
 )
@@ -324,6 +326,7 @@ def test_gradients_with_an_empty_axis(backend, axis, route):
         torch.testing.assert_close(v.grad, torch.full_like(v, 2 * q_len / k_len))
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not HAS_GPU, reason="it needs a GPU")
 def test_graph_capture_with_the_asynchronous_allocator():
     result = run_python(
@@ -359,12 +362,13 @@ def run_offline(code):
     return result.stdout
 
 
+@pytest.mark.integration
 def test_tritons_compilation_hooks():
     printed = run_offline(
         """
 import json, torch, triton, heedful
 from compile_offline import pretend
-from heedful._backends import launcher
+from heedful._runtime import launcher
 pretend("sm90")
 hook = lambda compile, **_: print(json.loads(compile["specialization_data"])["name"])
 triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_post_compile_hook = hook
@@ -379,12 +383,13 @@ for launch, tensors in launches:
     assert printed.count("hopper.forward") == printed.count("hopper.decode") == 2
 
 
+@pytest.mark.integration
 def test_without_gluon_the_next_back_end_serves():
     printed = run_offline(
         """
 import torch, heedful
 from compile_offline import pretend
-from heedful._backends import launcher
+from heedful._runtime import launcher
 import triton.experimental.gluon.language.nvidia.hopper as gluon_hopper
 del gluon_hopper.warpgroup_mma
 pretend("sm90")

@@ -194,6 +194,7 @@ def test_the_launcher_names_kernel_and_tensor():
         launch.compile((Q, Q))
 
 
+@pytest.mark.integration
 def test_works_without_triton_and_imports_nothing_heavy():
     result = run_python(
         "import sys; sys.modules['triton'] = None\n"
@@ -208,6 +209,7 @@ def test_works_without_triton_and_imports_nothing_heavy():
     assert "needs the triton package" in result.stdout
 
 
+@pytest.mark.integration
 def test_debug_mode_reports_nan():
     result = run_python(
         "import torch, heedful; q = torch.ones(1, 1, 3, 4); heedful.attention(q, q * torch.nan, q)",

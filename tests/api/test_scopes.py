@@ -255,6 +255,7 @@ def test_a_recomputation_patches_no_other_thread():
     assert failures == [True, False]
 
 
+@pytest.mark.integration
 def test_a_forward_pass_from_before_the_first_block():
     result = run_python(
         "import torch, heedful, torch.nn.functional as F\n"
@@ -271,6 +272,7 @@ def test_a_forward_pass_from_before_the_first_block():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @pytest.mark.parametrize(
@@ -307,6 +309,7 @@ def test_compiled_dropout_under_vmap():
     torch.testing.assert_close(torch.autograd.grad(weights, v, d_out)[0], weights.mT @ d_out)
 
 
+@pytest.mark.integration
 def test_compiled_dropout_with_no_budget_and_no_gradients():
     torch.compiler.reset()
     compiled = torch.compile(lambda: heedful.attention(Q, Q, Q, dropout=0.5), fullgraph=True)

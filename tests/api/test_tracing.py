@@ -11,6 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import heedful
 from heedful._spec.call import Tensors, Variant
 
+pytestmark = pytest.mark.integration
+
 CPU = BACKENDS["torch"]
 
 

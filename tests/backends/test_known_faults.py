@@ -77,7 +77,7 @@ def test_key_mask_with_gaps_is_not_a_length(backend):
 
 
 def test_bias_with_unaligned_rows(backend):
-    batch, heads = (1, 1) if backend.interpreted else (2, 8)
+    batch, heads = (1, 1) if backend.emulated else (2, 8)
     tensors = inputs(backend, 498, 498, 32, heads=(heads, heads), batch=batch)
     check(*tensors, mask=backend.randn(batch, heads, 498, 498))
     check(*tensors, mask=backend.randn(batch, heads, 498, 512)[..., 1:499])
@@ -121,7 +121,7 @@ def test_only_v_transposed(backend):
 
 
 def test_head_dim_72_sliced_from_nan_gives_the_same_bits(backend):
-    heads = 1 if backend.interpreted else 16
+    heads = 1 if backend.emulated else 16
     wide = torch.full((3, 1, heads, 512, 128), math.nan, dtype=torch.float16, device=backend.device)
     q, k, v = wide[..., :72].normal_()
     first = check(q, k, v)
@@ -129,7 +129,7 @@ def test_head_dim_72_sliced_from_nan_gives_the_same_bits(backend):
 
 
 def test_wider_values_keep_their_shape_under_compile(backend):
-    heads = 1 if backend.interpreted else 8
+    heads = 1 if backend.emulated else 8
     q, k, v = inputs(backend, 256, 256, 128, 512, (heads, heads), 1, backend.half)
     diagonal = torch.eye(256, dtype=torch.bool, device=backend.device)
     with skip_if_refused():
@@ -159,7 +159,7 @@ def test_empty_inputs(backend):
 
 
 def test_tokens_after_the_last_boundary_are_zero(backend):
-    heads = 1 if backend.interpreted else 16
+    heads = 1 if backend.emulated else 16
     q, k, v = backend.randn(3, 946, heads, 64)
     cu = boundaries(backend, [144, 288, 512])
     torch.full_like(q, math.nan)  # the output is likely to get this memory

@@ -89,6 +89,7 @@ def test_a_software_adapter_is_never_picked(monkeypatch):
             call()
 
 
+@pytest.mark.integration
 def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
     result = run_python(
         "import sys, heedful.vulkan\n"

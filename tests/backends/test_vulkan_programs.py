@@ -18,7 +18,7 @@ from heedful._tools.bench.run import Job, run_job
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.usefixtures("vulkan")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("vulkan")]
 
 
 @pytest.mark.usefixtures("transformers")

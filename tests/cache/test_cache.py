@@ -299,6 +299,7 @@ def test_empty_calls(backend):
     assert not check_cached(backend.randn(2, 2, 3, 64), cache).any()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("form", [{}, {"quant": "int4", "page_size": 4}], ids=str)
 def test_compiles_whole_and_follows_the_lengths(backend, form):
     def step(q, cache, k, v):
