@@ -380,7 +380,7 @@ for launch, tensors in launches:
     launch.compile(tensors)
 """
     )
-    assert printed.count("hopper.forward") == printed.count("hopper.decode") == 2
+    assert printed.count("hopper_forward") == printed.count("hopper_decode") == 2
 
 
 @pytest.mark.integration
