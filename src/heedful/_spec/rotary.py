@@ -1,4 +1,4 @@
-"""Rotary embedding in PyTorch operations. The twin of `_backends/triton/kernels/rotary.py`."""
+"""Rotary embedding in PyTorch operations. It mirrors `_backends/triton/kernels/rotary.py`."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class Rotation(NamedTuple):
-    """Token `t` of `[batch, heads, tokens, dim]` goes to position `firsts + t * step`."""
+    """Token `t` of `[batch, heads, tokens, dim]` goes to position `firsts + t * step`.
+
+    If the tables lack that position, the token's rotated dims are NaN.
+    """
 
     x: Tensor
     cos: Tensor  # [positions, pairs]
@@ -20,9 +23,10 @@ class Rotation(NamedTuple):
 def rotate(rotation: Rotation) -> Tensor:
     x, cos, sin, firsts, step, interleaved = rotation
     positions = firsts[:, None] + torch.arange(x.shape[2], device=x.device) * step
-    positions = positions.clamp(0, len(cos) - 1)
+    nearest = positions.clamp(0, len(cos) - 1)
     wide = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[positions][:, None].to(wide) for table in (cos, sin))
+    cos, sin = (table[nearest][:, None].to(wide) for table in (cos, sin))
+    cos = cos.masked_fill((nearest != positions)[:, None, :, None], torch.nan)
     pairs = cos.shape[3]
     if interleaved:
         sides = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)

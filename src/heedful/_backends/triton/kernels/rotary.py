@@ -35,9 +35,10 @@ def rotate_rows(x, out, cos, sin, firsts, sizes, strides, CONFIG: tl.constexpr):
         second = _load(x, strides[0], place, real, PAIRS + pairs, 2 * PAIRS, X)
 
     position = tl.load(firsts + batch, real, other=0) + token.to(tl.int64) * step
-    position = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None]
-    cosines = _load_angles(cos + position * CONFIG.cos_stride, pairs, PAIRS)
-    sines = _load_angles(sin + position * CONFIG.sin_stride, pairs, PAIRS)
+    nearest = tl.minimum(tl.maximum(position, 0), positions - 1)[:, None]
+    cosines = _load_angles(cos + nearest * CONFIG.cos_stride, pairs, PAIRS)
+    sines = _load_angles(sin + nearest * CONFIG.sin_stride, pairs, PAIRS)
+    cosines = tl.where(nearest == position[:, None], cosines, float("nan"))
 
     first, second = first * cosines - second * sines, first * sines + second * cosines
     if CONFIG.interleaved:
