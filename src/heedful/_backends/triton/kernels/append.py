@@ -1,14 +1,18 @@
-"""Adding tokens to a cache: one program finds them room, then many quantize and store them.
+"""Adding tokens to a cache: finding them room, then quantizing and storing them.
 
-The first tells the others through a receipt, which `_cache/store.py` defines. The last two numbers
-of a sequence's row are the slot of its first new token, or REFUSED, and the place in the stack of
-free pages of its first new page.
+A long append finds room in a launch of its own, which tells `write_rows` through the receipt. The
+last two numbers of a sequence's row there are the slot of its first new token, or REFUSED, and the
+place in the stack of free pages of its first new page.
+
+In a decoding step each program of `write_rows` works those two out for itself. The books change
+only when every program that reads them has done so: the last of these enters the change.
 """
 
 import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
+from heedful._backends.common.kernels.semaphores import arrives_last
 from heedful._backends.common.kernels.stored import row_tile
 from heedful._backends.triton.kernels.centres import centre_keys
 from heedful._backends.triton.kernels.quantize import quantize
@@ -26,50 +30,90 @@ def reserve_slots(
     PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Advance the lengths of the sequences that have room, and flag the others."""
-    batch_size, _heads, tokens, _capacity = sizes
-    _items, pages, table_stride = tables
+    books = (lengths, page_table, counts, overflowed)
     wait_for_previous_kernel(OVERLAPS)
-    available = 0
-    if free_count is not None:
-        available = tl.load(free_count)
+    available = None if free_count is None else tl.load(free_count)
     asked = 0
     given = 0
-    for first in range(0, batch_size, BLOCK):
+    for first in range(0, sizes[0], BLOCK):
         batch = first + tl.arange(0, BLOCK)
-        inside = batch < batch_size
-        length = tl.load(lengths + batch, inside, other=0)
-        count = tl.full([BLOCK], tokens, tl.int32)  # 3.9's interpreter mistypes a scalar's tests
-        if counts is not None:
-            count = tl.load(counts + batch, inside, other=0)
-        had_overflowed = tl.load(overflowed + batch, inside, other=0) != 0
-        fits = inside & ~had_overflowed & _has_room(length, count, sizes)
-        entry = receipt + RECEIPT_COLUMNS * batch
-        if free_count is not None:
-            wants = tl.where(fits, tl.cdiv(length + count, PAGE) - tl.cdiv(length, PAGE), 0).to(
-                tl.int32
-            )
-            ends = asked + tl.cumsum(wants, 0)
-            fits &= (wants == 0) | (ends <= available)
-            tl.store(entry + 3, available - 1 - (ends - wants), inside)
-            asked += tl.sum(wants)
-            given += tl.sum(tl.where(fits, wants, 0))
-        elif page_table is not None:
-            entries = page_table + batch.to(tl.int64) * table_stride
-            stop = tl.where(fits & (count > 0), tl.cdiv(length + count, PAGE), 0)
-            for turn in range(0, tl.cdiv(tokens, PAGE) + 1, PAGES_AT_ONCE):
-                places = (length // PAGE + turn)[:, None] + tl.arange(0, PAGES_AT_ONCE)[None, :]
-                wanted = fits[:, None] & (places < stop[:, None])
-                page = tl.load(entries[:, None] + places, wanted, other=0)
-                fits &= tl.max(((page < 0) | (page >= pages)).to(tl.int32), 1) == 0
+        room, pages = _find_room(batch, books, available, asked, sizes, tables, PAGE)
+        asked += pages[0]
+        given += pages[1]
         tl.debug_barrier()  # several threads may hold a sequence, and all must have read its length
-        tl.store(next_receipt + RECEIPT_COLUMNS * batch, VOID, inside)
-        tl.store(entry, had_overflowed.to(tl.int32) + WAS_SOUND, inside)
-        tl.store(entry + 1, length, inside)
-        tl.store(entry + 2, tl.where(fits, length, REFUSED), inside)
-        tl.store(lengths + batch, length + count, fits)
-        tl.store(overflowed + batch, True, inside & ~fits)
+        _enter(room, batch, books, receipt, next_receipt, sizes)
     if free_count is not None:
         tl.store(free_count, available - given)
+
+
+@triton.jit
+def _reserve_own(
+    sequence, programs, books, receipts, free_count, semaphores, sizes, tables,
+    CONFIG: tl.constexpr,
+):  # fmt: skip
+    """The last two numbers of this sequence's receipt. It has so many `programs`."""
+    batch = tl.arange(0, CONFIG.booked)
+    if free_count is None:
+        available = None
+        batch += sequence
+        semaphores += sequence
+    else:  # its pages depend on what all earlier sequences take
+        available = tl.load(free_count)
+        programs = tl.num_programs(0)
+    room, pages = _find_room(batch, books, available, 0, sizes, tables, CONFIG.page)
+    if arrives_last(semaphores, programs):
+        _enter(room, batch, books, *receipts, sizes)
+        if free_count is not None:
+            tl.store(free_count, available - pages[1])
+    is_own = batch == sequence
+    return tl.sum(tl.where(is_own, room[3], 0)), tl.sum(tl.where(is_own, room[4], 0))
+
+
+@triton.jit
+def _find_room(batch, books, available, asked, sizes, tables, PAGE: tl.constexpr):
+    """This only reads. Earlier sequences have `asked` for so many of the `available` pages."""
+    lengths, page_table, counts, overflowed = books
+    batch_size, _heads, tokens, _capacity = sizes
+    _items, pages, table_stride = tables
+    inside = batch < batch_size
+    length = tl.load(lengths + batch, inside, other=0)
+    count = tl.full(batch.shape, tokens, tl.int32)  # 3.9's interpreter mistypes a scalar's tests
+    if counts is not None:
+        count = tl.load(counts + batch, inside, other=0)
+    had_overflowed = tl.load(overflowed + batch, inside, other=0) != 0
+    fits = inside & ~had_overflowed & _has_room(length, count, sizes)
+    wants = batch * 0
+    first_page = wants
+    if available is not None:
+        wants = tl.where(fits, tl.cdiv(length + count, PAGE) - tl.cdiv(length, PAGE), 0)
+        wants = wants.to(tl.int32)
+        ends = asked + tl.cumsum(wants, 0)
+        fits &= (wants == 0) | (ends <= available)
+        first_page = available - 1 - (ends - wants)
+    elif page_table is not None:
+        entries = page_table + batch.to(tl.int64) * table_stride
+        stop = tl.where(fits & (count > 0), tl.cdiv(length + count, PAGE), 0)
+        for turn in range(0, tl.cdiv(tokens, PAGE) + 1, PAGES_AT_ONCE):
+            places = (length // PAGE + turn)[:, None] + tl.arange(0, PAGES_AT_ONCE)[None, :]
+            wanted = fits[:, None] & (places < stop[:, None])
+            page = tl.load(entries[:, None] + places, wanted, other=0)
+            fits &= tl.max(((page < 0) | (page >= pages)).to(tl.int32), 1) == 0
+    room = (length, count, had_overflowed, tl.where(fits, length, REFUSED), first_page)
+    return room, (tl.sum(wants), tl.sum(tl.where(fits, wants, 0)))
+
+
+@triton.jit
+def _enter(room, batch, books, receipt, next_receipt, sizes):
+    lengths, _page_table, _counts, overflowed = books
+    length, count, had_overflowed, first_slot, first_page = room
+    inside, entry = batch < sizes[0], receipt + RECEIPT_COLUMNS * batch
+    tl.store(next_receipt + RECEIPT_COLUMNS * batch, VOID, inside)
+    tl.store(entry, had_overflowed.to(tl.int32) + WAS_SOUND, inside)
+    tl.store(entry + 1, length, inside)
+    tl.store(entry + 2, first_slot, inside)
+    tl.store(entry + 3, first_page, inside)
+    tl.store(lengths + batch, length + count, first_slot != REFUSED)
+    tl.store(overflowed + batch, True, inside & (first_slot == REFUSED))
 
 
 @triton.jit
@@ -80,33 +124,46 @@ def _has_room(length, count, sizes):
 
 @triton.jit
 def write_rows(
-    new_keys, new_values, keys, values, places, receipt, free, sizes, tables, strides,
-    CONFIG: tl.constexpr,
+    new_keys, new_values, keys, values, places, receipt, next_receipt, free, free_count, semaphores,
+    sizes, tables, strides, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """Without a receipt the tokens go after the lengths, in the sequences that have room."""
     KEYS: tl.constexpr = CONFIG.keys
     VALUES: tl.constexpr = CONFIG.values
-    lengths, page_table, _overflowed, centres, items, _starts, counts = places
+    lengths, page_table, overflowed, centres, items, _starts, counts = places
     batch_size, heads, tokens, _capacity = sizes
     item_count, pages, table_stride = tables
-    rows = tl.program_id(0) * CONFIG.rows + tl.arange(0, CONFIG.rows)
-    token = rows % tokens
-    head = rows // tokens % heads
-    batch = rows // tokens // heads
-    real = batch < batch_size
+    if semaphores is None:
+        rows = tl.program_id(0) * CONFIG.rows + tl.arange(0, CONFIG.rows)
+        batch = rows // tokens // heads
+        real = batch < batch_size
+    else:  # no program straddles two sequences
+        programs = tl.cdiv(heads * tokens, CONFIG.rows)
+        sequence = tl.program_id(0) // programs
+        rows = tl.program_id(0) % programs * CONFIG.rows + tl.arange(0, CONFIG.rows)
+        batch = tl.full([CONFIG.rows], sequence, tl.int32)
+        real = rows < heads * tokens
+    head, token = rows // tokens % heads, rows % tokens
 
     wait_for_previous_kernel(CONFIG.overlaps)
     source = (batch, head, (0, token))
     k = _load(new_keys, strides[0], source, real, KEYS)
     v = _load(new_values, strides[1], source, real, VALUES)
-    if receipt is None:
-        first = tl.load(lengths + batch, real, other=0)
-    else:
-        entry = receipt + RECEIPT_COLUMNS * batch
-        first = tl.load(entry + 2, real, other=0)
     count = tl.full([CONFIG.rows], tokens, tl.int32)
     if counts is not None:
         count = tl.load(counts + batch, real, other=0)
+    if semaphores is not None:
+        books, receipts = (lengths, page_table, counts, overflowed), (receipt, next_receipt)
+        first, first_page = _reserve_own(
+            sequence, programs, books, receipts, free_count, semaphores, sizes, tables, CONFIG
+        )
+        first = tl.broadcast(first, rows)[0]
+    elif receipt is not None:
+        first = tl.load(receipt + RECEIPT_COLUMNS * batch + 2, real, other=0)
+        if free is not None:
+            first_page = tl.load(receipt + RECEIPT_COLUMNS * batch + 3, real, other=0)
+    else:
+        first = tl.load(lengths + batch, real, other=0)
     live = real & _has_room(first, count, sizes) & (token < count)
     first = first.to(tl.int32)
     outer = batch
@@ -126,7 +183,7 @@ def write_rows(
         else:
             turn = slot // CONFIG.page - tl.cdiv(first, CONFIG.page)
             fresh = live & (turn >= 0)
-            popped = tl.load(free + tl.load(entry + 3, fresh, other=0) - turn, fresh, other=0)
+            popped = tl.load(free + first_page - turn, fresh, other=0)
             outer = tl.where(fresh, popped, tl.load(entries, live & ~fresh, other=0))
             tl.store(entries, popped, fresh & (head == 0) & (slot % CONFIG.page == 0))
         live &= (outer >= 0) & (outer < pages)
