@@ -24,23 +24,32 @@ def trace_launch(
     function: Any, programs: int, arguments: Sequence[Any], options: Mapping[str, Any], folds: bool
 ) -> None:
     flat: list[Any] = []
+    kinds: dict[Any, str] = {}
     spelt = [
-        _spell_constant(value) if name.isupper() else _spell(value, flat, folds)
+        _spell_constant(value) if name.isupper() else _spell(value, flat, kinds, folds)
         for name, value in zip(function.arg_names, arguments, strict=True)
     ]
     parameters = ", ".join(f"x{place}" for place in range(len(flat)))
     name = function.fn.__name__
     source = f"def {name}_entry({parameters}):\n    {name}({', '.join(spelt)})\n"
     passed_on = {key: options[key] for key in ("num_warps", "num_stages") if key in options}
-    torch.library.wrap_triton(_define(source, function))[(programs,)](*flat, **passed_on)
+    entry = _define(source, function, tuple(kinds.items()))
+    torch.library.wrap_triton(entry)[(programs,)](*flat, **passed_on)
 
 
-def _spell(value: Any, flat: list[Any], folds: bool) -> str:
-    """The expression that rebuilds an argument, whose tensors and integers move to `flat`."""
+def _spell(value: Any, flat: list[Any], kinds: dict[Any, str], folds: bool) -> str:
+    """The expression that rebuilds an argument, whose tensors and integers move to `flat`.
+
+    `kinds` collects the names that it gives to records.
+    """
     if value is None:
         return "None"
     if isinstance(value, tuple):
-        return f"({''.join(_spell(item, flat, folds) + ', ' for item in value)})"
+        items = "".join(_spell(item, flat, kinds, folds) + ", " for item in value)
+        if not hasattr(value, "_fields"):
+            return f"({items})"
+        # Numbered, since the copy has one namespace for all modules.
+        return f"{kinds.setdefault(type(value), f'{type(value).__name__}_{len(kinds)}')}({items})"
     if isinstance(value, float):
         return f"tl.full((), {value!r}, tl.float32)"
     if isinstance(value, Tensor):
@@ -63,19 +72,20 @@ def _spell_constant(value: Any) -> str:
     if not dataclasses.is_dataclass(value):
         return repr(value)
     fields = (f"{name}={_spell_constant(item)}" for name, item in vars(value).items())
-    return f"record({', '.join(fields)})"
+    return f"constants({', '.join(fields)})"
 
 
 @functools.cache
-def _define(source: str, function: Any) -> Any:
+def _define(source: str, function: Any, kinds: tuple[tuple[Any, str], ...]) -> Any:
     import triton
 
-    from heedful._runtime.records import record
+    from heedful._runtime.records import constants, record
 
     # Triton reads a function's text through `inspect`, which finds it in `linecache`.
     path = f"<heedful entry {hashlib.sha256(source.encode()).hexdigest()}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     name = function.fn.__name__
-    names = {"__name__": __name__, "tl": triton.language, "record": record, name: function}
+    names = {"__name__": __name__, "tl": triton.language, "constants": constants, name: function}
+    names |= {spelt: record(kind) for kind, spelt in kinds}
     exec(compile(source, path, "exec"), names)
     return triton.jit(names[f"{name}_entry"])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.layouts import launch_options, overlaps_launches
+from heedful._backends.common.records import MaskStrides
 from heedful._runtime.choosing import AmdKnobs, plan_tuned, vendor_values
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
@@ -45,7 +46,7 @@ class MaskView:
             heads, rows = self.shape[1:3]
             strides = heads * rows * keys, rows * keys, keys, 1
         key_stride = int(surely(problem.k_len == 1)) if surely(keys == 1) else strides[3]
-        self.strides = (
+        self.strides = MaskStrides(
             *map(Wide, axis_strides(self.shape, strides)),
             None if surely(key_stride == 1) else Wide(key_stride),
         )
@@ -73,7 +74,7 @@ class MaskSummary:
         allocated = larger(row_tiles, 2) if is_symbol(row_tiles) else row_tiles
         self._summary_shape = (batch, heads, allocated, width)
         strides = (heads * row_tiles * width, row_tiles * width, width, 1)
-        self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
+        self.summary_strides = MaskStrides(*map(Wide, axis_strides(self._summary_shape, strides)))
         arguments = {
             "sizes": (heads, height, length),
             "strides": self.strides,

@@ -16,7 +16,8 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.passes import STATISTICS, Pass, PassPlan, Work, span_of
-from heedful._backends.common.tiling import FACTORS, REMAINDER, Segment, scoring_of
+from heedful._backends.common.records import RowSizes, Segment, Strides
+from heedful._backends.common.tiling import FACTORS, REMAINDER, score_scalars
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import alignment, axis_strides, cdiv, is_symbol, power_of_two_from
@@ -125,9 +126,9 @@ def _plan_join(problem: Problem, shape: tuple[int, ...], strides: tuple[int, ...
     rows = 64 if gpu_of(problem).vendor == "interpreter" else JOINED_ENTRIES // columns
     align = alignment(8, problem.v_dim, *outer)
     arguments = {
-        "sizes": (planes[-1], length, Wide(math.prod(planes) * length)),
-        "strides": (*(Wide(x // align) for x in outer), None),
-        "unit": scoring_of(problem).unit,
+        "sizes": RowSizes(planes[-1], length, Wide(math.prod(planes) * length)),
+        "strides": Strides(*(Wide(x // align) for x in outer)),
+        "softmax_scale": score_scalars(problem).softmax_scale,
         "V_DIM": problem.v_dim,
         "ALIGN": align,
         "ROWS": rows,

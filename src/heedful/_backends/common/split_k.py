@@ -14,7 +14,7 @@ from heedful._backends.common.growth import SHORT_QUERY, has_family
 from heedful._backends.common.layouts import PLACES, ROWS, Form, Layout
 from heedful._backends.common.mask_summary import MASK, MaskView
 from heedful._backends.common.segments import LONGEST_CHAIN
-from heedful._backends.common.tiling import FACTORS, OPTION_INDEX, limits_of, scoring_of
+from heedful._backends.common.tiling import FACTORS, OPTION_INDEX, mask_scalars, score_scalars
 from heedful._runtime.choosing import AmdKnobs, plan_tuned
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
@@ -153,7 +153,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     ticket_count = slots if merges else 1
     lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
     has_options = any(x is not None for x in tensors[3:])
-    v_dim, unit = problem.v_dim, scoring_of(problem).unit
+    v_dim, unit = problem.v_dim, score_scalars(problem).unit
     device, may_keep = problem.device, not problem.through_operator
 
     launch_for = None
@@ -225,8 +225,8 @@ def describe_launch(
         (problem.batch, problem.q_len, problem.k_len, reading.added, reading.least_length),
         tuple(dealing),
         layouts.describe_tables(tensors.k, store.page_table),
-        tuple(limits_of(problem)),
-        tuple(scoring_of(problem)),
+        tuple(mask_scalars(problem)),
+        tuple(score_scalars(problem)),
         (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
     )
     return config, scalars, mask

@@ -1,16 +1,26 @@
-"""The host's half of `_backends.common.kernels`: the arguments that every attention kernel takes.
-
-The records here are passed to kernels as plain tuples, in this order of fields.
-"""
+"""The host's half of `common.kernels`: the arguments that every attention kernel takes."""
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful._backends.common.boundaries import plan_screen
 from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary
+from heedful._backends.common.records import (
+    Extras,
+    MaskScalars,
+    MaskStrides,
+    MaskTensors,
+    Order,
+    RowStrides,
+    ScoreScalars,
+    ScoreTensors,
+    Segment,
+    Sizes,
+    TilingScalars,
+)
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import cdiv, larger, surely
@@ -23,67 +33,17 @@ from heedful._spec.problem import FLOATS, INTEGERS, Problem, lse_shape, output_l
 
 OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
-EXTRAS = {
-    "mask": MASK,
-    "summary": SUMMARY,
-    "prefixes": OPTION_INDEX,
-    "document_starts": OPTION_INDEX,
-    "document_stops": OPTION_INDEX,
-    "alibi": FACTORS,
-    "sinks": FACTORS,
-    "seed": Operand((torch.int32,), (1,), contiguous=True, optional=True),
-    "cu_seqlens_q": OPTION_INDEX,
-    "cu_seqlens_k": OPTION_INDEX,
-}
+SEED = Operand((torch.int32,), (1,), contiguous=True, optional=True)
+MASK_TENSORS = MaskTensors(MASK, SUMMARY, OPTION_INDEX, OPTION_INDEX, OPTION_INDEX)
+SCORE_TENSORS = ScoreTensors(FACTORS, FACTORS, SEED)
+EXTRAS = Extras(MASK_TENSORS, SCORE_TENSORS, OPTION_INDEX, OPTION_INDEX)
 REMAINDER = Operand((torch.int8,), (3, 4), optional=True)
 COMMON_OPERANDS: Operands = {
     "lse": Operand((torch.float32,), (2, 3, 4), contiguous=True, optional=True),
     "remainder": REMAINDER,
     "extras": EXTRAS,
 }
-_NO_EXTRAS = (None,) * len(EXTRAS)
-
-
-class Sizes(NamedTuple):
-    batch: int
-    heads: int
-    group: int
-    q_len: int  # all tokens, if packed
-    k_len: int
-
-
-class Segment(NamedTuple):
-    """The steps of each tile's walk that one launch takes."""
-
-    first_step: int
-    most_steps: int
-
-
-class Order(NamedTuple):
-    tile_rows: int
-    row_tiles: int
-    band: int
-    tiles: int
-    segment: tuple[int, ...] | None
-
-
-class Limits(NamedTuple):
-    left: int
-    right: int
-    top_left: int
-    prefix: int | None
-    prefix_stride: int | None
-    documents_stride: int | None
-
-
-class Scoring(NamedTuple):
-    """score = unit * (rescale * tanh(prescale * product) - slope / unit * distance + mask)"""
-
-    unit: float
-    prescale: float | None
-    softcap: float | None
-    rescale: float | None
-    alibi_stride: int | None
+_NO_EXTRAS = ((None,) * len(MASK_TENSORS), (None,) * len(SCORE_TENSORS), None, None)
 
 
 def count_row_tiles(problem: Problem, tile_rows: int, by_keys: bool = False) -> int:
@@ -138,16 +98,14 @@ class Tiling:
         self._lse_shape = (PLANES, *rows) if training else rows if variant.return_lse else None
         heads = problem.heads // (span or 1)
         lengths = (k_len, q_len) if self._by_keys else (q_len, k_len)
-        dropout = threshold_of(variant.dropout), boost_of(variant.dropout)
-        self.scalars = (
-            tuple(Sizes(problem.batch, heads, heads // problem.kv_heads, *lengths)),
-            tuple(self.order),
-            tuple(limits_of(problem)),
-            tuple(scoring_of(problem)),
-            dropout if variant.dropout > 0 else None,
-            self._mask and self._mask.strides,
-            self._mask and self._mask.summary_strides,
-            self._lse_shape and tuple(map(Wide, lse_strides + [math.prod(rows)] * training)),
+        plane = Wide(math.prod(rows)) if training else None
+        strides = (self._mask.strides, self._mask.summary_strides) if self._mask else ()
+        self.scalars = TilingScalars(
+            Sizes(problem.batch, heads, heads // problem.kv_heads, *lengths),
+            self.order,
+            mask_scalars(problem, *strides),
+            score_scalars(problem),
+            self._lse_shape and RowStrides(*map(Wide, lse_strides), plane),
         )
 
     def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -158,7 +116,7 @@ class Tiling:
         remainder = empty_remainder(out) if self._has_remainder else None
         return out, q.new_empty(self._lse_shape, dtype=torch.float32), remainder
 
-    def extras(self, tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def extras(self, tensors: Tensors, seed: Tensor | None = None) -> tuple[Any, ...]:
         """The operand `extras`."""
         if not self._has_options:
             return _NO_EXTRAS
@@ -166,13 +124,11 @@ class Tiling:
         prefix, alibi, sinks = (
             None if x is None else x.contiguous() for x in (tensors.prefix, *tensors[6:8])
         )
+        dense = (None, None) if self._mask is None or mask is None else self._mask.summarise(mask)
+        bounds = (None, None) if documents is None else document_bounds(documents)
         return (
-            *((None, None) if self._mask is None or mask is None else self._mask.summarise(mask)),
-            prefix,
-            *((None, None) if documents is None else document_bounds(documents)),
-            alibi,
-            sinks,
-            None if seed is None else seed.contiguous(),
+            (*dense, prefix, *bounds),
+            (alibi, sinks, None if seed is None else seed.contiguous()),
             *((None, None) if self._screen is None else self._screen(tensors)),
         )
 
@@ -190,35 +146,41 @@ def _order(problem: Problem, tile_rows: int, span: int | None, segment: Segment 
             fitting = max(fitting, gpu_of(problem).processors // row_tiles)
         # Equal bands: a narrow last one would leave its long tiles for the end.
         band = group * cdiv(heads // group, cdiv(heads // group, fitting))
-    return Order(tile_rows, row_tiles, band, row_tiles * heads, segment and tuple(segment))
+    return Order(tile_rows, row_tiles, band, row_tiles * heads, segment)
 
 
-def limits_of(problem: Problem) -> Limits:
+def mask_scalars(
+    problem: Problem, dense: MaskStrides | None = None, summary: MaskStrides | None = None
+) -> MaskScalars:
     variant, tensors = problem.variant, problem.tensors
     prefixes, documents = tensors.prefix, tensors.documents
     left, right = (
         MAX_LENGTH if side is None else min(side, MAX_LENGTH)
         for side in (variant.left, variant.right)
     )
-    return Limits(
+    return MaskScalars(
         left,
         right,
         int(variant.top_left),
         None if variant.shared_prefix is None else min(variant.shared_prefix, MAX_LENGTH),
         None if prefixes is None else int(not surely(prefixes.numel() == 1)),
         None if documents is None else 0 if surely(documents.shape[0] == 1) else problem.k_len,
+        dense,
+        summary,
     )
 
 
-def scoring_of(problem: Problem) -> Scoring:
+def score_scalars(problem: Problem) -> ScoreScalars:
     softcap, mask, alibi = problem.variant.softcap, problem.tensors.mask, problem.tensors.alibi
-    unit, prescale, rescale = problem.scale, None, None
+    scale, tanh_scale, rescale = problem.scale, None, None
     if softcap is not None:
-        unit, prescale = softcap, problem.scale / softcap
-    # A mask may hold the largest floats, which no other unit has room for.
-    if (mask is not None and mask.is_floating_point()) or not 1e-9 < unit < 1e9:
-        unit, rescale = 1.0, unit
+        scale, tanh_scale = softcap, problem.scale / softcap
+    # A mask may hold the largest floats, which no other scale has room for.
+    if (mask is not None and mask.is_floating_point()) or not 1e-9 < scale < 1e9:
+        scale, rescale = 1.0, scale
     alibi_stride = None
     if alibi is not None:
         alibi_stride = 0 if surely(alibi.numel() == problem.heads) else problem.heads
-    return Scoring(unit, prescale, softcap, rescale, alibi_stride)
+    rate = problem.variant.dropout
+    dropout = (threshold_of(rate), boost_of(rate)) if rate > 0 else (None, None)
+    return ScoreScalars(scale, tanh_scale, rescale, alibi_stride, *dropout)

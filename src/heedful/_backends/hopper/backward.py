@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ from heedful._backends.common.passes import (
     span_of,
     width_of,
 )
-from heedful._backends.common.tiling import Segment, Tiling, tiles_are_equal
+from heedful._backends.common.records import Segment, Strides
+from heedful._backends.common.tiling import Tiling, score_scalars, tiles_are_equal
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
 from heedful._backends.triton import backward
 from heedful._runtime.choosing import plan_tuned
@@ -35,6 +37,11 @@ from heedful._spec.gradients import Request, Results
 from heedful._spec.problem import Problem, lse_shape
 
 TILE = 2 * WARPGROUP_ROWS
+
+
+class OutputStrides(NamedTuple):
+    d_held: Strides
+    d_held_v: Strides
 
 
 @dataclass(frozen=True)
@@ -90,8 +97,8 @@ def _plan_pass_with(
     span = span_of(problem) if kind.by_keys else None
     tiling = Tiling(problem, TILE, config.block_n, training=True, span=span, segment=segment)
     counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
-    strides = tuple(
-        tuple(Wide(stride // VECTOR) for stride in axis_strides(*layout))
+    strides = OutputStrides._make(
+        Strides(*(Wide(stride // VECTOR) for stride in axis_strides(*layout)))
         for layout in output_layouts(problem, kind.by_keys)
     )
     blocks = [
@@ -105,12 +112,18 @@ def _plan_pass_with(
         )
         by_token = sums.transpose(0, 1) if problem.packed else sums
         descriptors.append(Descriptor(by_token, WARPGROUP_ROWS, WARPGROUP_ROWS))
-    own = strides, int(counting), span or 1, problem.scale
     launch = Launch(
         _kernel(),
         problem.device,
         min(tiling.order.tiles, processors),
-        {"tiling": tiling.scalars, "own": own, "CONFIG": config},
+        {
+            "tiling": tiling.scalars,
+            "strides": strides,
+            "counting": int(counting),
+            "group_heads": span or 1,
+            "scale": problem.scale,
+            "CONFIG": config,
+        },
         {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
         descriptors,
     )
@@ -134,7 +147,7 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
     if width == 256 and masked:
         block_n = 32
     # Measured on an H100. A tile of a dense mask, or capped scores, leave no registers for it.
-    early = kind.sums and not masked and problem.variant.softcap is None
+    early = kind.sums and not masked and score_scalars(problem).tanh_scale is None
     return Config(
         by_keys=kind.by_keys,
         needs_d_scores=kind.sums,

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +11,9 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import FLAGS
+from heedful._backends.common.records import Segment, Strides
 from heedful._backends.common.tiling import (
     COMMON_OPERANDS,
-    Segment,
     Tiling,
     count_heads,
     count_row_tiles,
@@ -46,6 +47,11 @@ _VALUES = {
     "scores_during_pv": (0, 1),
     "queries_in_registers": (0, 1),
 }
+
+
+class CacheRows(NamedTuple):
+    distance: int  # from one row to the next, in tokens
+    added: int  # keys that the stored lengths do not count yet
 
 
 @dataclass(frozen=True)
@@ -99,14 +105,19 @@ def _plan_with(
     q, k, v = problem.tensors[:3]
     cache = None
     if problem.cache is not None:
-        cache = _row_distance(k), problem.cache[1].added
+        cache = CacheRows(_row_distance(k), problem.cache[1].added)
         k, v = _as_packed(k), _as_packed(v)
-    own = tuple(Wide(stride // VECTOR) for stride in out_strides), int(counting), cache
     launch = Launch(
         _kernel(),
         problem.device,
         min(tiling.order.tiles, processors),
-        {"tiling": tiling.scalars, "own": own, "CONFIG": replace(config, active=0)},
+        {
+            "tiling": tiling.scalars,
+            "out_strides": Strides(*(Wide(x // VECTOR) for x in out_strides)),
+            "counting": int(counting),
+            "cache": cache,
+            "CONFIG": replace(config, active=0),
+        },
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
         [
             Descriptor(q, WARPGROUP_ROWS, config.block_d),

@@ -119,10 +119,11 @@ def _plan_rows(
     problem: Problem, results: Results, sums_width: int, kernel: Kernel, loops: bool
 ) -> Callable[..., None]:
     q, gpu = problem.tensors.q, gpu_of(problem)
-    layouts = [layout_of(results.out), layout_of(results.d_out), gradient_layout(q, problem.heads)]
+    layouts = {"out": layout_of(results.out), "d_out": layout_of(results.d_out)}
+    layouts["d_q"] = gradient_layout(q, problem.heads)
     if (remainder := _remainder_of(results)) is not None:
-        layouts.append(layout_of(remainder))
-    arguments = describe(problem, layouts) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
+        layouts["remainder"] = layout_of(remainder)
+    arguments = describe(problem, **layouts) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
     width = power_of_two_from(problem.v_dim, MIN_BLOCK) if loops else sums_width
     columns = min(width, MOST_COLUMNS)
     best = rows.Config(rows.reduced_rows(gpu, max(columns, sums_width)), 4, columns)

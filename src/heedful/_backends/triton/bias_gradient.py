@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.passes import D_LSE, PASS_OPERANDS, Work, width_of
+from heedful._backends.common.records import ScoreAxes
 from heedful._backends.common.tiling import Tiling
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
@@ -53,10 +54,13 @@ def _plan_with(
         [*x[:2], cdiv(x[2], config.block_m), cdiv(x[3], config.block_n)] for x in (shape, scores)
     )
     tiling = Tiling(problem, config.block_m, config.block_n, training=True, padded=True)
-    arguments = describe(problem, [*map(layout_of, (q, d_out, k, v))]) | {
+    inputs = {"q": q, "d_out": d_out, "k": k, "v": v}
+    arguments = describe(problem, **{name: layout_of(x) for name, x in inputs.items()}) | {
         "tiling": tiling.scalars,
-        "shape": shape,
-        "repeats": tuple(whole // own for whole, own in zip(all_tiles, tiles, strict=True)),
+        "shape": ScoreAxes(*shape),
+        "repeats": ScoreAxes._make(
+            whole // own for whole, own in zip(all_tiles, tiles, strict=True)
+        ),
         "BLOCK_V": slice_width(problem, problem.v_dim),
         "SUMS_ROWS": sums_rows,
         "SUMS_KEYS": sums_keys or of_slopes,

@@ -8,9 +8,9 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.records import Segment
 from heedful._backends.common.tiling import (
     COMMON_OPERANDS,
-    Segment,
     Tiling,
     count_heads,
     count_row_tiles,
@@ -42,8 +42,9 @@ def _plan_with(
     problem: Problem, training: bool, segment: Segment | None, config: Config
 ) -> ForwardPlan:
     tiling = Tiling(problem, config.block_m, config.block_n, training, segment=segment)
-    layouts = [*map(layout_of, problem.tensors[:3]), (tiling.out_shape, tiling.out_strides)]
-    arguments = describe(problem, layouts) | config.constants | {"tiling": tiling.scalars}
+    q, k, v = map(layout_of, (problem.tensors.q, problem.tensors.k, problem.tensors.v))
+    arguments = describe(problem, q=q, k=k, v=v, out=(tiling.out_shape, tiling.out_strides))
+    arguments |= config.constants | {"tiling": tiling.scalars}
     launch = Launch(_kernel(), problem.device, tiling.order.tiles, arguments, config.options)
 
     def run(tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:

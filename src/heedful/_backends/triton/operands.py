@@ -1,12 +1,14 @@
 """The host's half of `kernels.operands`: how tensors of any strides are read and multiplied."""
 
-from collections.abc import Sequence
+import functools
+from collections import namedtuple
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful._backends.common.layouts import MIN_BLOCK
+from heedful._backends.common.records import Strides
 from heedful._runtime.gpu import allows_tf32, gpu_of
 from heedful._runtime.launcher import Operand
 from heedful._runtime.shapes import alignment, axis_strides, power_of_two_from, surely
@@ -27,18 +29,18 @@ def layout_of(x: Tensor) -> Layout:
     return tuple(x.shape), x.stride()
 
 
-def describe(problem: Problem, layouts: Sequence[Layout]) -> dict[str, Any]:
-    """The kernel's `strides`, one entry for each layout, and the constants that go with them."""
-    outer = [axis_strides(shape, strides) for shape, strides in layouts]
+def describe(problem: Problem, **layouts: Layout) -> dict[str, Any]:
+    """The kernel's `strides`, a field for each layout, and the constants that go with them."""
+    outer = [axis_strides(shape, strides) for shape, strides in layouts.values()]
     inner = [
         None if shape[-1] == 1 or surely(steps[-1] == 1) else Wide(steps[-1])
-        for shape, steps in layouts
+        for shape, steps in layouts.values()
     ]
     # The head dims take part so that the alignment of ordinary layouts is the same at any length.
     align = alignment(16 // problem.dtype.itemsize, problem.dim, problem.v_dim, *sum(outer, ()))
     return {
-        "strides": tuple(
-            (*(Wide(stride // align) for stride in axes), dim_stride)
+        "strides": _record_of(*layouts)._make(
+            Strides(*(Wide(stride // align) for stride in axes), dim_stride)
             for axes, dim_stride in zip(outer, inner, strict=True)
         ),
         "DIM": problem.dim,
@@ -49,6 +51,11 @@ def describe(problem: Problem, layouts: Sequence[Layout]) -> dict[str, Any]:
         "PRECISION": _precision(problem),
         "FAST_TANH": gpu_of(problem).vendor == "nvidia" and problem.dtype != torch.float32,
     }
+
+
+@functools.cache
+def _record_of(*names: str) -> Any:
+    return namedtuple("TensorStrides", names)
 
 
 def describe_products(problem: Problem) -> list[str]:

@@ -15,7 +15,8 @@ from heedful._backends.common.passes import (
     output_layouts,
     span_of,
 )
-from heedful._backends.common.tiling import Segment, Tiling
+from heedful._backends.common.records import Segment
+from heedful._backends.common.tiling import Tiling
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
@@ -32,6 +33,8 @@ from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.call import Tensors
 from heedful._spec.problem import Problem
+
+_TENSORS = ("held", "held_v", "walked", "walked_v", "d_held", "d_held_v")
 
 
 def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
@@ -54,10 +57,11 @@ def _plan_with(
     tiling = Tiling(
         problem, config.block_m, config.block_n, training=True, span=span, segment=segment
     )
-    layouts = [*map(layout_of, kind.inputs(problem.tensors, d_out))]
-    arguments = describe(problem, layouts + output_layouts(problem, kind.by_keys)) | {
+    inputs = map(layout_of, kind.inputs(problem.tensors, d_out))
+    layouts = zip(_TENSORS, [*inputs, *output_layouts(problem, kind.by_keys)], strict=True)
+    arguments = describe(problem, **dict(layouts)) | {
         "tiling": tiling.scalars,
-        "span": span or 1,
+        "group_heads": span or 1,
         "scale": problem.scale,
         "BLOCK_V": slice_width(problem, problem.v_dim),
         "BY_KEYS": kind.by_keys,

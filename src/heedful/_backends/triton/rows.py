@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from heedful._backends.common.layouts import launch_options, overlaps_launches
+from heedful._backends.common.records import RowSizes
 from heedful._runtime.choosing import AmdKnobs, vendor_values
 from heedful._runtime.gpu import Gpu, gpu_of
 from heedful._runtime.launcher import Kernel, Launch
@@ -41,7 +42,7 @@ def launch_over(
     """A kernel of `kernels.by_row`, with so many programs for each tile of the rows of `x`."""
     *planes, length = lse_shape(x)
     grid = {
-        "sizes": (planes[-1], length, Wide(math.prod(planes) * length)),
+        "sizes": RowSizes(planes[-1], length, Wide(math.prod(planes) * length)),
         "ROWS": config.rows,
         "COLUMNS": config.columns,
         "OVERLAPS": overlaps_launches(problem),

@@ -26,7 +26,9 @@ def plan(problem: Problem, spans: int) -> Callable[..., Pair] | None:
         return None
     layouts = [gradient_layout(x, count) for x in (k, v) for count in (spans, heads)]
     columns = power_of_two_from(max(problem.dim, problem.v_dim), MIN_BLOCK)
-    arguments = describe(problem, layouts) | {"spans": spans // heads}
+    arguments = describe(problem, **dict(zip(("k_parts", "d_k", "v_parts", "d_v"), layouts))) | {
+        "parts": spans // heads
+    }
 
     def plan_with(config: rows.Config) -> Callable[..., Pair]:
         launch = rows.launch_over(_kernel(), problem, k, arguments, config, turns=2)
@@ -55,4 +57,4 @@ def plan(problem: Problem, spans: int) -> Callable[..., Pair] | None:
 def _kernel() -> Kernel:
     from heedful._backends.common.kernels.by_row import add_span_rows
 
-    return Kernel(add_span_rows, dict.fromkeys(("k_spans", "v_spans", "d_k", "d_v"), RESULT))
+    return Kernel(add_span_rows, dict.fromkeys(("k_parts", "v_parts", "d_k", "d_v"), RESULT))

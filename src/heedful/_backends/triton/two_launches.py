@@ -14,7 +14,7 @@ from heedful._backends.base import Plan, Result
 from heedful._backends.common import split_k
 from heedful._backends.common.layouts import INDEX
 from heedful._backends.common.split_k import NO_STORE, OPERANDS, Dealing, Shape
-from heedful._backends.common.tiling import FACTORS, scoring_of
+from heedful._backends.common.tiling import FACTORS, score_scalars
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.shapes import cdiv, is_symbol, is_traced, power_of_two_from
@@ -69,7 +69,7 @@ def plan(problem: Problem, shape: Shape) -> Plan:
     )
     block_parts, out_strides = power_of_two_from(parts, 2), scalars[-1][1]
     threads = block_parts * config.out.block // MERGED_BY_THREAD
-    merge_scalars = problem.q_len, scoring_of(problem).unit, out_strides
+    merge_scalars = problem.q_len, score_scalars(problem).softmax_scale, out_strides
     merge = Launch(
         merging,
         problem.device,

@@ -1,6 +1,6 @@
 """The parts of attention that every kernel shares, callable from both Triton and Gluon.
 
-Helpers take plain tuples and unpack them by position, and are imported by bare name: Inductor
-drops named tuples and module attributes when it regenerates a kernel's source. An option that
-a call does not use arrives as None, so its code is not compiled.
+Helpers take named records: the host's from `common.records`, and those that kernels build with
+`_runtime.records`. They are imported by bare name, since Inductor drops module attributes when it
+copies a kernel's source. An option that a call does not use is None, so its code is not compiled.
 """

@@ -10,51 +10,53 @@ import triton.language as tl
 
 
 @triton.jit
-def summary_offset(strides, sequence, head, row_tile):
-    batch, _q_start, _q_len, _k_start, k_len = sequence
-    batch_stride, head_stride, row_stride = strides
-    # Packed tokens outside every sequence have no keys, and may outnumber the mask's rows.
-    row_tile = tl.where(k_len > 0, row_tile, 0)
-    offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    return offset + row_tile.to(tl.int64) * row_stride
+def summary_offset(mask, sequence, head, row_tile):
+    """Where a tile's row of the summary starts."""
+    offset = 0
+    if mask.summary is not None:
+        strides = mask.summary_strides
+        # Packed tokens outside every sequence have no keys, and may outnumber the mask's rows.
+        row_tile = tl.where(sequence.k_len > 0, row_tile, 0)
+        offset = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
+        offset += row_tile.to(tl.int64) * strides.row
+    return offset
 
 
 @triton.jit
-def load_mask(mask, strides, shape, batch, head, rows, first_key, columns):
+def load_mask(mask, sequence, head, rows, first_key, columns):
     """Load one tile. Rows past the end repeat the last one, and keys past the end read as zero."""
-    q_len, k_len = shape
-    batch_stride, head_stride, row_stride, key_stride = strides
-    starts = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    starts += tl.minimum(rows, q_len - 1).to(tl.int64) * row_stride
-    in_range = (columns < k_len - first_key)[None, :]
-    if key_stride is not None:
-        keys = (first_key + columns).to(tl.int64) * key_stride
-        tile = tl.load(mask + starts[:, None] + keys[None, :], in_range, other=0)
+    dense, strides = mask.dense, mask.dense_strides
+    starts = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
+    starts += tl.minimum(rows, sequence.q_len - 1).to(tl.int64) * strides.row
+    in_range = (columns < sequence.k_len - first_key)[None, :]
+    if strides.key is not None:
+        keys = (first_key + columns).to(tl.int64) * strides.key
+        tile = tl.load(dense + starts[:, None] + keys[None, :], in_range, other=0)
     else:
         # Alignment depends on the length, so it is a branch here and not another compilation.
-        WIDTH: tl.constexpr = 128 // mask.dtype.element_ty.primitive_bitwidth
+        WIDTH: tl.constexpr = 128 // dense.dtype.element_ty.primitive_bitwidth
         starts += first_key
-        aligned = ((batch_stride | head_stride | row_stride) & (WIDTH - 1)) == 0
-        if aligned & (first_key + columns.shape[0] <= k_len):
-            tile = tl.load(mask + (starts // WIDTH * WIDTH)[:, None] + columns[None, :])
+        aligned = ((strides.batch | strides.head | strides.row) & (WIDTH - 1)) == 0
+        if aligned & (first_key + columns.shape[0] <= sequence.k_len):
+            tile = tl.load(dense + (starts // WIDTH * WIDTH)[:, None] + columns[None, :])
         else:
-            tile = tl.load(mask + starts[:, None] + columns[None, :], in_range, other=0)
+            tile = tl.load(dense + starts[:, None] + columns[None, :], in_range, other=0)
     return tile
 
 
 @triton.jit
-def trim_hidden(mask, strides, shape, batch, head, rows, columns, low, high):
+def trim_hidden(mask, sequence, head, rows, columns, low, high):
     """Narrow a range of keys by the blocks at its ends that no row sees, such as padding."""
     STEP: tl.constexpr = columns.shape[0]
     hidden = low < high
     while hidden:
-        hidden = _hides_all(load_mask(mask, strides, shape, batch, head, rows, low, columns))
+        hidden = _hides_all(load_mask(mask, sequence, head, rows, low, columns))
         low += tl.where(hidden, STEP, 0)
         hidden &= low < high
     hidden = high - low > STEP
     while hidden:
         last = low + (high - low - 1) // STEP * STEP
-        hidden = _hides_all(load_mask(mask, strides, shape, batch, head, rows, last, columns))
+        hidden = _hides_all(load_mask(mask, sequence, head, rows, last, columns))
         high = tl.where(hidden, last, high)
         hidden &= high - low > STEP
     return low, high

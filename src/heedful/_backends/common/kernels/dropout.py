@@ -1,28 +1,50 @@
 """Which weights dropout keeps. `_spec.dropout` is the same function in PyTorch."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+from heedful._runtime.records import record
 
 FIRST_MULTIPLIER = tl.constexpr(0x7FEB352D)
 SECOND_MULTIPLIER = tl.constexpr(0x846CA68B - 2**32)
 
 
-@triton.jit
-def start_dropout(seed, batch, head, tokens, SIDE: tl.constexpr):
-    """For a tile of queries (side 0) or of keys (1): their hashes, and the other side's salt."""
-    hashes, salt = 0, 0
-    if seed is not None:
-        hashes = _mix((_salt(seed + SIDE, batch, head) + tokens) * 2 + SIDE)
-        salt = _salt(seed + (1 - SIDE), batch, head) * 2 + (1 - SIDE)
-    return hashes, salt
+@record
+class Hashes(NamedTuple):
+    held: tl.tensor  # one for each of the tile's tokens
+    walked_salt: tl.tensor
 
 
 @triton.jit
-def keeps(started, dropout, first_column, columns):
-    hashes, salt = started
-    threshold, _boost = dropout
-    x = (hashes[:, None] ^ _mix(salt + (first_column + columns) * 2)[None, :]) * FIRST_MULTIPLIER
-    return _fold(x, 15) * SECOND_MULTIPLIER >= threshold
+def start_dropout(scoring, batch, head, tokens, SIDE: tl.constexpr):
+    """For a tile of queries (side 0) or of keys (1)."""
+    held, salt = 0, 0
+    if scoring.seed is not None:
+        held = _mix((_salt(scoring.seed + SIDE, batch, head) + tokens) * 2 + SIDE)
+        salt = _salt(scoring.seed + (1 - SIDE), batch, head) * 2 + (1 - SIDE)
+    return Hashes(held, salt)
+
+
+@triton.jit
+def keeps(scoring, hashes, first_column, columns):
+    kept = True
+    if scoring.seed is not None:
+        x = hashes.held[:, None] ^ _mix(hashes.walked_salt + (first_column + columns) * 2)[None, :]
+        kept = _fold(x * FIRST_MULTIPLIER, 15) * SECOND_MULTIPLIER >= scoring.dropout_threshold
+    return kept
+
+
+@triton.jit
+def drop(weights, kept, scoring):
+    return weights if scoring.seed is None else tl.where(kept, weights, 0.0)
+
+
+@triton.jit
+def boost(x, scoring):
+    """Make up for the weights that were dropped."""
+    return x if scoring.seed is None else x * scoring.dropout_boost
 
 
 @triton.jit

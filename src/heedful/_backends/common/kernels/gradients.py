@@ -2,30 +2,32 @@
 
 A pass holds a tile of one side and walks the blocks of the other. By rows it holds Q and dO, and
 sums dQ. By keys it holds K and V, and sums dK and dV. The second is the transpose of the first,
-so one kernel makes both, and a `sequence` then names its keys first.
+so one kernel makes both, and its `sequence` is then transposed.
 """
 
 import triton
 import triton.language as tl
 
+from heedful._backends.common.kernels.dropout import boost, drop
+from heedful._backends.common.kernels.tiles import transposed
 from heedful._backends.common.kernels.visibility import row_positions, seeing_rows, visible_keys
 
 
 @triton.jit
 def rows_first(sequence, BY_KEYS: tl.constexpr):
     if BY_KEYS:
-        return sequence[0], sequence[3], sequence[4], sequence[1], sequence[2]
+        return transposed(sequence)
     else:
         return sequence
 
 
 @triton.jit
-def held_rules(tokens, sequence, rules, BY_KEYS: tl.constexpr):
+def held_intervals(tokens, sequence, mask, BY_KEYS: tl.constexpr):
     """Each held token's position among the walked ones, and those of them that it meets."""
     if BY_KEYS:
-        return seeing_rows(tokens, sequence, rules)
+        return seeing_rows(tokens, transposed(sequence), mask)
     else:
-        return row_positions(tokens, sequence, rules), visible_keys(tokens, sequence, rules)
+        return row_positions(tokens, sequence, mask), visible_keys(tokens, sequence, mask)
 
 
 @triton.jit
@@ -38,24 +40,14 @@ def along_rows(vector, BY_KEYS: tl.constexpr):
 
 
 @triton.jit
-def score_gradients(weights, d_weights, delta, kept, dropout):
-    if dropout is not None:
-        d_weights = tl.where(kept, d_weights * dropout[1], 0.0)
-    return weights * (d_weights - delta)
+def score_gradients(weights, d_weights, delta, kept, scoring):
+    return weights * (drop(boost(d_weights, scoring), kept, scoring) - delta)
 
 
 @triton.jit
-def through_cap(gradients, capped, scoring):
-    _unit, _prescale, softcap, _rescale, _alibi_stride = scoring
-    if softcap is not None:
-        gradients *= 1 - capped * capped
-    return gradients
-
-
-@triton.jit
-def zero_unseeing(d_q, log_total):
+def zero_unseeing(d_q, log_sum):
     """A row that sees no key has no gradient, even beside NaN that it does not see."""
-    return tl.where(log_total[:, None] == float("inf"), 0.0, d_q)
+    return tl.where(log_sum[:, None] == float("inf"), 0.0, d_q)
 
 
 @triton.jit

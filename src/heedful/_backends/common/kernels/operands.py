@@ -7,18 +7,17 @@ import triton.language as tl
 @triton.jit
 def point_at(tensor, strides, batch, head, tokens, WIDTH: tl.constexpr, ALIGN: tl.constexpr):
     """Pointers to [tokens, WIDTH]. Strides count in ALIGN elements, which allows vector loads."""
-    batch_stride, head_stride, token_stride, dim_stride = strides
-    starts = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    starts += tokens.to(tl.int64) * token_stride
+    starts = batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
+    starts += tokens.to(tl.int64) * strides.token
     dims = tl.arange(0, WIDTH)
-    if dim_stride is not None:
-        dims = dims.to(tl.int64) * dim_stride
+    if strides.dim is not None:
+        dims = dims.to(tl.int64) * strides.dim
     return tensor + (starts * ALIGN)[:, None] + dims[None, :]
 
 
 @triton.jit
 def advance(tile, strides, tokens, ALIGN: tl.constexpr):
-    return tile + tokens.to(tl.int64) * strides[2] * ALIGN
+    return tile + tokens.to(tl.int64) * strides.token * ALIGN
 
 
 @triton.jit
@@ -38,7 +37,7 @@ def load_tile(tile, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr):
 def load_slice(
     tile, strides, FIRST: tl.constexpr, token_in_range, DIM: tl.constexpr, PRECISION: tl.constexpr
 ):
-    offset = FIRST if strides[3] is None else FIRST * strides[3]
+    offset = FIRST if strides.dim is None else FIRST * strides.dim
     return load_tile(tile + offset, token_in_range, DIM - FIRST, PRECISION)
 
 

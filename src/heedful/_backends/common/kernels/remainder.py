@@ -38,12 +38,12 @@ def with_remainder(rounded, remainder):
 
 
 @triton.jit
-def undo_top_rounding(factor, state, DTYPE: tl.constexpr):
+def undo_max_rounding(factor, state, DTYPE: tl.constexpr):
     """A row's factor, such that a key with all the weight gives exactly its value.
 
-    That key's weight is 2 ** excess in the total, but was rounded before it met the value.
+    That key's weight is 2 ** excess in the row's sum, but was rounded before it met the value.
     """
-    weight = tl.exp2(state[1])
+    weight = tl.exp2(state.excess)
     return factor * (weight / weight.to(DTYPE).to(tl.float32))
 
 

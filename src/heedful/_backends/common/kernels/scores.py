@@ -1,21 +1,26 @@
 """From dot products to scores: scale, softcap and ALiBi.
 
-A score is kept divided by a positive `unit`, which the softmax folds into its exponent. So a
-plain call spends no instruction on the scale.
+A score is kept divided by a positive `softmax_scale`, which the softmax folds into its exponent.
+So a plain call spends no instruction on the scale.
 """
 
 import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.tiles import split_columns
+from heedful._backends.common.records import ScoreScalars, ScoreTensors
+from heedful._runtime.records import joined_record
+
+# All that changes scores and weights. A kernel builds it as `Scoring(*tensors, *scalars)`.
+Scoring = joined_record("Scoring", ScoreTensors, ScoreScalars)
 
 
 @triton.jit
-def load_slope(alibi, scoring, batch, head):
-    unit, _prescale, _softcap, _rescale, alibi_stride = scoring
+def load_slope(scoring, batch, head):
     slope = 0.0
-    if alibi is not None:
-        slope = tl.load(alibi + batch.to(tl.int64) * alibi_stride + head).to(tl.float32) / unit
+    if scoring.alibi is not None:
+        slope = tl.load(scoring.alibi + batch.to(tl.int64) * scoring.alibi_stride + head)
+        slope = slope.to(tl.float32) / scoring.softmax_scale
     return slope
 
 
@@ -26,22 +31,26 @@ def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.co
 
 @triton.jit
 def cap_scores(products, scoring, FAST_TANH: tl.constexpr):
-    _unit, prescale, softcap, _rescale, _alibi_stride = scoring
     scores = products
-    if prescale is not None:
-        scores *= prescale
-    if softcap is not None:
-        scores = _tanh(scores, FAST_TANH)
+    if scoring.tanh_scale is not None:
+        scores = _tanh(scores * scoring.tanh_scale, FAST_TANH)
     return scores
+
+
+@triton.jit
+def through_cap(gradients, capped, scoring):
+    """From the gradients of what `cap_scores` returned, those of the scaled products."""
+    if scoring.tanh_scale is not None:
+        gradients *= 1 - capped * capped
+    return gradients
 
 
 @triton.jit
 def bias_scores(scores, scoring, slope, distances, columns):
     """`distances` is each row's position less the block's first key."""
-    _unit, _prescale, _softcap, rescale, alibi_stride = scoring
-    if rescale is not None:
-        scores *= rescale
-    if alibi_stride is not None:
+    if scoring.rescale is not None:
+        scores *= scoring.rescale
+    if scoring.alibi is not None:
         by_thread, constant = split_columns(columns)
         gaps = (distances[:, None] - by_thread).to(tl.float32) - constant.to(tl.float32)
         scores -= slope * tl.abs(gaps)

@@ -1,11 +1,11 @@
-"""Online softmax. The state of a row is (top, excess).
+"""Online softmax. Kernels sum the weights themselves, in whichever order suits their layout."""
 
-`top` is the highest score so far, and a score s has the weight 2 ** ((s - top) * gain + excess).
-Kernels sum the weights themselves, in whichever order suits their layout.
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from heedful._runtime.records import record
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -13,38 +13,54 @@ LN_2 = tl.constexpr(0.6931471805599453)
 LARGEST_FUSED_EXPONENT = tl.constexpr(2.0**26)
 
 
+@record
+class SoftmaxState(NamedTuple):
+    """A score s has the weight 2 ** ((s - row_max) * gain + excess)."""
+
+    row_max: tl.tensor
+    excess: tl.tensor
+
+
+@record
+class Exponent(NamedTuple):
+    """How `softmax_weights` gets from a score to its exponent."""
+
+    gain: tl.tensor
+    shift: tl.tensor
+
+
 @triton.jit
 def softmax_start(rows):
     zeros = (rows * 0).to(tl.float32)
-    return zeros - float("inf"), zeros
+    return SoftmaxState(zeros - float("inf"), zeros)
 
 
 @triton.jit
-def softmax_advance(scores, state, unit, FUSED: tl.constexpr):
-    """Return terms for `softmax_weights`, the decay of earlier weights, and the new state."""
-    top, excess = state
-    gain = unit * LOG2_E
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    anchor = anchor_of(new_top)
-    new_excess = excess
+def softmax_advance(scores, state, softmax_scale, FUSED: tl.constexpr):
+    """Return the `Exponent`, the decay of earlier weights, and the new state."""
+    gain = softmax_scale * LOG2_E
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    anchor = anchor_of(row_max)
+    new_excess = state.excess
     if FUSED:
         # One multiply-add per score leaves the rounding error of `shift` in the exponent: that is
         # `excess`. For huge scores it would overflow, so such rows use a power of two as their
         # gain, which multiplies exactly. Their distinct scores are too far apart for it to matter.
-        exact_gain = (unit.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        exact_gain = softmax_scale.to(tl.int32, bitcast=True) & 0x7F800000
+        exact_gain = exact_gain.to(tl.float32, bitcast=True)
         row_gain = tl.where(tl.abs(anchor * gain) < LARGEST_FUSED_EXPONENT, gain, exact_gain)
         shift = anchor * row_gain
         new_excess = tl.fma(anchor, row_gain, -shift)
-        terms = (row_gain, shift)
+        exponent = Exponent(row_gain, shift)
     else:
-        terms = (gain, anchor)
-    decay = tl.exp2((top - anchor) * gain + (new_excess - excess))
-    return terms, decay, (new_top, new_excess)
+        exponent = Exponent(gain, anchor)
+    decay = tl.exp2((state.row_max - anchor) * gain + (new_excess - state.excess))
+    return exponent, decay, SoftmaxState(row_max, new_excess)
 
 
 @triton.jit
-def softmax_weights(scores, terms, FUSED: tl.constexpr):
-    gain, shift = terms
+def softmax_weights(scores, exponent, FUSED: tl.constexpr):
+    gain, shift = exponent.gain, exponent.shift
     if FUSED:
         gains = tl.broadcast(gain[:, None], scores)[0]
         return tl.exp2(tl.fma(scores, gains, tl.broadcast(-shift[:, None], scores)[0]))
@@ -53,18 +69,17 @@ def softmax_weights(scores, terms, FUSED: tl.constexpr):
 
 
 @triton.jit
-def softmax_finish(state, total, unit, sinks, head):
+def softmax_finish(state, row_sum, softmax_scale, sinks, head):
     """Return the factor that normalises each row, 0 if it saw no key, and its log-sum-exp."""
-    top, excess = state
-    peak = anchor_of(top) * unit
-    lse = peak + (tl.log2(total) - excess) * LN_2
-    denominator = total
+    peak = anchor_of(state.row_max) * softmax_scale
+    lse = peak + (tl.log2(row_sum) - state.excess) * LN_2
+    denominator = row_sum
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32)
-        denominator += tl.exp2((sink - peak) * LOG2_E + excess)
+        denominator += tl.exp2((sink - peak) * LOG2_E + state.excess)
         larger = anchor_of(tl.maximum(lse, sink))
         lse = larger + tl.log(tl.exp(lse - larger) + tl.exp(sink - larger))
-    return tl.where(total == 0, 0.0, 1 / denominator), lse
+    return tl.where(row_sum == 0, 0.0, 1 / denominator), lse
 
 
 @triton.jit
@@ -75,6 +90,6 @@ def normalise(accumulator, factor):
 
 
 @triton.jit
-def anchor_of(top):
+def anchor_of(row_max):
     """What to subtract from a row's scores: with no key so far, anything finite."""
-    return tl.where(top == float("-inf"), 0.0, top)
+    return tl.where(row_max == float("-inf"), 0.0, row_max)

@@ -1,36 +1,57 @@
 """Which query rows a tile number stands for, and where they lie."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+from heedful._runtime.records import record
+
+
+@record
+class Sequence(NamedTuple):
+    """Where one batch item's queries and keys lie among the tokens."""
+
+    batch: tl.tensor
+    q_start: tl.tensor
+    q_len: tl.tensor
+    k_start: tl.tensor
+    k_len: tl.tensor
+
+
+@triton.jit
+def transposed(sequence):
+    """With keys and queries in each other's places."""
+    return Sequence(
+        sequence.batch, sequence.k_start, sequence.k_len, sequence.q_start, sequence.q_len
+    )
 
 
 @triton.jit
 def locate_tile(tile, sizes, order, cu_seqlens_q, cu_seqlens_k):
     """Return (sequence, head, first row, whether the sequence is faulty).
 
-    A sequence is (batch, q_start, q_len, k_start, k_len). A faulty one has no keys, and its
-    results must be NaN.
+    A faulty sequence has no keys, and its results must be NaN.
 
     Heads go in bands whose keys fit in L2. Within a band the last rows, which see the most keys
     under a causal mask, go first, so that short tiles fill the end of the launch.
     """
-    batch_size, heads, _group, q_len, k_len = sizes
-    tile_rows, row_tiles, band = order[:3]
-    all_heads = batch_size * heads if cu_seqlens_q is None else heads
+    heads, row_tiles, band = sizes.heads, order.row_tiles, order.band
+    all_heads = sizes.batch * heads if cu_seqlens_q is None else heads
     band_start = tile // (row_tiles * band) * band
     within = tile - band_start * row_tiles
     width = tl.minimum(band, all_heads - band_start)
     head = band_start + within % width
     row_tile = row_tiles - 1 - within // width
     if cu_seqlens_q is None:
-        sequence = (head // heads, 0, q_len, 0, k_len)
+        sequence = Sequence(head // heads, 0, sizes.q_len, 0, sizes.k_len)
         head = head % heads
         faulty = False
     else:
         sequence, row_tile, faulty = _find_sequence(
-            row_tile, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k
+            row_tile, order.tile_rows, sizes, cu_seqlens_q, cu_seqlens_k
         )
-    return sequence, head, row_tile * tile_rows, faulty
+    return sequence, head, row_tile * order.tile_rows, faulty
 
 
 @triton.jit
@@ -41,33 +62,33 @@ def _find_sequence(slot, tile_rows, sizes, cu_seqlens_q, cu_seqlens_k):
     needs no prefix sum. The tokens before the first boundary and after the last are two more
     segments, with no keys, so that their outputs are written too.
     """
-    batch_size, _heads, _group, q_tokens, _k_tokens = sizes
     segment = 0
-    beyond = batch_size + 2
+    beyond = sizes.batch + 2
     while beyond - segment > 1:
         middle = (segment + beyond) // 2
         reached = tl.load(cu_seqlens_q + middle - 1) // tile_rows + middle <= slot
         segment = tl.where(reached, middle, segment)
         beyond = tl.where(reached, beyond, middle)
     before = tl.maximum(segment - 1, 0)
-    after = tl.minimum(segment, batch_size)
+    after = tl.minimum(segment, sizes.batch)
     q_start = tl.where(segment == 0, 0, tl.load(cu_seqlens_q + before))
-    q_stop = tl.where(segment > batch_size, q_tokens, tl.load(cu_seqlens_q + after))
+    q_stop = tl.where(segment > sizes.batch, sizes.q_len, tl.load(cu_seqlens_q + after))
     k_start, k_len, faulty = _keys_between(cu_seqlens_k, before, after)
-    sequence = (tl.minimum(before, batch_size - 1), q_start, q_stop - q_start, k_start, k_len)
+    batch = tl.minimum(before, sizes.batch - 1)
+    sequence = Sequence(batch, q_start, q_stop - q_start, k_start, k_len)
     return sequence, slot - (q_start // tile_rows + segment), faulty
 
 
 @triton.jit
 def sequence_at(batch, sizes, cu_seqlens_q, cu_seqlens_k):
     """Return (sequence, whether it is faulty)."""
-    _batch_size, _heads, _group, q_len, k_len = sizes
+    q_len, k_len = sizes.q_len, sizes.k_len
     q_start, k_start, faulty = 0, 0, False
     if cu_seqlens_q is not None:
         q_start = tl.load(cu_seqlens_q + batch)
         k_start, k_len, faulty = _keys_between(cu_seqlens_k, batch, batch + 1)
         q_len = tl.where(faulty, 0, tl.load(cu_seqlens_q + batch + 1) - q_start)
-    return (batch, q_start, q_len, k_start, k_len), faulty
+    return Sequence(batch, q_start, q_len, k_start, k_len), faulty
 
 
 @triton.jit
@@ -87,9 +108,8 @@ def nan_if(faulty, x):
 @triton.jit
 def row_offsets(strides, sequence, head, rows):
     """Where a tile's rows lie in a tensor that is laid out by query token."""
-    batch, q_start, _q_len, _k_start, _k_len = sequence
-    first = batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
-    return first + (q_start + rows).to(tl.int64) * strides[2]
+    first = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
+    return first + (sequence.q_start + rows).to(tl.int64) * strides.token
 
 
 @triton.jit

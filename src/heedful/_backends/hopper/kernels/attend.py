@@ -1,12 +1,14 @@
 """The warpgroups of the forward kernel: products, softmax and output for 64 rows each."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
-from heedful._backends.common.kernels.dropout import keeps, start_dropout
-from heedful._backends.common.kernels.remainder import remainder_of, undo_top_rounding
+from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
+from heedful._backends.common.kernels.remainder import remainder_of, undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.softmax import (
     normalise,
@@ -18,7 +20,8 @@ from heedful._backends.common.kernels.softmax import (
 from heedful._backends.common.kernels.statistics import store_statistics
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
-from heedful._backends.hopper.kernels.schedule import FAULTY, NO_MORE_TILES, ticket_block
+from heedful._backends.hopper.kernels.ring import Ring
+from heedful._backends.hopper.kernels.schedule import FAULTY, NO_MORE_TILES, Mailbox, block_at
 from heedful._backends.hopper.kernels.warpgroup import (
     ROWS,
     await_turn,
@@ -32,74 +35,105 @@ from heedful._backends.hopper.kernels.warpgroup import (
     unpack,
     vector_layout,
 )
+from heedful._runtime.records import record
+
+
+@record
+class Feed(NamedTuple):
+    """What reaches the warpgroups through shared memory."""
+
+    mailbox: Mailbox
+    q: Ring
+    k: Ring
+    v: Ring
+    active: gl.tensor  # warpgroups
+
+
+@record
+class Outputs(NamedTuple):
+    out: Any
+    remainder: Any
+    strides: Any
+    lse: Any
+    lse_strides: Any
+
+
+@record
+class Rows(NamedTuple):
+    """What a warpgroup's rows keep for a whole walk."""
+
+    sequence: Any
+    head: Any
+    first: Any
+    positions: Any
+    intervals: Any
+    slope: Any
 
 
 @gluon.jit
-def attend_tiles(shared, softmax, results, PART: gl.constexpr, CONFIG: gl.constexpr):
-    mailbox, _rings, active, _rules, _dense = shared
-    scoring, _alibi, sinks, _seed, dropout = softmax
-    out, remainder, out_strides, lse, lse_strides = results
+def attend_tiles(feed, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.constexpr):
+    mailbox, active = feed.mailbox, feed.active
+    out, remainder, strides = outputs.out, outputs.remainder, outputs.strides
     DTYPE: gl.constexpr = out.dtype.element_ty
     V: gl.constexpr = CONFIG.block_v
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.block_n))
     if active > PART:
         if active == PART + 1:
             pass_turn(PART, active)
-        tickets = 0
+        done = 0
         query_item = PART
         item = 0
-        ticket = mailbox.read(tickets)
-        while ticket[1] != NO_MORE_TILES:
+        work = mailbox.read(done)
+        while work.head != NO_MORE_TILES:
             mailbox.release()
-            sequence, head, tile_row, walk = ticket
-            first_row = tile_row + PART * ROWS
+            sequence, head, steps = work.sequence, work.head, work.walk.steps
+            first_row = work.first_row + PART * ROWS
             rows = first_row + gl.arange(0, ROWS, BY_ROW)
             state = softmax_start(rows)
-            total = gl.full([ROWS], nan_if(walk[0] == FAULTY, 0.0), gl.float32, BY_ROW)
+            row_sum = gl.full([ROWS], nan_if(steps == FAULTY, 0.0), gl.float32, BY_ROW)
             accumulator = gl.zeros([ROWS, V], gl.float32, product_layout(V))
-            if walk[0] > 0:
-                accumulator, total, state = _walk(
-                    shared, softmax, ticket, rows, query_item, item, accumulator, PART, CONFIG
+            if steps > 0:
+                accumulator, row_sum, state = _walk(
+                    feed, mask, scoring, work, rows, query_item, item, accumulator, PART, CONFIG
                 )
                 query_item += CONFIG.warpgroups
-                item += walk[0]
-            factor, row_lse = softmax_finish(state, total, scoring[0], sinks, head)
-            boosted = factor if dropout is None else factor * dropout[1]
-            boosted = undo_top_rounding(boosted, state, DTYPE)
+                item += steps
+            factor, row_lse = softmax_finish(
+                state, row_sum, scoring.softmax_scale, scoring.sinks, head
+            )
+            boosted = undo_max_rounding(boost(factor, scoring), state, DTYPE)
             result = normalise(accumulator, by_row(boosted, accumulator))
             rounded = result if remainder is None else round_in_pairs(result, DTYPE)
             if remainder is not None:  # first, or at head dim 256 the registers spill
                 rest = remainder_of(result, rounded)
-                store_rows(
-                    remainder, out_strides, sequence, head, first_row, rest, CONFIG.v_dim, True
+                store_rows(remainder, strides, sequence, head, first_row, rest, CONFIG.v_dim, True)
+            store_rows(out, strides, sequence, head, first_row, rounded, CONFIG.v_dim, True)
+            if outputs.lse is not None:
+                store_statistics(
+                    outputs.lse, outputs.lse_strides, sequence, head, rows, row_lse, state, factor
                 )
-            store_rows(out, out_strides, sequence, head, first_row, rounded, CONFIG.v_dim, True)
-            if lse is not None:
-                store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)
-            tickets += 1
-            ticket = mailbox.read(tickets)
+            done += 1
+            work = mailbox.read(done)
         if PART == 0:
             await_turn(PART)  # leaves no arrival pending
 
 
 @gluon.jit
 def _walk(
-    shared, softmax, ticket, rows, query_item, item, accumulator,
+    feed, mask, scoring, work, rows, query_item, item, accumulator,
     PART: gl.constexpr, CONFIG: gl.constexpr,
 ):  # fmt: skip
     """Each step starts its block's QK product together with the previous block's PV product."""
-    _mailbox, rings, active, rules, dense = shared
-    queries, keys, values = rings
-    scoring, alibi, _sinks, seed, dropout = softmax
-    sequence, head, tile_row, walk = ticket
+    queries, keys, values = feed.q, feed.k, feed.v
+    sequence, head = work.sequence, work.head
     N: gl.constexpr = CONFIG.block_n
     DTYPE: gl.constexpr = keys.buffers.dtype
-    slope = load_slope(alibi, scoring, sequence[0], head)
-    positions, intervals = row_positions(rows, sequence, rules), visible_keys(rows, sequence, rules)
-    setting = (sequence, head, tile_row + PART * ROWS, positions, intervals, slope, scoring, dense)
-    hashes = start_dropout(seed, sequence[0], head, rows, 0)
+    slope = load_slope(scoring, sequence.batch, head)
+    positions, intervals = row_positions(rows, sequence, mask), visible_keys(rows, sequence, mask)
+    held = Rows(sequence, head, work.first_row + PART * ROWS, positions, intervals, slope)
+    hashes = start_dropout(scoring, sequence.batch, head, rows, 0)
 
-    block = ticket_block(0, ticket, rules, dense, N)
+    block = block_at(0, work, mask, N)
     if CONFIG.queries_in_registers:
         q = queries.wait(query_item).load(gl.DotOperandLayout(0, product_layout(N), 2))
     else:
@@ -108,32 +142,34 @@ def _walk(
     keys.release(item)
     if CONFIG.queries_in_registers:
         queries.release(query_item)
-    scores, terms, decay, state = _score(products, softmax_start(rows), block, setting)
-    weights = softmax_weights(scores, terms, True)
+    scores, exponent, decay, state = _score(
+        products, softmax_start(rows), block, held, mask, scoring
+    )
+    weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
-    pairs = pack(_drop(weights, hashes, dropout, block[0]), DTYPE)
+    pairs = pack(_drop(weights, scoring, hashes, block.start), DTYPE)
 
-    for step in range(1, walk[0]):
-        block = ticket_block(step, ticket, rules, dense, N)
+    for step in range(1, work.walk.steps):
+        block = block_at(step, work, mask, N)
         operand = unpack(pairs, DTYPE, accumulator)
         k = keys.wait(item + 1)
         await_turn(PART)
         qk = _start_qk(q, k, CONFIG.dim)
         pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
-        pass_turn(PART, active)
+        pass_turn(PART, feed.active)
         products = warpgroup_mma_wait(1, deps=[qk])
         if CONFIG.scores_during_pv:
-            scores, terms, decay, state = _score(products, state, block, setting)
+            scores, exponent, decay, state = _score(products, state, block, held, mask, scoring)
             # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
         accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
         keys.release(item + 1)
         values.release(item)
         if not CONFIG.scores_during_pv:
-            scores, terms, decay, state = _score(products, state, block, setting)
-        weights = softmax_weights(scores, terms, True)
+            scores, exponent, decay, state = _score(products, state, block, held, mask, scoring)
+        weights = softmax_weights(scores, exponent, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
-        pairs = pack(_drop(weights, hashes, dropout, block[0]), DTYPE)
+        pairs = pack(_drop(weights, scoring, hashes, block.start), DTYPE)
         accumulator *= by_row(decay, accumulator)
         item += 1
 
@@ -141,10 +177,10 @@ def _walk(
         queries.release(query_item)
     operand = unpack(pairs, DTYPE, accumulator)
     pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
-    total = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
+    row_sum = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
     accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
     values.release(item)
-    return accumulator, total, state
+    return accumulator, row_sum, state
 
 
 @gluon.jit
@@ -162,32 +198,28 @@ def _start_qk(q, k, DIM: gl.constexpr):
 
 
 @gluon.jit
-def _score(products, state, block, setting):
+def _score(products, state, block, held, mask, scoring):
     """Return the block's scores, and what `softmax_advance` makes of them."""
-    sequence, head, first_row, positions, intervals, slope, scoring, dense = setting
-    first_key, cut_below, cut_above, reads_mask = block
-    mask, mask_strides, _summary, _summary_strides = dense
     LAYOUT: gl.constexpr = products.type.layout
     N: gl.constexpr = products.shape[1]
     columns = gl.arange(0, N, gl.SliceLayout(0, LAYOUT))
-    scores = change_scores(products, scoring, slope, positions - first_key, columns, True)
-    if mask is not None:
-        if reads_mask:
-            batch, _q_start, q_len, _k_start, k_len = sequence
-            VECTORS: gl.constexpr = vector_layout(LAYOUT, mask.dtype.element_ty)
-            rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
+    scores = change_scores(
+        products, scoring, held.slope, held.positions - block.start, columns, True
+    )
+    if mask.dense is not None:
+        if block.reads_mask:
+            VECTORS: gl.constexpr = vector_layout(LAYOUT, mask.dense.dtype.element_ty)
+            rows = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
             keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
-            tile = load_mask(mask, mask_strides, (q_len, k_len), batch, head, rows, first_key, keys)
+            tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
             scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
-    if cut_below | cut_above:  # a full block, the common kind, passes with one branch
-        scores = hide_invisible(scores, block, columns, intervals)
-    terms, decay, state = softmax_advance(scores, state, scoring[0], True)
-    return scores, terms, decay, state
+    if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
+        scores = hide_invisible(scores, block, columns, held.intervals)
+    exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)
+    return scores, exponent, decay, state
 
 
 @gluon.jit
-def _drop(weights, hashes, dropout, first_key):
-    if dropout is not None:
-        columns = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
-        weights = gl.where(keeps(hashes, dropout, first_key, columns), weights, 0.0)
-    return weights
+def _drop(weights, scoring, hashes, first_key):
+    columns = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
+    return drop(weights, keeps(scoring, hashes, first_key, columns), scoring)

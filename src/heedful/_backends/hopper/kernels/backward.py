@@ -1,68 +1,65 @@
 """A backward pass on Hopper, with the warp roles of the forward kernel and one more.
 
-Two warpgroups each hold 64 tokens of a tile; `shared.gradients` explains the passes. By keys, the
-rows' statistics change with every block, and a warp of their own brings them to shared memory.
+Two warpgroups each hold 64 tokens of a tile; `common.kernels.gradients` explains the passes. By
+keys, the rows' statistics change with every block, and a warp of their own brings them to shared
+memory.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from heedful._backends.common.kernels.scores import Scoring
+from heedful._backends.common.kernels.visibility import Mask
 from heedful._backends.hopper.kernels.d_queries import make_exchange
-from heedful._backends.hopper.kernels.differentiate import differentiate_tiles
-from heedful._backends.hopper.kernels.ring import coordinates, make_ring
+from heedful._backends.hopper.kernels.differentiate import Feed, Given, Outputs, differentiate_tiles
+from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.row_feed import feed_rows, make_row_buffers
 from heedful._backends.hopper.kernels.schedule import (
     NO_MORE_TILES,
+    Queue,
+    block_at,
     make_mailbox,
     schedule_tiles,
-    ticket_block,
 )
 
 
 @gluon.jit
 def hopper_backward(
     held, held_v, walked, walked_v, d_q_sums, d_held, d_held_v, counter, terms, extras,
-    tiling, own, CONFIG: gl.constexpr,
+    tiling, strides, counting, group_heads, scale, CONFIG: gl.constexpr,
 ):  # fmt: skip
-    mask, summary, prefixes, document_starts, document_stops, alibi, _sinks, seed = extras[:8]
-    cu_held, cu_walked = extras[8:]
-    sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
-    strides, counting, span, scale = own
     BY_KEYS: gl.constexpr = CONFIG.by_keys
     N: gl.constexpr = CONFIG.block_n
     FEEDERS: gl.constexpr = 2 if BY_KEYS else 1
 
     mailbox = make_mailbox(2 + FEEDERS, 2 + FEEDERS)
-    rings = (
+    feed = Feed(
+        mailbox,
         make_ring(held, 1, 2, 2),
         make_ring(walked, CONFIG.stages, 2, 2, FEEDERS),
         make_ring(walked_v, CONFIG.v_stages, 2, 2),
+        make_ring(held_v, 1, 2, 2) if CONFIG.needs_d_scores else None,
+        make_row_buffers(CONFIG.stages, N),
+        group_heads,
     )
-    if CONFIG.needs_d_scores:
-        rings += (make_ring(held_v, 1, 2, 2),)
-    row_buffers = make_row_buffers(CONFIG.stages, N)
-    exchange = ()
-    if d_q_sums is not None:
-        exchange = (make_exchange(walked.dtype, d_q_sums, N), d_q_sums)
+    exchange = None if d_q_sums is None else make_exchange(walked.dtype, d_q_sums, N)
     fence_async_shared()  # TMA must see the barriers initialised
 
-    rules = (limits, prefixes, document_starts, document_stops)
-    dense = (mask, mask_strides, summary, summary_strides)
-    queue = (counter, counting, sizes, order, cu_held, cu_walked, None, None)
-    shared = (mailbox, rings, span, rules, dense)
-    rows = (row_buffers, (terms, lse_strides))
-    softmax = (scoring, alibi, seed, dropout)
-    results = (d_held, d_held_v, strides, scale)
-    descriptors = (held, walked, walked_v, held_v)
+    mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
+    boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
+    queue = Queue(counter, counting, tiling.sizes, tiling.order, *boundaries, None, None)
+    given = Given(mask, terms, tiling.lse_strides, scoring)
+    outputs = Outputs(d_held, d_held_v, strides, scale)
+    group = tiling.sizes.group
     if BY_KEYS:
         gl.warp_specialize(
             [
-                (differentiate_tiles, (shared, rows, softmax, results, exchange, 0, CONFIG)),
-                (differentiate_tiles, (shared, rows, softmax, results, exchange, 1, CONFIG)),
-                (_load_tiles, (shared, descriptors, sizes[2], CONFIG)),
-                (schedule_tiles, (mailbox, queue, rules, dense, N, True)),
-                (feed_rows, (shared, rows, scoring[0], N)),
+                (differentiate_tiles, (feed, given, outputs, exchange, 0, CONFIG)),
+                (differentiate_tiles, (feed, given, outputs, exchange, 1, CONFIG)),
+                (_load_tiles, (feed, mask, held, walked, walked_v, held_v, group, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, N, True)),
+                (feed_rows, (feed, mask, terms, tiling.lse_strides, scoring.softmax_scale, N)),
             ],
             [4, 1, 1, 1],
             [240, 24, 24, 24],
@@ -70,10 +67,10 @@ def hopper_backward(
     else:
         gl.warp_specialize(
             [
-                (differentiate_tiles, (shared, rows, softmax, results, exchange, 0, CONFIG)),
-                (differentiate_tiles, (shared, rows, softmax, results, exchange, 1, CONFIG)),
-                (_load_tiles, (shared, descriptors, sizes[2], CONFIG)),
-                (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
+                (differentiate_tiles, (feed, given, outputs, exchange, 0, CONFIG)),
+                (differentiate_tiles, (feed, given, outputs, exchange, 1, CONFIG)),
+                (_load_tiles, (feed, mask, held, walked, walked_v, held_v, group, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],
             [4, 1, 1],
             [240, 24, 24],
@@ -81,36 +78,33 @@ def hopper_backward(
 
 
 @gluon.jit
-def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
-    mailbox, rings, span, rules, dense = shared
-    held, walked, walked_v, held_v = descriptors
-    tickets = 0
+def _load_tiles(feed, mask, held, walked, walked_v, held_v, group, CONFIG: gl.constexpr):
+    mailbox, group_heads = feed.mailbox, feed.group_heads
+    done = 0
     held_item = 0
     item = 0
-    ticket = mailbox.read(tickets)
-    while ticket[1] != NO_MORE_TILES:
-        sequence, unit, first, walk = ticket
-        batch, held_start, held_len, walked_start, walked_len = sequence
+    work = mailbox.read(done)
+    while work.head != NO_MORE_TILES:
         first_item = item
         # Asking for the next tile late balances the SMs; the last blocks hide the delay.
-        asking_item = item + gl.maximum(walk[0] * span - 2, 0)
-        mailbox.release(walk[0] <= 0)
-        for head in range(unit * span, (unit + 1) * span):
+        asking_item = item + gl.maximum(work.walk.steps * group_heads - 2, 0)
+        mailbox.release(work.walk.steps <= 0)
+        for head in range(work.head * group_heads, (work.head + 1) * group_heads):
             walked_head = head if CONFIG.by_keys else head // group
-            for step in range(walk[0]):
+            for step in range(work.walk.steps):
                 mailbox.release(item == asking_item)
-                start = ticket_block(step, ticket, rules, dense, CONFIG.block_n)[0]
-                at = coordinates(walked, batch, walked_head, walked_start, walked_len, start)
-                rings[1].load(item, walked, at)
-                rings[2].load(item, walked_v, at)
+                block = block_at(step, work, mask, CONFIG.block_n)
+                at = keys_at(walked, work.sequence, walked_head, block.start)
+                feed.walked.load(item, walked, at)
+                feed.walked_v.load(item, walked_v, at)
                 # After the first block, whose slots are free sooner.
                 if item == first_item:
-                    held_head = unit // group if CONFIG.by_keys else unit
-                    held_at = coordinates(held, batch, held_head, held_start, held_len, first)
+                    held_head = work.head // group if CONFIG.by_keys else work.head
+                    held_at = rows_at(held, work.sequence, held_head, work.first_row)
                     if CONFIG.needs_d_scores:
-                        rings[3].load(held_item, held_v, held_at)
-                    rings[0].load(held_item, held, held_at)
+                        feed.held_v.load(held_item, held_v, held_at)
+                    feed.held.load(held_item, held, held_at)
                     held_item += 1
                 item += 1
-        tickets += 1
-        ticket = mailbox.read(tickets)
+        done += 1
+        work = mailbox.read(done)

@@ -9,51 +9,51 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from heedful._backends.hopper.kernels.attend import attend_tiles
-from heedful._backends.hopper.kernels.ring import coordinates, make_ring
+from heedful._backends.common.kernels.scores import Scoring
+from heedful._backends.common.kernels.visibility import Mask
+from heedful._backends.hopper.kernels.attend import Feed, Outputs, attend_tiles
+from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.schedule import (
     NO_MORE_TILES,
+    Queue,
+    block_at,
     make_mailbox,
     schedule_tiles,
-    ticket_block,
 )
 from heedful._backends.hopper.kernels.warpgroup import ROWS
 
 
 @gluon.jit
 def hopper_forward(
-    q, k, v, out, counter, overflowed, lse, remainder, extras, tiling, own, CONFIG: gl.constexpr
-):
-    mask, summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
-    cu_q, cu_k = extras[8:]
-    sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
-    out_strides, counting, cache = own
+    q, k, v, out, counter, overflowed, lse, remainder, extras,
+    tiling, out_strides, counting, cache, CONFIG: gl.constexpr,
+):  # fmt: skip
     GROUPS: gl.constexpr = CONFIG.warpgroups
     N: gl.constexpr = CONFIG.block_n
 
-    active = order[0] // ROWS
+    active = tiling.order.tile_rows // ROWS
     mailbox = make_mailbox(active + 1, GROUPS + 1)
-    rings = (
+    feed = Feed(
+        mailbox,
         make_ring(q, GROUPS, 1, 1),
         make_ring(k, CONFIG.stages, active, GROUPS),
         make_ring(v, CONFIG.stages, active, GROUPS),
+        active,
     )
     fence_async_shared()  # TMA must see the barriers initialised
 
-    rules = (limits, prefixes, document_starts, document_stops)
-    dense = (mask, mask_strides, summary, summary_strides)
-    queue = (counter, counting, sizes, order, cu_q, cu_k, cache, overflowed)
-    shared = (mailbox, rings, active, rules, dense)
-    softmax = (scoring, alibi, sinks, seed, dropout)
-    results = (out, remainder, out_strides, lse, lse_strides)
+    mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
+    boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
+    queue = Queue(counter, counting, tiling.sizes, tiling.order, *boundaries, cache, overflowed)
+    outputs = Outputs(out, remainder, out_strides, lse, tiling.lse_strides)
     # The last list shares out the registers. The first partition gets what is left.
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (attend_tiles, (shared, softmax, results, 0, CONFIG)),
-                (attend_tiles, (shared, softmax, results, 1, CONFIG)),
-                (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
-                (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
+                (attend_tiles, (feed, mask, scoring, outputs, 0, CONFIG)),
+                (attend_tiles, (feed, mask, scoring, outputs, 1, CONFIG)),
+                (_load_tiles, (feed, mask, q, k, v, tiling.sizes.group, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],
             [4, 1, 1],
             [240, 24, 24],
@@ -61,11 +61,11 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (attend_tiles, (shared, softmax, results, 0, CONFIG)),
-                (attend_tiles, (shared, softmax, results, 1, CONFIG)),
-                (attend_tiles, (shared, softmax, results, 2, CONFIG)),
-                (_load_tiles, (shared, (q, k, v), sizes[2], CONFIG)),
-                (schedule_tiles, (mailbox, queue, rules, dense, N, False)),
+                (attend_tiles, (feed, mask, scoring, outputs, 0, CONFIG)),
+                (attend_tiles, (feed, mask, scoring, outputs, 1, CONFIG)),
+                (attend_tiles, (feed, mask, scoring, outputs, 2, CONFIG)),
+                (_load_tiles, (feed, mask, q, k, v, tiling.sizes.group, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],
             [4, 4, 1, 1],
             [160, 160, 32, 32],
@@ -73,33 +73,29 @@ def hopper_forward(
 
 
 @gluon.jit
-def _load_tiles(shared, descriptors, group, CONFIG: gl.constexpr):
-    mailbox, rings, active, rules, dense = shared
-    queries, keys, values = rings
-    q, k, v = descriptors
-    tickets = 0
+def _load_tiles(feed, mask, q, k, v, group, CONFIG: gl.constexpr):
+    mailbox = feed.mailbox
+    done = 0
     query_item = 0
     item = 0
-    ticket = mailbox.read(tickets)
-    while ticket[1] != NO_MORE_TILES:
-        sequence, head, first_row, walk = ticket
-        batch, q_start, q_len, k_start, k_len = sequence
-        steps = walk[0]
-        kv_head = head // group
+    work = mailbox.read(done)
+    while work.head != NO_MORE_TILES:
+        steps = work.walk.steps
+        kv_head = work.head // group
         mailbox.release(steps <= 0)
         for step in range(steps):
             # Asking for the next tile late balances the SMs; these last blocks hide the delay.
             mailbox.release(step == gl.maximum(steps - 2, 0))
-            first_key = ticket_block(step, ticket, rules, dense, CONFIG.block_n)[0]
-            keys_at = coordinates(k, batch, kv_head, k_start, k_len, first_key)
-            keys.load(item, k, keys_at)
+            block = block_at(step, work, mask, CONFIG.block_n)
+            at = keys_at(k, work.sequence, kv_head, block.start)
+            feed.k.load(item, k, at)
             # After the first keys, whose slot is free sooner.
             if step == 0:
-                for part in range(active):
-                    rows_at = coordinates(q, batch, head, q_start, q_len, first_row + part * ROWS)
-                    queries.load(query_item + part, q, rows_at)
+                for part in range(feed.active):
+                    row = work.first_row + part * ROWS
+                    feed.q.load(query_item + part, q, rows_at(q, work.sequence, work.head, row))
                 query_item += CONFIG.warpgroups
-            values.load(item, v, keys_at)
+            feed.v.load(item, v, at)
             item += 1
-        tickets += 1
-        ticket = mailbox.read(tickets)
+        done += 1
+        work = mailbox.read(done)

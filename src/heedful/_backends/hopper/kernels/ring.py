@@ -25,7 +25,8 @@ class Ring:
 
     @gluon.jit
     def slot(self, item):
-        return place(item, self.filled.shape[0])[0]
+        slot, _lap = place(item, self.filled.shape[0])
+        return slot
 
     @gluon.jit
     def claim(self, item):
@@ -77,6 +78,17 @@ def coordinates(descriptor, batch, head, start, length, token, column=0):
         return batch, head, token, column
     else:
         return PACKED_SPAN, start + length, head, PACKED_SPAN - length + token, column
+
+
+@gluon.jit
+def rows_at(descriptor, sequence, head, row, column=0):
+    start, length = sequence.q_start, sequence.q_len
+    return coordinates(descriptor, sequence.batch, head, start, length, row, column)
+
+
+@gluon.jit
+def keys_at(descriptor, sequence, head, key):
+    return coordinates(descriptor, sequence.batch, head, sequence.k_start, sequence.k_len, key, 0)
 
 
 @gluon.jit

@@ -1,13 +1,16 @@
 """The scheduler warp: it picks each tile, plans its walk, and tells the other warps."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from heedful._backends.common.kernels.dense_mask import summary_offset
 from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
-from heedful._backends.common.kernels.tiles import locate_tile
+from heedful._backends.common.kernels.tiles import Sequence, locate_tile, transposed
 from heedful._backends.common.kernels.visibility import (
+    Walk,
     plan_key_walk,
     plan_walk,
     segment_of,
@@ -15,16 +18,40 @@ from heedful._backends.common.kernels.visibility import (
 )
 from heedful._backends.hopper.kernels.ring import make_barriers
 from heedful._backends.hopper.kernels.versions import aggregate
+from heedful._runtime.records import record
 
-FIELDS = gl.constexpr(13)
-NO_MORE_TILES = gl.constexpr(-1)
+NO_MORE_TILES = gl.constexpr(-1)  # in place of a head
 FAULTY = gl.constexpr(-1)  # in place of a walk's steps: it takes none, and the results are NaN
 PAIR_ROWS = gl.constexpr(128)  # by keys, or with a dense mask, there are always two warpgroups
 
 
+@record
+class WorkTile(NamedTuple):
+    """In a pass by keys, the sequence is transposed and the head is a head group."""
+
+    sequence: Sequence
+    head: gl.tensor
+    first_row: gl.tensor
+    walk: Walk
+
+
+@record
+class Queue(NamedTuple):
+    """What the scheduler draws its tiles from."""
+
+    counter: gl.tensor
+    counting: gl.tensor  # whether to use `counter`
+    sizes: Any
+    order: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any  # or a cache's lengths
+    cache: Any
+    overflowed: Any
+
+
 @aggregate
 class Mailbox:
-    """Holds one tile's ticket: (sequence, head, first row, walk).
+    """Holds one `WorkTile`.
 
     Each lane writes a word of its own, since racecheck objects when a whole warp writes one.
     """
@@ -55,11 +82,16 @@ class Mailbox:
     @gluon.jit
     def read(self, number):
         mbarrier.wait(self.posted.index(0), number & 1)
+        head, first_row = self._words(0, 2)
+        return WorkTile(Sequence(*self._words(2, 7)), head, first_row, Walk(*self._words(7, 13)))
+
+    @gluon.jit
+    def _words(self, START: gl.constexpr, STOP: gl.constexpr):
         layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-        values = ()
-        for index in gl.static_range(FIELDS):
-            values += (gl.sum(self.fields.slice(index, 1).load(layout), 0),)
-        return values[2:7], values[0], values[1], values[7:13]
+        words = ()
+        for index in gl.static_range(START, STOP):
+            words += (gl.sum(self.fields.slice(index, 1).load(layout), 0),)
+        return words
 
     @gluon.jit
     def release(self, when=True):
@@ -74,36 +106,30 @@ def make_mailbox(readers, MOST_READERS: gl.constexpr):
 
 
 @gluon.jit
-def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
+def schedule_tiles(mailbox, queue, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
-    counter, counting, sizes, order, cu_seqlens_q, cu_seqlens_k, cache, overflowed = queue
-    _mask, _mask_strides, summary, summary_strides = dense
-    tile_rows, _row_tiles, _band, tiles = order[:4]
-    # No warp touches global memory until it has a ticket, so this one wait covers them all.
+    order, tiles = queue.order, queue.order.tiles
+    # No warp touches global memory until it has a work tile, so this one wait covers them all.
     wait_for_previous_kernel(True)
-    counter = counter.to(gl.pointer_type(gl.int32))
+    counter = queue.counter.to(gl.pointer_type(gl.int32))
     tile = gl.program_id(0)
     posted = 0
     while tile < tiles:
         # Under a causal mask the first keys, not the last, are seen the most.
         number = tiles - 1 - tile if BY_KEYS else tile
         sequence, head, first_row, faulty = locate_tile(
-            number, sizes, order, cu_seqlens_q, cu_seqlens_k
+            number, queue.sizes, order, queue.cu_seqlens_q, queue.cu_seqlens_k
         )
-        if cache is not None:
-            sequence, faulty = _in_cache(sequence, cu_seqlens_k, overflowed, cache)
-        if first_row < sequence[2]:
-            if summary is not None:
-                at = summary_offset(summary_strides, sequence, head, first_row // tile_rows)
-                walk = _plan(first_row, tile_rows, sequence, rules, summary + at, BLOCK_N, BY_KEYS)
-            else:
-                walk = _plan(first_row, tile_rows, sequence, rules, None, BLOCK_N, BY_KEYS)
-            walk = segment_of(walk, order)
-            steps = gl.where(faulty, FAULTY, walk[0])
+        if queue.cache is not None:
+            sequence, faulty = _in_cache(sequence, queue)
+        if first_row < sequence.q_len:
+            walk = _plan(sequence, head, first_row, order.tile_rows, mask, BLOCK_N, BY_KEYS)
+            walk = segment_of(walk, order.segment)
+            steps = gl.where(faulty, FAULTY, walk.steps)
             mailbox.post((head, first_row) + sequence + (steps,) + walk[1:])
             posted += 1
             mailbox.wait_until_free(posted)
-        if counting != 0:
+        if queue.counting != 0:
             drawn = gl.atomic_add(counter, 1, sem="relaxed")
             if drawn == tiles - 1:
                 gl.store(counter, 0)  # that was the last draw: leave it ready for another launch
@@ -114,32 +140,29 @@ def schedule_tiles(mailbox, queue, rules, dense, BLOCK_N: gl.constexpr, BY_KEYS:
 
 
 @gluon.jit
-def _plan(first, height, sequence, rules, summary, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
+def _plan(sequence, head, first, height, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
+    summary_at = summary_offset(mask, sequence, head, first // height)
     if BY_KEYS:
         keys = first + gl.arange(0, PAIR_ROWS, gl.BlockedLayout([1], [32], [1], [0]))
-        return plan_key_walk(keys, sequence, rules, summary, BLOCK_N)
+        return plan_key_walk(keys, transposed(sequence), mask, summary_at, BLOCK_N)
     else:
-        return plan_walk(first, first + height - 1, sequence, rules, summary, BLOCK_N)
+        return plan_walk(first, first + height - 1, sequence, mask, summary_at, BLOCK_N)
 
 
 @gluon.jit
-def _in_cache(sequence, lengths, overflowed, cache):
+def _in_cache(sequence, queue):
     """A dense cache's rows are read as packed sequences that start at even distances."""
-    batch, q_start, q_len, _k_start, capacity = sequence
-    distance, added = cache
-    length = gl.load(lengths + batch)
-    faulty = (length < 0) | (length > capacity - added)
-    if overflowed is not None:
-        faulty |= gl.load(overflowed + batch) != 0
-    k_len = gl.where(faulty, 0, length.to(gl.int32) + added)
-    return (batch, q_start, q_len, batch * distance, k_len), faulty
+    batch, capacity, cache = sequence.batch, sequence.k_len, queue.cache
+    length = gl.load(queue.cu_seqlens_k + batch)
+    faulty = (length < 0) | (length > capacity - cache.added)
+    if queue.overflowed is not None:
+        faulty |= gl.load(queue.overflowed + batch) != 0
+    k_len = gl.where(faulty, 0, length.to(gl.int32) + cache.added)
+    return Sequence(batch, sequence.q_start, sequence.q_len, batch * cache.distance, k_len), faulty
 
 
 @gluon.jit
-def ticket_block(step, ticket, rules, dense, BLOCK_N: gl.constexpr):
-    """The block of keys at one step of a ticket's walk."""
-    sequence, head, first_row, walk = ticket
-    _mask, _mask_strides, summary, summary_strides = dense
-    if summary is not None:
-        summary += summary_offset(summary_strides, sequence, head, first_row // PAIR_ROWS)
-    return walk_step(step, walk, rules, summary, BLOCK_N)
+def block_at(step, work, mask, BLOCK_N: gl.constexpr):
+    """The block at one step of a work tile's walk."""
+    summary_at = summary_offset(mask, work.sequence, work.head, work.first_row // PAIR_ROWS)
+    return walk_step(step, work.walk, mask, summary_at, BLOCK_N)

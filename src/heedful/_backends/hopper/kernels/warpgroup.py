@@ -82,7 +82,7 @@ def store_rows(
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
     dims = gl.arange(0, result.shape[1], gl.SliceLayout(0, VECTORS))
     starts = row_offsets(strides, sequence, head, rows) * 8  # strides count in vectors
-    inside = (rows < sequence[2])[:, None] & (dims < DIM)[None, :]
+    inside = (rows < sequence.q_len)[:, None] & (dims < DIM)[None, :]
     gl.store(out + starts[:, None] + dims[None, :], gl.convert_layout(result, VECTORS), inside)
 
 

@@ -1,19 +1,21 @@
 """A backward pass in plain Triton: one program for each held tile.
 
-`shared.gradients` explains the passes. Each writes only its own tile, so its bits never vary.
+`common.kernels.gradients` explains the passes. Each writes only its own tile, so its bits never
+vary.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, summary_offset
-from heedful._backends.common.kernels.dropout import keeps, start_dropout
+from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.gradients import (
     along_rows,
-    held_rules,
+    held_intervals,
     rows_first,
     score_gradients,
-    through_cap,
     zero_unseeing,
 )
 from heedful._backends.common.kernels.operands import (
@@ -24,151 +26,164 @@ from heedful._backends.common.kernels.operands import (
     point_at,
     round_for,
 )
-from heedful._backends.common.kernels.scores import bias_scores, cap_scores, load_slope
+from heedful._backends.common.kernels.scores import (
+    Scoring,
+    bias_scores,
+    cap_scores,
+    load_slope,
+    through_cap,
+)
 from heedful._backends.common.kernels.softmax import LOG2_E
-from heedful._backends.common.kernels.statistics import load_terms
+from heedful._backends.common.kernels.statistics import RowTerms, load_terms
 from heedful._backends.common.kernels.tiles import locate_tile, nan_if, row_offsets
 from heedful._backends.common.kernels.visibility import (
+    Mask,
     hide_invisible,
     plan_key_walk,
     plan_walk,
     segment_of,
     walk_step,
 )
+from heedful._runtime.records import record
+
+
+@record
+class Held(NamedTuple):
+    """What a tile's tokens keep for the walk of one head."""
+
+    positions: tl.tensor
+    intervals: Any
+    slope: tl.tensor
 
 
 @triton.jit
 def portable_backward(
     held, held_v, walked, walked_v, d_held, d_held_v, terms, extras,
-    tiling, strides, span, scale,
+    tiling, strides, group_heads, scale,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """By keys, a tile serves `span` query heads in turn."""
-    mask, summary, prefixes, document_starts, document_stops, alibi, _sinks, seed = extras[:8]
-    sizes, order, limits, scoring, dropout, mask_strides, summary_strides, lse_strides = tiling
-    tile = order[3] - 1 - tl.program_id(0) if BY_KEYS else tl.program_id(0)
-    sequence, unit, first, faulty = locate_tile(tile, sizes, order, extras[8], extras[9])
-    batch, held_start, held_len, walked_start, walked_len = sequence
-    if first >= held_len:
+    """By keys, a tile serves the `group_heads` query heads of its head group in turn."""
+    mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
+    tile = tiling.order.tiles - 1 - tl.program_id(0) if BY_KEYS else tl.program_id(0)
+    sequence, head_group, first, faulty = locate_tile(
+        tile, tiling.sizes, tiling.order, extras.cu_seqlens_q, extras.cu_seqlens_k
+    )
+    if first >= sequence.q_len:
         return
-    rules = (limits, prefixes, document_starts, document_stops)
+    batch, natural, lse_strides = sequence.batch, rows_first(sequence, BY_KEYS), tiling.lse_strides
     tokens, columns = first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-    if summary is not None:
-        summary += summary_offset(summary_strides, sequence, unit, first // BLOCK_M)
+    summary_at = summary_offset(mask, sequence, head_group, first // BLOCK_M)
     if BY_KEYS:
-        walk = plan_key_walk(tokens, sequence, rules, summary, BLOCK_N)
+        walk = plan_key_walk(tokens, natural, mask, summary_at, BLOCK_N)
     else:
-        walk = plan_walk(first, first + BLOCK_M - 1, sequence, rules, summary, BLOCK_N)
-    walk = segment_of(walk, order)
-    positions, intervals = held_rules(tokens, sequence, rules, BY_KEYS)
-    by_row, natural = (terms, lse_strides), rows_first(sequence, BY_KEYS)
+        walk = plan_walk(first, first + BLOCK_M - 1, natural, mask, summary_at, BLOCK_N)
+    walk = segment_of(walk, tiling.order.segment)
+    positions, intervals = held_intervals(tokens, sequence, mask, BY_KEYS)
 
-    held_head = unit // sizes[2] if BY_KEYS else unit
-    at, real = held_start + tokens, tokens < held_len
-    own = point_at(held, strides[0], batch, held_head, at, BLOCK_D, ALIGN)
-    own = load_slices(own, strides[0], real, DIM, PRECISION)
-    own_v = point_at(held_v, strides[1], batch, held_head, at, BLOCK_V, ALIGN)
-    own_v = load_slices(own_v, strides[1], real, V_DIM, PRECISION)
+    held_head = head_group // tiling.sizes.group if BY_KEYS else head_group
+    at, real = sequence.q_start + tokens, tokens < sequence.q_len
+    own_tile = point_at(held, strides.held, batch, held_head, at, BLOCK_D, ALIGN)
+    own = load_slices(own_tile, strides.held, real, DIM, PRECISION)
+    own_tile = point_at(held_v, strides.held_v, batch, held_head, at, BLOCK_V, ALIGN)
+    own_v = load_slices(own_tile, strides.held_v, real, V_DIM, PRECISION)
     sums, v_sums = _zeros_like(own), _zeros_like(own_v)
 
-    for member in range(span if BY_KEYS else 1):
-        head = unit * span + member
-        walked_head = head if BY_KEYS else head // sizes[2]
-        others = walked_start + columns
-        other_tile = point_at(walked, strides[2], batch, walked_head, others, BLOCK_D, ALIGN)
-        v_tile = point_at(walked_v, strides[3], batch, walked_head, others, BLOCK_V, ALIGN)
-        setting = (scoring, load_slope(alibi, scoring, batch, head), positions, intervals)
-        hashes = start_dropout(seed, batch, head, tokens, BY_KEYS)
+    for member in range(group_heads if BY_KEYS else 1):
+        head = head_group * group_heads + member
+        walked_head = head if BY_KEYS else head // tiling.sizes.group
+        others = sequence.k_start + columns
+        other_tile = point_at(walked, strides.walked, batch, walked_head, others, BLOCK_D, ALIGN)
+        v_tile = point_at(walked_v, strides.walked_v, batch, walked_head, others, BLOCK_V, ALIGN)
+        setting = Held(positions, intervals, load_slope(scoring, batch, head))
+        hashes = start_dropout(scoring, batch, head, tokens, BY_KEYS)
         if not BY_KEYS:
-            rows = load_terms(by_row, natural, head, tokens)
+            rows = load_terms(terms, lse_strides, natural, head, tokens)
         # Without this test, ptxas may serialise the products for the sake of an empty loop.
-        if walk[0] > 0:
-            for step in range(walk[0]):
-                block = walk_step(step, walk, rules, summary, BLOCK_N)
-                start = block[0]
-                dense = (mask, mask_strides, natural, head)
-                bias = _load_bias(dense, first, block, BLOCK_M, BLOCK_N, BY_KEYS)
-                in_range = columns < walked_len - start
-                other = advance(other_tile, strides[2], start, ALIGN)
-                other = load_slices(other, strides[2], in_range, DIM, PRECISION)
-                other_v = advance(v_tile, strides[3], start, ALIGN)
-                other_v = load_slices(other_v, strides[3], in_range, V_DIM, PRECISION)
+        if walk.steps > 0:
+            for step in range(walk.steps):
+                block = walk_step(step, walk, mask, summary_at, BLOCK_N)
+                start = block.start
+                bias = None
+                if mask.dense is not None:
+                    bias = _load_bias(mask, natural, head, first, block, BLOCK_M, BLOCK_N, BY_KEYS)
+                in_range = columns < sequence.k_len - start
+                other = advance(other_tile, strides.walked, start, ALIGN)
+                other = load_slices(other, strides.walked, in_range, DIM, PRECISION)
+                other_v = advance(v_tile, strides.walked_v, start, ALIGN)
+                other_v = load_slices(other_v, strides.walked_v, in_range, V_DIM, PRECISION)
                 if BY_KEYS:
-                    rows = _load_by_column(by_row, natural, head, start, columns)
+                    rows = _load_by_column(terms, lse_strides, natural, head, start, columns)
                 products = multiply_slices(own, other, PRECISION)
-                weights, capped = weigh(products, block, bias, rows, setting, FAST_TANH, BY_KEYS)
-                kept = True if seed is None else keeps(hashes, dropout, start, columns)
+                weights, capped = weigh(
+                    products, block, bias, rows, setting, scoring, FAST_TANH, BY_KEYS
+                )
+                kept = keeps(scoring, hashes, start, columns)
                 if d_held_v is not None:
-                    shares = weights if seed is None else tl.where(kept, weights, 0.0)
-                    v_sums = _add_products(v_sums, shares, other_v, PRECISION)
+                    v_sums = _add_products(v_sums, drop(weights, kept, scoring), other_v, PRECISION)
                 if d_held is not None:
                     d_weights = multiply_slices(own_v, other_v, PRECISION)
-                    deltas = along_rows(rows[2], BY_KEYS)
-                    d_scores = score_gradients(weights, d_weights, deltas, kept, dropout)
+                    deltas = along_rows(rows.delta, BY_KEYS)
+                    d_scores = score_gradients(weights, d_weights, deltas, kept, scoring)
                     sums = _add_products(
                         sums, through_cap(d_scores, capped, scoring), other, PRECISION
                     )
 
     if d_held is not None:
-        results = point_at(d_held, strides[4], batch, unit, at, BLOCK_D, ALIGN)
-        log_total = None if BY_KEYS else load_terms(by_row, natural, unit, tokens)[1]
-        _store_slices(results, sums, nan_if(faulty, scale), log_total, real, DIM)
+        results = point_at(d_held, strides.d_held, batch, head_group, at, BLOCK_D, ALIGN)
+        log_sum = None
+        if not BY_KEYS:
+            log_sum = load_terms(terms, lse_strides, natural, head_group, tokens).log_sum
+        _store_slices(results, sums, nan_if(faulty, scale), log_sum, real, DIM)
     if d_held_v is not None:
-        results = point_at(d_held_v, strides[5], batch, unit, at, BLOCK_V, ALIGN)
-        boost = nan_if(faulty, 1.0 if seed is None else dropout[1])
-        _store_slices(results, v_sums, boost, None, real, V_DIM)
+        results = point_at(d_held_v, strides.d_held_v, batch, head_group, at, BLOCK_V, ALIGN)
+        _store_slices(results, v_sums, nan_if(faulty, boost(1.0, scoring)), None, real, V_DIM)
 
 
 @triton.jit
-def weigh(products, block, bias, rows, setting, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr):
+def weigh(
+    products, block, bias, rows, held, scoring, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr
+):
     """A block's weights as the forward pass had them, and what `through_cap` takes."""
-    scoring, slope, positions, intervals = setting
-    top, log_total, _delta = rows
     columns = tl.arange(0, products.shape[1])
     capped = cap_scores(products, scoring, FAST_TANH)
-    scores = bias_scores(capped, scoring, slope, positions - block[0], columns)
-    if len(bias) > 0:
-        if block[3]:
-            scores = apply_mask(scores, bias[0])
-    scores = hide_invisible(scores, block, columns, intervals) - along_rows(top, BY_KEYS)
-    return tl.exp2(scores * (scoring[0] * LOG2_E) - along_rows(log_total, BY_KEYS)), capped
+    scores = bias_scores(capped, scoring, held.slope, held.positions - block.start, columns)
+    if bias is not None:
+        if block.reads_mask:
+            scores = apply_mask(scores, bias)
+    scores = hide_invisible(scores, block, columns, held.intervals)
+    scores -= along_rows(rows.row_max, BY_KEYS)
+    gain = scoring.softmax_scale * LOG2_E
+    return tl.exp2(scores * gain - along_rows(rows.log_sum, BY_KEYS)), capped
 
 
 @triton.jit
-def _load_by_column(by_row, sequence, head, first, rows):
+def _load_by_column(terms, strides, sequence, head, first, rows):
     """`load_terms` as one tile. As vectors, every thread would copy all that it reads."""
-    terms, strides = by_row
-    starts = terms + tl.minimum(tl.arange(0, 4), 2)[None, :] * strides[3]
+    starts = terms + tl.minimum(tl.arange(0, 4), 2)[None, :] * strides.plane
     starts += row_offsets(strides, sequence, head, first)
-    tile = tl.load(starts + rows[:, None], (rows < sequence[2] - first)[:, None], other=0.0)
+    tile = tl.load(starts + rows[:, None], (rows < sequence.q_len - first)[:, None], other=0.0)
     even, odd = tl.split(tile.reshape([rows.shape[0], 2, 2]))
-    delta, log_total = tl.split(even)
-    return tl.split(odd)[0], log_total, delta
+    delta, log_sum = tl.split(even)
+    row_max, _again = tl.split(odd)
+    return RowTerms(row_max, log_sum, delta)
 
 
 @triton.jit
 def _load_bias(
-    dense, first, block, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr
-):
-    """The mask's tile, in a tuple that is empty without a mask."""
-    mask, strides, sequence, head = dense
-    bias = ()
-    if mask is not None:
-        batch, shape = sequence[0], (sequence[2], sequence[4])
-        tokens, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-        # Loaded before the product, or Triton lays the softmax out like this load.
-        tile = tl.zeros([BLOCK_M, BLOCK_N], mask.dtype.element_ty)
-        if block[3]:
-            if BY_KEYS:
-                rows = block[0] + columns
-                tile = load_mask(mask, strides, shape, batch, head, rows, first, tokens).T
-            else:
-                rows = first + tokens
-                tile = load_mask(mask, strides, shape, batch, head, rows, block[0], columns)
-        bias = (tile,)
-    return bias
+    mask, sequence, head, first, block,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr,
+):  # fmt: skip
+    """Call it before the product, or Triton lays the softmax out like this load."""
+    tokens, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    tile = tl.zeros([BLOCK_M, BLOCK_N], mask.dense.dtype.element_ty)
+    if block.reads_mask:
+        if BY_KEYS:
+            tile = load_mask(mask, sequence, head, block.start + columns, first, tokens).T
+        else:
+            tile = load_mask(mask, sequence, head, first + tokens, block.start, columns)
+    return tile
 
 
 @triton.jit
@@ -194,9 +209,9 @@ def _add_products(sums, left, slices, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _store_slices(tile, sums, factor, log_total, token_in_range, DIM: tl.constexpr):
+def _store_slices(tile, sums, factor, log_sum, token_in_range, DIM: tl.constexpr):
     WIDTH: tl.constexpr = tile.shape[1]
     for index in tl.static_range(len(sums)):
         real = inside(tile, token_in_range, DIM - index * WIDTH)
-        result = sums[index] if log_total is None else zero_unseeing(sums[index], log_total)
+        result = sums[index] if log_sum is None else zero_unseeing(sums[index], log_sum)
         tl.store(tile + index * WIDTH, result * factor, real)

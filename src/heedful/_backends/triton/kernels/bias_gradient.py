@@ -9,14 +9,18 @@ import triton.language as tl
 
 from heedful._backends.common.kernels.dense_mask import load_mask
 from heedful._backends.common.kernels.dropout import keeps, start_dropout
-from heedful._backends.common.kernels.gradients import held_rules, score_gradients
+from heedful._backends.common.kernels.gradients import held_intervals, score_gradients
 from heedful._backends.common.kernels.operands import load_slices, multiply_slices, point_at
-from heedful._backends.common.kernels.scores import load_slope
+from heedful._backends.common.kernels.scores import Scoring, load_slope
 from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.statistics import load_terms
 from heedful._backends.common.kernels.tiles import nan_if, row_offsets, sequence_at
-from heedful._backends.common.kernels.visibility import plan_walk
-from heedful._backends.triton.kernels.backward import weigh
+from heedful._backends.common.kernels.visibility import Block, Mask, plan_walk
+from heedful._backends.common.records import ScoreAxes
+from heedful._backends.triton.kernels.backward import Held, weigh
+from heedful._runtime.records import record
+
+Axes = record(ScoreAxes)
 
 
 @triton.jit
@@ -34,93 +38,102 @@ def bias_gradient(
     row's mean distance. `OWN_DELTA` takes that out again, since a row's score gradients and its
     sink's must add up to the gradient of `lse`.
     """
-    mask, _summary, prefixes, document_starts, document_stops, alibi, sinks, seed = extras[:8]
-    sizes, _order, limits, scoring, dropout, mask_strides, _summary_strides, lse_strides = tiling
-    rules = (limits, prefixes, document_starts, document_stops)
-    tiles = (shape[0], shape[1], tl.cdiv(shape[2], BLOCK_M), tl.cdiv(shape[3], BLOCK_N))
-    own = _unravel(tl.program_id(0), tiles)
+    mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
+    sizes, lse_strides = tiling.sizes, tiling.lse_strides
+    tiles = Axes(shape.batch, shape.head, tl.cdiv(shape.row, BLOCK_M), tl.cdiv(shape.key, BLOCK_N))
+    origin = _unravel(tl.program_id(0), tiles)
     columns = tl.arange(0, BLOCK_N)
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     reach, surplus = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
-    for visit in range(repeats[0] * repeats[1] * repeats[2] * repeats[3]):
+    for visit in range(repeats.batch * repeats.head * repeats.row * repeats.key):
         shift = _unravel(visit, repeats)
-        batch, head, block = own[0] + shift[0], own[1] + shift[1], own[3] + shift[3]
-        first_row, key = (own[2] + shift[2]) * BLOCK_M, block * BLOCK_N
-        sequence, faulty = sequence_at(batch, sizes, extras[8], extras[9])
+        batch, head, block = (
+            origin.batch + shift.batch,
+            origin.head + shift.head,
+            origin.key + shift.key,
+        )
+        first_row, key = (origin.row + shift.row) * BLOCK_M, block * BLOCK_N
+        sequence, faulty = sequence_at(batch, sizes, extras.cu_seqlens_q, extras.cu_seqlens_k)
         sums = nan_if(faulty, sums)
-        _batch, q_start, q_len, k_start, k_len = sequence
-        if _is_walked(block, first_row, sequence, rules, BLOCK_M, BLOCK_N):
-            rows, keys, kv_head = first_row + tl.arange(0, BLOCK_M), key + columns, head // sizes[2]
-            bias = ()
-            if mask is not None:
-                lengths = (q_len, k_len)
-                bias = (load_mask(mask, mask_strides, lengths, batch, head, rows, key, columns),)
-            places = (batch, head, q_start + rows, rows < q_len)
-            queries = _load(q, strides[0], places, DIM, BLOCK_D, ALIGN, PRECISION)
-            d_outs = _load(d_out, strides[1], places, V_DIM, BLOCK_V, ALIGN, PRECISION)
-            places = (batch, kv_head, k_start + keys, keys < k_len)
+        if _is_walked(block, first_row, sequence, mask, BLOCK_M, BLOCK_N):
+            rows, keys, kv_head = (
+                first_row + tl.arange(0, BLOCK_M),
+                key + columns,
+                head // sizes.group,
+            )
+            bias = None
+            if mask.dense is not None:
+                bias = load_mask(mask, sequence, head, rows, key, columns)
+            places = (batch, head, sequence.q_start + rows, rows < sequence.q_len)
+            queries = _load(q, strides.q, *places, DIM, BLOCK_D, ALIGN, PRECISION)
+            d_outs = _load(d_out, strides.d_out, *places, V_DIM, BLOCK_V, ALIGN, PRECISION)
+            places = (batch, kv_head, sequence.k_start + keys, keys < sequence.k_len)
             products = multiply_slices(
-                queries, _load(k, strides[2], places, DIM, BLOCK_D, ALIGN, PRECISION), PRECISION
+                queries, _load(k, strides.k, *places, DIM, BLOCK_D, ALIGN, PRECISION), PRECISION
             )
             d_weights = multiply_slices(
-                d_outs, _load(v, strides[3], places, V_DIM, BLOCK_V, ALIGN, PRECISION), PRECISION
+                d_outs, _load(v, strides.v, *places, V_DIM, BLOCK_V, ALIGN, PRECISION), PRECISION
             )
-            by_row = load_terms((terms, lse_strides), sequence, head, rows)
-            positions, intervals = held_rules(rows, sequence, rules, False)
-            setting = (scoring, load_slope(alibi, scoring, batch, head), positions, intervals)
-            edge = (key, True, True, True)
-            weights = weigh(products, edge, bias, by_row, setting, FAST_TANH, False)[0]
-            hashes = start_dropout(seed, batch, head, rows, 0)
-            kept = True if seed is None else keeps(hashes, dropout, key, columns)
-            d_scores = score_gradients(weights, d_weights, by_row[2][:, None], kept, dropout)
+            by_row = load_terms(terms, lse_strides, sequence, head, rows)
+            positions, intervals = held_intervals(rows, sequence, mask, False)
+            held = Held(positions, intervals, load_slope(scoring, batch, head))
+            edge = Block(key, True, True, True)
+            weights, _capped = weigh(products, edge, bias, by_row, held, scoring, FAST_TANH, False)
+            kept = keeps(scoring, start_dropout(scoring, batch, head, rows, 0), key, columns)
+            d_scores = score_gradients(weights, d_weights, by_row.delta[:, None], kept, scoring)
             if OF_SLOPES:
                 distances = tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
                 surplus += tl.sum(d_scores, 1)
                 d_scores *= -distances
                 reach += tl.sum(weights * distances, 1)
-            sums += tl.where((rows < q_len)[:, None], d_scores, 0.0)
+            sums += tl.where((rows < sequence.q_len)[:, None], d_scores, 0.0)
 
     if SUMS_ROWS:
         sums = tl.sum(sums, 0, keep_dims=True)
     if SUMS_KEYS:
         sums = tl.sum(sums, 1, keep_dims=True)
     if OWN_DELTA:
-        sequence = sequence_at(own[0], sizes, extras[8], extras[9])[0]
-        rows = own[2] * BLOCK_M + tl.arange(0, BLOCK_M)
-        offsets, real = row_offsets(lse_strides, sequence, own[1], rows), rows < sequence[2]
-        if sinks is not None:
-            top, log_total, delta = load_terms((terms, lse_strides), sequence, own[1], rows)
-            sink = tl.load(sinks + own[1]).to(tl.float32)
-            surplus -= tl.exp2((sink - top * scoring[0]) * LOG2_E - log_total) * delta
+        sequence, _faulty = sequence_at(
+            origin.batch, sizes, extras.cu_seqlens_q, extras.cu_seqlens_k
+        )
+        rows = origin.row * BLOCK_M + tl.arange(0, BLOCK_M)
+        offsets, real = row_offsets(lse_strides, sequence, origin.head, rows), rows < sequence.q_len
+        if scoring.sinks is not None:
+            by_row = load_terms(terms, lse_strides, sequence, origin.head, rows)
+            sink = tl.load(scoring.sinks + origin.head).to(tl.float32)
+            gap = sink - by_row.row_max * scoring.softmax_scale
+            surplus -= tl.exp2(gap * LOG2_E - by_row.log_sum) * by_row.delta
         if d_lse is not None:
             surplus -= tl.load(d_lse + offsets, real)
         sums += tl.where(real & (reach > 0), reach * surplus, 0.0)[:, None]
-    own_rows = (own[2] * BLOCK_M + tl.arange(0, sums.shape[0]))[:, None]
-    own_keys = (own[3] * BLOCK_N + tl.arange(0, sums.shape[1]))[None, :]
-    starts = ((own[0].to(tl.int64) * shape[1] + own[1]) * shape[2] + own_rows) * shape[3]
-    tl.store(gradient + starts + own_keys, sums, (own_rows < shape[2]) & (own_keys < shape[3]))
+    own_rows = (origin.row * BLOCK_M + tl.arange(0, sums.shape[0]))[:, None]
+    own_keys = (origin.key * BLOCK_N + tl.arange(0, sums.shape[1]))[None, :]
+    starts = (
+        (origin.batch.to(tl.int64) * shape.head + origin.head) * shape.row + own_rows
+    ) * shape.key
+    tl.store(gradient + starts + own_keys, sums, (own_rows < shape.row) & (own_keys < shape.key))
 
 
 @triton.jit
 def _unravel(index, counts):
-    plane = index // counts[3] // counts[2]
-    return plane // counts[1], plane % counts[1], index // counts[3] % counts[2], index % counts[3]
+    rows = index // counts.key
+    plane = rows // counts.row
+    return Axes(plane // counts.head, plane % counts.head, rows % counts.row, index % counts.key)
 
 
 @triton.jit
-def _is_walked(block, first_row, sequence, rules, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    walk = plan_walk(first_row, first_row + BLOCK_M - 1, sequence, rules, None, BLOCK_N)
-    steps, lead_steps, lead_first, first, _full_start, _full_stop = walk
-    in_lead = (block >= lead_first) & (block < lead_first + lead_steps)
-    in_rest = (block >= first) & (block < first + steps - lead_steps)
-    return (first_row < sequence[2]) & (in_lead | in_rest)
+def _is_walked(block, first_row, sequence, mask, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    walk = plan_walk(first_row, first_row + BLOCK_M - 1, sequence, mask, None, BLOCK_N)
+    in_lead = (block >= walk.lead_first_block) & (block < walk.lead_first_block + walk.lead_steps)
+    stop = walk.first_block + walk.steps - walk.lead_steps
+    in_rest = (block >= walk.first_block) & (block < stop)
+    return (first_row < sequence.q_len) & (in_lead | in_rest)
 
 
 @triton.jit
 def _load(
-    tensor, strides, places,
+    tensor, strides, batch, head, tokens, in_range,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    batch, head, tokens, in_range = places
     tile = point_at(tensor, strides, batch, head, tokens, WIDTH, ALIGN)
     return load_slices(tile, strides, in_range, DIM, PRECISION)
