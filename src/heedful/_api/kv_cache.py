@@ -17,7 +17,7 @@ from heedful._cache.store import find_faults, read_tokens
 from heedful._cache.turns import Turns, Undo, roll_back, save, turns_of
 from heedful._ops import cache_ops, resident
 from heedful._runtime.gpu import MAX_LENGTH
-from heedful._runtime.semaphores import reserve_tickets
+from heedful._runtime.semaphores import reserve_semaphores
 from heedful._spec.cache_problem import check_index, check_page_table
 from heedful._spec.call import Settings, Tensors, count, parse_variant, positive, tensor
 from heedful._spec.errors import CacheFullError, UnsupportedError
@@ -170,7 +170,7 @@ class KVCache:
         # Appends to every row alike are only counted, for as long as they surely fit.
         self._room = self._uncounted = 0
         if not torch.compiler.is_compiling():
-            reserve_tickets(k.device)
+            reserve_semaphores(k.device)
         if self._is_concrete():
             self._turns = turns_of(self._lengths)
 

@@ -1,22 +1,29 @@
 """Counters that kernels find at zero and leave at zero, so that no launch has to clear them.
 
-Beside a stream's tickets lies room for the split-K kernel's parts, which spares an allocation.
+Beside a stream's semaphores lies room for the split-K kernel's sums, which spares an allocation.
 """
 
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._spec.problem import Problem
 
+
+class Workspace(NamedTuple):
+    sums: Tensor  # float32
+    semaphores: Tensor  # int32 zeros
+
+
 _by_stream: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
-STREAM_TICKETS = 2**13
+STREAM_SEMAPHORES = 2**13
 STREAM_SUMS = 2**19
-RESERVED_TICKETS = 2**18
-_workspaces: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # by device and stream
+RESERVED_SEMAPHORES = 2**18
+_workspaces: dict[tuple[int, int], Workspace] = {}  # by device and stream
 _reserves: dict[int, Tensor] = {}  # by device: what no captured launch has taken yet
 _stocked: set[int] = set()  # the devices where that is at least half
 _taken: dict[tuple[int, int, int], Tensor] = {}  # by device, address of the sums, and count
@@ -46,39 +53,46 @@ def _stream_counter(like: Tensor) -> Tensor:
     return counter
 
 
-def workspace(device: torch.device, sums: int, count: int, may_keep: bool) -> tuple[Tensor, Tensor]:
-    """At least `sums` float32 entries, and `count` int32 zeros, for the next launch alone.
+def workspace_source(device: torch.device, sums: int, count: int) -> Callable[[bool], Workspace]:
+    """Each call gives at least `sums` entries and `count` semaphores, for the next launch alone.
 
-    Without `may_keep`, no new memory outlives the call.
+    It is told whether new memory may outlive the call.
     """
-    index = device.index
-    if device.type == "cuda" and index == torch._C._cuda_getDevice() and count <= STREAM_TICKETS:
+    index, is_small = device.index, sums <= STREAM_SUMS
+
+    def fresh(may_keep: bool) -> Workspace:
+        return Workspace(_room(sums, device), _zeros(count, device))
+
+    def shared(may_keep: bool) -> Workspace:
+        if index != torch._C._cuda_getDevice():
+            return fresh(may_keep)
         if torch._C._cuda_isCurrentStreamCapturing():
             room = _room(sums, device)
-            tickets = _take_reserved(index, room.data_ptr(), count)
-            return room, _zeros(count, device) if tickets is None else tickets
-        key = (index, torch._C._cuda_getCurrentRawStream(index))
-        kept = _workspaces.get(key)
+            taken = _take_reserved(index, room.data_ptr(), count)
+            return Workspace(room, _zeros(count, device) if taken is None else taken)
+        kept = _workspaces.get(key := (index, torch._C._cuda_getCurrentRawStream(index)))
         if may_keep and (kept is None or index not in _stocked):
-            reserve_tickets(device)
-            fresh = _room(STREAM_SUMS, device), _zeros(STREAM_TICKETS, device)
-            kept = _workspaces.setdefault(key, fresh)
-        if kept is not None:
-            return kept if sums <= STREAM_SUMS else (_room(sums, device), kept[1])
-    return _room(sums, device), _zeros(count, device)
+            reserve_semaphores(device)
+            new = Workspace(_room(STREAM_SUMS, device), _zeros(STREAM_SEMAPHORES, device))
+            kept = _workspaces.setdefault(key, new)
+        if kept is None:
+            return fresh(may_keep)
+        return kept if is_small else Workspace(_room(sums, device), kept.semaphores)
+
+    return shared if device.type == "cuda" and count <= STREAM_SEMAPHORES else fresh
 
 
-def reserve_tickets(device: torch.device) -> None:
+def reserve_semaphores(device: torch.device) -> None:
     """Set zeros aside for CUDA graphs, where clearing them would add a node to every replay."""
     capturing = device.type != "cuda" or torch.cuda.is_current_stream_capturing()
     if not capturing and device.index not in _stocked:
         with _lock:
-            _reserves[device.index] = _zeros(RESERVED_TICKETS, device)
+            _reserves[device.index] = _zeros(RESERVED_SEMAPHORES, device)
             _stocked.add(device.index)
 
 
 def _take_reserved(index: int, address: int, count: int) -> Tensor | None:
-    """Graphs hold bare addresses, and nothing says when one is dropped, so tickets are never freed.
+    """Graphs hold bare addresses, and nothing says when one is dropped, so these are never freed.
 
     But launches whose sums lie at one address never run side by side, so they share theirs.
     """
@@ -88,9 +102,9 @@ def _take_reserved(index: int, address: int, count: int) -> Tensor | None:
         if (reserve := _reserves.pop(index, None)) is None:
             return None
         count += -count % 4  # keeps the rest aligned
-        if len(reserve) - count >= STREAM_TICKETS:
+        if len(reserve) - count >= STREAM_SEMAPHORES:
             _reserves[index] = reserve[count:]
-        if len(reserve) - count < RESERVED_TICKETS // 2:
+        if len(reserve) - count < RESERVED_SEMAPHORES // 2:
             _stocked.discard(index)
         _taken[key] = reserve
         return reserve

@@ -1,9 +1,9 @@
 """Plans for the split-K kernel, which serves caches and short queries."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,25 @@ from torch import Tensor
 from heedful._backends.base import Plan, Result
 from heedful._backends.common import layouts
 from heedful._backends.common.growth import SHORT_QUERY, has_family
-from heedful._backends.common.layouts import PLACES, ROWS, Form, Layout
-from heedful._backends.common.mask_summary import MASK, MaskView
+from heedful._backends.common.kv_source import (
+    NO_STORE,
+    SOURCE,
+    Form,
+    SideStrides,
+    SourceScalars,
+    block_of,
+    cache_of,
+    describe_source,
+)
+from heedful._backends.common.layouts import Layout, OuterStrides
+from heedful._backends.common.mask_summary import MaskView
+from heedful._backends.common.records import MaskScalars, MaskTensors, ScoreScalars, ScoreTensors
 from heedful._backends.common.segments import LONGEST_CHAIN
-from heedful._backends.common.tiling import FACTORS, OPTION_INDEX, mask_scalars, score_scalars
+from heedful._backends.common.tiling import MASK_TENSORS, SCORE_TENSORS, mask_scalars, score_scalars
 from heedful._runtime.choosing import AmdKnobs, plan_tuned
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
-from heedful._runtime.semaphores import workspace
+from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
@@ -30,24 +41,21 @@ from heedful._spec.problem import FLOATS, Problem, lse_shape, output_layout
 GRAIN = 16  # as in `_backends/common/kernels/splits.py`
 INVARIANT_SPLITS = 16
 INVARIANT_GRAIN = 256
-EVEN_FILL = 0.8  # the least share of the GPU that equal parts must fill
-OPERANDS: Operands = {
+EVEN_FILL = 0.8  # the least share of the GPU that equal splits must fill
+INPUTS: Operands = {
     "q": Operand(FLOATS, (4,)),
+    **SOURCE,
+    "masks": MASK_TENSORS,
+    "scores": SCORE_TENSORS,
+}
+OPERANDS: Operands = {
+    **INPUTS,
     "out": Operand(FLOATS, (4,)),
     "lse": Operand((torch.float32,), (3,), contiguous=True, optional=True),
     "partials": Operand((torch.float32,), (1, 3), alignment=16, contiguous=True),
-    "tickets": Operand((torch.int32,), (1,), alignment=16),
-    "keys": ROWS,
-    "values": ROWS,
-    "places": PLACES,
-    "extras": {
-        "mask": MASK,
-        **dict.fromkeys(("prefixes", "document_starts", "document_stops"), OPTION_INDEX),
-        **dict.fromkeys(("alibi", "sinks"), FACTORS),
-    },
+    "semaphores": Operand((torch.int32,), (1,), alignment=16),
 }
-NO_STORE = Store()
-_NO_EXTRAS = (None,) * 6
+_OPTIONS = ("mask", "prefix", "documents", "alibi", "sinks")
 
 
 @dataclass(frozen=True)
@@ -90,15 +98,21 @@ class Config:
 
 
 class Dealing(NamedTuple):
-    splits: int  # of every unit; 0 leaves it to the device
-    even_splits: int  # the most parts of a unit in an even batch; 0 if units do not fill the GPU
-    reach: int  # the most keys that a unit reads
-    merge_cost: float  # of one part, in steps
+    splits: int  # of every tile; 0 leaves it to the device
+    even_splits: int  # the most splits of a tile in an even batch; 0 if tiles do not fill the GPU
+    reach: int  # the most keys that a tile reads
+    merge_cost: float  # of one split, in steps
 
 
-def cache_of(problem: Problem) -> tuple[Store, Reading]:
-    """Plain keys and values are a cache whose slots are all live."""
-    return problem.cache or (NO_STORE, Reading(problem.k_len, problem.dim, problem.v_dim))
+class Scalars(NamedTuple):
+    batch: int
+    q_len: int
+    dealing: Dealing
+    source: SourceScalars
+    mask: MaskScalars
+    scoring: ScoreScalars
+    q_strides: OuterStrides
+    out_strides: OuterStrides
 
 
 def suits(problem: Problem) -> bool:
@@ -136,8 +150,8 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     group = problem.heads // problem.kv_heads
     rows = shape.block_m if is_symbol(problem.q_len) else min(group * problem.q_len, shape.block_m)
     row_tiles = cdiv(group * problem.q_len, shape.block_m)
-    all_units = problem.batch * problem.kv_heads * row_tiles
-    programs, slots, dealing = _deal(problem, reading, shape, all_units, rows)
+    all_tiles = problem.batch * problem.kv_heads * row_tiles
+    programs, slots, dealing = _deal(problem, reading, shape, all_tiles, rows)
 
     config, scalars, mask = describe_launch(problem, shape, dealing)
     out_layout = output_layout(tensors.q, problem.v_dim)
@@ -150,61 +164,59 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     partial_shape = (slots, rows, config.partial_width)
     scratch = 1 if config.keeps_partials else slots * rows * config.partial_width
     merges = not surely(dealing.splits == 1)
-    ticket_count = slots if merges else 1
+    semaphore_count = slots if merges else 1
     lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
-    has_options = any(x is not None for x in tensors[3:])
-    v_dim, unit = problem.v_dim, score_scalars(problem).unit
-    device, may_keep = problem.device, not problem.through_operator
+    # Without options these are all None, at every call.
+    has_options = any(getattr(tensors, name) is not None for name in _OPTIONS)
+    no_options = None if has_options else options_of(tensors, None)
+    v_dim, may_keep = problem.v_dim, not problem.through_operator
+    workspace = None if traced else workspace_source(problem.device, scratch, semaphore_count)
 
     launch_for = None
     if not traced and has_family(tensors, store):
         launch_for = _family_launches(launch, scalars, tensors, config)
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
-        q, k, v = tensors[:3]
+        q, k, v = tensors.q, tensors.k, tensors.v
         out = q.new_empty_strided(*out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
-        if traced:
+        if workspace is None:
             partials = q.new_empty(partial_shape, dtype=torch.float32)
             # Zeros take a launch of their own.
-            counters = (q.new_zeros if merges else q.new_empty)(ticket_count, dtype=torch.int32)
+            semaphores = (q.new_zeros if merges else q.new_empty)(
+                semaphore_count, dtype=torch.int32
+            )
         else:
-            partials, counters = workspace(device, scratch, ticket_count, may_keep)
+            partials, semaphores = workspace(may_keep)
             if config.keeps_partials:
                 partials = q.new_empty(partial_shape, dtype=torch.float32)
-        (launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride()))(
-            q, out, lse, partials, counters, (k, *store[:2]), (v, *store[2:4]), store[4:],
-            extras_of(tensors, mask) if has_options else _NO_EXTRAS,
-        )  # fmt: skip
+        masks, scores = no_options or options_of(tensors, mask)
+        sized = launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride())
+        sized(q, k, v, store, masks, scores, out, lse, partials, semaphores)
         if not config.keeps_partials:
             return out, lse
         by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
-        return out, _by_head(by_tile, config, v_dim, unit)
+        return out, _by_head(by_tile, config, v_dim, scalars.scoring.softmax_scale)
 
+    if launch_for is not None:
+        run.resized = lambda variant, tensors: run  # type: ignore[attr-defined]
     return run
 
 
 def describe_launch(
     problem: Problem, shape: Shape, dealing: Dealing
-) -> tuple[Config, tuple[Any, ...], MaskView | None]:
+) -> tuple[Config, Scalars, MaskView | None]:
     """The kernel's `CONFIG` and `scalars`, and how it reads the mask."""
     gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
-    (store, reading), group = cache_of(problem), problem.heads // problem.kv_heads
-    row_tiles = cdiv(group * problem.q_len, shape.block_m)
-    keys, values = store.sides(tensors.k, tensors.v)
-    block_d, block_v = (
-        layouts.block_of(dim, name)
-        for dim, name in ((problem.dim, reading.k_format), (problem.v_dim, reading.v_format))
-    )
-    key_form, key_strides = layouts.describe_rows(keys, reading.k_format, block_d, gpu)
-    value_form, value_strides = layouts.describe_rows(values, reading.v_format, block_v, gpu)
+    (_, reading), group = cache_of(problem), problem.heads // problem.kv_heads
+    row_tiles, source = cdiv(group * problem.q_len, shape.block_m), describe_source(problem)
+    block_d, block_v = (block_of(dim, name) for name, dim in reading.sides)
     out_layout = output_layout(tensors.q, problem.v_dim)
     q, q_strides = layouts.describe_tensor(tensors.q, block_d)
     out, out_strides = layouts.describe(*out_layout, problem.dtype.itemsize, block_v)
     mask = None if tensors.mask is None else MaskView(problem)
     config = Config(
-        q, out, key_form, value_form,
-        page=None if store.page_table is None else tensors.k.shape[2],
+        q, out, source.keys, source.values, source.page,
         kv_heads=problem.kv_heads,
         group=group,
         many_tiles=not surely(row_tiles == 1) or shape.block_m == 64,
@@ -221,73 +233,72 @@ def describe_launch(
         prefetch=gpu.vendor == "nvidia" and not traced,
         overlaps=layouts.overlaps_launches(problem),
     )  # fmt: skip
-    scalars = (
-        (problem.batch, problem.q_len, problem.k_len, reading.added, reading.least_length),
-        tuple(dealing),
-        layouts.describe_tables(tensors.k, store.page_table),
-        tuple(mask_scalars(problem)),
-        tuple(score_scalars(problem)),
-        (q_strides, out_strides, key_strides, value_strides, mask and mask.strides),
-    )
+    scalars = Scalars(
+        problem.batch, problem.q_len, dealing, source.scalars,
+        mask_scalars(problem, None if mask is None else mask.strides), score_scalars(problem),
+        q_strides, out_strides,
+    )  # fmt: skip
     return config, scalars, mask
 
 
 def _family_launches(
-    first: Launch, scalars: tuple[Any, ...], tensors: Tensors, config: Config
+    first: Launch, scalars: Scalars, tensors: Tensors, config: Config
 ) -> Callable[..., Launch]:
     """By the keys' shape, their strides and the values' strides."""
-    (batch, q_len, _, *of_lengths), *unchanged, (q, out, keys, values, mask) = scalars
     first_layout = tensors.k.shape, tensors.k.stride(), tensors.v.stride()
 
+    def restrided(
+        old: SideStrides, form: Form, shape: torch.Size, strides: Sequence[int]
+    ) -> SideStrides:
+        return SideStrides(layouts.outer_strides(shape, strides, form.data.align, old.data.dim))
+
     @functools.lru_cache(8)  # a model's layers may be at several lengths
-    def launch_for(shape: torch.Size, *strides: tuple[int, ...]) -> Launch:
-        if (shape, *strides) == first_layout:
+    def launch_for(shape: torch.Size, k_strides: Sequence[int], v_strides: Sequence[int]) -> Launch:
+        if (shape, k_strides, v_strides) == first_layout:
             return first
-        sides = (
-            ((*layouts.outer_strides(shape, steps, form.data.align), old[0][2]), None, None)
-            for steps, form, old in zip(
-                strides, (config.keys, config.values), (keys, values), strict=True
-            )
+        source = scalars.source._replace(
+            capacity=shape[2],
+            k_strides=restrided(scalars.source.k_strides, config.keys, shape, k_strides),
+            v_strides=restrided(scalars.source.v_strides, config.values, shape, v_strides),
         )
-        sizes = batch, q_len, shape[2], *of_lengths
-        return first.with_scalars(scalars=(sizes, *unchanged, (q, out, *sides, mask)))
+        return first.with_scalars(scalars=scalars._replace(source=source))
 
     return launch_for
 
 
 def _deal(
-    problem: Problem, reading: Reading, shape: Shape, all_units: int, rows: int
+    problem: Problem, reading: Reading, shape: Shape, all_tiles: int, rows: int
 ) -> tuple[int, int, Dealing]:
-    """The numbers of programs and of slots for their parts, and how they share the keys."""
-    many_tiles = not surely(all_units == problem.batch * problem.kv_heads)
+    """The numbers of programs and of slots for their splits, and how they share the keys."""
+    many_tiles = not surely(all_tiles == problem.batch * problem.kv_heads)
     room = gpu_of(problem).processors * shape.resident
-    steps = (2 * room if is_symbol(all_units) else all_units) * (problem.k_len // GRAIN + GRAIN)
+    steps = (2 * room if is_symbol(all_tiles) else all_tiles) * (problem.k_len // GRAIN + GRAIN)
     if reading.splits:
         splits = reading.splits
     elif reading.invariant:
         splits = 1 if many_tiles else INVARIANT_SPLITS
     else:
         # The GPU's own scheduler balances many tiles, whatever each one sees.
-        splits = int((many_tiles and surely(all_units >= 2 * room)) or surely(steps >= 2**30))
+        splits = int((many_tiles and surely(all_tiles >= 2 * room)) or surely(steps >= 2**30))
         if splits and problem.dtype in LONGEST_CHAIN and not is_symbol(problem.k_len):
             splits = cdiv(problem.k_len, LONGEST_CHAIN[problem.dtype])
     if splits:
-        slots = all_units * splits if splits > 1 or reading.keeps_parts else 1
-        return all_units * splits, slots, Dealing(splits, 0, 0, 0.0)
+        slots = all_tiles * splits if splits > 1 or reading.keeps_parts else 1
+        return all_tiles * splits, slots, Dealing(splits, 0, 0, 0.0)
 
-    even_splits, reach, merge_cost = room // all_units, _reach(problem), rows / GRAIN
-    if is_symbol(all_units):
-        # The choice of one program for each unit, as arithmetic that the program does as it runs.
-        splits = smaller(all_units // (2 * room), 1)
-        programs = larger(room, splits * all_units)
+    even_splits, reach, merge_cost = room // all_tiles, _reach(problem), rows / GRAIN
+    if is_symbol(all_tiles):
+        # The choice of one program for each tile, as arithmetic that the program does as it runs.
+        splits = smaller(all_tiles // (2 * room), 1)
+        programs = larger(room, splits * all_tiles)
         return programs, 2 * room, Dealing(splits, even_splits, reach, merge_cost)
 
-    # Leaving a little room unused costs less than programs that straddle two equal units.
-    if even_splits * all_units < EVEN_FILL * room:
+    # Leaving a little room unused costs less than programs that straddle two equal tiles.
+    if even_splits * all_tiles < EVEN_FILL * room:
         even_splits = 0
-    whole_units = cdiv(all_units, room)
-    fewer = cdiv(all_units, whole_units)
-    divides = not even_splits and all_units % whole_units == 0 and fewer >= EVEN_FILL * room
+    whole_tiles = cdiv(all_tiles, room)
+    fewer = cdiv(all_tiles, whole_tiles)
+    divides = not even_splits and all_tiles % whole_tiles == 0 and fewer >= EVEN_FILL * room
     programs = fewer if divides else room
     return programs, 2 * programs, Dealing(0, even_splits, reach, merge_cost)
 
@@ -299,24 +310,21 @@ def _reach(problem: Problem) -> int:
     return min(left + problem.q_len + GRAIN, MAX_LENGTH)
 
 
-def _by_head(by_tile: Tensor, config: Config, v_dim: int, unit: float) -> Tensor:
-    """The kernel's parts in the form of `Reading.keeps_parts`."""
+def _by_head(by_tile: Tensor, config: Config, v_dim: int, softmax_scale: float) -> Tensor:
+    """The kernel's splits in the form of `Reading.keeps_parts`."""
     if by_tile.shape[2] > 1:
         by_tile = by_tile.flip(2)
-    parts = by_tile.permute(0, 3, 1, 2, 4, 5).flatten(3, 4)[:, :, :, : config.group]
-    stats = parts[..., config.out.block :]
-    return torch.cat([parts[..., :v_dim], stats[..., :1] * unit, stats[..., 1:2]], 4).flatten(2, 3)
+    splits = by_tile.permute(0, 3, 1, 2, 4, 5).flatten(3, 4)[:, :, :, : config.group]
+    stats = splits[..., config.out.block :]
+    row_max, row_sum = stats[..., :1] * softmax_scale, stats[..., 1:2]
+    return torch.cat([splits[..., :v_dim], row_max, row_sum], 4).flatten(2, 3)
 
 
-def extras_of(tensors: Tensors, mask: MaskView | None) -> tuple[Tensor | None, ...]:
+def options_of(tensors: Tensors, mask: MaskView | None) -> tuple[MaskTensors, ScoreTensors]:
     prefix, alibi, sinks = (
         None if x is None else x.contiguous()
         for x in (tensors.prefix, tensors.alibi, tensors.sinks)
     )
-    return (
-        None if mask is None or tensors.mask is None else mask.of(tensors.mask),
-        prefix,
-        *((None, None) if tensors.documents is None else document_bounds(tensors.documents)),
-        alibi,
-        sinks,
-    )
+    dense = None if mask is None or tensors.mask is None else mask.of(tensors.mask)
+    bounds = (None, None) if tensors.documents is None else document_bounds(tensors.documents)
+    return MaskTensors(dense, None, prefix, *bounds), ScoreTensors(alibi, sinks, None)

@@ -1,8 +1,9 @@
-"""Plans for the Gluon split-K kernel, which serves units of a few rows."""
+"""Plans for the Gluon split-K kernel, which serves tiles of a few rows."""
 
 import functools
 
-from heedful._backends.common import layouts, split_k
+from heedful._backends.common import split_k
+from heedful._backends.common.kv_source import block_of, cache_of, describe_source
 from heedful._backends.common.split_k import Shape
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel
@@ -30,14 +31,14 @@ _SEEDS = [{"block_n": 64, "warps": 4, "stages": 3, "resident": x} for x in (1, 2
 def space_for(problem: Problem) -> Space[Shape] | None:
     """Measured on an H100. None if the portable kernel serves the problem better, or alone."""
     rows = problem.heads // problem.kv_heads * problem.q_len
-    _, reading = split_k.cache_of(problem)
+    _, reading = cache_of(problem)
     quantized = reading.k_format is not None
-    # One sequence with few heads is cut into many parts. Two tiles of half the height and half as
-    # many parts merge sooner, and run side by side, so the second finds its keys in L2.
+    # One sequence with few heads is cut into many splits. Two tiles of half the height and half as
+    # many splits merge sooner, and run side by side, so the second finds its keys in L2.
     lone = problem.batch == 1 and problem.kv_heads <= 8
     lone &= not (quantized or reading.invariant or reading.splits)
     block_m = 8 if rows <= 8 or lone else 16
-    width = max(layouts.block_of(dim, name) for name, dim in reading.sides)
+    width = max(block_of(dim, name) for name, dim in reading.sides)
     if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := _row_bytes(problem)):
         return None
 
@@ -67,17 +68,19 @@ def space_for(problem: Problem) -> Space[Shape] | None:
 
 def _row_bytes(problem: Problem) -> int | None:
     """Of one key and value in shared memory. None if they cannot be copied or unpacked there."""
-    store, reading = split_k.cache_of(problem)
+    (store, _), source = cache_of(problem), describe_source(problem)
+    keys, values = store.sides(problem.tensors.k, problem.tensors.v)
     total = 0
-    for side, (name, dim) in zip(store.sides(*problem.tensors[1:3]), reading.sides, strict=True):
-        block = layouts.block_of(dim, name)
-        form, strides = layouts.describe_rows(side, name, block, gpu_of(problem))
+    for side, form, strides in (
+        (keys, source.keys, source.scalars.k_strides),
+        (values, source.values, source.scalars.v_strides),
+    ):
         if form.scales is not None and not form.use_ptx:
             return None
         stored = zip(side, (form.data, form.scales, form.offsets), strides, strict=True)
         for x, layout, steps in stored:
-            if x is not None and layout is not None:
-                if steps[2] is not None or layout.align * x.itemsize < COPY_BYTES:
+            if x is not None and layout is not None and steps is not None:
+                if steps.dim is not None or layout.align * x.itemsize < COPY_BYTES:
                     return None
                 total += layout.block * x.itemsize
     return total

@@ -2,19 +2,28 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._backends.base import AppendPlan
 from heedful._backends.common import layouts
-from heedful._backends.common.layouts import FLAGS, INDEX, PAGE_TABLE, PLACES, ROWS, Form, Layout
+from heedful._backends.common.kv_source import (
+    SOURCE,
+    Form,
+    SourceScalars,
+    block_of,
+    cache_of,
+    describe_source,
+)
+from heedful._backends.common.layouts import Layout, OuterStrides
 from heedful._backends.triton import rows
 from heedful._cache.formats import FORMATS, Range, range_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
-from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
-from heedful._runtime.semaphores import workspace
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._runtime.tuning.space import Space
@@ -48,11 +57,19 @@ class Config:
     overlaps: bool
 
 
+class Scalars(NamedTuple):
+    batch: int
+    heads: int
+    tokens: int
+    k_strides: OuterStrides  # of the new ones
+    v_strides: OuterStrides
+    source: SourceScalars
+
+
 def plan(problem: Problem, new: Addition) -> AppendPlan:
-    assert problem.cache is not None
-    sides = problem.cache[1].sides
-    quantized = any(name for name, _ in sides)
-    width = max(layouts.block_of(dim, name) for name, dim in sides)
+    _, reading = cache_of(problem)
+    quantized = any(name for name, _ in reading.sides)
+    width = max(block_of(dim, name) for name, dim in reading.sides)
     if _count_booked(problem, new):
         space = _step_space(problem, width, QUANTIZED_STEP_ENTRIES if quantized else STEP_ENTRIES)
     else:
@@ -64,8 +81,7 @@ def plan(problem: Problem, new: Addition) -> AppendPlan:
 
 def _count_booked(problem: Problem, new: Addition) -> int | None:
     """None unless `write_rows` finds room itself. A traced launch has no semaphores to keep."""
-    assert problem.cache is not None
-    store, _ = problem.cache
+    store, _ = cache_of(problem)
     if store.overflowed is None or is_traced(new.k) or problem.q_len > rows.MOST_STEP_TOKENS:
         return None
     if new.free is None:
@@ -83,82 +99,79 @@ def _step_space(problem: Problem, width: int, most_entries: int) -> Space[rows.C
     return rows.space_around(gpu, rows.Config(height, warps, width), width)
 
 
+def _describe_side(
+    problem: Problem, x: Tensor, name: str | None, form: Form, chosen: rows.Config
+) -> tuple[Side, OuterStrides]:
+    gpu, block = gpu_of(problem), block_of(x.shape[3], name)
+    layout, strides = layouts.describe_tensor(x, block)
+    bounds = None if name is None else range_of(FORMATS[name], x.dtype)
+    entries = min(chosen.rows * block // (chosen.warps * gpu.wave), block)  # of a thread
+    in_vectors = strides.dim is None and layout.align * x.itemsize == 16
+    vectors = max(entries // layout.align, 1) if name is not None and in_vectors else 1
+    converts = form.code == "fp8" and gpu.vendor == "nvidia" and gpu.capability >= (8, 9)
+    return Side(layout, form, bounds, vectors, converts), strides
+
+
 def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPlan:
-    assert problem.cache is not None
-    gpu, (store, reading), (_, k, v) = gpu_of(problem), problem.cache, problem.tensors[:3]
-    sides, source_strides, strides = [], [], []
-    formats = (reading.k_format, reading.v_format)
-    for source, stored, name in zip((new.k, new.v), store.sides(k, v), formats, strict=True):
-        block = layouts.block_of(source.shape[3], name)
-        layout, own_strides = layouts.describe_tensor(source, block)
-        form, stored_strides = layouts.describe_rows(stored, name, block, gpu)
-        bounds = None if name is None else range_of(FORMATS[name], source.dtype)
-        entries = min(chosen.rows * block // (chosen.warps * gpu.wave), block)  # of a thread
-        in_vectors = own_strides[2] is None and layout.align * source.itemsize == 16
-        vectors = max(entries // layout.align, 1) if name is not None and in_vectors else 1
-        converts = form.code == "fp8" and gpu.vendor == "nvidia" and gpu.capability >= (8, 9)
-        sides.append(Side(layout, form, bounds, vectors, converts))
-        source_strides.append(own_strides)
-        strides.append(stored_strides)
-    config = Config(
-        sides[0],
-        sides[1],
-        page=None if store.page_table is None else k.shape[2],
-        rows=chosen.rows,
-        booked=_count_booked(problem, new),
-        overlaps=layouts.overlaps_launches(problem),
+    (store, reading), source = cache_of(problem), describe_source(problem)
+    keys, k_strides = _describe_side(problem, new.k, reading.k_format, source.keys, chosen)
+    values, v_strides = _describe_side(problem, new.v, reading.v_format, source.values, chosen)
+    booked, overlaps = _count_booked(problem, new), layouts.overlaps_launches(problem)
+    batch, device, own_rows = problem.batch, problem.device, problem.heads * problem.q_len
+    scalars = Scalars(batch, problem.heads, problem.q_len, k_strides, v_strides, source.scalars)
+    config = Config(keys, values, source.page, chosen.rows, booked, overlaps)
+    arguments = {"scalars": scalars, "CONFIG": config}
+    programs = (
+        batch * cdiv(own_rows, chosen.rows) if booked else cdiv(batch * own_rows, chosen.rows)
     )
-    batch, device = problem.batch, problem.device
-    arguments = {
-        "sizes": (batch, problem.heads, problem.q_len, problem.k_len),
-        "tables": layouts.describe_tables(k, store.page_table),
-        "strides": (*source_strides, *strides),
-        "CONFIG": config,
-        "PAGE": config.page,
-        "BLOCK": BOOKED,
-        "OVERLAPS": config.overlaps,
-    }
+    reserving, writing = _kernels()
+    write = Launch(writing, device, programs, arguments, chosen.options(problem))
+
+    def with_receipts(new: Addition) -> Addition:
+        """For a call that will not be undone."""
+        receipt = new.k.new_empty(batch, RECEIPT_COLUMNS, dtype=torch.int64)
+        return new._replace(receipt=receipt, next_receipt=receipt)
+
+    if store.overflowed is None or store.lengths is None:  # the lengths stay
+        return lambda k, v, store, new: write(k, v, store, new, None)
+
+    if booked:
+        workspace = workspace_source(device, 1, batch)
+        # A program that shares its books with no other uses no semaphore, so any int32 stands in.
+        is_alone = programs == (batch if new.free is None else 1)
+        stands_in = is_alone and store.lengths.dtype == torch.int32
+
+        def run_step(k: Tensor, v: Tensor, store: Store, new: Addition) -> None:
+            is_eager = new.receipt is not None
+            semaphores = store.lengths if stands_in else workspace(is_eager).semaphores
+            write(k, v, store, new if is_eager else with_receipts(new), semaphores)
+
+        return run_step
+
+    constants = {"PAGE": source.page, "BLOCK": BOOKED, "OVERLAPS": overlaps}
     options = layouts.launch_options(problem, WARPS)
-    programs = cdiv(batch * problem.heads * problem.q_len, config.rows)
-    if config.booked:
-        programs = batch * cdiv(problem.heads * problem.q_len, config.rows)
-    reserve = Launch(_kernels()[0], problem.device, 1, arguments, options)
-    write = Launch(_kernels()[1], problem.device, programs, arguments, chosen.options(problem))
+    reserve = Launch(reserving, device, 1, arguments | constants, options)
 
     def run(k: Tensor, v: Tensor, store: Store, new: Addition) -> None:
-        receipt, next_receipt = new.receipt, new.next_receipt
-        if receipt is None and store.overflowed is not None:  # nothing will be undone
-            receipt = next_receipt = k.new_empty(batch, RECEIPT_COLUMNS, dtype=torch.int64)
-        stored = (k, *store[:2]), (v, *store[2:4]), store[4:]
-        if config.booked:
-            # Only a call with receipts of its own is sure to be outside compiled code.
-            _, semaphores = workspace(device, 1, batch, may_keep=new.receipt is not None)
-            write(
-                new.k, new.v, *stored, receipt, next_receipt, new.free, new.free_count, semaphores
-            )
-            return
-        operands = (new.k, new.v, *stored, receipt, None, new.free, None, None)
-        if receipt is not None:
-            write.prepare(operands)  # if it cannot be compiled, no length has moved
-            books = store.lengths, store.page_table, store.counts, store.overflowed
-            reserve(receipt, next_receipt, *books, new.free_count)
-        write(*operands)
+        operands = k, v, store, with_receipts(new) if new.receipt is None else new
+        write.prepare((*operands, None))  # if it cannot be compiled, no length has moved
+        reserve(*operands)
+        write(*operands, None)
 
     return run
 
 
 @functools.cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    from heedful._backends.triton.kernels.append import reserve_slots, write_rows
+    from heedful._backends.triton.kernels.append import write_rows
+    from heedful._backends.triton.kernels.room import reserve_slots
 
     integers = Operand((torch.int32,), (0, 1), contiguous=True, optional=True)
     receipt = Operand((torch.int64,), (2,), contiguous=True, optional=True)
-    receipts = dict.fromkeys(("receipt", "next_receipt"), receipt)
-    books = {"lengths": INDEX, "page_table": PAGE_TABLE, "counts": INDEX, "overflowed": FLAGS}
-    new = dict.fromkeys(("new_keys", "new_values"), Operand(FLOATS, (4,)))
-    pool = dict.fromkeys(("free", "free_count", "semaphores"), integers)
-    stored: Operands = {"keys": ROWS, "values": ROWS, "places": PLACES}
-    return (
-        Kernel(reserve_slots, {**receipts, **books, "free_count": integers}),
-        Kernel(write_rows, {**new, **stored, **receipts, **pool}),
-    )
+    new: dict[str, Any] = {
+        **dict.fromkeys(("k", "v"), Operand(FLOATS, (4,))),
+        **dict.fromkeys(("free", "free_count"), integers),
+        **dict.fromkeys(("receipt", "next_receipt"), receipt),
+    }
+    operands = {**SOURCE, "new": Addition(**new)}
+    return Kernel(reserve_slots, operands), Kernel(write_rows, operands | {"semaphores": integers})

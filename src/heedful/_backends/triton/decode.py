@@ -7,6 +7,7 @@ import torch
 
 from heedful._backends.base import Plan
 from heedful._backends.common import split_k
+from heedful._backends.common.kv_source import cache_of
 from heedful._backends.common.split_k import Shape
 from heedful._backends.triton import two_launches
 from heedful._backends.triton.hints import hinted_tile
@@ -19,7 +20,7 @@ from heedful._runtime.tuning.space import Space, doublings
 from heedful._spec.problem import Problem
 
 SPARE_REGISTERS = 32  # of a thread, for addresses and counters
-MANY_PARTS = 16
+MANY_SPLITS = 16
 
 
 def plan(problem: Problem) -> Plan:
@@ -60,19 +61,22 @@ def plan(problem: Problem) -> Plan:
 
 
 def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
-    _, reading = split_k.cache_of(problem)
-    group, units = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads
+    _, reading = cache_of(problem)
+    group, kv_heads = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads
     few = surely(group * problem.q_len <= 16)
-    # Few units are each cut into many parts, and several low tiles merge them side by side.
+    # Few KV heads are each cut into many splits, and several low tiles merge them side by side.
     if group > 16 and not (reading.invariant or reading.splits):
-        few = surely(group * problem.q_len <= 64) and surely(MANY_PARTS * units <= gpu.processors)
+        few = surely(group * problem.q_len <= 64) and surely(
+            MANY_SPLITS * kv_heads <= gpu.processors
+        )
     block_m, merge_rows = (16, 4) if few else (64, 16)
     if gpu.vendor == "interpreter":
         return Shape(block_m, 64, 4, 1, 5, 4, 4)
     merge = merge_rows, min(max(8192 // (merge_rows * width), 2), 16)
     resident = 1 + (reading.k_format is not None)
     if tile := hinted_tile(problem, "few" if few else "many", width):
-        if tile[2] == 8:  # these are the tiles that lack registers
+        _rows, _keys, warps, _stages = tile
+        if warps == 8:  # these are the tiles that lack registers
             return Shape(*tile, 1, 4, 4)
         return Shape(*tile, 2 if gpu.shared_bytes < 2**17 else resident, *merge)
     # These were measured on an H100.

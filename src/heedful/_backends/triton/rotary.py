@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._backends.common import layouts
-from heedful._backends.common.layouts import INDEX, Layout
+from heedful._backends.common.kv_source import block_of
+from heedful._backends.common.layouts import INDEX, Layout, OuterStrides
 from heedful._backends.triton import rows
 from heedful._backends.triton.operands import TENSOR
 from heedful._runtime.choosing import plan_tuned
@@ -35,9 +37,19 @@ class Config:
     overlaps: bool
 
 
+class Scalars(NamedTuple):
+    batch: int
+    heads: int
+    tokens: int
+    step: int
+    positions: int
+    x_strides: OuterStrides
+    out_strides: OuterStrides
+
+
 def plan(problem: Problem, rotation: Rotation) -> Callable[[Rotation], Tensor]:
     """The problem has the rotated tensor as its queries."""
-    width = layouts.block_of(problem.dim, None)
+    width = block_of(problem.dim, None)
     order = "interleaved" if rotation.interleaved else "in halves"
     return plan_tuned(
         "rotate_rows",
@@ -51,7 +63,7 @@ def plan(problem: Problem, rotation: Rotation) -> Callable[[Rotation], Tensor]:
 def _plan_with(
     problem: Problem, rotation: Rotation, chosen: rows.Config
 ) -> Callable[[Rotation], Tensor]:
-    x, cos, sin, _, step, interleaved = rotation
+    x, cos, sin = rotation.x, rotation.cos, rotation.sin
     positions, pairs = cos.shape
     out_layout = x.shape, torch.empty_like(x, device="meta").stride()
     source, source_strides = layouts.describe_tensor(x, chosen.columns)
@@ -59,20 +71,16 @@ def _plan_with(
     tokens_adjacent = problem.q_len > rows.MOST_STEP_TOKENS and x.stride(2) < x.stride(1)
     config = Config(
         source, out, pairs, power_of_two_from(pairs, 1), cos.stride(0), sin.stride(0),
-        interleaved, tokens_adjacent, chosen.rows, layouts.overlaps_launches(problem),
+        rotation.interleaved, tokens_adjacent, chosen.rows, layouts.overlaps_launches(problem),
     )  # fmt: skip
-    arguments = {
-        "sizes": (problem.batch, problem.heads, problem.q_len, step, positions),
-        "strides": (source_strides, out_strides),
-        "CONFIG": config,
-    }
+    sizes = problem.batch, problem.heads, problem.q_len, rotation.step, positions
+    arguments = {"scalars": Scalars(*sizes, source_strides, out_strides), "CONFIG": config}
     programs = cdiv(problem.batch * problem.heads * problem.q_len, chosen.rows)
     launch = Launch(_kernel(), problem.device, programs, arguments, chosen.options(problem))
 
     def run(rotation: Rotation) -> Tensor:
-        x, cos, sin, firsts = rotation[:4]
-        rotated = x.new_empty_strided(*out_layout)
-        launch(x, rotated, cos, sin, firsts.contiguous())
+        rotated = rotation.x.new_empty_strided(*out_layout)
+        launch(rotation.x, rotated, rotation.cos, rotation.sin, rotation.firsts.contiguous())
         return rotated
 
     return run

@@ -1,7 +1,7 @@
 """Split-K attention on Hopper, for caches and short queries.
 
 Each warp keeps a softmax of its own over its keys of every block, so warps exchange nothing until
-a unit ends. Their rows are stacked, as [warps * rows].
+a tile ends. Their rows are stacked, as [warps * rows].
 """
 
 from triton.experimental import gluon
@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from heedful._backends.common.kernels.centres import EXACT_KEYS, load_entries
 from heedful._backends.common.kernels.dequantize import join_parts, split_parts
 from heedful._backends.common.kernels.faults import PAGE_SCAN, lacks_a_page, scan_pages
-from heedful._backends.common.kernels.parts import locate_rows
+from heedful._backends.common.kernels.partials import Sums
 from heedful._backends.common.kernels.softmax import (
     LOG2_E,
     anchor_of,
@@ -19,14 +19,15 @@ from heedful._backends.common.kernels.softmax import (
     softmax_start,
     softmax_weights,
 )
-from heedful._backends.common.kernels.stored import row_tile
-from heedful._backends.common.kernels.unit_scores import (
+from heedful._backends.common.kernels.split_tiles import Ranges, serve_tiles
+from heedful._backends.common.kernels.stored import Place, row_tile
+from heedful._backends.common.kernels.tile_scores import (
     load_mask_block,
+    locate_rows,
     row_rules,
     score_block,
     share_of_keys,
 )
-from heedful._backends.common.kernels.units import serve_units
 from heedful._backends.hopper.kernels.lanes import (
     by_warp,
     key_width,
@@ -39,7 +40,7 @@ from heedful._backends.hopper.kernels.lanes import (
 )
 from heedful._backends.hopper.kernels.staging import (
     expand_block,
-    find_block,
+    find_copies,
     make_buffers,
     read_block,
     read_first_scales,
@@ -51,22 +52,24 @@ TRIM_KEYS = gl.constexpr(512)
 
 @gluon.jit
 def hopper_decode(
-    q, out, lse, partials, tickets, keys, values, places, extras, scalars, CONFIG: gl.constexpr
+    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, CONFIG: gl.constexpr
 ):
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = row_layout(CONFIG.out.block, 4, WARPS)
-    ranges = (
+    ranges = Ranges(
         gl.arange(0, CONFIG.scan, gl.BlockedLayout([1], [32], [WARPS], [0])),
         gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, ROWS)),
         gl.arange(0, CONFIG.merge_rows, gl.SliceLayout(1, ROWS)),
         gl.arange(0, CONFIG.out.block, gl.SliceLayout(0, ROWS)),
     )
-    tensors = (q, out, lse, partials, tickets, keys, values, places, extras)
-    serve_units(tensors, scalars, ranges, _attend_by_warp, CONFIG)
+    serve_tiles(
+        q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
+        _attend_by_warp, CONFIG,
+    )  # fmt: skip
 
 
 @gluon.jit
-def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
+def _attend_by_warp(queries, q_strides, source, mask, scoring, tile, share, CONFIG: gl.constexpr):
     M: gl.constexpr = CONFIG.block_m
     N: gl.constexpr = CONFIG.block_n
     STAGES: gl.constexpr = CONFIG.stages
@@ -75,38 +78,37 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
     K_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, score_layout(WARPS), key_width(KEYS))
     V_LAYOUT: gl.constexpr = value_layout(N, VALUES.data.block, WARPS)
-    queries, keys, values, centres = inputs
     zeros = gl.zeros([N, M], gl.float32, score_layout(WARPS))
     SCORES: gl.constexpr = zeros.permute(1, 0).type.layout
     rows = gl.arange(0, M, gl.SliceLayout(1, SCORES))
     columns = gl.arange(0, N, gl.SliceLayout(0, SCORES))
 
-    q = _load_queries(queries, unit, K_LAYOUT.k_width, CONFIG)
-    span = _share_of_keys(unit, share, options, CONFIG)
-    low, high = span[0], span[1]
+    q = _load_queries(queries, q_strides, tile, K_LAYOUT.k_width, CONFIG)
+    keys = _share_of_keys(tile, share, mask, CONFIG)
+    low, high = keys.low, keys.high
     # Loads return in order, so these would wait for all the first copies if they came after them.
-    if centres is not None:
-        table = (centres, paging[0] * CONFIG.kv_heads + unit[1])
-        entries = _load_entries(table, unit[0][3] + low, CONFIG)
+    if source.centres is not None:
+        head = tile.item * CONFIG.kv_heads + tile.kv_head
+        exact, centre = _load_entries(source, head, tile.sequence.k_start + low, CONFIG)
     SCAN: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
-    scanned = scan_pages(paging, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
-    buffers = (make_buffers(keys[0], KEYS, CONFIG), make_buffers(values[0], VALUES, CONFIG))
+    scanned = scan_pages(source, tile.item, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
+    buffers = make_buffers(source, CONFIG)
     for stage in range(STAGES):
         key = low + stage * N
-        places = _find_blocks(inputs, unit, paging, key, high, CONFIG)
-        start_copies((keys, values), buffers, places, stage, key < high, CONFIG)
+        places = find_copies(source, tile, key, high, CONFIG)
+        start_copies(source, buffers, places, stage, key < high, CONFIG)
 
     # What follows up to the loop is hidden behind those first copies.
-    missing = lacks_a_page(paging, scanned)
-    if centres is not None:
+    missing = lacks_a_page(source, tile.item, scanned)
+    if source.centres is not None:
         # The queries' products with each key's entry. Only a first block has exact keys.
-        later_lift = _add_products(zeros, entries[1], q)
-        slots = unit[0][3] + low + gl.arange(0, N, gl.SliceLayout(1, score_layout(WARPS)))
-        is_exact = (slots < EXACT_KEYS)[:, None]
-        lift = gl.where(is_exact, _add_products(zeros, entries[0], q), later_lift)
-    by_row = row_rules(unit, options, rows, high, CONFIG.group)
-    total = gl.sum(_stack(zeros.permute(1, 0)), 1)
-    state = softmax_start(total)
+        later_lift = _add_products(zeros, centre, q)
+        by_key = gl.arange(0, N, gl.SliceLayout(1, score_layout(WARPS)))
+        is_exact = (tile.sequence.k_start + low + by_key < EXACT_KEYS)[:, None]
+        lift = gl.where(is_exact, _add_products(zeros, exact, q), later_lift)
+    rules = row_rules(tile, mask, scoring, rows, high, CONFIG.group)
+    row_sum = gl.sum(_stack(zeros.permute(1, 0)), 1)
+    state = softmax_start(row_sum)
     sums = ()
     for _ in gl.static_range(gl.constexpr(VALUES.per_word)):
         sums += (
@@ -115,28 +117,30 @@ def _attend_by_warp(inputs, unit, share, paging, options, CONFIG: gl.constexpr):
     stage = 0
     for key in range(low, high, N):
         ahead = key + STAGES * N
-        places = _find_blocks(inputs, unit, paging, ahead, high, CONFIG)
-        mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
+        places = find_copies(source, tile, ahead, high, CONFIG)
+        mask_block = load_mask_block(tile, mask, rows, key, columns, CONFIG.group)
         async_copy.wait_group(STAGES - 1)
-        k = expand_block(read_block(buffers[0], stage, K_LAYOUT), KEYS)
+        k = expand_block(read_block(buffers.k, stage, K_LAYOUT), KEYS)
         products = zeros
-        if centres is not None:
-            is_centred = read_first_scales(buffers[0], stage, score_layout(WARPS)) < 0
+        if source.centres is not None:
+            is_centred = read_first_scales(buffers.k, stage, score_layout(WARPS)) < 0
             products = gl.where(is_centred[:, None], lift, zeros)
             lift = later_lift
         products = _add_products(products, k, q)
-        v = read_block(buffers[1], stage, V_LAYOUT)
-        start_copies((keys, values), buffers, places, stage, ahead < high, CONFIG)
+        v = read_block(buffers.v, stage, V_LAYOUT)
+        start_copies(source, buffers, places, stage, ahead < high, CONFIG)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
         scores = products.permute(1, 0)
-        scores = _stack(score_block(scores, key, columns, span, by_row, mask, options, True))
-        terms, decay, state = softmax_advance(scores, state, options[1][0], False)
-        weights = softmax_weights(scores, terms, False)
-        total = total * decay + gl.sum(weights, 1)
-        sums = _accumulate(sums, decay, weights.to(q[0].dtype), expand_block(v, VALUES))
+        scores = score_block(scores, key, columns, keys, rules, mask, mask_block, scoring, True)
+        scores = _stack(scores)
+        exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, False)
+        weights = softmax_weights(scores, exponent, False)
+        row_sum = row_sum * decay + gl.sum(weights, 1)
+        weights = weights.to(queries.dtype.element_ty)
+        sums = _accumulate(sums, decay, weights, expand_block(v, VALUES))
     async_copy.wait_group(0)
-    return _join_warps(sums, state[0], total, options[1][0]) + (missing,)
+    return _join_warps(sums, state.row_max, row_sum, scoring.softmax_scale), missing
 
 
 @gluon.jit
@@ -147,7 +151,7 @@ def _add_products(products, k, q):
 
 
 @gluon.jit
-def _load_entries(table, first_slot, CONFIG: gl.constexpr):
+def _load_entries(source, head, first_slot, CONFIG: gl.constexpr):
     """A block's exact keys, and the centre in every row, each in parts as stored keys are."""
     Q: gl.constexpr = CONFIG.q
     N: gl.constexpr = CONFIG.block_n
@@ -161,9 +165,9 @@ def _load_entries(table, first_slot, CONFIG: gl.constexpr):
     keys = gl.arange(0, N, gl.SliceLayout(1, WHOLE))
     dims = gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE))
     is_exact = (keys < EXACT_KEYS) & (first_slot + keys < EXACT_KEYS)
-    exact = load_entries(table, first_slot + keys, is_exact, dims, Q.width)
+    exact = load_entries(source, head, first_slot + keys, is_exact, dims, Q.width)
     last = gl.full([1], EXACT_KEYS, gl.int32, gl.SliceLayout(1, WHOLE))
-    centre = gl.broadcast(load_entries(table, last, None, dims, Q.width), exact)[0]
+    centre = gl.broadcast(load_entries(source, head, last, None, dims, Q.width), exact)[0]
     return _as_operands(exact, PARTS, OPERAND), _as_operands(centre, PARTS, OPERAND)
 
 
@@ -176,40 +180,28 @@ def _as_operands(rows, PARTS: gl.constexpr, OPERAND: gl.constexpr):
 
 
 @gluon.jit
-def _share_of_keys(unit, share, options, CONFIG: gl.constexpr):
+def _share_of_keys(tile, share, mask, CONFIG: gl.constexpr):
     MASK: gl.constexpr = row_layout(TRIM_KEYS, 16, gl.num_warps())
     rows = gl.arange(0, CONFIG.block_m, gl.SliceLayout(1, MASK))
     columns = gl.arange(0, TRIM_KEYS, gl.SliceLayout(0, MASK))
-    return share_of_keys(unit, share, options, rows, columns, CONFIG)
+    return share_of_keys(tile, share, mask, rows, columns, CONFIG)
 
 
 @gluon.jit
-def _find_blocks(inputs, unit, paging, key, high, CONFIG: gl.constexpr):
-    KEYS: gl.constexpr = CONFIG.keys
-    VALUES: gl.constexpr = CONFIG.values
-    sequence, kv_head, _first_row = unit
-    first = sequence[3] + key
-    return (
-        find_block(inputs[1][0], paging, kv_head, first, high - key, KEYS, CONFIG),
-        find_block(inputs[2][0], paging, kv_head, first, high - key, VALUES, CONFIG),
-    )
-
-
-@gluon.jit
-def _load_queries(queries, unit, WIDTH: gl.constexpr, CONFIG: gl.constexpr):
+def _load_queries(queries, strides, tile, WIDTH: gl.constexpr, CONFIG: gl.constexpr):
     """In parts as the keys are, straight into the registers that the product reads."""
     Q: gl.constexpr = CONFIG.q
     M: gl.constexpr = CONFIG.block_m
     PARTS: gl.constexpr = CONFIG.keys.per_word
     OPERAND: gl.constexpr = gl.DotOperandLayout(1, score_layout(gl.num_warps()), WIDTH)
-    batch, _q_start, q_len, _k_start, _k_len = unit[0]
     like = ()
     for _ in gl.static_range(PARTS):
         like += (gl.zeros([Q.block // PARTS, M], gl.int32, OPERAND).permute(1, 0),)
     WHOLE: gl.constexpr = join_parts(like).type.layout
-    heads, tokens = locate_rows(unit, gl.arange(0, M, gl.SliceLayout(1, WHOLE)), CONFIG.group)
+    heads, tokens = locate_rows(tile, gl.arange(0, M, gl.SliceLayout(1, WHOLE)), CONFIG.group)
     dims = gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE))
-    pointers, inside = row_tile(*queries, (batch, heads, (0, tokens)), tokens < q_len, dims, Q)
+    place = Place(tile.sequence.batch, heads, 0, tokens, tokens < tile.sequence.q_len)
+    pointers, inside = row_tile(queries, strides, place, dims, Q)
     parts = split_parts(gl.load(pointers, inside, other=0.0), PARTS)
     operands = ()
     for part in gl.static_range(PARTS):
@@ -241,9 +233,9 @@ def _accumulate(sums, decay, weights, values):
 
 
 @gluon.jit
-def _join_warps(sums, top, total, unit):
+def _join_warps(sums, row_max, row_sum, softmax_scale):
     WARPS: gl.constexpr = gl.num_warps()
-    M: gl.constexpr = top.shape[0] // WARPS
+    M: gl.constexpr = row_max.shape[0] // WARPS
     parts = ()
     for part in gl.static_range(len(sums)):
         parts += (sums[part].permute(0, 2, 1).reshape([WARPS * M, sums[part].shape[1]]),)
@@ -252,12 +244,12 @@ def _join_warps(sums, top, total, unit):
     STACKED: gl.constexpr = stacked_layout(WIDTH, WARPS)
     ROWS: gl.constexpr = row_layout(WIDTH, 4, WARPS)
     accumulators = gl.convert_layout(accumulators.reshape([WARPS, M, WIDTH]), STACKED)
-    tops = gl.convert_layout(top.reshape([WARPS, M]), gl.SliceLayout(2, STACKED))
-    totals = gl.convert_layout(total.reshape([WARPS, M]), gl.SliceLayout(2, STACKED))
-    top = gl.max(tops, 0)
-    weights = gl.exp2((tops - anchor_of(top)[None, :]) * (unit * LOG2_E))
-    return (
+    maxima = gl.convert_layout(row_max.reshape([WARPS, M]), gl.SliceLayout(2, STACKED))
+    row_sums = gl.convert_layout(row_sum.reshape([WARPS, M]), gl.SliceLayout(2, STACKED))
+    row_max = gl.max(maxima, 0)
+    weights = gl.exp2((maxima - anchor_of(row_max)[None, :]) * (softmax_scale * LOG2_E))
+    return Sums(
         relabel(gl.sum(accumulators * weights[:, :, None], 0), ROWS),
-        relabel(top, gl.SliceLayout(1, ROWS)),
-        relabel(gl.sum(totals * weights, 0), gl.SliceLayout(1, ROWS)),
+        relabel(row_max, gl.SliceLayout(1, ROWS)),
+        relabel(gl.sum(row_sums * weights, 0), gl.SliceLayout(1, ROWS)),
     )

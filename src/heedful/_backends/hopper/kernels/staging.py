@@ -1,12 +1,15 @@
-"""A cache's rows on their way to the tensor cores: copied to shared memory, then dequantized."""
+"""A KV source's rows on their way to the tensor cores: into shared memory, then dequantized."""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from heedful._backends.common.kernels.dequantize import dequantize, scale_and_shift
+from heedful._backends.common.kernels.kv_source import find_block
 from heedful._backends.common.kernels.splits import GRAIN
-from heedful._backends.common.kernels.stored import find_slots, row_tile
+from heedful._backends.common.kernels.stored import Place, row_tile
 from heedful._backends.hopper.kernels.lanes import (
     buffer_layout,
     pair_layout,
@@ -14,6 +17,20 @@ from heedful._backends.hopper.kernels.lanes import (
     whole_rows_layout,
 )
 from heedful._backends.hopper.kernels.versions import async_load
+from heedful._runtime.records import record
+
+# A side has only those of the three that its format needs, so it is a plain tuple.
+DATA = gl.constexpr(0)
+SCALES = gl.constexpr(1)
+OFFSETS = gl.constexpr(2)
+
+
+@record
+class Sides(NamedTuple):
+    """For the keys and for the values, one thing for each of their data, scales and offsets."""
+
+    k: gl.tuple
+    v: gl.tuple
 
 
 @gluon.constexpr_function
@@ -33,7 +50,17 @@ def _copy_layout(layout, config, warps):
 
 
 @gluon.jit
-def make_buffers(tensors, FORM: gl.constexpr, CONFIG: gl.constexpr):
+def make_buffers(source, CONFIG: gl.constexpr):
+    KEYS: gl.constexpr = CONFIG.keys
+    VALUES: gl.constexpr = CONFIG.values
+    return Sides(
+        _make_side((source.k, source.k_scales, source.k_offsets), KEYS, CONFIG),
+        _make_side((source.v, source.v_scales, source.v_offsets), VALUES, CONFIG),
+    )
+
+
+@gluon.jit
+def _make_side(tensors, FORM: gl.constexpr, CONFIG: gl.constexpr):
     buffers = ()
     for index in gl.static_range(3):
         if tensors[index] is not None:
@@ -49,28 +76,40 @@ def _make_buffer(tensor, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def find_block(tensors, paging, head, first, count, FORM: gl.constexpr, CONFIG: gl.constexpr):
-    """Where `count` rows from `first` lie, for each tensor. This reads the page table."""
+def find_copies(source, tile, key, high, CONFIG: gl.constexpr):
+    """The places of the block from `key`, in the copies' layouts. This reads the page table."""
+    KEYS: gl.constexpr = CONFIG.keys
+    VALUES: gl.constexpr = CONFIG.values
+    first = tile.sequence.k_start + key
+    return Sides(
+        _find_side(source, tile, first, high - key, KEYS, CONFIG),
+        _find_side(source, tile, first, high - key, VALUES, CONFIG),
+    )
+
+
+@gluon.jit
+def _find_side(source, tile, first, count, FORM: gl.constexpr, CONFIG: gl.constexpr):
     places = ()
     for index in gl.static_range(3):
-        if tensors[index] is not None:
-            places += (_find(paging, head, first, count, _layout_of(FORM, index), CONFIG),)
+        if _layout_of(FORM, index) is not None:
+            places += (_find(source, tile, first, count, _layout_of(FORM, index), CONFIG),)
     return places
 
 
 @gluon.jit
-def _find(paging, head, first, count, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
+def _find(source, tile, first, count, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
     N: gl.constexpr = CONFIG.block_n
     COPY: gl.constexpr = _copy_layout(LAYOUT, CONFIG, gl.num_warps())
     RUN: gl.constexpr = COPY.size_per_thread[0]
     keys = gl.arange(0, N, gl.SliceLayout(1, COPY))
     if RUN == 1:
-        place = find_slots(paging, head, first, keys, keys < count, CONFIG.page)
+        return find_block(source, tile.item, tile.kv_head, first, keys, keys < count, CONFIG.page)
     else:
         leaders = gl.min(keys.reshape([N // RUN, RUN]), 1)
-        page, _head, slot = find_slots(paging, head, first, leaders, leaders < count, CONFIG.page)
-        place = (_along_runs(page, keys), head, (_along_runs(slot[1], keys), keys % RUN))
-    return place, keys < count
+        live = leaders < count
+        runs = find_block(source, tile.item, tile.kv_head, first, leaders, live, CONFIG.page)
+        pages, firsts = _along_runs(runs.item, keys), _along_runs(runs.slots, keys)
+        return Place(pages, tile.kv_head, firsts, keys % RUN, keys < count)
 
 
 @gluon.jit
@@ -81,47 +120,49 @@ def _along_runs(by_run, keys):
 
 
 @gluon.jit
-def start_copies(sides, buffers, places, stage, wanted, CONFIG: gl.constexpr):
+def start_copies(source, buffers, places, stage, wanted, CONFIG: gl.constexpr):
     """One group of copies, for a block's keys and values. Rows that are not live become zeros."""
     KEYS: gl.constexpr = CONFIG.keys
     VALUES: gl.constexpr = CONFIG.values
     if wanted:
-        _copy_side(sides[0], buffers[0], places[0], stage, KEYS)
-        _copy_side(sides[1], buffers[1], places[1], stage, VALUES)
+        k = (source.k, source.k_scales, source.k_offsets)
+        v = (source.v, source.v_scales, source.v_offsets)
+        _copy_side(k, source.k_strides, buffers.k, places.k, stage, KEYS)
+        _copy_side(v, source.v_strides, buffers.v, places.v, stage, VALUES)
     async_copy.commit_group()
 
 
 @gluon.jit
-def _copy_side(side, buffers, places, stage, FORM: gl.constexpr):
-    tensors, strides = side
+def _copy_side(tensors, strides, buffers, places, stage, FORM: gl.constexpr):
     for index in gl.static_range(len(buffers)):
         buffer = buffers[index].index(stage)
-        _copy(buffer, tensors[index], strides[index], *places[index], _layout_of(FORM, index))
+        place = Place(*places[index])  # `+=` drops a record's names on Triton 3.6
+        _copy(buffer, tensors[index], strides[index], place, _layout_of(FORM, index))
 
 
 @gluon.jit
-def _copy(buffer, tensor, strides, place, live, LAYOUT: gl.constexpr):
-    columns = gl.arange(0, LAYOUT.block, gl.SliceLayout(0, live.type.layout.parent))
-    pointers, inside = row_tile(tensor, strides, place, live, columns, LAYOUT)
+def _copy(buffer, tensor, strides, place, LAYOUT: gl.constexpr):
+    columns = gl.arange(0, LAYOUT.block, gl.SliceLayout(0, place.live.type.layout.parent))
+    pointers, inside = row_tile(tensor, strides, place, columns, LAYOUT)
     async_load(buffer, pointers, inside)
 
 
 @gluon.jit
 def read_block(buffers, stage, LAYOUT: gl.constexpr):
     """The rows in LAYOUT, and each scale in the threads that hold its words."""
-    rows = buffers[0].index(stage).load(LAYOUT)
+    rows = buffers[DATA].index(stage).load(LAYOUT)
     loaded = (rows,)
     if len(buffers) > 1:
-        GROUPS: gl.constexpr = buffers[1].shape[2] // (2 if len(buffers) == 2 else 1)
+        GROUPS: gl.constexpr = buffers[SCALES].shape[2] // (2 if len(buffers) == 2 else 1)
         grouped = _by_group(rows, GROUPS)
         BY_GROUP: gl.constexpr = gl.SliceLayout(2, grouped.type.layout)
         if len(buffers) == 2:
             ONE: gl.constexpr = gl.to_linear_layout(BY_GROUP, [rows.shape[0], GROUPS])
-            loaded += (buffers[1].index(stage).load(pair_layout(ONE)),)
+            loaded += (buffers[SCALES].index(stage).load(pair_layout(ONE)),)
         else:
             loaded += (
-                buffers[1].index(stage).load(BY_GROUP),
-                buffers[2].index(stage).load(BY_GROUP),
+                buffers[SCALES].index(stage).load(BY_GROUP),
+                buffers[OFFSETS].index(stage).load(BY_GROUP),
             )
     return loaded
 
@@ -129,10 +170,12 @@ def read_block(buffers, stage, LAYOUT: gl.constexpr):
 @gluon.jit
 def read_first_scales(buffers, stage, LAYOUT: gl.constexpr):
     """Each row's first scale, in the threads that hold that row of a tile in LAYOUT."""
-    N: gl.constexpr = buffers[1].shape[1]
-    WIDTH: gl.constexpr = buffers[1].shape[2]
+    N: gl.constexpr = buffers[SCALES].shape[1]
+    WIDTH: gl.constexpr = buffers[SCALES].shape[2]
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    scales = buffers[1].index(stage).load(whole_rows_layout(gl.to_linear_layout(ROWS, [N]), WIDTH))
+    scales = (
+        buffers[SCALES].index(stage).load(whole_rows_layout(gl.to_linear_layout(ROWS, [N]), WIDTH))
+    )
     for _ in gl.static_range(_halvings(WIDTH)):
         scales = scales.reshape([N, scales.shape[1] // 2, 2]).split()[0]
     return relabel(scales.reshape([N]), ROWS)
@@ -149,8 +192,8 @@ def expand_block(loaded, FORM: gl.constexpr):
     if len(loaded) == 1:
         return loaded
     else:
-        words = loaded[0]
-        scale, shift = scale_and_shift(loaded[1:], FORM)
+        words = loaded[DATA]
+        scale, shift = scale_and_shift(loaded[SCALES:], FORM)
         return dequantize(words, _spread(scale, words), _spread(shift, words), FORM)
 
 

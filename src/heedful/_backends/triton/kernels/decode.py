@@ -1,99 +1,111 @@
 """Split-K attention in plain Triton, for caches and short queries."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.centres import EXACT_KEYS, load_entries
-from heedful._backends.common.kernels.dequantize import (
-    dequantize,
-    join_parts,
-    scale_and_shift,
-    split_parts,
-)
+from heedful._backends.common.kernels.dequantize import join_parts, split_parts
 from heedful._backends.common.kernels.faults import PAGE_SCAN, lacks_a_page, scan_pages
-from heedful._backends.common.kernels.parts import locate_rows
+from heedful._backends.common.kernels.kv_source import find_block
+from heedful._backends.common.kernels.partials import Sums
 from heedful._backends.common.kernels.softmax import softmax_advance, softmax_start, softmax_weights
-from heedful._backends.common.kernels.stored import find_slots, row_pointers, row_tile
-from heedful._backends.common.kernels.unit_scores import (
+from heedful._backends.common.kernels.split_tiles import Ranges, serve_tiles
+from heedful._backends.common.kernels.stored import Place
+from heedful._backends.common.kernels.tile_scores import (
     load_mask_block,
+    locate_rows,
     row_rules,
     score_block,
     share_of_keys,
 )
-from heedful._backends.common.kernels.units import serve_units
+from heedful._backends.triton.kernels.loading import are_centred, load_keys, load_rows, load_values
+from heedful._runtime.records import record
 
 # Sums of float32 products over more dims than this lose bits that results show.
 FLOAT32_SLICE = tl.constexpr(32)
 TRIM_SCORES = tl.constexpr(4096)
 
 
+@record
+class Running(NamedTuple):
+    """The sums over the blocks so far."""
+
+    accumulators: tl.tuple  # in parts, as the values are
+    state: tl.tuple
+    row_sum: tl.tensor
+
+
 @triton.jit
 def portable_decode(
-    q, out, lse, partials, tickets, keys, values, places, extras, scalars, CONFIG: tl.constexpr
+    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, CONFIG: tl.constexpr
 ):
-    ranges = (
+    ranges = Ranges(
         tl.arange(0, CONFIG.scan),
         tl.arange(0, CONFIG.block_m),
         tl.arange(0, CONFIG.merge_rows),
         tl.arange(0, CONFIG.out.block),
     )
-    tensors = (q, out, lse, partials, tickets, keys, values, places, extras)
-    serve_units(tensors, scalars, ranges, attend_unit, CONFIG)
+    serve_tiles(
+        q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
+        attend_tile, CONFIG,
+    )  # fmt: skip
 
 
 @triton.jit
-def attend_unit(inputs, unit, share, paging, options, CONFIG: tl.constexpr):
+def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: tl.constexpr):
     M: tl.constexpr = CONFIG.block_m
     N: tl.constexpr = CONFIG.block_n
     WIDTH: tl.constexpr = CONFIG.out.block
     Q: tl.constexpr = CONFIG.q
     KEYS: tl.constexpr = CONFIG.keys
     VALUES: tl.constexpr = CONFIG.values
-    queries, keys, values, centres = inputs
-    sequence, kv_head, _first_row = unit
-    batch, _q_start, q_len, k_start, _k_len = sequence
+    PAGE: tl.constexpr = CONFIG.page
+    FAST: tl.constexpr = CONFIG.fast_tanh
+    item, kv_head, k_start = tile.item, tile.kv_head, tile.sequence.k_start
     rows, columns = tl.arange(0, M), tl.arange(0, N)
 
-    heads, tokens = locate_rows(unit, rows, CONFIG.group)
-    whole_q = _load(*queries, (batch, heads, (0, tokens)), tokens < q_len, Q)
+    heads, tokens = locate_rows(tile, rows, CONFIG.group)
+    q_place = Place(tile.sequence.batch, heads, 0, tokens, tokens < tile.sequence.q_len)
+    whole_q = load_rows(queries, q_strides, q_place, Q)
     q = split_parts(whole_q, KEYS.per_word)
-    span = share_of_keys(unit, share, options, rows, tl.arange(0, TRIM_SCORES // M), CONFIG)
-    low, high = span[0], span[1]
-    missing = scan_pages(paging, low, high, tl.arange(0, PAGE_SCAN), CONFIG.page)
-    by_row = row_rules(unit, options, rows, high, CONFIG.group)
+    keys = share_of_keys(tile, share, mask, rows, tl.arange(0, TRIM_SCORES // M), CONFIG)
+    low, high = keys.low, keys.high
+    scanned = scan_pages(source, item, low, high, tl.arange(0, PAGE_SCAN), PAGE)
+    rules = row_rules(tile, mask, scoring, rows, high, CONFIG.group)
 
     accumulators = split_parts(tl.zeros([M, WIDTH], tl.float32), VALUES.per_word)
-    sums = (accumulators, softmax_start(rows), tl.zeros([M], tl.float32))
-    if centres is not None:
-        table, dims = (centres, paging[0] * CONFIG.kv_heads + kv_head), tl.arange(0, Q.block)
-        centre = load_entries(table, tl.full([1], EXACT_KEYS, tl.int32), None, dims, Q.width)
+    sums = Running(accumulators, softmax_start(rows), tl.zeros([M], tl.float32))
+    if source.centres is not None:
+        head, dims = item * CONFIG.kv_heads + kv_head, tl.arange(0, Q.block)
+        centre = load_entries(source, head, tl.full([1], EXACT_KEYS, tl.int32), None, dims, Q.width)
         lift = tl.sum(whole_q.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
         exact_stop = tl.minimum(-k_start + EXACT_KEYS, high)
         if low < exact_stop:
             few = tl.arange(0, _first_block(M, N))
-            mask = load_mask_block(unit, options, rows, low, few, CONFIG.group)
+            mask_block = load_mask_block(tile, mask, rows, low, few, CONFIG.group)
             live = few < exact_stop - low
-            entries = load_entries(table, k_start + low + few, None, dims, Q.width)
+            entries = load_entries(source, head, k_start + low + few, None, dims, Q.width)
             scores = _products(q, split_parts(entries, KEYS.per_word))
-            scores = score_block(scores, low, few, span, by_row, mask, options, CONFIG.fast_tanh)
+            scores = score_block(scores, low, few, keys, rules, mask, mask_block, scoring, FAST)
             scores = tl.where(live[None, :], scores, float("-inf"))
-            place = find_slots(paging, kv_head, k_start + low, few, live, CONFIG.page)
-            sums = _add_block(sums, scores, options, values, place, live, q[0].dtype, VALUES)
+            place = find_block(source, item, kv_head, k_start + low, few, live, PAGE)
+            sums = _add_block(sums, scores, scoring, source, place, whole_q.dtype, VALUES)
             low = exact_stop
     # Without this test, ptxas may serialise the products for the sake of an empty loop.
     if low < high:
         for key in tl.range(low, high, N, num_stages=CONFIG.stages):
-            mask = load_mask_block(unit, options, rows, key, columns, CONFIG.group)
+            mask_block = load_mask_block(tile, mask, rows, key, columns, CONFIG.group)
             live = columns < high - key
-            place = find_slots(paging, kv_head, k_start + key, columns, live, CONFIG.page)
-            scores = _products(q, _load_rows(*keys, place, live, KEYS))
-            if centres is not None:
-                scores += tl.where(_are_centred(*keys, place, live, KEYS)[None, :], lift, 0.0)
-            scores = score_block(
-                scores, key, columns, span, by_row, mask, options, CONFIG.fast_tanh
-            )
-            sums = _add_block(sums, scores, options, values, place, live, q[0].dtype, VALUES)
-    return join_parts(sums[0]), sums[1][0], sums[2], lacks_a_page(paging, missing)
+            place = find_block(source, item, kv_head, k_start + key, columns, live, PAGE)
+            scores = _products(q, load_keys(source, place, KEYS))
+            if source.centres is not None:
+                scores += tl.where(are_centred(source, place, KEYS)[None, :], lift, 0.0)
+            scores = score_block(scores, key, columns, keys, rules, mask, mask_block, scoring, FAST)
+            sums = _add_block(sums, scores, scoring, source, place, whole_q.dtype, VALUES)
+    joined = Sums(join_parts(sums.accumulators), sums.state.row_max, sums.row_sum)
+    return joined, lacks_a_page(source, item, scanned)
 
 
 @triton.constexpr_function
@@ -103,54 +115,12 @@ def _first_block(rows, keys):
 
 
 @triton.jit
-def _add_block(sums, scores, options, values, place, live, DTYPE: tl.constexpr, FORM: tl.constexpr):
-    accumulators, state, total = sums
-    terms, decay, state = softmax_advance(scores, state, options[1][0], False)
-    weights = softmax_weights(scores, terms, False)
-    total = total * decay + tl.sum(weights, 1)
-    v = _load_rows(*values, place, live, FORM)
-    return _accumulate(accumulators, decay, weights.to(DTYPE), v), state, total
-
-
-@triton.jit
-def _are_centred(tensors, strides, place, live, FORM: tl.constexpr):
-    SCALES: tl.constexpr = FORM.scales
-    pointers = row_pointers(tensors[1], strides[1], place, SCALES)
-    return tl.load(pointers, live[:, None], other=0).reshape(live.shape[0]) < 0
-
-
-@triton.jit
-def _load(tensor, strides, place, live, LAYOUT: tl.constexpr):
-    pointers, inside = row_tile(tensor, strides, place, live, tl.arange(0, LAYOUT.block), LAYOUT)
-    return tl.load(pointers, inside, other=0)
-
-
-@triton.jit
-def _load_rows(tensors, strides, place, live, FORM: tl.constexpr):
-    """Keys or values in parts, with zeros for the rows that are not live."""
-    DATA: tl.constexpr = FORM.data
-    SCALES: tl.constexpr = FORM.scales
-    OFFSETS: tl.constexpr = FORM.offsets
-    data, scales, offsets = tensors
-    rows = _load(data, strides[0], place, live, DATA)
-    if scales is None:
-        return (rows,)
-    else:
-        loaded = (_load(scales, strides[1], place, live, SCALES),)
-        if offsets is not None:
-            loaded += (_load(offsets, strides[2], place, live, OFFSETS),)
-        scale, shift = scale_and_shift(loaded, FORM)
-        return dequantize(rows, _spread(scale, rows), _spread(shift, rows), FORM)
-
-
-@triton.jit
-def _spread(by_group, words):
-    ROWS: tl.constexpr = words.shape[0]
-    GROUPS: tl.constexpr = by_group.shape[1]
-    if GROUPS > 1:
-        repeated = by_group[:, :, None].broadcast_to(ROWS, GROUPS, words.shape[1] // GROUPS)
-        by_group = repeated.reshape(ROWS, words.shape[1])
-    return by_group
+def _add_block(sums, scores, scoring, source, place, DTYPE: tl.constexpr, FORM: tl.constexpr):
+    exponent, decay, state = softmax_advance(scores, sums.state, scoring.softmax_scale, False)
+    weights = softmax_weights(scores, exponent, False)
+    row_sum = sums.row_sum * decay + tl.sum(weights, 1)
+    v = load_values(source, place, FORM)
+    return Running(_accumulate(sums.accumulators, decay, weights.to(DTYPE), v), state, row_sum)
 
 
 @triton.jit

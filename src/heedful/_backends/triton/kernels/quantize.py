@@ -1,4 +1,4 @@
-"""From rows to words of codes and their scales. The twin of `quantize` in `_cache/formats.py`."""
+"""From rows to words of codes and their scales. It mirrors `quantize` in `_cache/formats.py`."""
 
 import triton
 import triton.language as tl
@@ -11,10 +11,7 @@ LEANING_STEPS = tl.constexpr(6)
 
 @triton.jit
 def quantize(rows, centring, DTYPE: tl.constexpr, SIDE: tl.constexpr):
-    """Return the words, then the pairs, or the scales and the offsets.
-
-    `centring` is empty, or holds the last two results of `centre_keys`.
-    """
+    """Return the words, the scales or their pairs with shifts, and the offsets or else 0."""
     FORM: tl.constexpr = SIDE.form
     RANGE: tl.constexpr = SIDE.range
     ROWS: tl.constexpr = rows.shape[0]
@@ -48,7 +45,7 @@ def quantize(rows, centring, DTYPE: tl.constexpr, SIDE: tl.constexpr):
         exact = (x * (1 / scale)).reshape(ROWS, WIDTH)
     else:
         exact = _in_steps(x, shift, scale).reshape(ROWS, WIDTH)
-    if len(centring) > 0:
+    if centring is not None:
         centre, is_centred = centring
         if tl.max(tl.abs(centre)) > 0:
             exact = _lean(exact, tl.broadcast(scale, x)[0].reshape(ROWS, WIDTH), centre, FORM)
@@ -64,7 +61,7 @@ def quantize(rows, centring, DTYPE: tl.constexpr, SIDE: tl.constexpr):
         words = _pack(exact, FORM)
     scale = (scale + poison).to(DTYPE).reshape(ROWS, GROUPS)
     if FORM.offset_unit is None:
-        return words, tl.join(scale, shift.to(DTYPE).reshape(ROWS, 1)).reshape(ROWS, 2)
+        return words, tl.join(scale, shift.to(DTYPE).reshape(ROWS, 1)).reshape(ROWS, 2), 0
     else:
         return words, scale, offset.to(tl.int8).reshape(ROWS, GROUPS)
 

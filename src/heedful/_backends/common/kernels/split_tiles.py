@@ -1,0 +1,132 @@
+"""The frame of split-K attention: a program's walk over its share of the tiles."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from heedful._backends.common.kernels.centres import EXACT_KEYS
+from heedful._backends.common.kernels.faults import is_faulty
+from heedful._backends.common.kernels.kv_source import KVSource, count_queries, find_item, live_keys
+from heedful._backends.common.kernels.overlap import prefetch, wait_for_previous_kernel
+from heedful._backends.common.kernels.partials import (
+    Output,
+    Partials,
+    merge_if_last,
+    poison,
+    store_result,
+    store_split,
+)
+from heedful._backends.common.kernels.scores import Scoring
+from heedful._backends.common.kernels.splits import Share, deal, tile_cost
+from heedful._backends.common.kernels.tile_scores import Tile
+from heedful._backends.common.kernels.tiles import Sequence
+from heedful._backends.common.kernels.visibility import Mask
+from heedful._runtime.records import record
+
+
+@record
+class Ranges(NamedTuple):
+    """They count to CONFIG's scan, block_m, merge_rows and out.block, in the kernel's layouts."""
+
+    scan: tl.tensor
+    rows: tl.tensor
+    merge_rows: tl.tensor
+    dims: tl.tensor
+
+
+@triton.jit
+def serve_tiles(
+    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
+    ATTEND: tl.constexpr, CONFIG: tl.constexpr,
+):  # fmt: skip
+    """`ATTEND` returns a tile's `Sums` over a share of keys, and whether a page was missing."""
+    M: tl.constexpr = CONFIG.block_m
+    source = KVSource(k, v, *store, *scalars.source)
+    mask, scoring = Mask(*masks, *scalars.mask), Scoring(*scores, *scalars.scoring)
+    q_len = scalars.q_len
+    output = Output(
+        out, scalars.out_strides, lse, scoring.sinks, scoring.softmax_scale, q_len, ranges.dims
+    )
+    row_tiles = (q_len * CONFIG.group + M - 1) // M if CONFIG.many_tiles else 1
+    tiles = row_tiles * CONFIG.kv_heads
+    live_rows = tl.minimum(q_len * CONFIG.group, M)
+
+    # Lengths, table and keys are three reads in a row, so the second starts early on a guess. L2
+    # never holds a stale value, and may fetch it before the previous kernel has ended.
+    if source.page_table is not None and CONFIG.prefetch:
+        entries = _likely_entries(source, tiles, scalars.dealing, ranges.scan, CONFIG.page)
+        prefetch(entries, "L2")
+    if CONFIG.prefetch:
+        _prefetch_books(source, scalars.batch, row_tiles, scalars.dealing, ranges.scan, CONFIG)
+    wait_for_previous_kernel(CONFIG.overlaps)
+    if source.page_table is not None and CONFIG.prefetch:
+        prefetch(entries, "L1")
+    dealt = deal(source, scalars.batch, tiles, scalars.dealing, ranges.scan)
+    batch, begins = dealt.batch, dealt.begins
+    step = tl.program_id(0) * dealt.quota
+    stop = tl.minimum(step + dealt.quota, dealt.steps)
+    while step < stop:
+        k_start, k_len = live_keys(source, batch, True)
+        sequence = Sequence(batch, 0, count_queries(source.counts, batch, q_len), k_start, k_len)
+        cost = tl.where(dealt.splits > 0, dealt.splits, tile_cost(k_len, scalars.dealing.reach))
+        index = (step - begins) // cost
+        tile_start = begins + index * cost
+        # The last rows see the most keys, so they go first.
+        first_row = (row_tiles - 1 - index % row_tiles) * M
+        kv_head = index // row_tiles
+        share = Share(step - tile_start, tl.minimum(stop - tile_start, cost), cost)
+        tile = Tile(sequence, find_item(source, batch), kv_head, first_row)
+        faulty = is_faulty(source, batch, q_len)
+        sums, lacks_page = ATTEND(q, scalars.q_strides, source, mask, scoring, tile, share, CONFIG)
+        sums = poison(sums, faulty | lacks_page)
+
+        first = tile_start
+        splits = cost
+        if dealt.splits == 0:
+            first = tile_start // dealt.quota
+            splits = (tile_start + cost - 1) // dealt.quota - first + 1
+        # A program may end one tile and start another, so ragged tiles take twice the slots.
+        slot = tl.where(dealt.splits > 0, first, 2 * first)
+        room = Partials(partials + slot.to(tl.int64) * live_rows * CONFIG.partial_width, live_rows)
+        own = tl.program_id(0) - first
+        if (splits > 1) | CONFIG.keeps_partials:
+            store_split(room, own, ranges.rows, ranges.dims, sums, CONFIG)
+        if splits == 1:
+            store_result(output, tile, ranges.rows, sums, CONFIG)
+        else:
+            merge_if_last(
+                output, tile, room, own, splits, semaphores + slot, ranges.merge_rows, CONFIG
+            )
+
+        step = tile_start + cost
+        if index == tiles - 1:
+            batch += 1
+            begins = step
+
+
+@triton.jit
+def _prefetch_books(source, batch_size, row_tiles, dealing, scan, CONFIG: tl.constexpr):
+    """The length, and the centres, that this program reads first if all rows are alike."""
+    head = tl.program_id(0) // (tl.maximum(dealing.even_splits, 1) * row_tiles)
+    head = tl.minimum(head, batch_size * CONFIG.kv_heads - 1)
+    if source.lengths is not None:
+        prefetch(source.lengths + head // CONFIG.kv_heads, "L2")
+    if source.overflowed is not None:
+        prefetch(source.overflowed + head // CONFIG.kv_heads, "L2")
+    if source.centres is not None:
+        # One address in each line of 128 bytes, from the centre backwards.
+        ENTRIES: tl.constexpr = (EXACT_KEYS + 1) * CONFIG.q.width
+        for half in tl.static_range(2):
+            lines = tl.maximum(-(scan + half * scan.shape[0]) * 64 + (ENTRIES - 1), 0)
+            prefetch(source.centres + head.to(tl.int64) * ENTRIES + lines, "L2")
+
+
+@triton.jit
+def _likely_entries(source, tiles, dealing, scan, PAGE: tl.constexpr):
+    """The page numbers that this program reads first if all rows are full."""
+    width = tl.cdiv(source.capacity, PAGE)
+    splits = tl.maximum(dealing.even_splits, 1)
+    row = tl.minimum(tl.program_id(0) // (splits * tiles), source.item_count - 1)
+    first = tl.program_id(0) % splits * tl.cdiv(width, splits)
+    return source.page_table + row * source.table_stride + tl.minimum(first + scan % 32, width - 1)

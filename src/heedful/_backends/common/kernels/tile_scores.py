@@ -1,0 +1,103 @@
+"""Which of a split-K tile's keys a program reads, and how their products become scores."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, trim_hidden
+from heedful._backends.common.kernels.scores import change_scores, load_slope
+from heedful._backends.common.kernels.splits import GRAIN
+from heedful._backends.common.kernels.visibility import (
+    Block,
+    Intervals,
+    hide_invisible,
+    row_positions,
+    visible_keys,
+)
+from heedful._runtime.records import record
+
+
+@record
+class Tile(NamedTuple):
+    """Query rows over one KV head. Row r is token r // group of the group's head r % group."""
+
+    sequence: tl.tuple
+    item: tl.tensor  # of the KV source
+    kv_head: tl.tensor
+    first_row: tl.tensor
+
+
+@record
+class KeyRange(NamedTuple):
+    low: tl.tensor  # the keys to read
+    high: tl.tensor
+    full_start: tl.tensor  # those that all rows see
+    full_stop: tl.tensor
+
+
+@record
+class RowRules(NamedTuple):
+    positions: tl.tensor
+    slope: tl.tensor
+    intervals: tl.tuple
+
+
+@triton.jit
+def locate_rows(tile, rows, GROUP: tl.constexpr):
+    """Each row's query head and token."""
+    rows = (tile.first_row + rows).to(tl.uint32)
+    return tile.kv_head * GROUP + (rows % GROUP).to(tl.int32), (rows // GROUP).to(tl.int32)
+
+
+@triton.jit
+def share_of_keys(tile, share, mask, rows, many_columns, CONFIG: tl.constexpr):
+    first_token = tile.first_row // CONFIG.group
+    last_token = (tile.first_row + CONFIG.block_m - 1) // CONFIG.group
+    upper = visible_keys(first_token, tile.sequence, mask)
+    lower = visible_keys(last_token, tile.sequence, mask)
+    start = tl.where(upper.lead_stop > upper.lead_start, upper.lead_start, upper.start)
+    start = start // GRAIN * GRAIN
+    stop = tl.where(first_token < tile.sequence.q_len, lower.stop, start)
+    grains = (stop - start + CONFIG.grain - 1) // CONFIG.grain
+    step_keys = (grains + share.cost - 1) // share.cost * CONFIG.grain
+    low = tl.minimum(start + share.start * step_keys, stop)
+    high = tl.minimum(start + share.stop * step_keys, stop)
+    if mask.dense is not None:
+        heads, tokens = locate_rows(tile, rows, CONFIG.group)
+        low, high = trim_hidden(mask, tile.sequence, heads, tokens, many_columns, low, high)
+    return KeyRange(low, high, lower.start, tl.minimum(upper.stop, high))
+
+
+@triton.jit
+def row_rules(tile, mask, scoring, rows, high, GROUP: tl.constexpr):
+    heads, tokens = locate_rows(tile, rows, GROUP)
+    seen = visible_keys(tokens, tile.sequence, mask)
+    return RowRules(
+        row_positions(tokens, tile.sequence, mask),
+        load_slope(scoring, tile.sequence.batch, heads[:, None]),
+        Intervals(seen.start, tl.minimum(seen.stop, high), seen.lead_start, seen.lead_stop),
+    )
+
+
+@triton.jit
+def load_mask_block(tile, mask, rows, key, columns, GROUP: tl.constexpr):
+    """Call this well before `score_block`, so that the load's time is hidden."""
+    entries = 0
+    if mask.dense is not None:
+        heads, tokens = locate_rows(tile, rows, GROUP)
+        entries = load_mask(mask, tile.sequence, heads, tokens, key, columns)
+    return entries
+
+
+@triton.jit
+def score_block(
+    products, key, columns, keys, rules, mask, mask_block, scoring, FAST_TANH: tl.constexpr
+):
+    """`keys` comes from `share_of_keys`, and `rules` from `row_rules`."""
+    distances = rules.positions - key
+    scores = change_scores(products, scoring, rules.slope, distances, columns, FAST_TANH)
+    if mask.dense is not None:
+        scores = apply_mask(scores, mask_block)
+    block = Block(key, key < keys.full_start, key + columns.shape[0] > keys.full_stop, False)
+    return hide_invisible(scores, block, columns, rules.intervals)
