@@ -32,6 +32,7 @@ from heedful._spec.problem import FLOATS, Problem
 
 WARPS = 4
 BOOKED = 256  # sequences whose books a program reads at once
+MOST_STEP_WARPS = 8
 STEP_ENTRIES = 4096  # the most of a program
 QUANTIZED_STEP_ENTRIES = 1024  # since a step waits for the slowest thread
 PROMPT_ENTRIES = 1024  # of a program
@@ -92,10 +93,11 @@ def _count_booked(problem: Problem, new: Addition) -> int | None:
 def _step_space(problem: Problem, width: int, most_entries: int) -> Space[rows.Config]:
     """All heads of a token in one program if they fit, which then needs no semaphore."""
     gpu, heads = gpu_of(problem), power_of_two_from(problem.heads, 1)
-    height = min(heads, max(most_entries // width, 1))
+    by_warp = max(rows.STEP_ENTRIES // width, 1)
+    height = max(min(heads, most_entries // width), by_warp)
     if gpu.vendor == "interpreter":
         height = heads * rows.MOST_STEP_TOKENS
-    warps = min(height, max(height * width // rows.STEP_ENTRIES, 1), 256 // gpu.wave)
+    warps = min(max(height // by_warp, 1), MOST_STEP_WARPS)
     return rows.space_around(gpu, rows.Config(height, warps, width), width)
 
 
