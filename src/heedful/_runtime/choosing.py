@@ -109,4 +109,10 @@ def _first_that_fits(
                 return result
         return current(*call)
 
+    def refit(*sizes: Any) -> Any:
+        """Other sizes take the config that fitted."""
+        fit = None if untried else getattr(current, "refit", None)
+        return fit and fit(*sizes)
+
+    run.refit = refit  # type: ignore[attr-defined]
     return run

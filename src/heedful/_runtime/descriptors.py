@@ -35,17 +35,19 @@ class Descriptor:
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-        shape = list(x.shape)
-        batch_stride, head_stride, token_stride = axis_strides(tuple(shape), x.stride())
-        strides = [batch_stride, head_stride, token_stride, 1]
-        if len(shape) == 3:
-            tokens, heads, dim = shape
-            shape = [PACKED_SPAN + 1, tokens + 1, heads, PACKED_SPAN, dim]
-            strides = [2**64 // PACKED_SPAN - token_stride, token_stride, *strides[1:]]
+        shape, strides = _axes(x.shape, x.stride())
         block = [1] * (len(shape) - 2) + [rows, width]
         layout = NVMMASharedLayout(128, element_bitwidth=8 * x.itemsize, rank=len(shape))
         self._type = TensorDescriptor
         self._fields = vars(TensorDescriptor(x, shape, strides, block, layout)) | {"base": None}
+
+    def resized(self, shape: Sequence[int], strides: Sequence[int]) -> "Descriptor":
+        """For a tensor of the same rank and dtype, whose layout is known to be describable."""
+        other = object.__new__(Descriptor)
+        other._type = self._type
+        other._fields = fields = self._fields.copy()
+        fields["shape"], fields["strides"] = _axes(shape, strides)
+        return other
 
     def __call__(self, x: Any) -> Any:
         # The constructor would repeat its checks, which the plan's signature has settled.
@@ -53,6 +55,18 @@ class Descriptor:
         descriptor.__dict__ = self._fields.copy()
         descriptor.base = x
         return descriptor
+
+
+def _axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list[int]]:
+    """A descriptor's shape and strides, from its tensor's."""
+    batch_stride, head_stride, token_stride = axis_strides(shape, strides)
+    if len(shape) == 4:
+        return [*shape], [batch_stride, head_stride, token_stride, 1]
+    tokens, heads, dim = shape
+    return (
+        [PACKED_SPAN + 1, tokens + 1, heads, PACKED_SPAN, dim],
+        [2**64 // PACKED_SPAN - token_stride, token_stride, head_stride, token_stride, 1],
+    )
 
 
 def described(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list[Any]:

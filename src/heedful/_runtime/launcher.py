@@ -122,6 +122,15 @@ class Launch:
         launch._values = tuple(map(scalars.get, self._names, self._values))
         return launch
 
+    def resized(self, programs: int, descriptors: Sequence[Descriptor], **scalars: Any) -> Self:
+        """`with_scalars`, with another grid and other descriptors too."""
+        launch = self.with_scalars(**scalars)
+        launch.programs, launch._descriptors = programs, descriptors
+        if (binary := self._loaded) is not None:
+            launch._run_with_hooks = binary[(programs, 1, 1)]
+            launch._entry, launch._operands = launcher_of(binary, descriptors)
+        return launch
+
     def compiler_input(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Check the arguments, and return the kernel's arguments and options for compiling it."""
         scalars = self._check(tensors)

@@ -5,6 +5,7 @@ So plans branch on sizes through `surely`, never take `len`, and have `smaller` 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,7 +61,10 @@ def alignment(most: int, *values: int) -> int:
     return most
 
 
-def axis_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
+def axis_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
     """Strides by (batch, head, token), with 0 for an axis that is absent or has one entry."""
-    live = [0 if surely(size == 1) else stride for size, stride in zip(shape, strides, strict=True)]
-    return (0, live[1], live[0]) if len(shape) == 3 else (live[0], live[1], live[2])
+    first = 0 if surely(shape[0] == 1) else strides[0]
+    head = 0 if surely(shape[1] == 1) else strides[1]
+    if len(shape) == 3:
+        return 0, head, first
+    return first, head, 0 if surely(shape[2] == 1) else strides[2]

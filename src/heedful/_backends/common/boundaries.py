@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.layouts import launch_options, overlaps_launches
+from heedful._backends.common.records import Side
+from heedful._backends.common.resizing import Extent, Launches
 from heedful._runtime.gpu import MAX_LENGTH
-from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import smaller
 from heedful._spec.call import Tensors
 from heedful._spec.problem import Problem
@@ -16,31 +18,36 @@ from heedful._spec.problem import Problem
 Screen = Callable[[Tensors], tuple[Tensor, Tensor]]
 
 
-def plan_screen(problem: Problem, by_keys: bool, needs_longest: bool) -> Screen:
-    """Its results are the held side's boundaries, then the walked side's.
+def plan_screen(problem: Problem, by_keys: bool, needs_longest: bool) -> Callable[[Extent], Screen]:
+    """A screen's results are the held side's boundaries, then the walked side's.
 
     With `needs_longest`, a sequence that exceeds the stated maximum lengths is faulty too.
     """
-    sides = slice(None, None, -1 if by_keys else 1)
-    tokens = tuple(x.shape[0] for x in problem.tensors[:2])
-    stated = tuple(smaller(x, MAX_LENGTH) for x in (problem.q_len, problem.k_len))
-    arguments = {
-        "batch_size": problem.batch,
-        "tokens": tokens[sides],
-        "longest": (stated if needs_longest else tokens)[sides],
-        "OVERLAPS": overlaps_launches(problem),
-    }
-    launch = Launch(_kernel(), problem.device, 1, arguments, launch_options(problem, 4))
+    fixed = {"OVERLAPS": overlaps_launches(problem)}
+    launches = Launches(_kernel(), problem.device, fixed, launch_options(problem, 4))
 
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor]:
-        held, walked = [tensors.cu_seqlens_q, tensors.cu_seqlens_k][sides]
-        assert held is not None and walked is not None
-        safe_held = held.new_empty(held.shape, dtype=torch.int32)
-        safe_walked = torch.empty_like(safe_held)
-        launch(held.contiguous(), walked.contiguous(), safe_held, safe_walked)
-        return safe_held, safe_walked
+    def side(tokens: int, stated: int) -> Side:
+        return Side(tokens, smaller(stated, MAX_LENGTH) if needs_longest else tokens)
 
-    return run
+    def fit(extent: Extent) -> Screen:
+        rows, keys = side(extent.q_tokens, extent.q_len), side(extent.k_tokens, extent.k_len)
+        held, walked = (keys, rows) if by_keys else (rows, keys)
+        launch = launches.sized(1, (), batch_size=extent.batch, held_side=held, walked_side=walked)
+
+        def run(tensors: Tensors) -> tuple[Tensor, Tensor]:
+            held, walked = tensors.cu_seqlens_q, tensors.cu_seqlens_k
+            assert held is not None and walked is not None
+            if by_keys:
+                held, walked = walked, held
+            held, walked = held.contiguous(), walked.contiguous()
+            safe_held = torch.empty_like(held, dtype=torch.int32)
+            safe_walked = torch.empty_like(safe_held)
+            launch(held, walked, safe_held, safe_walked)
+            return safe_held, safe_walked
+
+        return run
+
+    return fit
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.layouts import launch_options, overlaps_launches
-from heedful._backends.common.records import MaskStrides
+from heedful._backends.common.records import MaskSizes, MaskStrides
 from heedful._runtime.choosing import AmdKnobs, plan_tuned, vendor_values
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
@@ -76,7 +76,7 @@ class MaskSummary:
         strides = (heads * row_tiles * width, row_tiles * width, width, 1)
         self.summary_strides = MaskStrides(*map(Wide, axis_strides(self._summary_shape, strides)))
         arguments = {
-            "sizes": (heads, height, length),
+            "sizes": MaskSizes(heads, height, length),
             "strides": self.strides,
             "BLOCK_M": tile_rows,
             "BLOCK_N": block_n,

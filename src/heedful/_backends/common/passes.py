@@ -5,12 +5,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from heedful._backends.common.tiling import EXTRAS
+from heedful._backends.common.resizing import Extent, extent_of
+from heedful._backends.common.tiling import EXTRAS, Layout
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import cdiv, power_of_two_from
@@ -37,9 +38,30 @@ class Work(NamedTuple):
     d_lse: Tensor | None
     terms: Tensor  # `_backends.common.kernels.statistics` has the format
     d_q: Tensor | None
-    d_k: Tensor | None  # this and the next have a head for each span
+    d_k: Tensor | None  # this and the next have a head for each head group
     d_v: Tensor | None
     d_q_sums: Tensor | None
+
+
+class Layouts(NamedTuple):
+    q: Layout
+    k: Layout
+    v: Layout
+    d_out: Layout
+    d_q: Layout
+    d_k: Layout  # as in `Work`
+    d_v: Layout
+
+
+class PassStrides(NamedTuple):
+    """One entry for each of a pass's tensors, in the order of `Pass.layouts`."""
+
+    held: Any
+    held_v: Any
+    walked: Any
+    walked_v: Any
+    d_held: Any
+    d_held_v: Any
 
 
 @dataclass(frozen=True)
@@ -60,8 +82,14 @@ class Pass:
 
     def inputs(self, tensors: Tensors, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The two that are held, then the two that are walked."""
-        q, k, v = tensors[:3]
+        q, k, v = tensors.q, tensors.k, tensors.v
         return (k, v, q, d_out) if self.by_keys else (q, d_out, k, v)
+
+    def layouts(self, x: Layouts) -> tuple[Layout, ...]:
+        """Of the inputs, then of the outputs."""
+        if self.by_keys:
+            return x.k, x.v, x.q, x.d_out, x.d_k, x.d_v
+        return x.q, x.d_out, x.k, x.v, x.d_q, x.d_q
 
     def outputs(self, work: Work) -> tuple[Tensor | None, Tensor | None]:
         if not self.by_keys:
@@ -84,26 +112,33 @@ def separate_passes(wanted: Wanted, width: int) -> list[Pass]:
     return by_keys + [Pass(False)] * wanted.q
 
 
-def span_of(problem: Problem) -> int:
+def group_heads_of(problem: Problem) -> int:
+    return plan_head_groups(problem)(extent_of(problem))
+
+
+def plan_head_groups(problem: Problem) -> Callable[[Extent], int]:
     """How many query heads a tile of keys serves: its whole group, if that leaves enough tiles."""
     group, mask = problem.heads // problem.kv_heads, problem.tensors.mask
-    if mask is not None and mask.dim() >= 3 and mask.shape[-3] > 1 and mask.stride(-3) > 0:
-        return 1  # each head skips other blocks
-    tiles = cdiv(problem.tensors.k.shape[:-1].numel(), NOMINAL_TILE) * group
-    sides = problem.variant.left, problem.variant.right
-    is_long = min(problem.q_len, sum(problem.q_len if x is None else x for x in sides)) >= LONG_WALK
-    each = LONG_TILES_PER_PROCESSOR if is_long else TILES_PER_PROCESSOR
-    enough = each * gpu_of(problem).processors
-    return max(x for x in range(1, group + 1) if group % x == 0 and (x == 1 or tiles >= x * enough))
+    by_head = mask is not None and mask.dim() >= 3 and mask.shape[-3] > 1 and mask.stride(-3) > 0
+    if group == 1 or by_head:  # each head then skips other blocks
+        return lambda extent: 1
+    divisors = [x for x in range(group, 1, -1) if group % x == 0]
+    left, right = problem.variant.left, problem.variant.right
+    is_narrow = left is not None and right is not None and left + right < LONG_WALK
+    kv_heads, packed, processors = problem.kv_heads, problem.packed, gpu_of(problem).processors
+
+    def group_heads(extent: Extent) -> int:
+        keys = kv_heads * extent.k_tokens * (1 if packed else extent.batch)
+        is_long = extent.q_len >= LONG_WALK and not is_narrow
+        enough = (LONG_TILES_PER_PROCESSOR if is_long else TILES_PER_PROCESSOR) * processors
+        most = cdiv(keys, NOMINAL_TILE) * group // enough
+        for heads in divisors:
+            if heads <= most:
+                return heads
+        return 1
+
+    return group_heads
 
 
-def gradient_layout(x: Tensor, heads: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def gradient_layout(x: Tensor, heads: int) -> Layout:
     return output_layout(x, x.shape[-1], heads)
-
-
-def output_layouts(
-    problem: Problem, by_keys: bool
-) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    q, k, v = problem.tensors[:3]
-    heads = problem.heads // span_of(problem) if by_keys else problem.heads
-    return [gradient_layout(x, heads) for x in ((k, v) if by_keys else (q, q))]

@@ -64,6 +64,21 @@ class ScoreAxes(NamedTuple):
     key: int
 
 
+class MaskSizes(NamedTuple):
+    """Of a dense mask, or of its transpose."""
+
+    heads: int
+    height: int
+    length: int
+
+
+class Side(NamedTuple):
+    """The queries or the keys of packed sequences."""
+
+    tokens: int
+    longest: int  # that a sound sequence can be
+
+
 class RowSizes(NamedTuple):
     """For the kernels that pass over rows. Packed tokens count as one long sequence."""
 

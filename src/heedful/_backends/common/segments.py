@@ -15,12 +15,20 @@ from torch import Tensor
 
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common.layouts import MIN_BLOCK
-from heedful._backends.common.passes import STATISTICS, Pass, PassPlan, Work, span_of
-from heedful._backends.common.records import RowSizes, Segment, Strides
-from heedful._backends.common.tiling import FACTORS, REMAINDER, score_scalars
+from heedful._backends.common.passes import (
+    STATISTICS,
+    Layouts,
+    Pass,
+    PassPlan,
+    Work,
+    group_heads_of,
+)
+from heedful._backends.common.records import RowSizes, Segment
+from heedful._backends.common.tiling import FACTORS, REMAINDER, score_scalars, strides_in
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import alignment, axis_strides, cdiv, is_symbol, power_of_two_from
+from heedful._runtime.tuning.keys import bucket
 from heedful._runtime.wide import Wide
 from heedful._spec.call import Tensors
 from heedful._spec.gradients import PLANES
@@ -39,13 +47,17 @@ def plan_forward(
     plan_with: Callable[[Problem, bool, Segment | None, Any], ForwardPlan], problem: Problem,
     training: bool, config: Any,
 ) -> ForwardPlan:  # fmt: skip
-    keys, longest = _reach(problem, problem.k_len), LONGEST_CHAIN.get(problem.dtype)
-    if longest is not None and training and keys > 0:
+    def longest(keys: int) -> int | None:
+        chain = LONGEST_CHAIN.get(problem.dtype)
+        if chain is None or not training or keys == 0:
+            return chain
         affordable = int(TRAINING_BUDGET[problem.dtype] / math.sqrt(keys))
-        longest = min(longest, max(affordable, SHORTEST_CHAIN))
-    segments = _cut(keys, longest, config.block_n)
+        return min(chain, max(affordable, SHORTEST_CHAIN))
+
+    keys = _reach(problem, problem.k_len)
+    segments = _cut(keys, longest(keys), config.block_n)
     if len(segments) == 1:
-        return plan_with(problem, training, None, config)
+        return _uncut(plan_with(problem, training, None, config), keys, longest(bucket(keys)))
 
     without_sinks = replace(problem, tensors=problem.tensors._replace(sinks=None))
     parts = [plan_with(without_sinks, True, x, config) for x in segments]
@@ -74,18 +86,18 @@ def plan_forward(
 
 
 def plan_pass(
-    plan_with: Callable[[Problem, Tensor, Pass, Segment | None, Any], PassPlan], problem: Problem,
-    d_out: Tensor, kind: Pass, config: Any,
+    plan_with: Callable[[Problem, Layouts, Pass, Segment | None, Any], PassPlan], problem: Problem,
+    layouts: Layouts, kind: Pass, config: Any,
 ) -> PassPlan:  # fmt: skip
     longest = LONGEST_CHAIN.get(problem.dtype)
     if longest is not None and kind.by_keys:
-        longest //= span_of(problem)  # one sum runs through all these heads
+        longest //= group_heads_of(problem)  # one sum runs through all these heads
     length = _reach(problem, problem.q_len if kind.by_keys else problem.k_len, kind.by_keys)
     parts = [
-        plan_with(problem, d_out, kind, x, config) for x in _cut(length, longest, config.block_n)
+        plan_with(problem, layouts, kind, x, config) for x in _cut(length, longest, config.block_n)
     ]
     if len(parts) == 1:
-        return parts[0]
+        return _uncut(parts[0], length, longest)
 
     def run(tensors: Tensors, work: Work) -> None:
         outputs = [x for x in kind.outputs(work) if x is not None]
@@ -98,6 +110,13 @@ def plan_pass(
             x.copy_(total)
 
     return run
+
+
+def _uncut(plan: Any, length: int, longest: int | None) -> Any:
+    """A `refit` serves up to the next power of two, so it goes if that might be cut."""
+    if longest is not None and bucket(length) > longest:
+        plan.refit = None
+    return plan
 
 
 def _reach(problem: Problem, length: int, by_keys: bool = False) -> int:
@@ -127,7 +146,7 @@ def _plan_join(problem: Problem, shape: tuple[int, ...], strides: tuple[int, ...
     align = alignment(8, problem.v_dim, *outer)
     arguments = {
         "sizes": RowSizes(planes[-1], length, Wide(math.prod(planes) * length)),
-        "strides": Strides(*(Wide(x // align) for x in outer)),
+        "strides": strides_in(align, (shape, strides)),
         "softmax_scale": score_scalars(problem).softmax_scale,
         "V_DIM": problem.v_dim,
         "ALIGN": align,

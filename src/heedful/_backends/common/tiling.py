@@ -1,12 +1,12 @@
 """The host's half of `common.kernels`: the arguments that every attention kernel takes."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful._backends.common.boundaries import plan_screen
+from heedful._backends.common.boundaries import Screen, plan_screen
 from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary
 from heedful._backends.common.records import (
     Extras,
@@ -19,17 +19,19 @@ from heedful._backends.common.records import (
     ScoreTensors,
     Segment,
     Sizes,
+    Strides,
     TilingScalars,
 )
+from heedful._backends.common.resizing import Extent, extent_of
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Operand, Operands
-from heedful._runtime.shapes import cdiv, larger, surely
+from heedful._runtime.shapes import axis_strides, cdiv, is_traced, larger, surely
 from heedful._runtime.wide import Wide
 from heedful._spec.call import Tensors
 from heedful._spec.dropout import boost_of, threshold_of
 from heedful._spec.gradients import PLANES, empty_remainder, has_remainder
 from heedful._spec.masks import document_bounds
-from heedful._spec.problem import FLOATS, INTEGERS, Problem, lse_shape, output_layout
+from heedful._spec.problem import FLOATS, INTEGERS, Problem
 
 OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
@@ -43,14 +45,29 @@ COMMON_OPERANDS: Operands = {
     "remainder": REMAINDER,
     "extras": EXTRAS,
 }
-_NO_EXTRAS = ((None,) * len(MASK_TENSORS), (None,) * len(SCORE_TENSORS), None, None)
+_NO_MASK, _NO_SCORING = (None,) * len(MASK_TENSORS), (None,) * len(SCORE_TENSORS)
+NO_EXTRAS = (_NO_MASK, _NO_SCORING, None, None)
+_ONE = Wide(1)
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+Gather = Callable[[Tensors, Tensor | None], tuple[Any, ...]]  # `extras`, given dropout's seed
 
 
-def count_row_tiles(problem: Problem, tile_rows: int, by_keys: bool = False) -> int:
-    if problem.packed:
-        tokens = (problem.tensors.k if by_keys else problem.tensors.q).shape[0]
-        return tokens // tile_rows + problem.batch + 2
-    return cdiv(problem.k_len if by_keys else problem.q_len, tile_rows)
+def strides_in(entries: int, layout: Layout) -> Strides:
+    """Counted in so many entries."""
+    shape, strides = layout
+    batch, head, token = axis_strides(shape, strides)
+    dim = None if shape[-1] == 1 or surely(strides[-1] == 1) else Wide(strides[-1])
+    return Strides(Wide(batch // entries), Wide(head // entries), Wide(token // entries), dim)
+
+
+def count_row_tiles(problem: Problem, tile_rows: int) -> int:
+    extent = extent_of(problem)
+    return _row_tiles(problem.packed, extent.batch, extent.q_tokens, tile_rows)
+
+
+def _row_tiles(packed: bool, batch: int, tokens: int, tile_rows: int) -> int:
+    return tokens // tile_rows + batch + 2 if packed else (tokens + tile_rows - 1) // tile_rows
 
 
 def count_heads(problem: Problem) -> int:
@@ -64,89 +81,113 @@ def tiles_are_equal(problem: Problem) -> bool:
 
 
 class Tiling:
-    """One problem cut into tiles: the kernel's common scalars, and each call's common tensors.
+    """A family's calls cut into tiles: the kernel's common scalars, and its common tensors.
 
-    In `training`, the statistics take the place of `lse`. With a `span`, the tiles are of keys,
-    each serves so many query heads, and keys and queries change places throughout.
+    In `training`, the statistics take the place of `lse`. With `group_heads`, the tiles are of
+    keys, each serves so many query heads, and keys and queries change places throughout.
     A launch that is `padded` has tiles only up to packed sequences' stated maximum lengths.
     """
 
     def __init__(
         self, problem: Problem, tile_rows: int, block_n: int, training: bool = False,
-        span: int | None = None, padded: bool = False, segment: Segment | None = None,
+        group_heads: int | None = None, padded: bool = False, segment: Segment | None = None,
     ) -> None:  # fmt: skip
-        tensors, variant = problem.tensors, problem.variant
-        self._by_keys = span is not None
-        self.order = _order(problem, tile_rows, span, segment)
-        self.out_shape, self.out_strides = output_layout(
-            tensors.q, problem.v_dim, tokens_first=problem.tokens_first
-        )
-        self._has_remainder = training and has_remainder(tensors.q)
-        self._has_options = any(x is not None for x in tensors[3:]) or variant.dropout > 0
-        self._mask = None
+        tensors, variant, gpu = problem.tensors, problem.variant, gpu_of(problem)
+        self.are_equal = tiles_are_equal(problem)
+        self._tile_rows, self._segment, self._training = tile_rows, segment, training
+        self._packed, self._by_keys = problem.packed, group_heads is not None
+        self._query_heads, self._heads = problem.heads, problem.heads // (group_heads or 1)
+        self._group = self._heads // problem.kv_heads
+        self._has_lse = training or variant.return_lse
+        self._processors, self._l2_share = gpu.processors, gpu.l2_bytes * 2 // 3
+        # What a tile walks: K and V, or else Q and dO and as much again for the sums of dQ.
+        self._token_bytes = (problem.dim + problem.v_dim) * problem.dtype.itemsize
+        self._token_bytes *= 1 if group_heads is None else 2 * group_heads
+        self._larger: Callable[[int, int], int] = larger if is_traced(tensors.q) else max
+        options = tensors.mask, tensors.prefix, tensors.documents, tensors.alibi, tensors.sinks
+        self._has_options = any(x is not None for x in options) or variant.dropout > 0
+        self._summary = self._screen = None
         if tensors.mask is not None:
-            self._mask = MaskSummary(problem, tile_rows, block_n, self._by_keys)
-        self._screen = None
+            self._summary = MaskSummary(problem, tile_rows, block_n, self._by_keys)
         if problem.packed:
             # These two options are sized by the stated maximum lengths, and must not be overrun.
             padded = padded or tensors.mask is not None or tensors.documents is not None
             self._screen = plan_screen(problem, self._by_keys, padded)
+        strides = (self._summary.strides, self._summary.summary_strides) if self._summary else ()
+        self._mask, self._scoring = mask_scalars(problem, *strides), score_scalars(problem)
 
-        q_len, k_len = (x.shape[0 if problem.packed else 2] for x in tensors[:2])
-        rows = lse_shape(tensors.q)
-        lse_strides = [0 if problem.packed else problem.heads * q_len, q_len, 1]
-        self._lse_shape = (PLANES, *rows) if training else rows if variant.return_lse else None
-        heads = problem.heads // (span or 1)
-        lengths = (k_len, q_len) if self._by_keys else (q_len, k_len)
-        plane = Wide(math.prod(rows)) if training else None
-        strides = (self._mask.strides, self._mask.summary_strides) if self._mask else ()
-        self.scalars = TilingScalars(
-            Sizes(problem.batch, heads, heads // problem.kv_heads, *lengths),
-            self.order,
-            mask_scalars(problem, *strides),
-            score_scalars(problem),
-            self._lse_shape and RowStrides(*map(Wide, lse_strides), plane),
+    def count_tiles(self, extent: Extent, tile_rows: int) -> tuple[int, int]:
+        """The tiles of one head, and the heads."""
+        batch, packed = extent.batch, self._packed
+        tokens = extent.k_tokens if self._by_keys else extent.q_tokens
+        return _row_tiles(packed, batch, tokens, tile_rows), self._heads * (1 if packed else batch)
+
+    def scalars(self, extent: Extent, tile_rows: int | None = None) -> TilingScalars:
+        """Without a dense mask, the tiles may be of another height."""
+        batch, q_len, k_len, q_tokens, k_tokens = extent
+        tile_rows = tile_rows or self._tile_rows
+        (row_tiles, heads), band = self.count_tiles(extent, tile_rows), 1
+        if not self.are_equal:
+            group, walked = (1, q_len) if self._by_keys else (self._group, k_len)
+            fitting = self._larger(1, self._l2_share // (walked * self._token_bytes))
+            if self._by_keys:  # these tiles are long, so a band must fill the GPU to end evenly
+                fitting = max(fitting, self._processors // row_tiles)
+            # Equal bands: a narrow last one would leave its long tiles for the end.
+            band = group * cdiv(heads // group, cdiv(heads // group, fitting))
+        lse_strides = None
+        if self._has_lse:
+            item = self._query_heads * q_tokens
+            between, plane = (0, item) if self._packed else (item, batch * item)
+            planes = Wide(plane) if self._training else None
+            lse_strides = RowStrides(Wide(between), Wide(q_tokens), _ONE, planes)
+        held, others = (k_tokens, q_tokens) if self._by_keys else (q_tokens, k_tokens)
+        return TilingScalars(
+            Sizes(batch, self._heads, self._group, held, others),
+            Order(tile_rows, row_tiles, band, row_tiles * heads, self._segment),
+            self._mask,
+            self._scoring,
+            lse_strides,
         )
 
-    def allocate(self, q: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output, `lse` and the output's remainder."""
-        out = q.new_empty_strided(self.out_shape, self.out_strides)
-        if self._lse_shape is None:
-            return out, None, None
-        remainder = empty_remainder(out) if self._has_remainder else None
-        return out, q.new_empty(self._lse_shape, dtype=torch.float32), remainder
+    def lse_shape(self, extent: Extent) -> tuple[int, ...] | None:
+        if not self._has_lse:
+            return None
+        rows = self._query_heads, extent.q_tokens
+        shape = rows if self._packed else (extent.batch, *rows)
+        return (PLANES, *shape) if self._training else shape
 
-    def extras(self, tensors: Tensors, seed: Tensor | None = None) -> tuple[Any, ...]:
-        """The operand `extras`."""
-        if not self._has_options:
-            return _NO_EXTRAS
-        mask, documents = tensors.mask, tensors.documents
-        prefix, alibi, sinks = (
-            None if x is None else x.contiguous() for x in (tensors.prefix, *tensors[6:8])
-        )
-        dense = (None, None) if self._mask is None or mask is None else self._mask.summarise(mask)
+    def gatherer(self, extent: Extent) -> Gather | None:
+        """None if `extras` is always `NO_EXTRAS`."""
+        if self._screen is None:
+            return self._gather if self._has_options else None
+        screen = self._screen(extent)
+        if self._has_options:
+            return lambda tensors, seed: self._gather(tensors, seed, screen)
+        return lambda tensors, seed: (_NO_MASK, _NO_SCORING, *screen(tensors))
+
+    def _gather(
+        self, tensors: Tensors, seed: Tensor | None, screen: Screen | None = None
+    ) -> tuple[Any, ...]:
+        mask, documents, summary = tensors.mask, tensors.documents, self._summary
+        dense = (None, None) if summary is None or mask is None else summary.summarise(mask)
         bounds = (None, None) if documents is None else document_bounds(documents)
         return (
-            (*dense, prefix, *bounds),
-            (alibi, sinks, None if seed is None else seed.contiguous()),
-            *((None, None) if self._screen is None else self._screen(tensors)),
+            (*dense, _contiguous(tensors.prefix), *bounds),
+            (_contiguous(tensors.alibi), _contiguous(tensors.sinks), _contiguous(seed)),
+            *((None, None) if screen is None else screen(tensors)),
         )
 
 
-def _order(problem: Problem, tile_rows: int, span: int | None, segment: Segment | None) -> Order:
-    row_tiles = count_row_tiles(problem, tile_rows, span is not None)
-    heads, band = count_heads(problem) // (span or 1), 1
-    if not tiles_are_equal(problem):
-        token_bytes = (problem.dim + problem.v_dim) * problem.dtype.itemsize
-        head_bytes, group = problem.k_len * token_bytes, problem.heads // problem.kv_heads
-        if span is not None:  # Q and dO, and as much again for the sums of dQ
-            head_bytes, group = 2 * problem.q_len * token_bytes * span, 1
-        fitting = larger(1, gpu_of(problem).l2_bytes * 2 // 3 // head_bytes)
-        if span is not None:  # these tiles are long, so a band must fill the GPU to end evenly
-            fitting = max(fitting, gpu_of(problem).processors // row_tiles)
-        # Equal bands: a narrow last one would leave its long tiles for the end.
-        band = group * cdiv(heads // group, cdiv(heads // group, fitting))
-    return Order(tile_rows, row_tiles, band, row_tiles * heads, segment)
+def allocate_statistics(
+    out: Tensor, lse_shape: tuple[int, ...], training: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`lse` or the statistics, and the output's remainder."""
+    remainder = empty_remainder(out) if training and has_remainder(out) else None
+    return out.new_empty(lse_shape, dtype=torch.float32), remainder
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
 
 def mask_scalars(

@@ -5,36 +5,35 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common import segments
 from heedful._backends.common.passes import (
     PASS_OPERANDS,
+    Layouts,
     Pass,
     PassPlan,
     Work,
-    output_layouts,
+    group_heads_of,
     separate_passes,
-    span_of,
     width_of,
 )
 from heedful._backends.common.records import Segment, Strides
-from heedful._backends.common.tiling import Tiling, score_scalars, tiles_are_equal
+from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
+from heedful._backends.common.tiling import NO_EXTRAS, Layout, Tiling, score_scalars, strides_in
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
 from heedful._backends.triton import backward
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor
 from heedful._runtime.gpu import gpu_of
-from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.semaphores import counter_source
-from heedful._runtime.shapes import axis_strides, power_of_two_from
+from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
-from heedful._runtime.wide import Wide
 from heedful._spec.call import Tensors
 from heedful._spec.gradients import Request, Results
-from heedful._spec.problem import Problem, lse_shape
+from heedful._spec.problem import Problem
 
 TILE = 2 * WARPGROUP_ROWS
 
@@ -72,7 +71,7 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     return backward.plan(problem, results, request, passes, _plan_pass, sums_width)
 
 
-def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
+def _plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
     best = _choose_config(problem, kind)
     values: dict[str, tuple[int, ...]] = {"stages": (2, 3), "v_stages": (2, 3)}
     if not kind.adds_d_queries:  # whose exchange fixes the block
@@ -85,58 +84,66 @@ def _plan_pass(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
         "hopper_backward",
         problem,
         Space([best], values, [{"stages": 3, "v_stages": 3}]),
-        functools.partial(segments.plan_pass, _plan_pass_with, problem, d_out, kind),
+        functools.partial(segments.plan_pass, _plan_pass_with, problem, layouts, kind),
         lambda: [*describe_attention(problem), kind.name],
     )
 
 
 def _plan_pass_with(
-    problem: Problem, d_out: Tensor, kind: Pass, segment: Segment | None, config: Config
+    problem: Problem, layouts: Layouts, kind: Pass, segment: Segment | None, config: Config
 ) -> PassPlan:
-    processors = gpu_of(problem).processors
-    span = span_of(problem) if kind.by_keys else None
-    tiling = Tiling(problem, TILE, config.block_n, training=True, span=span, segment=segment)
-    counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
-    strides = OutputStrides._make(
-        Strides(*(Wide(stride // VECTOR) for stride in axis_strides(*layout)))
-        for layout in output_layouts(problem, kind.by_keys)
-    )
-    blocks = [
-        (rows, x) for rows in (TILE, config.block_n) for x in (config.block_d, config.block_v)
-    ]
-    inputs = zip(kind.inputs(problem.tensors, d_out), blocks, strict=True)
-    descriptors = [Descriptor(x, *block) for x, block in inputs]
-    if kind.adds_d_queries:
-        sums = torch.empty(
-            *lse_shape(problem.tensors.q), config.block_d, dtype=torch.float32, device="meta"
-        )
-        by_token = sums.transpose(0, 1) if problem.packed else sums
-        descriptors.append(Descriptor(by_token, WARPGROUP_ROWS, WARPGROUP_ROWS))
-    launch = Launch(
+    q, processors = problem.tensors.q, gpu_of(problem).processors
+    group_heads = group_heads_of(problem) if kind.by_keys else None
+    tiling = Tiling(problem, TILE, config.block_n, True, group_heads, segment=segment)
+    launches = Launches(
         _kernel(),
         problem.device,
-        min(tiling.order.tiles, processors),
-        {
-            "tiling": tiling.scalars,
-            "strides": strides,
-            "counting": int(counting),
-            "group_heads": span or 1,
-            "scale": problem.scale,
-            "CONFIG": config,
-        },
+        {"group_heads": group_heads or 1, "scale": problem.scale, "CONFIG": config},
         {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
-        descriptors,
     )
+    # Of the tensor that they are made from, resized descriptors keep only the rank and the dtype.
+    widths = config.block_d, config.block_v
+    blocks = [Descriptor(q, rows, width) for rows in (TILE, config.block_n) for width in widths]
+    if kind.adds_d_queries:
+        sums = torch.empty(q.shape, dtype=torch.float32, device="meta")
+        blocks.append(Descriptor(sums, WARPGROUP_ROWS, WARPGROUP_ROWS))
     get_counter = counter_source(problem)
 
-    def run(tensors: Tensors, work: Work) -> None:
-        counter = get_counter(tensors.q) if counting else tensors.q  # unused then
-        launch(
-            *kind.inputs(tensors, work.d_out), work.d_q_sums, *kind.outputs(work), counter,
-            work.terms, tiling.extras(tensors, work.seed),
+    def fit(extent: Extent, layouts: Layouts) -> PassPlan:
+        scalars, gather = tiling.scalars(extent), tiling.gatherer(extent)
+        tiles = scalars.order.tiles
+        counting = tiles > processors and not tiling.are_equal
+        *inputs, d_held, d_held_v = kind.layouts(layouts)
+        if kind.adds_d_queries:
+            inputs.append(_sums_layout(layouts.q, config.block_d))
+        descriptors = [x.resized(*layout) for x, layout in zip(blocks, inputs, strict=True)]
+        strides = OutputStrides(strides_in(VECTOR, d_held), strides_in(VECTOR, d_held_v))
+        launch = launches.sized(
+            min(tiles, processors), descriptors,
+            tiling=scalars, strides=strides, counting=int(counting),
         )  # fmt: skip
 
-    return run
+        def run(tensors: Tensors, work: Work) -> None:
+            counter = get_counter(tensors.q) if counting else tensors.q  # unused then
+            extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
+            launch(
+                *kind.inputs(tensors, work.d_out), work.d_q_sums, *kind.outputs(work), counter,
+                work.terms, extras,
+            )  # fmt: skip
+
+        return run
+
+    return fitted(fit, extent_of(problem), layouts)
+
+
+def _sums_layout(queries: Layout, width: int) -> Layout:
+    """The sums of dQ lie as `lse` does, and are described in the queries' order of axes."""
+    shape, _strides = queries
+    if len(shape) == 3:
+        tokens, heads, _ = shape
+        return (tokens, heads, width), (width, tokens * width, 1)
+    batch, heads, length, _ = shape
+    return (batch, heads, length, width), (heads * length * width, length * width, width, 1)
 
 
 def _choose_config(problem: Problem, kind: Pass) -> Config:

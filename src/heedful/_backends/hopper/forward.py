@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,26 +11,27 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import FLAGS
-from heedful._backends.common.records import Segment, Strides
+from heedful._backends.common.records import Segment
+from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
 from heedful._backends.common.tiling import (
     COMMON_OPERANDS,
+    NO_EXTRAS,
     Tiling,
+    allocate_statistics,
     count_heads,
     count_row_tiles,
-    tiles_are_equal,
+    strides_in,
 )
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
 from heedful._runtime.gpu import gpu_of
-from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.semaphores import counter_source
-from heedful._runtime.shapes import axis_strides, power_of_two_from
+from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
-from heedful._runtime.wide import Wide
 from heedful._spec.call import Tensors
-from heedful._spec.kv_source import Store
-from heedful._spec.problem import Problem
+from heedful._spec.problem import Problem, output_layout
 
 DTYPES = (torch.float16, torch.bfloat16)
 COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
@@ -71,6 +72,10 @@ class Config:
 
 
 def plan(problem: Problem, training: bool = False) -> ForwardPlan:
+    return resizable(problem, functools.partial(_plan, training=training))
+
+
+def _plan(problem: Problem, training: bool) -> ForwardPlan:
     def allows(config: Config) -> bool:
         # A mask's summary has no tiles of 192 rows.
         fits_mask = config.warpgroups == 2 or problem.tensors.mask is None
@@ -97,59 +102,77 @@ def plan(problem: Problem, training: bool = False) -> ForwardPlan:
 def _plan_with(
     problem: Problem, training: bool, segment: Segment | None, config: Config
 ) -> ForwardPlan:
-    processors, estimate = gpu_of(problem).processors, functools.partial(_estimate_time, problem)
-    active = config.active or min(range(2, config.warpgroups + 1), key=estimate)
-    tiling = Tiling(problem, active * WARPGROUP_ROWS, config.block_n, training, segment=segment)
-    counting = tiling.order.tiles > processors and not tiles_are_equal(problem)
-    out_strides = axis_strides(tiling.out_shape, tiling.out_strides)
-    q, k, v = problem.tensors[:3]
+    tensors, processors = problem.tensors, gpu_of(problem).processors
+    tiling = Tiling(problem, 2 * WARPGROUP_ROWS, config.block_n, training, segment=segment)
     cache = None
     if problem.cache is not None:
-        cache = CacheRows(_row_distance(k), problem.cache[1].added)
-        k, v = _as_packed(k), _as_packed(v)
-    launch = Launch(
+        cache = CacheRows(_row_distance(tensors.k), problem.cache[1].added)
+        tensors = tensors._replace(k=_as_packed(tensors.k), v=_as_packed(tensors.v))
+    launches = Launches(
         _kernel(),
         problem.device,
-        min(tiling.order.tiles, processors),
-        {
-            "tiling": tiling.scalars,
-            "out_strides": Strides(*(Wide(x // VECTOR) for x in out_strides)),
-            "counting": int(counting),
-            "cache": cache,
-            "CONFIG": replace(config, active=0),
-        },
+        {"cache": cache, "CONFIG": replace(config, active=0)},
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
-        [
-            Descriptor(q, WARPGROUP_ROWS, config.block_d),
-            Descriptor(k, config.block_n, config.block_d),
-            Descriptor(v, config.block_n, config.block_v),
-        ],
     )
+    q_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_d)
+    k_blocks = Descriptor(tensors.k, config.block_n, config.block_d)
+    v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
+    left, right = problem.variant.left, problem.variant.right
+    window = math.inf if left is None or right is None else left + right
+    fixed_active = config.active or (2 if config.warpgroups == 2 else None)
+    tokens_first, get_counter = problem.tokens_first, counter_source(problem)
 
-    get_counter = counter_source(problem)
+    def estimate_time(extent: Extent, active: int) -> float:
+        """Taller tiles run faster, but fill the last wave worse and overhang a window more."""
+        row_tiles, heads = tiling.count_tiles(extent, active * WARPGROUP_ROWS)
+        waves = heads * row_tiles / processors
+        # Unequal tiles pack well, until the longest one alone decides.
+        waves = math.ceil(waves) if tiling.are_equal else max(waves, 1.5)
+        return waves * min(extent.k_len, window + WINDOW_OVERHANG[active]) * STEP_COST[active]
 
-    def run(tensors: Tensors, extra: Store | Tensor | None = None) -> tuple[Tensor | None, ...]:
-        """`extra` is a cache's store, or dropout's seed."""
-        q = tensors.q
-        out, lse, remainder = tiling.allocate(q)
-        counter = get_counter(q) if counting else out  # unused then, so any pointer will do
-        overflowed = None
-        if isinstance(extra, Store):
-            overflowed = extra.overflowed
-            extras = (*tiling.extras(tensors)[:-1], extra.lengths)  # as the keys' boundaries
-        else:
-            extras = tiling.extras(tensors, extra)
-        launch(q, tensors.k, tensors.v, out, counter, overflowed, lse, remainder, extras)
-        return (out, lse, remainder) if training else (out, lse)
+    def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
+        q, k, v = tensors.q, tensors.k, tensors.v
+        active = fixed_active or (3 if estimate_time(extent, 3) < estimate_time(extent, 2) else 2)
+        scalars = tiling.scalars(extent, active * WARPGROUP_ROWS)
+        tiles = scalars.order.tiles
+        counting = tiles > processors and not tiling.are_equal
+        out_shape, out_strides = layout = output_layout(q, config.v_dim, None, tokens_first)
+        descriptors = (
+            q_blocks.resized(q.shape, q.stride()),
+            k_blocks.resized(k.shape, k.stride()),
+            v_blocks.resized(v.shape, v.stride()),
+        )
+        launch = launches.sized(
+            min(tiles, processors), descriptors,
+            tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),
+        )  # fmt: skip
+        lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
 
-    return run
+        def run(tensors: Tensors, extra: Any = None) -> tuple[Tensor | None, ...]:
+            """`extra` is a cache's store, or dropout's seed."""
+            q = tensors.q
+            out = q.new_empty_strided(out_shape, out_strides)
+            lse = remainder = overflowed = None
+            if lse_shape is not None:
+                lse, remainder = allocate_statistics(out, lse_shape, training)
+            counter = get_counter(q) if counting else out  # unused then, so any pointer will do
+            extras = NO_EXTRAS if gather is None else gather(tensors, None if cache else extra)
+            if cache:  # its lengths stand for the keys' boundaries
+                overflowed, extras = extra.overflowed, (*extras[:-1], extra.lengths)
+            launch(q, tensors.k, tensors.v, out, counter, overflowed, lse, remainder, extras)
+            return (out, lse, remainder) if training else (out, lse)
+
+        return run
+
+    return fitted(fit, extent_of(problem), tensors)
 
 
 def suits_cache(problem: Problem) -> bool:
     """Whether a call on a cache has the queries to keep this kernel busy, and keys it can read."""
     if problem.cache is None:
         return False
-    (store, reading), (q, k, v) = problem.cache, problem.tensors[:3]
+    store, reading = problem.cache
+    q, k, v = problem.tensors.q, problem.tensors.k, problem.tensors.v
     rows = 2 * WARPGROUP_ROWS
     # It is twice as fast as the split-K kernel, so half of the SMs are enough.
     tiles = count_heads(problem) * count_row_tiles(problem, rows)
@@ -195,18 +218,6 @@ def _choose_config(problem: Problem) -> Config:
         scores_during_pv=roomy or width == 64,
         queries_in_registers=width == 128 and roomy,
     )
-
-
-def _estimate_time(problem: Problem, active: int) -> float:
-    """Taller tiles run faster, but fill the last wave worse and overhang a window more."""
-    rows = active * WARPGROUP_ROWS
-    waves = count_heads(problem) * count_row_tiles(problem, rows) / gpu_of(problem).processors
-    # Unequal tiles pack well, until the longest one alone decides.
-    waves = math.ceil(waves) if tiles_are_equal(problem) else max(waves, 1.5)
-    keys, left, right = problem.k_len, problem.variant.left, problem.variant.right
-    if left is not None and right is not None:
-        keys = min(keys, left + right + WINDOW_OVERHANG[active])
-    return waves * keys * STEP_COST[active]
 
 
 @functools.cache

@@ -2,24 +2,30 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._backends.base import BackwardPlan
+from heedful._backends.common.growth import lasting_signature
 from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.passes import (
     D_LSE,
     STATISTICS,
+    Layouts,
     Pass,
     PassPlan,
     Work,
     gradient_layout,
-    span_of,
+    group_heads_of,
+    plan_head_groups,
 )
-from heedful._backends.common.tiling import REMAINDER
-from heedful._backends.triton import bias_gradient, rows, span_sums
+from heedful._backends.common.records import Strides
+from heedful._backends.common.resizing import Extent, fitted, refitted, resizable
+from heedful._backends.common.tiling import REMAINDER, Layout, strides_in
+from heedful._backends.triton import bias_gradient, group_sums, rows
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
@@ -27,81 +33,168 @@ from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import axis_strides, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._spec.call import Tensors
-from heedful._spec.gradients import Gradients, Request, Results, has_remainder, sinks_gradient
+from heedful._spec.gradients import (
+    PLANES,
+    Gradients,
+    Request,
+    Results,
+    has_remainder,
+    sinks_gradient,
+)
 from heedful._spec.problem import Problem, lse_shape
 
 MOST_COLUMNS = 256  # at a time
 
-Allocator = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
+PassPlanner = Callable[[Problem, Layouts, Pass], PassPlan]
+
+
+class RowStepStrides(NamedTuple):
+    out: Strides
+    d_out: Strides
+    d_q: Strides
+    remainder: Strides | None = None
 
 
 def plan(
     problem: Problem, results: Results, request: Request, passes: list[Pass],
-    plan_pass: Callable[[Problem, Tensor, Pass], PassPlan], sums_width: int = 0,
+    plan_pass: PassPlanner, sums_width: int = 0,
 ) -> BackwardPlan:  # fmt: skip
     """`sums_width` is that of dQ's float32 sums, if a pass adds to them."""
-    wanted, merged = request.wanted, request.merged
-    copies = not _is_ordinary(results.d_out)
-    d_out = _copy(results.d_out) if copies else results.d_out
-    plan_rows = functools.partial(_plan_rows, problem, results._replace(d_out=d_out), sums_width)
-    prepare = plan_rows(_kernels()[0], loops=True)
-    finish = plan_rows(_kernels()[1], loops=False) if sums_width else None
-    launches = [plan_pass(problem, d_out, x) for x in passes]
-    of_mask = bias_gradient.plan(problem, d_out, False, merged) if wanted.mask else None
-    of_slopes = bias_gradient.plan(problem, d_out, True, merged) if wanted.alibi else None
-    q, k, v = problem.tensors[:3]
-    spans = problem.heads // span_of(problem)
-    layouts = (
-        gradient_layout(q, problem.heads),
-        gradient_layout(k, spans),
-        gradient_layout(v, spans),
+    group_heads = plan_head_groups(problem)
+    heads, v_dim, packed = problem.heads, problem.v_dim, problem.packed
+
+    def choices(extent: Extent, results: Results) -> Hashable:
+        """A family says nothing of the results."""
+        seed, out, statistics, remainder, d_out, d_lse = results
+        batch, tokens = extent.batch, extent.q_tokens
+        rows = (heads, tokens) if packed else (batch, heads, tokens)
+        shape = (tokens, heads, v_dim) if packed else (*rows, v_dim)
+        remainder = remainder if has_remainder(out) else None
+        if out.shape != shape or d_out.shape != shape or statistics.shape != (PLANES, *rows):
+            return None
+        if (remainder is not None and remainder.shape != shape) or (
+            d_lse is not None and d_lse.shape != rows
+        ):
+            return None
+        return (
+            group_heads(extent), lasting_signature(out, shape), lasting_signature(d_out, shape),
+            None if remainder is None else lasting_signature(remainder, shape),
+            _read_as(statistics), _read_as(d_lse), _read_as(seed),
+        )  # fmt: skip
+
+    plan_call = functools.partial(_plan_call, request, passes, plan_pass, sums_width)
+    return resizable(problem, plan_call, results, choices=choices)
+
+
+def _read_as(x: Tensor | None) -> Hashable:
+    """Of a tensor that is made contiguous."""
+    return None if x is None else (x.dtype, x.device, x.is_contiguous() and x.data_ptr() & 15)
+
+
+def _plan_call(
+    request: Request, passes: list[Pass], plan_pass: PassPlanner, sums_width: int,
+    problem: Problem, results: Results,
+) -> BackwardPlan:  # fmt: skip
+    wanted, heads, kv_heads = request.wanted, problem.heads, problem.kv_heads
+    head_groups = heads // group_heads_of(problem)
+    copies, with_remainder = not _is_ordinary(results.d_out), has_remainder(results.out)
+    new_result = Tensor.new_empty_strided
+    new_part: Any = _unfilled if request.deterministic and head_groups > kv_heads else new_result
+
+    def layouts_of(tensors: Tensors, results: Results) -> tuple[Layouts, list[Layout]]:
+        """Those of the passes, and those of `RowStepStrides`."""
+        q, k, v, d_out = tensors.q, tensors.k, tensors.v, results.d_out
+        layouts = Layouts(
+            layout_of(q), layout_of(k), layout_of(v),
+            _contiguous_layout(d_out.shape) if copies else layout_of(d_out),
+            gradient_layout(q, heads), gradient_layout(k, head_groups),
+            gradient_layout(v, head_groups),
+        )  # fmt: skip
+        by_row = [layout_of(results.out), layouts.d_out, layouts.d_q]
+        if with_remainder and results.remainder is not None:
+            by_row.append(layout_of(results.remainder))
+        return layouts, by_row
+
+    layouts, by_row = layouts_of(problem.tensors, results)
+    fixed = describe(problem, by_row) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
+
+    def row_sizes(q: Tensor, by_row: list[Layout]) -> tuple[tuple[int, ...], RowStepStrides]:
+        return lse_shape(q), RowStepStrides(*[strides_in(fixed["ALIGN"], x) for x in by_row])
+
+    sizes = row_sizes(problem.tensors.q, by_row)
+    first_prepare = _plan_rows(problem, fixed, sizes, loops=True)
+    first_finish = _plan_rows(problem, fixed, sizes, loops=False) if sums_width else None
+    first_passes = [plan_pass(problem, layouts, x) for x in passes]
+    of_mask, of_slopes = (
+        bias_gradient.plan(problem, layouts, slopes, request.merged) if needed else None
+        for slopes, needed in ((False, wanted.mask), (True, wanted.alibi))
     )
-    add_spans = span_sums.plan(problem, spans) if wanted.k or wanted.v else None
-    row_shape = lse_shape(q)
-    new_result: Allocator = Tensor.new_empty_strided
-    new_temporary = _unfilled if request.deterministic else new_result
-    allocators = new_result, *[new_temporary if spans > problem.kv_heads else new_result] * 2
+    first_add = group_sums.plan(problem, layouts, head_groups) if wanted.k or wanted.v else None
 
-    def run(tensors: Tensors, results: Results) -> Gradients:
-        q = tensors.q
-        d_out = _copy(results.d_out) if copies else results.d_out
-        d_lse = None if results.d_lse is None else results.d_lse.contiguous()
-        statistics = results.statistics.contiguous()
-        terms = new_temporary(statistics, statistics.shape, statistics.stride())
-        sums = statistics.new_empty((*row_shape, sums_width)) if sums_width else None
-        prepare(results.out, _remainder_of(results), d_out, d_lse, statistics, terms, sums)
-        d_q, d_k, d_v = (
-            new(q, *layout) if needed else None
-            for new, layout, needed in zip(allocators, layouts, wanted[:3], strict=True)
-        )
-        work = Work(results.seed, d_out, d_lse, terms, d_q, d_k, d_v, sums)
-        for launch in launches:
-            launch(tensors, work)
-        if finish is not None:
-            finish(sums, terms, d_q)
-        if add_spans is not None:
-            d_k, d_v = add_spans(d_k, d_v)
-        sinks = tensors.sinks if wanted.sinks else None
-        return Gradients(
-            d_q,
-            d_k,
-            d_v,
-            None if of_mask is None else of_mask(tensors, work),
-            None if of_slopes is None else of_slopes(tensors, work),
-            None if sinks is None else sinks_gradient(sinks, statistics[0], terms[0]),
-        )
+    def assemble(
+        layouts: Layouts, row_shape: tuple[int, ...], prepare: Any, finish: Any,
+        launches: list[PassPlan], add_parts: Any,
+    ) -> BackwardPlan:  # fmt: skip
+        sums_shape = (*row_shape, sums_width)
 
-    return run
+        def run(tensors: Tensors, results: Results) -> Gradients:
+            q = tensors.q
+            seed, out, statistics, remainder, d_out, d_lse = results
+            d_out = d_out.clone(memory_format=torch.contiguous_format) if copies else d_out
+            d_lse = None if d_lse is None else d_lse.contiguous()
+            statistics = statistics.contiguous()
+            if request.deterministic:
+                terms = _unfilled(statistics, statistics.shape, statistics.stride())
+            else:
+                terms = torch.empty_like(statistics)
+            sums = statistics.new_empty(sums_shape) if sums_width else None
+            remainder = remainder if with_remainder else None
+            prepare(out, remainder, d_out, d_lse, statistics, terms, sums)
+            d_q = new_result(q, *layouts.d_q) if wanted.q else None
+            d_k = new_part(q, *layouts.d_k) if wanted.k else None
+            d_v = new_part(q, *layouts.d_v) if wanted.v else None
+            work = Work(seed, d_out, d_lse, terms, d_q, d_k, d_v, sums)
+            for launch in launches:
+                launch(tensors, work)
+            if finish is not None:
+                finish(sums, terms, d_q)
+            if add_parts is not None:
+                d_k, d_v = add_parts(d_k, d_v)
+            sinks = tensors.sinks if wanted.sinks else None
+            return Gradients(
+                d_q,
+                d_k,
+                d_v,
+                None if of_mask is None else of_mask(tensors, work),
+                None if of_slopes is None else of_slopes(tensors, work),
+                None if sinks is None else sinks_gradient(sinks, statistics[0], terms[0]),
+            )
+
+        return run
+
+    def refit(extent: Extent, tensors: Tensors, results: Results) -> BackwardPlan | None:
+        layouts, by_row = layouts_of(tensors, results)
+        shape, strides = row_sizes(tensors.q, by_row)
+        prepare = refitted(first_prepare, shape, strides)
+        finish = first_finish and refitted(first_finish, shape, strides)
+        launches = [refitted(x, extent, layouts) for x in first_passes]
+        add_parts = first_add and refitted(first_add, tensors, layouts)
+        if (first_finish and not finish) or (first_add and not add_parts):
+            return None
+        if prepare is None or None in launches:
+            return None
+        return assemble(layouts, shape, prepare, finish, launches, add_parts)
+
+    first = assemble(layouts, sizes[0], first_prepare, first_finish, first_passes, first_add)
+    if of_mask is None and of_slopes is None:
+        first.refit = refit  # type: ignore[attr-defined]
+    return first
 
 
 def _unfilled(like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """For a dense layout. In deterministic mode, `empty` spends a launch on filling it with NaN."""
     storage = torch.UntypedStorage(math.prod(shape) * like.itemsize, device=like.device)
     return like.new_empty(0).set_(storage, 0, shape, strides)
-
-
-def _remainder_of(results: Results) -> Tensor | None:
-    return results.remainder if has_remainder(results.out) else None
 
 
 def _is_ordinary(d_out: Tensor) -> bool:
@@ -111,19 +204,16 @@ def _is_ordinary(d_out: Tensor) -> bool:
     return aligned and d_out.stride(-1) == 1 and d_out.data_ptr() % 16 == 0
 
 
-def _copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
+def _contiguous_layout(shape: tuple[int, ...]) -> Layout:
+    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _plan_rows(
-    problem: Problem, results: Results, sums_width: int, kernel: Kernel, loops: bool
+    problem: Problem, fixed: dict[str, Any], sizes: tuple[Any, ...], loops: bool
 ) -> Callable[..., None]:
-    q, gpu = problem.tensors.q, gpu_of(problem)
-    layouts = {"out": layout_of(results.out), "d_out": layout_of(results.d_out)}
-    layouts["d_q"] = gradient_layout(q, problem.heads)
-    if (remainder := _remainder_of(results)) is not None:
-        layouts["remainder"] = layout_of(remainder)
-    arguments = describe(problem, **layouts) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
+    """The step before the passes, which `loops` over a row, or the one after them."""
+    prepare, finish = _kernels()
+    kernel, gpu, sums_width = prepare if loops else finish, gpu_of(problem), fixed["SUMS_WIDTH"]
     width = power_of_two_from(problem.v_dim, MIN_BLOCK) if loops else sums_width
     columns = min(width, MOST_COLUMNS)
     best = rows.Config(rows.reduced_rows(gpu, max(columns, sums_width)), 4, columns)
@@ -131,7 +221,7 @@ def _plan_rows(
         kernel.name,
         problem,
         rows.space_around(gpu, best, width, loops),
-        functools.partial(rows.launch_over, kernel, problem, q, arguments),
+        lambda config: fitted(rows.plan_over(kernel, problem, fixed, config), *sizes),
         lambda: describe_rows(problem) + ["sums of dQ"] * (sums_width > 0),
     )
 

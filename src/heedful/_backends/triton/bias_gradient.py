@@ -3,19 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from heedful._backends.common.passes import D_LSE, PASS_OPERANDS, Work, width_of
-from heedful._backends.common.records import ScoreAxes
-from heedful._backends.common.tiling import Tiling
+from heedful._backends.common.passes import D_LSE, PASS_OPERANDS, Layouts, Work, width_of
+from heedful._backends.common.records import ScoreAxes, Strides
+from heedful._backends.common.resizing import extent_of
+from heedful._backends.common.tiling import NO_EXTRAS, Tiling, strides_in
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     TENSOR,
     describe,
     describe_products,
-    layout_of,
     slice_width,
 )
 from heedful._backends.triton.tiles import Config, space_around
@@ -28,22 +29,29 @@ from heedful._spec.problem import FLOATS, Problem
 BiasPlan = Callable[[Tensors, Work], Tensor]
 
 
-def plan(problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool) -> BiasPlan:
+class InputStrides(NamedTuple):
+    q: Strides
+    k: Strides
+    v: Strides
+    d_out: Strides
+
+
+def plan(problem: Problem, layouts: Layouts, of_slopes: bool, merged: bool) -> BiasPlan:
     width = problem.dim + problem.v_dim
     rows, keys, warps, _ = hinted_tile(problem, "backward", width_of(problem)) or (64, 64, 4, 1)
     return plan_tuned(
         "bias_gradient",
         problem,
         space_around(problem, Config(rows, keys, warps, 1), width, width, 64),
-        functools.partial(_plan_with, problem, d_out, of_slopes, merged),
+        functools.partial(_plan_with, problem, layouts, of_slopes, merged),
         lambda: [*describe_products(problem), "of the slopes" if of_slopes else "of the mask"],
     )
 
 
 def _plan_with(
-    problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool, config: Config
+    problem: Problem, layouts: Layouts, of_slopes: bool, merged: bool, config: Config
 ) -> BiasPlan:
-    q, k, v, mask = problem.tensors[:4]
+    mask, extent = problem.tensors.mask, extent_of(problem)
     scores = (problem.batch, problem.heads, problem.q_len, problem.k_len)
     shape = (*scores[:3], 1) if of_slopes or mask is None else (1, 1, 1, 1, *mask.shape)[-4:]
     sums_rows, sums_keys = shape[2] < scores[2], shape[3] < scores[3]
@@ -54,9 +62,11 @@ def _plan_with(
         [*x[:2], cdiv(x[2], config.block_m), cdiv(x[3], config.block_n)] for x in (shape, scores)
     )
     tiling = Tiling(problem, config.block_m, config.block_n, training=True, padded=True)
-    inputs = {"q": q, "d_out": d_out, "k": k, "v": v}
-    arguments = describe(problem, **{name: layout_of(x) for name, x in inputs.items()}) | {
-        "tiling": tiling.scalars,
+    inputs, gather = (layouts.q, layouts.k, layouts.v, layouts.d_out), tiling.gatherer(extent)
+    arguments = describe(problem, inputs)
+    arguments |= {
+        "tiling": tiling.scalars(extent),
+        "strides": InputStrides._make(strides_in(arguments["ALIGN"], x) for x in inputs),
         "shape": ScoreAxes(*shape),
         "repeats": ScoreAxes._make(
             whole // own for whole, own in zip(all_tiles, tiles, strict=True)
@@ -76,7 +86,7 @@ def _plan_with(
         assert source is not None
         gradient = source.new_empty(shape, dtype=torch.float32 if in_parts else source.dtype)
         by_row = work.d_lse if of_slopes else None, work.terms
-        extras = tiling.extras(tensors, work.seed)
+        extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
         launch(tensors.q, work.d_out, tensors.k, tensors.v, gradient, *by_row, extras)
         gradient = gradient.sum((2, 3)) if of_slopes else gradient
         return gradient.sum_to_size(source.shape).to(source.dtype)

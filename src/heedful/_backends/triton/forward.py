@@ -1,6 +1,7 @@
 """Plans for the portable forward kernel."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,25 +9,41 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import MIN_BLOCK
-from heedful._backends.common.records import Segment
+from heedful._backends.common.records import Segment, Strides
+from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
 from heedful._backends.common.tiling import (
     COMMON_OPERANDS,
+    NO_EXTRAS,
+    Layout,
     Tiling,
+    allocate_statistics,
     count_heads,
     count_row_tiles,
+    strides_in,
 )
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import Gpu, gpu_of
-from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.launcher import Kernel
 from heedful._runtime.shapes import is_traced, power_of_two_from, surely
 from heedful._spec.call import Tensors
-from heedful._spec.problem import Problem
+from heedful._spec.problem import Problem, output_layout
+
+
+class ForwardStrides(NamedTuple):
+    q: Strides
+    k: Strides
+    v: Strides
+    out: Strides
 
 
 def plan(problem: Problem, training: bool = False) -> ForwardPlan:
+    return resizable(problem, functools.partial(_plan, training=training))
+
+
+def _plan(problem: Problem, training: bool) -> ForwardPlan:
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
     best = _best_config(gpu_of(problem), problem, max(widths))
     return plan_tuned(
@@ -42,17 +59,34 @@ def _plan_with(
     problem: Problem, training: bool, segment: Segment | None, config: Config
 ) -> ForwardPlan:
     tiling = Tiling(problem, config.block_m, config.block_n, training, segment=segment)
-    q, k, v = map(layout_of, (problem.tensors.q, problem.tensors.k, problem.tensors.v))
-    arguments = describe(problem, q=q, k=k, v=v, out=(tiling.out_shape, tiling.out_strides))
-    arguments |= config.constants | {"tiling": tiling.scalars}
-    launch = Launch(_kernel(), problem.device, tiling.order.tiles, arguments, config.options)
+    v_dim, tokens_first = problem.v_dim, problem.tokens_first
 
-    def run(tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        out, lse, remainder = tiling.allocate(tensors.q)
-        launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, tiling.extras(tensors, seed))
-        return (out, lse, remainder) if training else (out, lse)
+    def layouts_of(tensors: Tensors) -> tuple[Layout, ...]:
+        out = output_layout(tensors.q, v_dim, None, tokens_first)
+        return layout_of(tensors.q), layout_of(tensors.k), layout_of(tensors.v), out
 
-    return run
+    constants = describe(problem, layouts_of(problem.tensors)) | config.constants
+    launches = Launches(_kernel(), problem.device, constants, config.options)
+
+    def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
+        scalars, layouts = tiling.scalars(extent), layouts_of(tensors)
+        strides = ForwardStrides(*[strides_in(constants["ALIGN"], x) for x in layouts])
+        launch = launches.sized(scalars.order.tiles, (), tiling=scalars, strides=strides)
+        *_, (out_shape, out_strides) = layouts
+        lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
+
+        def run(tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
+            out = tensors.q.new_empty_strided(out_shape, out_strides)
+            lse = remainder = None
+            if lse_shape is not None:
+                lse, remainder = allocate_statistics(out, lse_shape, training)
+            extras = NO_EXTRAS if gather is None else gather(tensors, seed)
+            launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, extras)
+            return (out, lse, remainder) if training else (out, lse)
+
+        return run
+
+    return fitted(fit, extent_of(problem), problem.tensors)
 
 
 def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:

@@ -1,19 +1,17 @@
 """The host's half of `kernels.operands`: how tensors of any strides are read and multiplied."""
 
-import functools
-from collections import namedtuple
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful._backends.common.layouts import MIN_BLOCK
-from heedful._backends.common.records import Strides
+from heedful._backends.common.tiling import Layout
 from heedful._runtime.gpu import allows_tf32, gpu_of
 from heedful._runtime.launcher import Operand
-from heedful._runtime.shapes import alignment, axis_strides, power_of_two_from, surely
+from heedful._runtime.shapes import alignment, axis_strides, power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
-from heedful._runtime.wide import Wide
 from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -22,27 +20,17 @@ RESULT = Operand(DTYPES, (3, 4), optional=True)
 # Tensor cores round their sums towards zero. Over more dims than this, float32 scores show it.
 FLOAT32_SLICE = 64
 
-Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
-
 
 def layout_of(x: Tensor) -> Layout:
-    return tuple(x.shape), x.stride()
+    return x.shape, x.stride()
 
 
-def describe(problem: Problem, **layouts: Layout) -> dict[str, Any]:
-    """The kernel's `strides`, a field for each layout, and the constants that go with them."""
-    outer = [axis_strides(shape, strides) for shape, strides in layouts.values()]
-    inner = [
-        None if shape[-1] == 1 or surely(steps[-1] == 1) else Wide(steps[-1])
-        for shape, steps in layouts.values()
-    ]
+def describe(problem: Problem, layouts: Iterable[Layout]) -> dict[str, Any]:
+    """The constants for tensors of these layouts. Their strides count in `ALIGN` entries."""
+    outer = [axis_strides(shape, strides) for shape, strides in layouts]
     # The head dims take part so that the alignment of ordinary layouts is the same at any length.
     align = alignment(16 // problem.dtype.itemsize, problem.dim, problem.v_dim, *sum(outer, ()))
     return {
-        "strides": _record_of(*layouts)._make(
-            Strides(*(Wide(stride // align) for stride in axes), dim_stride)
-            for axes, dim_stride in zip(outer, inner, strict=True)
-        ),
         "DIM": problem.dim,
         "V_DIM": problem.v_dim,
         "ALIGN": align,
@@ -51,11 +39,6 @@ def describe(problem: Problem, **layouts: Layout) -> dict[str, Any]:
         "PRECISION": _precision(problem),
         "FAST_TANH": gpu_of(problem).vendor == "nvidia" and problem.dtype != torch.float32,
     }
-
-
-@functools.cache
-def _record_of(*names: str) -> Any:
-    return namedtuple("TensorStrides", names)
 
 
 def describe_products(problem: Problem) -> list[str]:

@@ -3,41 +3,39 @@
 import functools
 
 import torch
-from torch import Tensor
 
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.passes import (
     PASS_OPERANDS,
+    Layouts,
     Pass,
     PassPlan,
+    PassStrides,
     Work,
-    output_layouts,
-    span_of,
+    group_heads_of,
 )
 from heedful._backends.common.records import Segment
-from heedful._backends.common.tiling import Tiling
+from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
+from heedful._backends.common.tiling import NO_EXTRAS, Tiling, strides_in
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
     TENSOR,
     describe,
     describe_products,
-    layout_of,
     slice_width,
 )
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import is_interpreted
-from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.launcher import Kernel
 from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.call import Tensors
 from heedful._spec.problem import Problem
 
-_TENSORS = ("held", "held_v", "walked", "walked_v", "d_held", "d_held_v")
 
-
-def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
+def plan(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
     best = _best_config(problem, kind, max(widths))
     summed = widths[0] * kind.sums + widths[1] * kind.sums_v
@@ -45,36 +43,36 @@ def plan(problem: Problem, d_out: Tensor, kind: Pass) -> PassPlan:
         "portable_backward",
         problem,
         space_around(problem, best, sum(widths), sum(widths), summed),
-        functools.partial(segments.plan_pass, _plan_with, problem, d_out, kind),
+        functools.partial(segments.plan_pass, _plan_with, problem, layouts, kind),
         lambda: [*describe_products(problem), kind.name],
     )
 
 
 def _plan_with(
-    problem: Problem, d_out: Tensor, kind: Pass, segment: Segment | None, config: Config
+    problem: Problem, layouts: Layouts, kind: Pass, segment: Segment | None, config: Config
 ) -> PassPlan:
-    span = span_of(problem) if kind.by_keys else None
-    tiling = Tiling(
-        problem, config.block_m, config.block_n, training=True, span=span, segment=segment
-    )
-    inputs = map(layout_of, kind.inputs(problem.tensors, d_out))
-    layouts = zip(_TENSORS, [*inputs, *output_layouts(problem, kind.by_keys)], strict=True)
-    arguments = describe(problem, **dict(layouts)) | {
-        "tiling": tiling.scalars,
-        "group_heads": span or 1,
+    group_heads = group_heads_of(problem) if kind.by_keys else None
+    tiling = Tiling(problem, config.block_m, config.block_n, True, group_heads, segment=segment)
+    fixed = describe(problem, kind.layouts(layouts)) | {
+        "group_heads": group_heads or 1,
         "scale": problem.scale,
         "BLOCK_V": slice_width(problem, problem.v_dim),
         "BY_KEYS": kind.by_keys,
     }
-    launch = Launch(
-        _kernel(), problem.device, tiling.order.tiles, arguments | config.constants, config.options
-    )
+    launches = Launches(_kernel(), problem.device, fixed | config.constants, config.options)
 
-    def run(tensors: Tensors, work: Work) -> None:
-        extras = tiling.extras(tensors, work.seed)
-        launch(*kind.inputs(tensors, work.d_out), *kind.outputs(work), work.terms, extras)
+    def fit(extent: Extent, layouts: Layouts) -> PassPlan:
+        scalars, gather = tiling.scalars(extent), tiling.gatherer(extent)
+        strides = PassStrides(*[strides_in(fixed["ALIGN"], x) for x in kind.layouts(layouts)])
+        launch = launches.sized(scalars.order.tiles, (), tiling=scalars, strides=strides)
 
-    return run
+        def run(tensors: Tensors, work: Work) -> None:
+            extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
+            launch(*kind.inputs(tensors, work.d_out), *kind.outputs(work), work.terms, extras)
+
+        return run
+
+    return fitted(fit, extent_of(problem), layouts)
 
 
 def _best_config(problem: Problem, kind: Pass, width: int) -> Config:

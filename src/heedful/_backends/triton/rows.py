@@ -1,21 +1,20 @@
 """How the pointwise and row-wise kernels share rows among programs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.records import RowSizes
+from heedful._backends.common.resizing import Launches
 from heedful._runtime.choosing import AmdKnobs, vendor_values
 from heedful._runtime.gpu import Gpu, gpu_of
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.shapes import cdiv, surely
 from heedful._runtime.tuning.space import Space, doublings
 from heedful._runtime.wide import Wide
-from heedful._spec.problem import Problem, lse_shape
+from heedful._spec.problem import Problem
 
 MOST_STEP_TOKENS = 16
 STEP_ENTRIES = 128  # of a program of one warp, since a decoding step waits for the slowest thread
@@ -35,20 +34,24 @@ class Config(AmdKnobs):
         return launch_options(problem, self.warps) | self.amd_options
 
 
-def launch_over(
-    kernel: Kernel, problem: Problem, x: Tensor, arguments: Mapping[str, Any], config: Config,
-    turns: int = 1,
-) -> Launch:  # fmt: skip
-    """A kernel of `kernels.by_row`, with so many programs for each tile of the rows of `x`."""
-    *planes, length = lse_shape(x)
-    grid = {
-        "sizes": RowSizes(planes[-1], length, Wide(math.prod(planes) * length)),
-        "ROWS": config.rows,
-        "COLUMNS": config.columns,
-        "OVERLAPS": overlaps_launches(problem),
-    }
-    programs = turns * math.prod(planes) * cdiv(length, config.rows)
-    return Launch(kernel, problem.device, programs, {**arguments, **grid}, config.options(problem))
+def plan_over(
+    kernel: Kernel, problem: Problem, fixed: Mapping[str, Any], config: Config, turns: int = 1
+) -> Callable[[Sequence[int], tuple[Any, ...]], Launch]:
+    """A kernel of `kernels.by_row`, with so many programs for each tile of rows.
+
+    The result makes its launch from the shape of the rows, as `lse` has it, and its `strides`.
+    """
+    tile = {"ROWS": config.rows, "COLUMNS": config.columns, "OVERLAPS": overlaps_launches(problem)}
+    launches = Launches(kernel, problem.device, {**fixed, **tile}, config.options(problem))
+
+    def fit(shape: Sequence[int], strides: tuple[Any, ...]) -> Launch:
+        heads, length = shape[-2:]
+        planes = math.prod(shape[:-1])
+        sizes = RowSizes(heads, length, Wide(planes * length))
+        programs = turns * planes * cdiv(length, config.rows)
+        return launches.sized(programs, (), sizes=sizes, strides=strides)
+
+    return fit
 
 
 def pointwise_space(problem: Problem, width: int, prompt_entries: int) -> Space[Config]:

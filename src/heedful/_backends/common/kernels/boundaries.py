@@ -14,31 +14,38 @@ CHUNK = tl.constexpr(1024)
 
 @triton.jit
 def screen_boundaries(
-    held, walked, safe_held, safe_walked, batch_size, tokens, longest, OVERLAPS: tl.constexpr
-):
+    held, walked, safe_held, safe_walked, batch_size, held_side, walked_side,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
     """One program. It copies sound boundaries, and only otherwise visits them one at a time."""
     wait_for_previous_kernel(OVERLAPS)
     wrong = tl.zeros([CHUNK], tl.int32)
     for first in range(0, batch_size + 1, CHUNK):
         places = first + tl.arange(0, CHUNK)
-        wrong |= _copy(held, safe_held, places, batch_size, tokens[0], longest[0])
-        wrong |= _copy(walked, safe_walked, places, batch_size, tokens[1], longest[1])
+        wrong |= _copy(held, safe_held, places, batch_size, held_side)
+        wrong |= _copy(walked, safe_walked, places, batch_size, walked_side)
     if tl.max(wrong, 0) != 0:
         tl.debug_barrier()  # one thread overwrites what all have stored
-        _strike_too_high(held, safe_held, batch_size, tokens[0])
-        _strike_too_high(walked, safe_walked, batch_size, tokens[1])
+        _strike_too_high(held, safe_held, batch_size, held_side.tokens)
+        _strike_too_high(walked, safe_walked, batch_size, walked_side.tokens)
         tl.debug_barrier()  # and all read that
-        held_top, walked_top, held_start, walked_start, was_sound = 0, 0, 0, 0, 0
+        held_high, walked_high, held_start, walked_start, was_sound = 0, 0, 0, 0, 0
         for place in range(batch_size + 1):
-            held_top, held_stop, held_sound = _settle(
-                held, safe_held, place, batch_size, tokens[0], held_top, held_start
+            held_high, held_stop, held_sound = _settle(
+                held, safe_held, place, batch_size, held_side.tokens, held_high, held_start
             )
-            walked_top, walked_stop, walked_sound = _settle(
-                walked, safe_walked, place, batch_size, tokens[1], walked_top, walked_start
+            walked_high, walked_stop, walked_sound = _settle(
+                walked,
+                safe_walked,
+                place,
+                batch_size,
+                walked_side.tokens,
+                walked_high,
+                walked_start,
             )
             sound = held_sound & walked_sound
-            fits = held_stop - held_start <= longest[0]
-            fits &= walked_stop - walked_start <= longest[1]
+            fits = held_stop - held_start <= held_side.longest
+            fits &= walked_stop - walked_start <= walked_side.longest
             tl.debug_barrier()  # all have read this place
             tl.store(safe_held + place, held_stop)
             tl.store(safe_walked + place, walked_stop)
@@ -48,12 +55,13 @@ def screen_boundaries(
 
 
 @triton.jit
-def _copy(given, safe, places, batch_size, tokens, longest):
+def _copy(given, safe, places, batch_size, side):
     """Return 1 where a boundary, or the sequence that it starts, is wrong."""
     starts = tl.load(given + tl.minimum(places, batch_size))
     stops = tl.load(given + tl.minimum(places + 1, batch_size))
     tl.store(safe + places, starts.to(tl.int32), places <= batch_size)
-    wrong = (starts < 0) | (stops < starts) | (stops > tokens) | (stops - starts > longest)
+    wrong = (starts < 0) | (stops < starts) | (stops > side.tokens)
+    wrong |= stops - starts > side.longest
     return wrong.to(tl.int32)
 
 
@@ -69,9 +77,10 @@ def _strike_too_high(given, safe, batch_size, tokens):
 
 
 @triton.jit
-def _settle(given, safe, place, batch_size, tokens, top, previous):
+def _settle(given, safe, place, batch_size, tokens, high, previous):
     """Return the highest boundary in range so far, this one made safe, and whether it is sound."""
     boundary, standing = tl.load(given + place), tl.load(safe + place)
-    top = tl.where((boundary > top) & (boundary <= tokens), boundary.to(tl.int32), top)
-    sound = standing == top
-    return top, tl.where(sound, standing, tl.where(place == batch_size, tokens, previous)), sound
+    high = tl.where((boundary > high) & (boundary <= tokens), boundary.to(tl.int32), high)
+    sound = standing == high
+    stand_in = tl.where(place == batch_size, tokens, previous)
+    return high, tl.where(sound, standing, stand_in), sound

@@ -1,4 +1,4 @@
-"""Sort the tiles of a dense mask into empty, full and mixed. `shared.dense_mask` has the format."""
+"""Sort the tiles of a dense mask into empty, full and mixed. `dense_mask` has the format."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ def summarise_mask(
     A small mask takes one launch that does both. A large one is sorted by many programs, and
     listed by a second launch with a span of 0. `BY_KEYS` summarises the mask's transpose.
     """
-    heads, height, length = sizes
+    heads, height, length = sizes.heads, sizes.height, sizes.length
     row_tiles = tl.cdiv(height, BLOCK_M)
     blocks = tl.cdiv(length, BLOCK_N)
     parts = tl.where(listing != 0, 1, tl.cdiv(blocks, tl.maximum(span, 1)))
@@ -33,10 +33,10 @@ def summarise_mask(
     for block in tl.range(first_block, tl.minimum(first_block + span, blocks), disable_licm=True):
         if BY_KEYS:
             place = (batch, head, block * BLOCK_N, first)
-            counts = _count_tile(mask, strides, (length, height), place, BLOCK_N, BLOCK_M)
+            counts = _count_tile(mask, strides, length, height, *place, BLOCK_N, BLOCK_M)
         else:
             place = (batch, head, first, block * BLOCK_N)
-            counts = _count_tile(mask, strides, (height, length), place, BLOCK_M, BLOCK_N)
+            counts = _count_tile(mask, strides, height, length, *place, BLOCK_M, BLOCK_N)
         # Bit 1: some key is visible. Bit 0: the mask changes some score.
         kind = 2 * tl.minimum(counts & 0xFFFF, 1) + tl.minimum(counts >> 16, 1)
         tl.store(pairs + 2 * block, kind)
@@ -45,17 +45,18 @@ def summarise_mask(
 
 
 @triton.jit
-def _count_tile(mask, strides, shape, place, ROWS: tl.constexpr, KEYS: tl.constexpr):
+def _count_tile(
+    mask, strides, q_len, k_len, batch, head, first_row, first_key,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
     """Two counts in one reduction, since a tile has fewer than 2 ** 15 entries."""
-    batch, head, first_row, first_key = place
-    batch_stride, head_stride, row_stride, key_stride = strides
-    start = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    start = batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
     WIDTH: tl.constexpr = 128 // mask.dtype.element_ty.primitive_bitwidth
-    in_vectors = ((batch_stride | head_stride | row_stride) & (WIDTH - 1)) == 0
-    in_vectors &= ((mask.to(tl.int64) & 15) == 0) & (first_key + KEYS <= shape[1])
-    if in_vectors & (key_stride is None):
-        rows = tl.minimum(first_row + tl.arange(0, ROWS), shape[0] - 1).to(tl.int64)
-        vectors = ((start + first_key + rows * row_stride) // WIDTH)[:, None]
+    in_vectors = ((strides.batch | strides.head | strides.row) & (WIDTH - 1)) == 0
+    in_vectors &= ((mask.to(tl.int64) & 15) == 0) & (first_key + KEYS <= k_len)
+    if in_vectors & (strides.key is None):
+        rows = tl.minimum(first_row + tl.arange(0, ROWS), q_len - 1).to(tl.int64)
+        vectors = ((start + first_key + rows * strides.row) // WIDTH)[:, None]
         if mask.dtype.element_ty.is_int():
             words = mask.to(tl.pointer_type(tl.int32)) + vectors * 4
             counts = tl.sum(_word_flags(tl.load(words + tl.arange(0, KEYS // 4)[None, :])))
@@ -65,12 +66,12 @@ def _count_tile(mask, strides, shape, place, ROWS: tl.constexpr, KEYS: tl.conste
         # All at once, these loads' addresses would take the registers of several programs.
         STRIP: tl.constexpr = ROWS // STRIPS
         keys = (first_key + tl.arange(0, KEYS))[None, :]
-        entries = keys.to(tl.int64) * (1 if key_stride is None else key_stride)
+        entries = keys.to(tl.int64) * (1 if strides.key is None else strides.key)
         by_entry = tl.zeros([STRIP, KEYS], tl.int32)
-        for first in range(first_row, tl.minimum(first_row + ROWS, shape[0]), STRIP):
+        for first in range(first_row, tl.minimum(first_row + ROWS, q_len), STRIP):
             strip = (first + tl.arange(0, STRIP))[:, None]
-            inside = (strip < shape[0]) & (keys < shape[1])
-            tile = tl.load(mask + (start + strip.to(tl.int64) * row_stride) + entries, inside)
+            inside = (strip < q_len) & (keys < k_len)
+            tile = tl.load(mask + (start + strip.to(tl.int64) * strides.row) + entries, inside)
             by_entry += tl.where(inside, _flags(tile), 0)
         counts = tl.sum(by_entry)
     return counts

@@ -50,13 +50,13 @@ def hopper_backward(
     boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
     queue = Queue(counter, counting, tiling.sizes, tiling.order, *boundaries, None, None)
     given = Given(mask, terms, tiling.lse_strides, scoring)
-    outputs = Outputs(d_held, d_held_v, strides, scale)
+    outputs = Outputs(d_held, d_held_v, strides, scale, exchange)
     group = tiling.sizes.group
     if BY_KEYS:
         gl.warp_specialize(
             [
-                (differentiate_tiles, (feed, given, outputs, exchange, 0, CONFIG)),
-                (differentiate_tiles, (feed, given, outputs, exchange, 1, CONFIG)),
+                (differentiate_tiles, (feed, given, outputs, 0, CONFIG)),
+                (differentiate_tiles, (feed, given, outputs, 1, CONFIG)),
                 (_load_tiles, (feed, mask, held, walked, walked_v, held_v, group, CONFIG)),
                 (schedule_tiles, (mailbox, queue, mask, N, True)),
                 (feed_rows, (feed, mask, terms, tiling.lse_strides, scoring.softmax_scale, N)),
@@ -67,8 +67,8 @@ def hopper_backward(
     else:
         gl.warp_specialize(
             [
-                (differentiate_tiles, (feed, given, outputs, exchange, 0, CONFIG)),
-                (differentiate_tiles, (feed, given, outputs, exchange, 1, CONFIG)),
+                (differentiate_tiles, (feed, given, outputs, 0, CONFIG)),
+                (differentiate_tiles, (feed, given, outputs, 1, CONFIG)),
                 (_load_tiles, (feed, mask, held, walked, walked_v, held_v, group, CONFIG)),
                 (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],

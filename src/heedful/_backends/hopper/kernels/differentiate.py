@@ -75,6 +75,7 @@ class Outputs(NamedTuple):
     d_held_v: Any
     strides: Any
     scale: Any
+    exchange: Any  # the way to the sums of dQ, or None
 
 
 @record
@@ -92,8 +93,8 @@ class Held(NamedTuple):
 
 
 @gluon.jit
-def differentiate_tiles(feed, given, outputs, exchange, PART: gl.constexpr, CONFIG: gl.constexpr):
-    mailbox, strides = feed.mailbox, outputs.strides
+def differentiate_tiles(feed, given, outputs, PART: gl.constexpr, CONFIG: gl.constexpr):
+    mailbox, strides, exchange = feed.mailbox, outputs.strides, outputs.exchange
     D: gl.constexpr = CONFIG.block_d
     V: gl.constexpr = CONFIG.block_v
     WIDE: gl.constexpr = D + V < 512  # or the buffers leave no shared memory

@@ -40,6 +40,7 @@ def bias_gradient(
     """
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
     sizes, lse_strides = tiling.sizes, tiling.lse_strides
+    boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
     tiles = Axes(shape.batch, shape.head, tl.cdiv(shape.row, BLOCK_M), tl.cdiv(shape.key, BLOCK_N))
     origin = _unravel(tl.program_id(0), tiles)
     columns = tl.arange(0, BLOCK_N)
@@ -47,20 +48,14 @@ def bias_gradient(
     reach, surplus = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for visit in range(repeats.batch * repeats.head * repeats.row * repeats.key):
         shift = _unravel(visit, repeats)
-        batch, head, block = (
-            origin.batch + shift.batch,
-            origin.head + shift.head,
-            origin.key + shift.key,
-        )
+        batch, head = origin.batch + shift.batch, origin.head + shift.head
+        block = origin.key + shift.key
         first_row, key = (origin.row + shift.row) * BLOCK_M, block * BLOCK_N
-        sequence, faulty = sequence_at(batch, sizes, extras.cu_seqlens_q, extras.cu_seqlens_k)
+        sequence, faulty = sequence_at(batch, sizes, *boundaries)
         sums = nan_if(faulty, sums)
         if _is_walked(block, first_row, sequence, mask, BLOCK_M, BLOCK_N):
-            rows, keys, kv_head = (
-                first_row + tl.arange(0, BLOCK_M),
-                key + columns,
-                head // sizes.group,
-            )
+            rows, keys = first_row + tl.arange(0, BLOCK_M), key + columns
+            kv_head = head // sizes.group
             bias = None
             if mask.dense is not None:
                 bias = load_mask(mask, sequence, head, rows, key, columns)
@@ -93,9 +88,7 @@ def bias_gradient(
     if SUMS_KEYS:
         sums = tl.sum(sums, 1, keep_dims=True)
     if OWN_DELTA:
-        sequence, _faulty = sequence_at(
-            origin.batch, sizes, extras.cu_seqlens_q, extras.cu_seqlens_k
-        )
+        sequence, _faulty = sequence_at(origin.batch, sizes, *boundaries)
         rows = origin.row * BLOCK_M + tl.arange(0, BLOCK_M)
         offsets, real = row_offsets(lse_strides, sequence, origin.head, rows), rows < sequence.q_len
         if scoring.sinks is not None:
@@ -108,9 +101,8 @@ def bias_gradient(
         sums += tl.where(real & (reach > 0), reach * surplus, 0.0)[:, None]
     own_rows = (origin.row * BLOCK_M + tl.arange(0, sums.shape[0]))[:, None]
     own_keys = (origin.key * BLOCK_N + tl.arange(0, sums.shape[1]))[None, :]
-    starts = (
-        (origin.batch.to(tl.int64) * shape.head + origin.head) * shape.row + own_rows
-    ) * shape.key
+    plane = origin.batch.to(tl.int64) * shape.head + origin.head
+    starts = (plane * shape.row + own_rows) * shape.key
     tl.store(gradient + starts + own_keys, sums, (own_rows < shape.row) & (own_keys < shape.key))
 
 
