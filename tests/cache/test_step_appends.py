@@ -13,7 +13,7 @@ from heedful._runtime.launcher import watching
 from heedful.tuning import use_config
 
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
-FORMS = [{}, {"quant": "int8"}, {"page_size": 2, "pages": 25}, {"page_size": 4, "quant": "int4"}]
+FORMS = [{}, {"quant": "int8"}, {"page_size": 2, "pages": 24}, {"page_size": 4, "quant": "int4"}]
 
 
 @pytest.mark.parametrize("rows", [1, 4, 8])  # six programs for each sequence, two, and one
@@ -35,6 +35,7 @@ def test_one_launch_leaves_what_two_do(backend, form, rows, monkeypatch):
     monkeypatch.setattr(append, "_count_booked", lambda *_: None)
     assert launches_to_fill(two) == {"reserve_slots", "write_rows"}
     forget_plans()
-    assert one.overflowed.any() and not one.overflowed.all()
+    # The last row reaches the capacity, and the third is the one that finds the pool empty.
+    assert one.overflowed.tolist() == [False, False, "pages" in form, True]
     left = [(x._k, x._v, *x._store, *(x._pool or ())) for x in (one, two)]
     torch.testing.assert_close(*left, atol=0, rtol=0, equal_nan=True)

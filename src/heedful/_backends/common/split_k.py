@@ -134,7 +134,15 @@ def plan(problem: Problem, space: Space[Shape], kernel: Kernel) -> Plan:
         return facts + [f"{reading.splits} splits"] * (reading.splits > 0)
 
     plan_with = functools.partial(_plan_with, problem, kernel)
-    return plan_tuned(kernel.name, problem, space, plan_with, describe)
+    run = plan_tuned(kernel.name, problem, space, plan_with, describe)
+    if _serves_family(problem):
+        run.resized = lambda variant, tensors: run  # type: ignore[attr-defined]
+    return run
+
+
+def _serves_family(problem: Problem) -> bool:
+    store, _ = cache_of(problem)
+    return not is_traced(problem.tensors.q) and has_family(problem.tensors, store)
 
 
 def registers_of(shape: Shape) -> int:
@@ -173,7 +181,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     workspace = None if traced else workspace_source(problem.device, scratch, semaphore_count)
 
     launch_for = None
-    if not traced and has_family(tensors, store):
+    if _serves_family(problem):
         launch_for = _family_launches(launch, scalars, tensors, config)
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
@@ -198,8 +206,6 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
         by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
         return out, _by_head(by_tile, config, v_dim, scalars.scoring.softmax_scale)
 
-    if launch_for is not None:
-        run.resized = lambda variant, tensors: run  # type: ignore[attr-defined]
     return run
 
 
