@@ -112,9 +112,7 @@ def report(cache: str) -> None:
     before = torch.cuda.memory_allocated()
     out = heedful.attention(*long, causal=True)
     extra = torch.cuda.max_memory_allocated() - before - out.nbytes
-    print(
-        f"memory at 65,536 tokens beyond the inputs and the output: {extra:,} bytes"
-    )
+    print(f"memory at 65,536 tokens beyond the inputs and the output: {extra:,} bytes")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and their generated parts are current."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -9,10 +10,7 @@ import torch
 from conftest import download, require_module
 
 import heedful
-
 from heedful._spec.call import Options, split_options
-import inspect
-import heedful
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,7 +1,7 @@
 """The public functions. docs/api.md defines what their options mean."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from heedful._ops import attention_ops
 from heedful._spec.autocast import autocast
 from heedful._spec.call import (
     CAUSAL,
+    Options,
     Settings,
     Tensors,
     Variant,
@@ -25,7 +26,6 @@ from heedful._spec.call import (
     split_options,
     tensor,
 )
-from heedful._spec.call import Options
 from heedful._spec.problem import check_call, check_parts
 
 

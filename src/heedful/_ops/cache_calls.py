@@ -14,7 +14,7 @@ from heedful._cache.ledger import Ledger, Room
 from heedful._cache.turns import Turns, Undo, roll_back, turns_of
 from heedful._dispatch import plans
 from heedful._ops import cache_ops
-from heedful._runtime.semaphores import reserve_tickets
+from heedful._runtime.semaphores import reserve_semaphores
 from heedful._spec import torch_private as private
 from heedful._spec.cache_problem import check_cached_call
 from heedful._spec.call import Settings, Tensors, Variant
@@ -39,7 +39,7 @@ class CacheCalls:
         self.cache: Cache = contents.store, contents.reading
         self.room = Room(contents)
         if not torch.compiler.is_compiling():
-            reserve_tickets(contents.k.device)
+            reserve_semaphores(contents.k.device)
             self._prepare()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from heedful._spec.call import Tensors, Variant, check_are_tensors, tensor
+from heedful._spec.call import INTEGERS, Tensors, Variant, check_are_tensors, tensor
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Addition, Cache, Store
 from heedful._spec.problem import (
-    INTEGERS,
     Problem,
     check_device,
     check_dtype,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.layouts import launch_options, overlaps_launches
+from heedful._backends.common.records import MaskSizes, MaskStrides
 from heedful._runtime.choosing import AmdKnobs, plan_tuned, vendor_values
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
@@ -15,8 +16,9 @@ from heedful._runtime.shapes import axis_strides, cdiv, is_symbol, is_traced, la
 from heedful._runtime.tuning.keys import bucket, describe_mask
 from heedful._runtime.tuning.space import Space
 from heedful._runtime.wide import Wide
+from heedful._spec.call import FLOATS
 from heedful._spec.masks import cast_mask, compact_mask
-from heedful._spec.problem import FLOATS, Problem
+from heedful._spec.problem import Problem
 
 MASK = Operand((torch.uint8, torch.bool, *FLOATS), (4,), optional=True)
 SUMMARY = Operand((torch.int32,), (4,), contiguous=True, optional=True)
@@ -45,7 +47,7 @@ class MaskView:
             heads, rows = self.shape[1:3]
             strides = heads * rows * keys, rows * keys, keys, 1
         key_stride = int(surely(problem.k_len == 1)) if surely(keys == 1) else strides[3]
-        self.strides = (
+        self.strides = MaskStrides(
             *map(Wide, axis_strides(self.shape, strides)),
             None if surely(key_stride == 1) else Wide(key_stride),
         )
@@ -73,9 +75,9 @@ class MaskSummary:
         allocated = larger(row_tiles, 2) if is_symbol(row_tiles) else row_tiles
         self._summary_shape = (batch, heads, allocated, width)
         strides = (heads * row_tiles * width, row_tiles * width, width, 1)
-        self.summary_strides = tuple(map(Wide, axis_strides(self._summary_shape, strides)))
+        self.summary_strides = MaskStrides(*map(Wide, axis_strides(self._summary_shape, strides)))
         arguments = {
-            "sizes": (heads, height, length),
+            "sizes": MaskSizes(heads, height, length),
             "strides": self.strides,
             "BLOCK_M": tile_rows,
             "BLOCK_N": block_n,

@@ -3,46 +3,55 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from heedful._backends.common.passes import D_LSE, PASS_OPERANDS, Work, width_of
-from heedful._backends.common.tiling import Tiling
+from heedful._backends.common.passes import D_LSE, PASS_OPERANDS, Layouts, Work, width_of
+from heedful._backends.common.records import ScoreAxes, Strides
+from heedful._backends.common.resizing import extent_of
+from heedful._backends.common.tiling import NO_EXTRAS, Tiling, strides_in
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     TENSOR,
     describe,
     describe_products,
-    layout_of,
     slice_width,
 )
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import cdiv
-from heedful._spec.call import Tensors
-from heedful._spec.problem import FLOATS, Problem
+from heedful._spec.call import FLOATS, Tensors
+from heedful._spec.problem import Problem
 
 BiasPlan = Callable[[Tensors, Work], Tensor]
 
 
-def plan(problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool) -> BiasPlan:
+class InputStrides(NamedTuple):
+    q: Strides
+    k: Strides
+    v: Strides
+    d_out: Strides
+
+
+def plan(problem: Problem, layouts: Layouts, of_slopes: bool, merged: bool) -> BiasPlan:
     width = problem.dim + problem.v_dim
     rows, keys, warps, _ = hinted_tile(problem, "backward", width_of(problem)) or (64, 64, 4, 1)
     return plan_tuned(
         "bias_gradient",
         problem,
         space_around(problem, Config(rows, keys, warps, 1), width, width, 64),
-        functools.partial(_plan_with, problem, d_out, of_slopes, merged),
+        functools.partial(_plan_with, problem, layouts, of_slopes, merged),
         lambda: [*describe_products(problem), "of the slopes" if of_slopes else "of the mask"],
     )
 
 
 def _plan_with(
-    problem: Problem, d_out: Tensor, of_slopes: bool, merged: bool, config: Config
+    problem: Problem, layouts: Layouts, of_slopes: bool, merged: bool, config: Config
 ) -> BiasPlan:
-    q, k, v, mask = problem.tensors[:4]
+    mask, extent = problem.tensors.mask, extent_of(problem)
     scores = (problem.batch, problem.heads, problem.q_len, problem.k_len)
     shape = (*scores[:3], 1) if of_slopes or mask is None else (1, 1, 1, 1, *mask.shape)[-4:]
     sums_rows, sums_keys = shape[2] < scores[2], shape[3] < scores[3]
@@ -53,10 +62,15 @@ def _plan_with(
         [*x[:2], cdiv(x[2], config.block_m), cdiv(x[3], config.block_n)] for x in (shape, scores)
     )
     tiling = Tiling(problem, config.block_m, config.block_n, training=True, padded=True)
-    arguments = describe(problem, [*map(layout_of, (q, d_out, k, v))]) | {
-        "tiling": tiling.scalars,
-        "shape": shape,
-        "repeats": tuple(whole // own for whole, own in zip(all_tiles, tiles, strict=True)),
+    inputs, gather = (layouts.q, layouts.k, layouts.v, layouts.d_out), tiling.gatherer(extent)
+    arguments = describe(problem, inputs)
+    arguments |= {
+        "tiling": tiling.scalars(extent),
+        "strides": InputStrides._make(strides_in(arguments["ALIGN"], x) for x in inputs),
+        "shape": ScoreAxes(*shape),
+        "repeats": ScoreAxes._make(
+            whole // own for whole, own in zip(all_tiles, tiles, strict=True)
+        ),
         "BLOCK_V": slice_width(problem, problem.v_dim),
         "SUMS_ROWS": sums_rows,
         "SUMS_KEYS": sums_keys or of_slopes,
@@ -72,7 +86,7 @@ def _plan_with(
         assert source is not None
         gradient = source.new_empty(shape, dtype=torch.float32 if in_parts else source.dtype)
         by_row = work.d_lse if of_slopes else None, work.terms
-        extras = tiling.extras(tensors, work.seed)
+        extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
         launch(tensors.q, work.d_out, tensors.k, tensors.v, gradient, *by_row, extras)
         gradient = gradient.sum((2, 3)) if of_slopes else gradient
         return gradient.sum_to_size(source.shape).to(source.dtype)
