@@ -136,9 +136,6 @@ class Launch:
         """`with_scalars`, with another grid and other descriptors too."""
         launch = self.with_scalars(**scalars)
         launch.programs, launch._descriptors = programs, descriptors
-        if (binary := self._loaded) is not None:
-            launch._run_with_hooks = binary[(programs, 1, 1)]
-            launch._entry, launch._operands = launcher_of(binary, descriptors)
         return launch
 
     def compiler_input(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
