@@ -35,7 +35,7 @@ class Descriptor:
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-        shape, strides = _axes(x.shape, x.stride())
+        shape, strides = self._axes = _axes(x.shape, x.stride())
         block = [1] * (len(shape) - 2) + [rows, width]
         layout = NVMMASharedLayout(128, element_bitwidth=8 * x.itemsize, rank=len(shape))
         self._type = TensorDescriptor
@@ -44,9 +44,7 @@ class Descriptor:
     def resized(self, shape: Sequence[int], strides: Sequence[int]) -> "Descriptor":
         """For a tensor of the same rank and dtype, whose layout is known to be describable."""
         other = object.__new__(Descriptor)
-        other._type = self._type
-        other._fields = fields = self._fields.copy()
-        fields["shape"], fields["strides"] = _axes(shape, strides)
+        other._type, other._fields, other._axes = self._type, self._fields, _axes(shape, strides)
         return other
 
     def __call__(self, x: Any) -> Any:
@@ -54,6 +52,7 @@ class Descriptor:
         descriptor = object.__new__(self._type)
         descriptor.__dict__ = self._fields.copy()
         descriptor.base = x
+        descriptor.shape, descriptor.strides = self._axes
         return descriptor
 
 
@@ -61,7 +60,7 @@ def _axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list
     """A descriptor's shape and strides, from its tensor's."""
     batch_stride, head_stride, token_stride = axis_strides(shape, strides)
     if len(shape) == 4:
-        return [*shape], [batch_stride, head_stride, token_stride, 1]
+        return list(shape), [batch_stride, head_stride, token_stride, 1]
     tokens, heads, dim = shape
     return (
         [PACKED_SPAN + 1, tokens + 1, heads, PACKED_SPAN, dim],

@@ -63,8 +63,9 @@ def alignment(most: int, *values: int) -> int:
 
 def axis_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
     """Strides by (batch, head, token), with 0 for an axis that is absent or has one entry."""
-    first = 0 if surely(shape[0] == 1) else strides[0]
-    head = 0 if surely(shape[1] == 1) else strides[1]
+    # Resizing a plan comes here often, and the usual answer takes no call.
+    first = strides[0] if (one := shape[0] == 1) is False or not surely(one) else 0
+    head = strides[1] if (one := shape[1] == 1) is False or not surely(one) else 0
     if len(shape) == 3:
         return 0, head, first
-    return first, head, 0 if surely(shape[2] == 1) else strides[2]
+    return first, head, strides[2] if (one := shape[2] == 1) is False or not surely(one) else 0

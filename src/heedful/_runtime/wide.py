@@ -13,6 +13,6 @@ class WideSymbol:
 
 class Wide(int):
     def __new__(cls, value: int) -> Any:
-        if isinstance(value, torch.SymInt):
+        if type(value) is not int and isinstance(value, torch.SymInt):
             return WideSymbol(value)  # as an `int` it would be fixed at the traced value
         return int.__new__(cls, value)

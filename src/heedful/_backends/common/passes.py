@@ -3,6 +3,7 @@
 `_backends.common.kernels.gradients` explains passes by rows and by keys.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.resizing import Extent, extent_of
-from heedful._backends.common.tiling import EXTRAS, Layout
+from heedful._backends.common.tiling import EXTRAS, Layout, strides_in
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import cdiv, power_of_two_from
@@ -98,6 +99,8 @@ class Pass:
 
 
 PassPlan = Callable[[Tensors, Work], None]
+# A backward call's tensors have few layouts between them, and no symbols.
+shared_strides_in = functools.lru_cache(16)(strides_in)
 
 
 def width_of(problem: Problem) -> int:

@@ -92,7 +92,8 @@ def resizable(
 
     def key_of(extent: Extent, results: Sequence[Any]) -> Hashable:
         batch, q_len, k_len, q_tokens, k_tokens = extent
-        if min(extent) < 1 or (others := choices(extent, *results) if choices else ()) is None:
+        others = choices(extent, *results) if choices else ()
+        if others is None or q_len < 1 or k_len < 1:
             return None
         return (
             (batch - 1).bit_length(), (q_len - 1).bit_length(), (k_len - 1).bit_length(),
@@ -102,7 +103,7 @@ def resizable(
     def is_in_range(extent: Extent) -> bool:
         batch, *lengths = map(bucket, extent)
         rows = max(lengths[2:]) + 2 * batch if packed else max(lengths) * batch
-        return max(lengths) <= MAX_LENGTH and rows * heads <= MOST_ROWS
+        return min(extent) > 0 and max(lengths) <= MAX_LENGTH and rows * heads <= MOST_ROWS
 
     def resized(variant: Variant, tensors: Tensors, *results: Any) -> Run | None:
         if (boundaries := tensors.cu_seqlens_q) is None:

@@ -57,7 +57,8 @@ def strides_in(entries: int, layout: Layout) -> Strides:
     """Counted in so many entries."""
     shape, strides = layout
     batch, head, token = axis_strides(shape, strides)
-    dim = None if shape[-1] == 1 or surely(strides[-1] == 1) else Wide(strides[-1])
+    is_dense = (one := strides[-1] == 1) is True or shape[-1] == 1 or surely(one)
+    dim = None if is_dense else Wide(strides[-1])
     return Strides(Wide(batch // entries), Wide(head // entries), Wide(token // entries), dim)
 
 
@@ -133,7 +134,8 @@ class Tiling:
             if self._by_keys:  # these tiles are long, so a band must fill the GPU to end evenly
                 fitting = max(fitting, self._processors // row_tiles)
             # Equal bands: a narrow last one would leave its long tiles for the end.
-            band = group * cdiv(heads // group, cdiv(heads // group, fitting))
+            groups = heads // group
+            band = group * cdiv(groups, cdiv(groups, fitting))
         lse_strides = None
         if self._has_lse:
             item = self._query_heads * q_tokens

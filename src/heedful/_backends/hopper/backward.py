@@ -16,11 +16,12 @@ from heedful._backends.common.passes import (
     Work,
     group_heads_of,
     separate_passes,
+    shared_strides_in,
     width_of,
 )
 from heedful._backends.common.records import Segment, Strides
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
-from heedful._backends.common.tiling import NO_EXTRAS, Layout, Tiling, score_scalars, strides_in
+from heedful._backends.common.tiling import NO_EXTRAS, Layout, Tiling, score_scalars
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
 from heedful._backends.triton import backward
 from heedful._runtime.choosing import plan_tuned
@@ -117,7 +118,9 @@ def _plan_pass_with(
         if kind.adds_d_queries:
             inputs.append(_sums_layout(layouts.q, config.block_d))
         descriptors = [x.resized(*layout) for x, layout in zip(blocks, inputs, strict=True)]
-        strides = OutputStrides(strides_in(VECTOR, d_held), strides_in(VECTOR, d_held_v))
+        strides = OutputStrides(
+            shared_strides_in(VECTOR, d_held), shared_strides_in(VECTOR, d_held_v)
+        )
         launch = launches.sized(
             min(tiles, processors), descriptors,
             tiling=scalars, strides=strides, counting=int(counting),

@@ -118,7 +118,7 @@ def _plan_with(
     k_blocks = Descriptor(tensors.k, config.block_n, config.block_d)
     v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
     left, right = problem.variant.left, problem.variant.right
-    window = math.inf if left is None or right is None else left + right
+    window = None if left is None or right is None else left + right
     fixed_active = config.active or (2 if config.warpgroups == 2 else None)
     tokens_first, get_counter = problem.tokens_first, counter_source(problem)
 
@@ -127,8 +127,11 @@ def _plan_with(
         row_tiles, heads = tiling.count_tiles(extent, active * WARPGROUP_ROWS)
         waves = heads * row_tiles / processors
         # Unequal tiles pack well, until the longest one alone decides.
-        waves = math.ceil(waves) if tiling.are_equal else max(waves, 1.5)
-        return waves * min(extent.k_len, window + WINDOW_OVERHANG[active]) * STEP_COST[active]
+        waves = math.ceil(waves) if tiling.are_equal else waves if waves > 1.5 else 1.5
+        keys = extent.k_len
+        if window is not None:
+            keys = min(keys, window + WINDOW_OVERHANG[active])
+        return waves * keys * STEP_COST[active]
 
     def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
         q, k, v = tensors.q, tensors.k, tensors.v
@@ -137,11 +140,10 @@ def _plan_with(
         tiles = scalars.order.tiles
         counting = tiles > processors and not tiling.are_equal
         out_shape, out_strides = layout = output_layout(q, config.v_dim, None, tokens_first)
-        descriptors = (
-            q_blocks.resized(q.shape, q.stride()),
-            k_blocks.resized(k.shape, k.stride()),
-            v_blocks.resized(v.shape, v.stride()),
-        )
+        k_layout, v_layout = (k.shape, k.stride()), (v.shape, v.stride())
+        keys = k_blocks.resized(*k_layout)
+        values = keys if k_layout == v_layout else v_blocks.resized(*v_layout)
+        descriptors = q_blocks.resized(q.shape, q.stride()), keys, values
         launch = launches.sized(
             min(tiles, processors), descriptors,
             tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),

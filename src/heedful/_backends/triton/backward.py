@@ -21,10 +21,11 @@ from heedful._backends.common.passes import (
     gradient_layout,
     group_heads_of,
     plan_head_groups,
+    shared_strides_in,
 )
 from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import Extent, fitted, refitted, resizable
-from heedful._backends.common.tiling import REMAINDER, Layout, strides_in
+from heedful._backends.common.tiling import REMAINDER, Layout
 from heedful._backends.triton import bias_gradient, group_sums, rows
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
@@ -119,7 +120,7 @@ def _plan_call(
     fixed = describe(problem, by_row) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
 
     def row_sizes(q: Tensor, by_row: list[Layout]) -> tuple[tuple[int, ...], RowStepStrides]:
-        return lse_shape(q), RowStepStrides(*[strides_in(fixed["ALIGN"], x) for x in by_row])
+        return lse_shape(q), RowStepStrides(*[shared_strides_in(fixed["ALIGN"], x) for x in by_row])
 
     sizes = row_sizes(problem.tensors.q, by_row)
     first_prepare = _plan_rows(problem, fixed, sizes, loops=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from heedful._backends.common.layouts import MIN_BLOCK
-from heedful._backends.common.passes import Layouts, gradient_layout
+from heedful._backends.common.passes import Layouts, gradient_layout, shared_strides_in
 from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import fitted
-from heedful._backends.common.tiling import Layout, strides_in
+from heedful._backends.common.tiling import Layout
 from heedful._backends.triton import rows
 from heedful._backends.triton.operands import RESULT, describe
 from heedful._runtime.choosing import plan_tuned
@@ -51,7 +51,7 @@ def plan(problem: Problem, layouts: Layouts, head_groups: int) -> SumsPlan | Non
 
         def fit(tensors: Tensors, parts: Layouts) -> SumsPlan:
             _, k_layout, _, v_layout = each = layouts_of(tensors, parts)
-            strides = SumStrides(*[strides_in(fixed["ALIGN"], x) for x in each])
+            strides = SumStrides(*[shared_strides_in(fixed["ALIGN"], x) for x in each])
             launch = fit_launch(lse_shape(tensors.k), strides)
 
             def run(k_parts: Tensor | None, v_parts: Tensor | None) -> Pair:
@@ -65,7 +65,8 @@ def plan(problem: Problem, layouts: Layouts, head_groups: int) -> SumsPlan | Non
 
             return run
 
-        return fitted(fit, problem.tensors, layouts)
+        first = fitted(fit, problem.tensors, layouts)
+        return fitted(lambda *sizes: first) if head_groups == heads else first
 
     def describe_sums() -> list[str] | None:
         keys = bucket(lse_shape(problem.tensors.k)[-1])

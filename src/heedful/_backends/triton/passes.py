@@ -14,10 +14,11 @@ from heedful._backends.common.passes import (
     PassStrides,
     Work,
     group_heads_of,
+    shared_strides_in,
 )
 from heedful._backends.common.records import Segment
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
-from heedful._backends.common.tiling import NO_EXTRAS, Tiling, strides_in
+from heedful._backends.common.tiling import NO_EXTRAS, Tiling
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
@@ -63,7 +64,9 @@ def _plan_with(
 
     def fit(extent: Extent, layouts: Layouts) -> PassPlan:
         scalars, gather = tiling.scalars(extent), tiling.gatherer(extent)
-        strides = PassStrides(*[strides_in(fixed["ALIGN"], x) for x in kind.layouts(layouts)])
+        strides = PassStrides(
+            *[shared_strides_in(fixed["ALIGN"], x) for x in kind.layouts(layouts)]
+        )
         launch = launches.sized(scalars.order.tiles, (), tiling=scalars, strides=strides)
 
         def run(tensors: Tensors, work: Work) -> None:

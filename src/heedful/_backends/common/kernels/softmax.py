@@ -38,7 +38,8 @@ def softmax_start(rows):
 @triton.jit
 def softmax_advance(scores, state, softmax_scale, FUSED: tl.constexpr):
     """Return the `Exponent`, the decay of earlier weights, and the new state."""
-    gain = softmax_scale * LOG2_E
+    scale = softmax_scale  # in the interpreter, this turns a Python float into a tensor
+    gain = scale * LOG2_E
     row_max = tl.maximum(state.row_max, tl.max(scores, 1))
     anchor = anchor_of(row_max)
     new_excess = state.excess
@@ -46,8 +47,7 @@ def softmax_advance(scores, state, softmax_scale, FUSED: tl.constexpr):
         # One multiply-add per score leaves the rounding error of `shift` in the exponent: that is
         # `excess`. For huge scores it would overflow, so such rows use a power of two as their
         # gain, which multiplies exactly. Their distinct scores are too far apart for it to matter.
-        exact_gain = softmax_scale.to(tl.int32, bitcast=True) & 0x7F800000
-        exact_gain = exact_gain.to(tl.float32, bitcast=True)
+        exact_gain = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         row_gain = tl.where(tl.abs(anchor * gain) < LARGEST_FUSED_EXPONENT, gain, exact_gain)
         shift = anchor * row_gain
         new_excess = tl.fma(anchor, row_gain, -shift)

@@ -141,9 +141,9 @@ def _walk(
     first = work.first_row + PART * ROWS
     tokens = first + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(N)))
     positions, intervals = held_intervals(tokens, sequence, given.mask, BY_KEYS)
-    terms = None
-    if not BY_KEYS:
-        terms = load_terms(given.terms, given.lse_strides, sequence, work.head, tokens)
+    terms = (
+        None if BY_KEYS else load_terms(given.terms, given.lse_strides, sequence, work.head, tokens)
+    )
     feed.held.wait(held_item)
     if CONFIG.needs_d_scores:
         feed.held_v.wait(held_item)
@@ -172,7 +172,7 @@ def _walk(
         add_share(exchange, item, share, Target(sequence, late_head, late_row), PART, False)
     else:
         feed.held.release(held_item)
-    if not BY_KEYS:
+    if terms is not None:
         BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
         sums = zero_unseeing(sums, gl.convert_layout(terms.log_sum, BY_ROW, assert_trivial=True))
     return sums, v_sums
