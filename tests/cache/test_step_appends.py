@@ -39,3 +39,15 @@ def test_one_launch_leaves_what_two_do(backend, form, rows, monkeypatch):
     assert one.overflowed.tolist() == [False, False, "pages" in form, True]
     left = [(x._k, x._v, *x._store, *(x._pool or ())) for x in (one, two)]
     torch.testing.assert_close(*left, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("page_size", [None, 2])
+def test_many_programs_share_the_books(backend, page_size):
+    batch, heads, steps = (5, 3, 3) if backend.interpreted else (256, 40, 50)
+    k, v = backend.randn(2, batch, heads, steps, 128)
+    cache = backend.cache(batch, heads, steps, 128, dtype=k.dtype, page_size=page_size)
+    for new in zip(k.split(1, 2), v.split(1, 2), strict=True):
+        cache.append(*new)
+    assert cache.lengths.tolist() == [steps] * batch and not cache.overflowed.any()
+    assert all(map(torch.equal, cache.dequantize(), (k, v)))
+    assert page_size is None or cache.free_pages == 0
