@@ -15,7 +15,7 @@ from heedful import KVCache
 from heedful._backends import vulkan
 from heedful._dispatch.choice import BACKENDS
 from heedful._runtime import gpu
-from heedful._spec.call import parse_variant, split_options
+from heedful._spec.options import parse_variant, split_options
 from heedful._spec.problem import Problem, check_call
 
 DOCS = Path(__file__).parent

@@ -9,7 +9,7 @@ from torch.fx import Node
 from heedful._api.kv_cache import KVCache
 from heedful._export import sdpa_nodes
 from heedful._export.graphs import autocasts, rewritten
-from heedful._export.twin_nodes import COMPOSITE, use_twin
+from heedful._export.traced_nodes import COMPOSITE, use_traced_op
 from heedful._ops.cache_calls import CacheCalls
 from heedful._spec.errors import UnsupportedError
 
@@ -46,7 +46,7 @@ def standalone(program: ExportedProgram) -> ExportedProgram:
     Each call stays one node until it is compiled: to the portable kernels on a GPU, and to
     PyTorch's own operations elsewhere.
     """
-    return rewritten(program, lambda node, name: use_twin(node, name, None))
+    return rewritten(program, lambda node, name: use_traced_op(node, name, None))
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -54,10 +54,10 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
     It is saved, loaded and run without heedful, but holds each call's whole matrix of scores.
     """
-    twins = rewritten(program, lambda node, name: use_twin(node, name, "torch"))
+    traced = rewritten(program, lambda node, name: use_traced_op(node, name, "torch"))
     known = torch.export.default_decompositions()
     table = {op: known[op] for op in COMPOSITE}
-    result: ExportedProgram = twins.run_decompositions(table, decompose_custom_triton_ops=True)
+    result: ExportedProgram = traced.run_decompositions(table, decompose_custom_triton_ops=True)
     return result
 
 

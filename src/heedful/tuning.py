@@ -13,7 +13,7 @@ from heedful._backends.vulkan import configs as vulkan_configs
 from heedful._dispatch.plans import forget_plans
 from heedful._runtime.choosing import KERNELS
 from heedful._runtime.tuning import lookup
-from heedful._spec.call import count, flag, number
+from heedful._spec.options import count, flag, number
 from heedful._tools.search.calls import Recorder
 from heedful._tools.search.search import BUDGET
 from heedful._tools.search.showing import search_and_show

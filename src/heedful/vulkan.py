@@ -13,7 +13,7 @@ from heedful._backends.vulkan.adapters import Adapter
 from heedful._backends.vulkan.calls import Call
 from heedful._dispatch.choice import choose
 from heedful._ops import resident
-from heedful._spec.call import Options
+from heedful._spec.options import Options
 from heedful._spec.problem import check_call
 
 __all__ = ["Adapter", "adapters", "attention_weights", "use"]

@@ -1,8 +1,10 @@
 """Which back end serves a call, and what is refused."""
 
 import itertools
+import re
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -232,3 +234,11 @@ def test_debug_mode_reports_nan():
         HEEDFUL_DEBUG="1",
     )
     assert "FloatingPointError: the output holds NaN; inputs that do: ['k']" in result.stderr
+
+
+def test_pytorchs_private_names_stand_in_one_file():
+    """The checks' cases are exempt, since their code is printed for users to run."""
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|\bforward_ad\._")
+    sources = Path(heedful.__file__).parent.rglob("*.py")
+    found = [x.name for x in sources if x.parent.name != "check" and private.search(x.read_text())]
+    assert found == ["torch_private.py"]

@@ -9,7 +9,7 @@ from support import EVERYTHING, boundaries, inputs, make_options
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import heedful
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 
 pytestmark = pytest.mark.integration
 

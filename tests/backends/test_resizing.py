@@ -11,8 +11,8 @@ from heedful._backends import hopper, triton
 from heedful._backends.common import growth, segments
 from heedful._runtime import gpu, launcher
 from heedful._runtime.tuning import lookup
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import Request, Results, Wanted
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import check_call
 
 pytest.importorskip("triton")

@@ -30,7 +30,7 @@ from heedful._backends.vulkan.attention import Attention
 from heedful._backends.vulkan.rows import own_layout
 from heedful._backends.vulkan.shaders import COMBINATIONS, STORAGES, Layouts
 from heedful._dispatch import scope
-from heedful._spec.call import Variant
+from heedful._spec.options import Variant
 from heedful._spec.reference import reference
 from heedful.compat import executorch, fbgemm
 

@@ -10,7 +10,7 @@ import torch
 from conftest import download, require_module
 
 import heedful
-from heedful._spec.call import Options, split_options
+from heedful._spec.options import Options, split_options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,7 +11,7 @@ from heedful._dispatch import choice
 from heedful._dispatch.scope import forced
 from heedful._ops import attention_ops
 from heedful._spec.autocast import autocast
-from heedful._spec.call import (
+from heedful._spec.options import (
     CAUSAL,
     Options,
     Settings,

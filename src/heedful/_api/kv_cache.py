@@ -12,9 +12,9 @@ from heedful._ops import resident
 from heedful._ops.cache_calls import CacheCalls, Known
 from heedful._runtime.gpu import MAX_LENGTH
 from heedful._spec.cache_problem import check_index, check_page_table
-from heedful._spec.call import FLOATS, count, positive, tensor
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Cache, Reading, Rows
+from heedful._spec.options import FLOATS, count, positive, tensor
 from heedful._spec.problem import check_device, check_dtype
 
 Quant = str | tuple[str | None, str | None] | None

@@ -11,7 +11,7 @@ from torch import Tensor
 from heedful._dispatch import checkpoints, patch
 from heedful._ops import attention_ops
 from heedful._spec.autocast import autocast
-from heedful._spec.call import (
+from heedful._spec.options import (
     PLAIN_NUMBERS,
     Settings,
     Tensors,

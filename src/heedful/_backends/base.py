@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from heedful._spec.call import Tensors
 from heedful._spec.gradients import Gradients, Request, Results
 from heedful._spec.kv_source import Addition, Store
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 AppendPlan = Callable[[Tensor, Tensor, Store, Addition], None]

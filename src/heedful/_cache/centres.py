@@ -6,7 +6,7 @@ head has a table: its first EXACT_KEYS keys as they came, and then their centre.
 is no nearer to the centre than to zero is stored whole. What is stored depends only on the token
 and on those before it, so it is the same however the tokens arrive.
 
-This is the twin of `_backends/triton/kernels/centres.py`.
+It mirrors `_backends/triton/kernels/centres.py`.
 """
 
 import torch

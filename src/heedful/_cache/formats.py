@@ -125,7 +125,7 @@ def dequantize(rows: Rows, name: str | None, dim: int, dtype: torch.dtype) -> Te
 def quantize(
     x: Tensor, name: str | None, dtype: torch.dtype | None = None, centre: Tensor | None = None
 ) -> Rows:
-    """The twin of `_backends/triton/kernels/quantize.py`. `centre` is what was taken from keys."""
+    """It mirrors `_backends/triton/kernels/quantize.py`. `centre` is what was taken from keys."""
     if name is None:
         return Rows(x)
     form, dtype = FORMATS[name], dtype or x.dtype

@@ -10,8 +10,9 @@ from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Outline, Sight
 from heedful._dispatch.choice import choose
 from heedful._dispatch.scope import forced
-from heedful._spec.call import Tensors, Variant
+from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import check_call
 
 _ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, UnsupportedError)}
@@ -53,7 +54,7 @@ def _check(
             f"k: expected the same slice of the sequence as q, {problem.q_len} tokens, "
             f"found {problem.k_len}"
         )
-    if problem.needs_formula or torch._C._are_functorch_transforms_active():
+    if problem.needs_formula or private.is_transformed():
         raise UnsupportedError(
             "context_parallel_attention supports neither torch.func nor forward-mode derivatives"
         )

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from heedful._context_parallel.schedule import Part
 from heedful._ops.autograd import attend_part, differentiate_part
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import Gradients, Wanted
+from heedful._spec.options import Tensors, Variant
 
 
 class Local(NamedTuple):

@@ -10,10 +10,10 @@ from torch import Tensor
 from heedful._context_parallel.parts import Local, Merged, PartCall
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Schedule, Stop
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.dropout import draw_seed
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.gradients import Gradients, Wanted
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import output_layout, wide_dtype
 
 

@@ -18,6 +18,7 @@ from torch.autograd.function import FunctionCtx
 
 from heedful._dispatch import patch, scope
 from heedful._dispatch.scope import Choices
+from heedful._spec import torch_private as private
 
 _UNSEEN = Choices(patched=False)  # of a forward pass that ran before the first block
 
@@ -25,10 +26,9 @@ _UNSEEN = Choices(patched=False)  # of a forward pass that ran before the first 
 @functools.cache
 def follow() -> None:
     """From now on: a block may end long before its backward pass, or begin after the forward."""
-    from torch.utils import checkpoint
-
-    checkpoint.CheckpointFunction._backward_cls.run_function = _Remembered("run_function", False)  # type: ignore[attr-defined]
-    checkpoint._CheckpointFrame.recompute_fn = _Remembered("recompute_fn", True)
+    reentrant, other = private.checkpoint_classes()
+    reentrant.run_function = _Remembered("run_function", False)
+    other.recompute_fn = _Remembered("recompute_fn", True)
 
 
 class _Remembered:
@@ -50,7 +50,9 @@ class _Remembered:
 
 def _recompute(then: Choices, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
-        now = replace(then, backward_pass=torch._C._current_graph_task_id(), hook=_top_hook())
+        now = replace(
+            then, backward_pass=private.backward_pass_number(), hook=private.saved_tensors_hook()
+        )
         stack.enter_context(scope.choosing(now))
         if then.patched:
             stack.enter_context(patch.standing_in(patch.state.stand_in, is_block=False))
@@ -64,15 +66,15 @@ def is_followed(despite_hooks: bool = False) -> bool:
     PyTorch's own.
     """
     now = scope.current()
-    if not now.followed or torch._C._current_graph_task_id() != now.backward_pass:
+    if not now.followed or private.backward_pass_number() != now.backward_pass:
         return False
-    hook = None if despite_hooks else _top_hook()
+    hook = None if despite_hooks else private.saved_tensors_hook()
     if hook not in (None, now.hook) and not str(getattr(hook, "__module__", "")).startswith(
         "torch."
     ):
         return False
     # An autograd function's forward pass switches forward-mode derivatives off.
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if private.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
         return True
     return not _is_inside_foreign_function()
 
@@ -87,11 +89,6 @@ class _Asking:
 
 
 running = _Asking()
-
-
-def _top_hook() -> object:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks[0] if hooks else None
 
 
 def _is_inside_foreign_function() -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from heedful._backends import triton
 from heedful._backends.common import growth
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.kv_source import Store
+from heedful._spec.options import Tensors, Variant
 
 MAX_PLANS = 4096
 

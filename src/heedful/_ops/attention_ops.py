@@ -18,8 +18,8 @@ from heedful._ops.library import CALL, as_pair, define, is_watched, library, unf
 from heedful._ops.value_checks import check_readable_boundaries, with_checks
 from heedful._spec import torch_private as private
 from heedful._spec.autocast import autocast
-from heedful._spec.call import Settings, Tensors, Variant, check_are_tensors
 from heedful._spec.dropout import draw_seed
+from heedful._spec.options import Settings, Tensors, Variant, check_are_tensors
 from heedful._spec.problem import check_call, lse_shape, needs_gradients, output_layout, wide_dtype
 from heedful._spec.scale import check_scale, fold_scale
 

@@ -13,9 +13,9 @@ from heedful._backends.base import Result, TrainingPlan
 from heedful._ops import training_ops
 from heedful._ops.library import unflatten
 from heedful._spec import torch_private as private
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.dropout import draw_seed
 from heedful._spec.gradients import Gradients, Request, Results, Wanted, statistics_of
+from heedful._spec.options import Tensors, Variant
 
 _PLACES = [Tensors._fields.index(name) for name in Wanted._fields]
 

@@ -17,8 +17,8 @@ from heedful._ops import cache_ops
 from heedful._runtime.semaphores import reserve_semaphores
 from heedful._spec import torch_private as private
 from heedful._spec.cache_problem import check_cached_call
-from heedful._spec.call import Settings, Tensors, Variant
 from heedful._spec.kv_source import Addition, Cache
+from heedful._spec.options import Settings, Tensors, Variant
 from heedful._spec.problem import Problem
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from heedful._dispatch.scope import forced
 from heedful._ops import value_checks
 from heedful._ops.library import CALL, as_pair, define, is_watched, schema_of, unflatten
 from heedful._spec.cache_problem import check_addition, check_cached_call
-from heedful._spec.call import Settings, Tensors, Variant, parse_variant
 from heedful._spec.kv_source import HELD, Addition, Cache, Reading, Store
+from heedful._spec.options import Settings, Tensors, Variant, parse_variant
 from heedful._spec.problem import DEBUG, lse_shape, output_layout, wide_dtype
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from torch import Tensor
 from heedful._cache.store import live_spans
 from heedful._ops.library import unflatten
 from heedful._runtime.shapes import is_traced
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.kv_source import Reading, Store
+from heedful._spec.options import Tensors, Variant
 
 _COUNTER = "torch.utils.flop_counter"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heedful._backends.base import Result
 from heedful._spec import torch_private as private
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import wide_dtype
 
 _TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}

@@ -31,9 +31,9 @@ from heedful._ops.cache_ops import CACHED_ATTENTION
 from heedful._ops.value_checks import check_for_nan
 from heedful._spec import torch_private as private
 from heedful._spec.cache_problem import check_addition, check_cached_call, refuse_gradients
-from heedful._spec.call import Settings, Tensors, Variant, parse_variant, tensor
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Addition, Cache, Reading, Rows, Store
+from heedful._spec.options import Settings, Tensors, Variant, parse_variant, tensor
 from heedful._spec.problem import Problem
 
 F = TypeVar("F", bound=Callable[..., Any])

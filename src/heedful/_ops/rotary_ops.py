@@ -13,7 +13,7 @@ from heedful._dispatch.scope import forced
 from heedful._ops.library import define, is_watched, schema_of, unflatten
 from heedful._runtime.gpu import is_interpreted
 from heedful._spec import rotary as formula
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, needs_gradients
 from heedful._spec.rotary import Rotation
 

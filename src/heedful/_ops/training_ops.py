@@ -12,7 +12,6 @@ from heedful._dispatch import plans
 from heedful._dispatch.choice import backend_for
 from heedful._ops.library import CALL, define, is_watched, library, schema_of, unflatten
 from heedful._ops.value_checks import with_checks
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import (
     PLANES,
     Gradients,
@@ -23,6 +22,7 @@ from heedful._spec.gradients import (
     empty_remainder,
     sources,
 )
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import check_call, lse_shape, output_layout, wide_dtype
 
 Forward = tuple[Tensor, Tensor, Tensor | None]  # the output, the statistics and the remainder

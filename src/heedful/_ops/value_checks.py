@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import DEBUG, check_boundaries
 
 

@@ -88,7 +88,7 @@ def why_no_kernel(problem: Problem) -> str | None:
         return f"needs a GPU, and the tensors are on {problem.device}"
     if not has_triton():
         return "needs the triton package, which is not installed"
-    q, k = problem.tensors[:2]
+    q, k = problem.tensors.q, problem.tensors.k
     if any(x.shape[0 if problem.packed else 2] > MAX_LENGTH for x in (q, k)):
         return f"takes at most {MAX_LENGTH:,} tokens in a row"
     if math.prod(q.shape[:-1]) + 2 * problem.batch * problem.heads > MAX_ROWS:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from heedful._spec import torch_private as private
 from heedful._spec.problem import Problem
 
 
@@ -45,9 +46,9 @@ def _stream_counter(like: Tensor) -> Tensor:
     """Launches on one stream take turns, so they can share a counter and save zeroing it."""
     device = like.get_device()
     # A graph may be replayed on any stream, beside any other launch.
-    if device != torch._C._cuda_getDevice() or torch._C._cuda_isCurrentStreamCapturing():
+    if device != private.current_gpu() or private.is_capturing():
         return _new_counter(like)
-    key = (device, torch._C._cuda_getCurrentRawStream(device), like.dtype)
+    key = (device, private.current_stream(device), like.dtype)
     if (counter := _by_stream.get(key)) is None:
         counter = _by_stream[key] = _new_counter(like)
     return counter
@@ -64,13 +65,13 @@ def workspace_source(device: torch.device, sums: int, count: int) -> Callable[[b
         return Workspace(_room(sums, device), _zeros(count, device))
 
     def shared(may_keep: bool) -> Workspace:
-        if index != torch._C._cuda_getDevice():
+        if index != private.current_gpu():
             return fresh(may_keep)
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if private.is_capturing():
             room = _room(sums, device)
             taken = _take_reserved(index, room.data_ptr(), count)
             return Workspace(room, _zeros(count, device) if taken is None else taken)
-        kept = _workspaces.get(key := (index, torch._C._cuda_getCurrentRawStream(index)))
+        kept = _workspaces.get(key := (index, private.current_stream(index)))
         if may_keep and (kept is None or index not in _stocked):
             reserve_semaphores(device)
             new = Workspace(_room(STREAM_SUMS, device), _zeros(STREAM_SEMAPHORES, device))

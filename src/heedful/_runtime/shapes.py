@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+
+from heedful._spec import torch_private as private
 
 
 def cdiv(total: int, size: int) -> int:
@@ -44,7 +44,7 @@ def is_symbol(size: Any) -> bool:
 
 
 def is_traced(x: Tensor) -> bool:
-    return isinstance(x, (FakeTensor, FunctionalTensor))
+    return isinstance(x, private.TRACED_TYPES)
 
 
 def address_of(x: Tensor) -> int:

@@ -5,12 +5,13 @@ import contextlib
 import torch
 from torch import Tensor
 
-from heedful._spec.call import Tensors, check_are_tensors
+from heedful._spec import torch_private as private
+from heedful._spec.options import Tensors, check_are_tensors
 
 
 def autocast(tensors: Tensors) -> Tensors:
     """Cast q, k and v. A mask is left as it is, since back ends read it in any dtype."""
-    if not torch._C._is_any_autocast_enabled():
+    if not private.is_any_autocast_enabled():
         return tensors
     check_are_tensors(tensors)
     device_type = tensors.q.device.type
@@ -22,7 +23,7 @@ def autocast(tensors: Tensors) -> Tensors:
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    if torch._C._is_any_autocast_enabled() and not x.is_meta:
+    if private.is_any_autocast_enabled() and not x.is_meta:
         return torch.autocast(x.device.type, enabled=False)
     return contextlib.nullcontext()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 
 
 class Bounds(NamedTuple):

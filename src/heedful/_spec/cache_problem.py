@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from heedful._spec.call import INTEGERS, Tensors, Variant, check_are_tensors, tensor
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Addition, Cache, Store
+from heedful._spec.options import INTEGERS, Tensors, Variant, check_are_tensors, tensor
 from heedful._spec.problem import (
     Problem,
     check_device,
@@ -21,7 +21,7 @@ def check_cached_call(tensors: Tensors, variant: Variant, cache: Cache) -> Probl
     """A quantized cache takes queries in any dtype: only its scales have one."""
     check_are_tensors(tensors)
     store, reading = cache
-    q, k = tensors[:2]
+    q, k = tensors.q, tensors.k
     batch, kv_heads = _count_sequences(k, store), k.shape[1]
     _check_tokens("q", q, k, batch, reading.dim)
     if reading.k_format is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from heedful._spec.call import Tensors
+from heedful._spec.options import Tensors
 from heedful._spec.problem import output_layout
 
 PLANES = 3  # of the statistics
@@ -73,7 +73,7 @@ def empty_remainder(out: Tensor) -> Tensor:
 
 def sources(tensors: Tensors) -> Gradients:
     """The tensors that have gradients."""
-    return Gradients(*tensors[:4], tensors.alibi, tensors.sinks)
+    return Gradients(*tensors.qkv, tensors.mask, tensors.alibi, tensors.sinks)
 
 
 def empty_gradient(x: Tensor) -> Tensor:

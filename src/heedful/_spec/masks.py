@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from heedful._spec import torch_private as private
 
 
 def compact_mask(mask: Tensor) -> Tensor:
@@ -22,7 +23,7 @@ def cast_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     largest, fixed = torch.finfo(dtype).max, mask.detach()
     rounded = fixed.to(dtype)
     saturated = torch.where(fixed.isinf(), rounded, rounded.clamp(-largest, largest))
-    if not mask.requires_grad and forward_ad._current_level < 0:
+    if not mask.requires_grad and not private.is_forward_mode():
         return saturated
     return saturated + (mask - fixed).nan_to_num(0).to(dtype)  # zeros that carry the gradient
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from heedful._spec.call import FLOATS, TENSOR_OPTIONS, Tensors, Variant
+from heedful._spec import torch_private as private
 from heedful._spec.kv_source import Reading, Store
+from heedful._spec.options import FLOATS, TENSOR_OPTIONS, Tensors, Variant
 
 DEBUG = os.environ.get("HEEDFUL_DEBUG") == "1"
 
@@ -69,7 +69,7 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return 0 in (self.batch, self.q_len, self.k_len) or any(
-            x.numel() == 0 for x in self.tensors[:3]
+            x.numel() == 0 for x in self.tensors.qkv
         )
 
 
@@ -83,7 +83,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
-    if forward_ad._current_level >= 0:
+    if private.is_forward_mode():
         return True
     if torch.is_grad_enabled():
         for x in tensors:
@@ -112,14 +112,14 @@ def lse_shape(q: Tensor) -> tuple[int, ...]:
 def check_call(tensors: Tensors, variant: Variant) -> Problem:
     """Check everything that can be known without reading the tensors' values."""
     _check_inputs(tensors)
-    q, k, v = tensors[:3]
+    q, k, v = tensors.qkv
     if tensors.cu_seqlens_q is None or tensors.cu_seqlens_k is None:
         batch, q_len, k_len = q.shape[0], q.shape[2], k.shape[2]
     else:
         batch = _count_sequences(tensors.cu_seqlens_q, tensors.cu_seqlens_k)
         q_len, k_len = variant.max_seqlen_q, variant.max_seqlen_k
     sizes = (batch, q.shape[1], k.shape[1], q_len, k_len, q.shape[-1], v.shape[-1])
-    problem = Problem(tensors, variant, *sizes, needs_formula=forward_ad._current_level >= 0)
+    problem = Problem(tensors, variant, *sizes, needs_formula=private.is_forward_mode())
     check_options(problem)
     return problem
 
@@ -173,7 +173,7 @@ def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
 
 
 def _check_inputs(tensors: Tensors) -> None:
-    q, k, v = tensors[:3]
+    q, k, v = tensors.qkv
     packed = tensors.cu_seqlens_q is not None
     rank, layout = (3, "[tokens, heads, dim]") if packed else (4, "[batch, heads, length, dim]")
     check_dtype("q", q, FLOATS)

@@ -8,6 +8,7 @@ random operations that it knows. So here the seed has an operator of its own, an
 import torch
 from torch import Tensor
 
+from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
 
 _library = torch.library.Library("heedful", "FRAGMENT")
@@ -23,12 +24,12 @@ def fresh_seed(device: torch.device) -> Tensor:
 
 def may_be_recomputed() -> bool:
     """Whether a graph is being traced for training, with less than the full memory budget."""
-    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    tracing = private.proxy_mode()
     if tracing is None:
         return False
-    from torch._functorch import config
     from torch.fx import traceback
 
+    config = private.partitioner_config()
     annotations = traceback.get_current_meta().get("custom") or {}
     name = getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)  # newer releases have it
     budget = annotations.get(name, config.activation_memory_budget)
@@ -42,7 +43,7 @@ def repeatable_seed(device: torch.device) -> Tensor:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
     from torch.utils.checkpoint import CheckpointPolicy
 
-    if any(x.key().name == "Vmap" for x in torch._C._functorch.get_interpreter_stack() or ()):
+    if "Vmap" in private.transforms():
         raise UnsupportedError(
             "dropout under vmap cannot be compiled with an activation_memory_budget below 1, "
             "since the backward pass could drop other weights"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from heedful._spec.call import FLOATS, tensor
+from heedful._spec.options import FLOATS, tensor
 
 # The bits of a float32 that each 16-bit dtype holds.
 _LEADING_BITS = {torch.bfloat16: -(2**16), torch.float16: -(2**13)}

@@ -12,9 +12,12 @@ from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
 TRACED_TYPES = FakeTensor, FunctionalTensor
+DispatchMode = TorchDispatchMode
+map_tree_leaves = tree_map_only
 OpOverload = torch._ops.OpOverload
 cache_folder_of = user_cache_dir
 disable_dynamo = _disable_dynamo

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from heedful._backends.base import Result
 from heedful._ops import attention_ops
-from heedful._spec.call import Tensors, pack, parse_variant, split_options
+from heedful._spec.options import Tensors, pack, parse_variant, split_options
 
 
 def attend(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from heedful._spec.call import tensor
+from heedful._spec.options import tensor
 
 
 def heads_first(name: str, given: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from heedful._ops import rotary_ops
-from heedful._spec.call import FLOATS, tensor
+from heedful._spec.options import FLOATS, tensor
 from heedful._spec.problem import check_device, check_dtype, check_shape
 from heedful._spec.rotary import Rotation
 

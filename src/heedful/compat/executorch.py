@@ -16,8 +16,8 @@ from heedful._dispatch.scope import forced
 from heedful._ops import cache_ops
 from heedful._ops.value_checks import is_readable
 from heedful._spec.cache_problem import check_index
-from heedful._spec.call import count, flag, parse_variant, split_options, tensor
 from heedful._spec.kv_source import Reading, Store
+from heedful._spec.options import count, flag, parse_variant, split_options, tensor
 from heedful._spec.problem import check_call, check_device, check_dtype, check_shape
 from heedful.compat._calls import attend
 from heedful.compat._layout import check_alike, heads_first, tokens_first

@@ -10,8 +10,8 @@ from heedful._backends.torch.cached import scaled_products
 from heedful._ops import cache_ops
 from heedful._spec.autocast import without_autocast
 from heedful._spec.cache_problem import check_index
-from heedful._spec.call import count, flag, number, positive, split_options
 from heedful._spec.kv_source import Reading, Rows, Store
+from heedful._spec.options import count, flag, number, positive, split_options
 from heedful._spec.problem import check_dtype
 from heedful.compat._layout import check_alike, heads_first, tokens_first
 

@@ -11,8 +11,8 @@ from heedful._ops import cache_ops
 from heedful._ops.value_checks import is_readable
 from heedful._spec.boundaries import faulty_tokens, screen_side
 from heedful._spec.cache_problem import check_index, check_page_table
-from heedful._spec.call import Tensors, Variant, count, flag, split_options, tensor
 from heedful._spec.kv_source import Addition, Reading, Store
+from heedful._spec.options import Tensors, Variant, count, flag, split_options, tensor
 from heedful._spec.problem import check_boundaries
 from heedful.compat import _rotary
 from heedful.compat._calls import attend

@@ -12,7 +12,7 @@ from heedful._backends.common.resizing import Extent, Launches
 from heedful._runtime.gpu import MAX_LENGTH
 from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import smaller
-from heedful._spec.call import Tensors
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 Screen = Callable[[Tensors], tuple[Tensor, Tensor]]

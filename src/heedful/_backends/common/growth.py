@@ -10,8 +10,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from heedful._spec.call import Tensors
 from heedful._spec.kv_source import Store
+from heedful._spec.options import Tensors
 
 SHORT_QUERY = 16
 # Within these, the length changes none of a plan's choices.

@@ -21,8 +21,8 @@ from heedful._runtime.gpu import Gpu, gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.wide import Wide
-from heedful._spec.call import FLOATS
 from heedful._spec.kv_source import Cache, Reading, Rows, Store
+from heedful._spec.options import FLOATS
 from heedful._spec.problem import Problem
 
 NO_STORE = Store()

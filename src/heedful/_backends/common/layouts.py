@@ -12,7 +12,7 @@ from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Operand
 from heedful._runtime.shapes import address_of, alignment, is_traced, surely
 from heedful._runtime.wide import Wide
-from heedful._spec.call import INTEGERS
+from heedful._spec.options import INTEGERS
 from heedful._spec.problem import Problem
 
 MIN_BLOCK = 16  # the smallest side of a `tl.dot`

@@ -16,8 +16,8 @@ from heedful._runtime.shapes import axis_strides, cdiv, is_symbol, is_traced, la
 from heedful._runtime.tuning.keys import bucket, describe_mask
 from heedful._runtime.tuning.space import Space
 from heedful._runtime.wide import Wide
-from heedful._spec.call import FLOATS
 from heedful._spec.masks import cast_mask, compact_mask
+from heedful._spec.options import FLOATS
 from heedful._spec.problem import Problem
 
 MASK = Operand((torch.uint8, torch.bool, *FLOATS), (4,), optional=True)

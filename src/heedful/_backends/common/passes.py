@@ -16,8 +16,8 @@ from heedful._backends.common.tiling import EXTRAS, Layout, strides_in
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import cdiv, power_of_two_from
-from heedful._spec.call import Tensors
 from heedful._spec.gradients import Wanted
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
 STATISTICS = Operand((torch.float32,), (3, 4), contiguous=True)

@@ -16,7 +16,7 @@ from heedful._runtime.gpu import MAX_LENGTH
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.shapes import is_traced
 from heedful._runtime.tuning.keys import bucket
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem
 
 MOST_ROWS = 2**30  # so that every count of a resized launch, which is not checked, fits 32 bits

@@ -30,8 +30,8 @@ from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import alignment, axis_strides, cdiv, is_symbol, power_of_two_from
 from heedful._runtime.tuning.keys import bucket
 from heedful._runtime.wide import Wide
-from heedful._spec.call import Tensors
 from heedful._spec.gradients import PLANES
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
 # The most terms of one sum. Their bias is then about a quarter of the result's last place.

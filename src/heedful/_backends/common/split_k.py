@@ -33,9 +33,9 @@ from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
-from heedful._spec.call import FLOATS, Tensors
 from heedful._spec.kv_source import Reading, Store
 from heedful._spec.masks import document_bounds
+from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
 GRAIN = 16  # as in `_backends/common/kernels/splits.py`

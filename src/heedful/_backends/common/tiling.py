@@ -27,10 +27,10 @@ from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import axis_strides, cdiv, is_traced, larger, surely
 from heedful._runtime.wide import Wide
-from heedful._spec.call import FLOATS, INTEGERS, Tensors
 from heedful._spec.dropout import boost_of, threshold_of
 from heedful._spec.gradients import PLANES, empty_remainder, has_remainder
 from heedful._spec.masks import document_bounds
+from heedful._spec.options import FLOATS, INTEGERS, Tensors
 from heedful._spec.problem import Problem
 
 OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)

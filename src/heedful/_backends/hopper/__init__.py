@@ -29,7 +29,7 @@ def why_not(problem: Problem) -> str | None:
         return f"takes float16 and bfloat16, not {problem.dtype}"
     if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
         return f"takes head dims that are multiples of {VECTOR}, up to {MAX_DIM}"
-    for name, x in zip("qkv", problem.tensors[:3], strict=True):
+    for name, x in zip("qkv", problem.tensors.qkv, strict=True):
         if problem.cache is None and not problem.is_empty and not is_describable(x):
             return f"needs contiguous rows that start at multiples of 16 bytes, which {name} lacks"
     return _why_no_gluon()

@@ -32,8 +32,8 @@ from heedful._runtime.semaphores import counter_source
 from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
-from heedful._spec.call import Tensors
 from heedful._spec.gradients import Request, Results
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 TILE = 2 * WARPGROUP_ROWS

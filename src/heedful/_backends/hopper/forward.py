@@ -30,7 +30,7 @@ from heedful._runtime.semaphores import counter_source
 from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
-from heedful._spec.call import Tensors
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
 DTYPES = (torch.float16, torch.bfloat16)
@@ -106,7 +106,7 @@ def _plan_with(
     tiling = Tiling(problem, 2 * WARPGROUP_ROWS, config.block_n, training, segment=segment)
     cache = None
     if problem.cache is not None:
-        cache = CacheRows(_row_distance(tensors.k), problem.cache[1].added)
+        cache = CacheRows(_row_distance(tensors.k), problem.reading.added)
         tensors = tensors._replace(k=_as_packed(tensors.k), v=_as_packed(tensors.v))
     launches = Launches(
         _kernel(),

@@ -11,7 +11,6 @@ from heedful._backends.torch import append, backward, cached, cpu, formula, pack
 from heedful._backends.torch.rules import make_rules
 from heedful._runtime.shapes import is_traced
 from heedful._spec.autocast import without_autocast
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import (
     Gradients,
     Request,
@@ -22,6 +21,7 @@ from heedful._spec.gradients import (
 )
 from heedful._spec.kv_source import Addition, Reading, Store
 from heedful._spec.masks import compact_mask
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, lse_shape, output_layout, wide_dtype
 
 

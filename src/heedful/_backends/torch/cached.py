@@ -12,9 +12,9 @@ from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, make_rules, with_options
 from heedful._cache.store import find_faults, live_spans, mark_faults, read_tokens
 from heedful._runtime.shapes import is_traced
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.host import is_free_to_read
 from heedful._spec.kv_source import Reading, Rows, Store
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import wide_dtype
 
 CPU_CHUNK_ENTRIES = 2**19

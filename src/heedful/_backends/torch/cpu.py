@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Keys, Rules, corner_offset, is_linear, mask_block
+from heedful._spec import torch_private as private
 from heedful._spec.gradients import Gradients, Results
 from heedful._spec.masks import cast_mask
 from heedful._spec.problem import Problem, wide_dtype
@@ -93,9 +94,7 @@ def fused(
             folded = heads // kv_heads * rows
             bias = bias.expand(-1, max(bias.shape[1], heads // kv_heads), rows, -1)
             bias = bias.reshape(len(bias), -1, folded, bias.shape[3])
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, 0.0, causal, attn_mask=bias, scale=scale
-    )
+    out, lse = private.cpu_attention(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
     if fold:
         return out.reshape(batch, heads, rows, dim), lse.reshape(batch, heads, rows)
     return out, lse

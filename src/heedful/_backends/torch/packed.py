@@ -12,7 +12,7 @@ from heedful._backends.torch.formula import Attend
 from heedful._backends.torch.rules import Rules, make_rules, with_options
 from heedful._runtime.shapes import is_traced
 from heedful._spec.boundaries import Bounds, faulty_tokens, screen
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import wide_dtype
 
 MOST_PADDING = 4  # a padded group holds at most so many times the call's tokens

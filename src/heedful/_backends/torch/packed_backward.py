@@ -10,9 +10,9 @@ from torch import Tensor
 from heedful._backends.torch import backward, packed
 from heedful._backends.torch.rules import Rules, items_of, make_rules, mask_block
 from heedful._spec.boundaries import Bounds, faulty_tokens, screen
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import Gradients, Request, Results
 from heedful._spec.host import is_free_to_read
+from heedful._spec.options import Tensors, Variant
 
 
 def differentiate(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from heedful._spec import dropout
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.masks import cast_mask, compact_mask, document_bounds
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import default_scale, wide_dtype
 
 UNBOUNDED = 2**60  # leaves int64 room to add a position

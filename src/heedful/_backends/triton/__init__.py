@@ -46,7 +46,7 @@ def why_not(problem: Problem) -> str | None:
 
 def _trains_on_wide_rows(problem: Problem) -> bool:
     is_wide = problem.dtype == torch.float32 and width_of(problem) > 256
-    return is_wide and any(x.requires_grad for x in problem.tensors[:3])
+    return is_wide and any(x.requires_grad for x in problem.tensors.qkv)
 
 
 def kernel_for(problem: Problem) -> str:

@@ -27,8 +27,8 @@ from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._runtime.tuning.space import Space
-from heedful._spec.call import FLOATS
 from heedful._spec.kv_source import RECEIPT_COLUMNS, Addition, Store
+from heedful._spec.options import FLOATS
 from heedful._spec.problem import Problem
 
 WARPS = 4

@@ -33,7 +33,6 @@ from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import axis_strides, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
-from heedful._spec.call import Tensors
 from heedful._spec.gradients import (
     PLANES,
     Gradients,
@@ -42,6 +41,7 @@ from heedful._spec.gradients import (
     has_remainder,
     sinks_gradient,
 )
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape
 
 MOST_COLUMNS = 256  # at a time

@@ -23,7 +23,7 @@ from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import cdiv
-from heedful._spec.call import FLOATS, Tensors
+from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem
 
 BiasPlan = Callable[[Tensors, Work], Tensor]

@@ -28,7 +28,7 @@ from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import Gpu, gpu_of
 from heedful._runtime.launcher import Kernel
 from heedful._runtime.shapes import is_traced, power_of_two_from, surely
-from heedful._spec.call import Tensors
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
 

@@ -18,7 +18,7 @@ from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel
 from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import bucket, describe_rows
-from heedful._spec.call import Tensors
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape
 
 Pair = tuple[Tensor | None, Tensor | None]  # dK and dV, where they are wanted

@@ -32,7 +32,7 @@ from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import is_interpreted
 from heedful._runtime.launcher import Kernel
 from heedful._runtime.shapes import power_of_two_from
-from heedful._spec.call import Tensors
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 

@@ -17,7 +17,7 @@ from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import cdiv, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
-from heedful._spec.call import FLOATS
+from heedful._spec.options import FLOATS
 from heedful._spec.problem import Problem
 from heedful._spec.rotary import Rotation
 

@@ -19,8 +19,8 @@ from heedful._backends.common.tiling import FACTORS
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.shapes import cdiv, is_symbol, is_traced, power_of_two_from
-from heedful._spec.call import Tensors
 from heedful._spec.kv_source import Store
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
 MOST_ROWS = 16

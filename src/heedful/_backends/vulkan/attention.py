@@ -18,8 +18,8 @@ from heedful._backends.vulkan.shaders import Layouts, Params
 from heedful._backends.vulkan.slabs import READ, WRITTEN, Plane, Slab
 from heedful._backends.vulkan.work import Dispatch, Work
 from heedful._runtime.shapes import cdiv
-from heedful._spec.call import Variant
 from heedful._spec.kv_source import Rows
+from heedful._spec.options import Variant
 from heedful._spec.problem import Problem
 
 UNBOUNDED = 2**30  # as a side of a window: more than any length, and no sum overflows

@@ -21,8 +21,8 @@ from heedful._backends.vulkan.slabs import Slab, divide
 from heedful._backends.vulkan.work import Work
 from heedful._cache.centres import EXACT_KEYS, entries
 from heedful._cache.store import gather, live_spans, mark_faults
-from heedful._spec.call import Tensors
 from heedful._spec.kv_source import Reading, Rows, Store
+from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
 # New keys and values, with each row's first slot for them and how many it takes.

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from heedful._backends.vulkan.shaders import OCTET, Seqlens
 from heedful._backends.vulkan.slabs import Slab
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.masks import cast_mask, compact_mask, document_bounds
+from heedful._spec.options import Tensors, Variant
 
 ALL = slice(None)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from heedful._runtime.tuning.keys import Key
 from heedful._runtime.tuning.space import Knobs
+from heedful._spec import torch_private as private
 
 FORMAT = "heedful tuning"
 VERSION = 1
@@ -34,9 +35,7 @@ class UnusableError(Exception):
 
 
 def cache_path() -> Path:
-    from torch._appdirs import user_cache_dir
-
-    folder = os.environ.get("HEEDFUL_CACHE_DIR") or user_cache_dir("heedful")
+    folder = os.environ.get("HEEDFUL_CACHE_DIR") or private.cache_folder_of("heedful")
     return Path(os.path.expanduser(folder), "tuning.json").absolute()
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-import torch._functorch.config
 
+from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
 from heedful._tools.bench import timing, vulkan
 from heedful._tools.bench.cases import Case
@@ -51,7 +51,7 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
     if "flex" in job.providers:
         torch.compiler.reset()  # past a few recompilations it would silently run unfused
     # A backward pass is repeated, so a compiled one must not overwrite what was saved for it.
-    repeatable = torch._functorch.config.patch(donated_buffer=False)
+    repeatable = private.partitioner_config().patch(donated_buffer=False)
     with forcing(job.backend), repeatable, warnings.catch_warnings(action="ignore"):
         enter = entries_for(job.case, device, getattr(torch, job.dtype))
         outcome: Outcome = {}

@@ -19,7 +19,7 @@ from heedful._dispatch.choice import BACKENDS
 from heedful._runtime import gpu
 from heedful._runtime.choosing import is_current
 from heedful._runtime.tuning import store
-from heedful._spec.call import Tensors, Variant
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import check_call
 from heedful._tools.cli.terminal import printable
 from heedful._tools.search.saving import why_read_only

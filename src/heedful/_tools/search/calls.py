@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from heedful._backends.triton import allows_tf32
 from heedful._backends.vulkan import adapters
 from heedful._backends.vulkan.pool import Pool
 from heedful._runtime.shapes import is_traced
 from heedful._runtime.tuning.keys import bucket
+from heedful._spec import torch_private as private
 from heedful._spec.masks import compact_mask
 from heedful._tools.search.replays import REPLAYS
 
@@ -87,7 +87,7 @@ class Call(NamedTuple):
         }
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(private.DispatchMode):
     """Of calls that differ only a little in their sizes, it keeps the last."""
 
     def __init__(self) -> None:

@@ -11,9 +11,9 @@ from heedful._dispatch.choice import backend_for
 from heedful._ops import cache_ops, rotary_ops
 from heedful._ops.library import unflatten
 from heedful._spec.cache_problem import check_addition, check_cached_call
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.gradients import Request, Results, Wanted
 from heedful._spec.kv_source import Reading, Store
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import check_call
 from heedful._spec.rotary import Rotation
 

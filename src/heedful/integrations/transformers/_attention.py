@@ -11,8 +11,8 @@ from heedful._api.functions import attention_weights
 from heedful._backends.base import Result
 from heedful._ops import attention_ops, cache_ops
 from heedful._spec.autocast import autocast
-from heedful._spec.call import Tensors, Variant, parse_variant, split_options
 from heedful._spec.kv_source import Reading, Store
+from heedful._spec.options import Tensors, Variant, parse_variant, split_options
 from heedful._spec.problem import needs_gradients
 from heedful.integrations.transformers._boundaries import documents_between
 from heedful.integrations.transformers._cache import Stored

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from heedful._spec.call import Window
+from heedful._spec.options import Window
 
 HONOURED = frozenset({
     "cu_seq_lens_k", "cu_seq_lens_q", "output_attentions", "position_bias", "position_ids",

@@ -11,7 +11,8 @@ from transformers.utils.import_utils import is_tracing
 
 from heedful._backends.common.growth import SHORT_QUERY
 from heedful._dispatch.scope import forced
-from heedful._spec.call import Window
+from heedful._spec import torch_private as private
+from heedful._spec.options import Window
 from heedful.integrations.transformers._current import current
 from heedful.integrations.transformers._documents import Documents
 from heedful.integrations.transformers._models import masks_known_to
@@ -30,7 +31,7 @@ def make_mask(**request: Any) -> Tensor | None:
             request["mask_function"] = masking_utils.causal_mask_function
     if kind == "eager":
         return _dense_within(masking_utils.eager_mask(**request), documents, chunk, request)
-    transformed = torch._C._are_functorch_transforms_active()
+    transformed = private.is_transformed()
     window = (
         None if transformed or is_tracing(request.get("attention_mask")) else _window_of(request)
     )

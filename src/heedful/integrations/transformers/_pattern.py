@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 
 from heedful._runtime.shapes import is_traced
-from heedful._spec.call import Window
+from heedful._spec import torch_private as private
+from heedful._spec.options import Window
 
 
 class Pattern(NamedTuple):
@@ -44,7 +44,7 @@ class PatternMask(Tensor):
     A model that computes with it gets the dense mask, which from then on takes the pattern's place.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.disabled_torch_function  # type: ignore[assignment]
 
     kept: Tensor | None
     starts: Tensor | None
@@ -87,7 +87,7 @@ class PatternMask(Tensor):
             return cls(pattern_of(args[0]), args[0].shape, args[0].anchor)
         if op._schema.is_mutable and isinstance(args[0], cls) and is_traced(args[0].anchor):
             raise RuntimeError("compiled code cannot change heedful's mask in place: clone it")
-        args, kwargs = tree_map_only(cls, _dense_of, (args, kwargs or {}))
+        args, kwargs = private.map_tree_leaves(cls, _dense_of, (args, kwargs or {}))
         return op(*args, **kwargs)
 
 

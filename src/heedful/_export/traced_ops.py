@@ -1,6 +1,6 @@
-"""Twins of our operators that a compiler expands, where it would only call the originals.
+"""Traced forms of our operators that a compiler expands, where it would only call the originals.
 
-A twin is one node in an exported program, and runs its original there. When Inductor traces
+A traced op is one node in an exported program, and runs its original there. When Inductor traces
 through it, it makes the plan that the `triton` or `torch` back end would, for symbolic sizes.
 """
 
@@ -19,13 +19,13 @@ from heedful._ops.library import as_pair, unflatten
 from heedful._runtime.gpu import is_interpreted
 from heedful._runtime.shapes import is_symbol, is_traced
 from heedful._spec.cache_problem import check_addition, check_cached_call
-from heedful._spec.call import Tensors, Variant
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Reading, Store
 from heedful._spec.masks import compact_mask
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, check_call
 
-TWINS: dict[Any, Any] = {}  # by original
+TRACED_OPS: dict[Any, Any] = {}  # by original
 
 _Parameters = dict[str, Any]  # names and types
 
@@ -89,7 +89,7 @@ def _laid_out_as(
     return out if out.stride() == promised[0].stride() else promised[0].copy_(out), lse
 
 
-def _define_twin(
+def _define_traced_op(
     original: Any, expand: Callable[..., Any], fake: Callable[..., Any], parameters: _Parameters,
     mutated: Sequence[str] = (),
 ) -> None:  # fmt: skip
@@ -108,28 +108,28 @@ def _define_twin(
         return_annotation=None if mutated else tuple[Tensor, Tensor],
     )
     name = f"standalone_{original._opname}"
-    twin: Any = torch.library.triton_op(f"heedful::{name}", body, mutates_args=mutated)
-    twin.register_fake(fake)
-    TWINS[original] = getattr(torch.ops.heedful, name).default
+    traced: Any = torch.library.triton_op(f"heedful::{name}", body, mutates_args=mutated)
+    traced.register_fake(fake)
+    TRACED_OPS[original] = getattr(torch.ops.heedful, name).default
 
 
 _CALL = Tensors.__annotations__ | Variant.__annotations__
 _CACHE = Store.__annotations__ | Reading.__annotations__
 _BACKEND = {"backend": str | None}
 
-_define_twin(
+_define_traced_op(
     attention_ops.ATTENTION,
     _expand_attention,
     attention_ops.attention_fake,
     _CALL | _BACKEND | {"deterministic": bool},
 )
-_define_twin(
+_define_traced_op(
     cache_ops.CACHED_ATTENTION,
     _expand_cached_attention,
     cache_ops.cached_attention_fake,
     _CALL | _CACHE | _BACKEND,
 )
-_define_twin(
+_define_traced_op(
     cache_ops.APPEND,
     _expand_append,
     lambda *arguments: None,

@@ -1,19 +1,20 @@
-"""Turning a node of one of our operators into its standalone twin."""
+"""Turning a node of one of our operators into its traced form."""
 
 import torch
 from torch.fx import Node
 
 from heedful._export.graphs import arguments_of
-from heedful._export.ops import TWINS
+from heedful._export.traced_ops import TRACED_OPS
+from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
 
-# These need no twin: they are defined by PyTorch's operations.
+# These need no traced: they are defined by PyTorch's operations.
 COMPOSITE = (torch.ops.heedful.attention_weights.default, torch.ops.heedful.merge.default)
 
 
-def use_twin(node: Node, name: str, backend: str | None) -> None:
-    twin = node.target if node.target in TWINS.values() else TWINS.get(node.target)
-    if twin is None:
+def use_traced_op(node: Node, name: str, backend: str | None) -> None:
+    traced = node.target if node.target in TRACED_OPS.values() else TRACED_OPS.get(node.target)
+    if traced is None:
         _refuse_if_ours(node, name)
         return
     given = arguments_of(node)
@@ -24,13 +25,13 @@ def use_twin(node: Node, name: str, backend: str | None) -> None:
         raise UnsupportedError(
             f"node {name} was exported with back end hopper forced, whose kernels need heedful"
         )
-    node.target, node.args, node.kwargs = twin, tuple(given.values()), {}
+    node.target, node.args, node.kwargs = traced, tuple(given.values()), {}
 
 
 def _refuse_if_ours(node: Node, name: str) -> None:
     """Functionalization wraps an append, and splits a call with gradients into its passes."""
     for target in (node.target, *node.args[:1]):
-        is_ours = isinstance(target, torch._ops.OpOverload) and target.namespace == "heedful"
+        is_ours = isinstance(target, private.OpOverload) and target.namespace == "heedful"
         if is_ours and target not in COMPOSITE:
             raise UnsupportedError(
                 f"node {name} calls {target} in a form that needs heedful: "
