@@ -145,6 +145,32 @@ def test_a_near_length_looks_up_no_config(launches, monkeypatch, serving):
     assert backward.resized(variant, tensors, second) is not None
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_resized_plans_give_the_same_bits(backend, packed):
+    serving = {"hopper": hopper, "triton": triton}.get(backend.name)
+    if serving is None:
+        pytest.skip("has no resized plans")
+    request = Request(Wanted(True, True, True), deterministic=True)
+    forward = backward = None
+    for length in (70, 127, 99):
+        q, k, v = (backend.randn(1, heads, length, 32) for heads in (2, 1, 1))
+        tensors, variant = Tensors(q, k, v), Variant(right=0)
+        if packed:
+            cu = backend.tensor([0, 5, length], torch.int32)
+            rows = (x[0].transpose(0, 1) for x in (q, k, v))
+            tensors = Tensors(*rows, cu_seqlens_q=cu, cu_seqlens_k=cu)
+            variant = variant._replace(max_seqlen_q=length - 5, max_seqlen_k=length - 5)
+        problem = check_call(tensors, variant)
+        fresh = serving.plan_training(problem)
+        forward = forward.resized(variant, tensors) if forward else fresh
+        outputs = forward(tensors, None)
+        assert all(map(torch.equal, outputs, fresh(tensors, None)))
+        results = Results(None, *outputs, backend.randn(*tensors.q.shape), None)
+        fresh = serving.plan_backward(problem, results, request)
+        backward = backward.resized(variant, tensors, results) if backward else fresh
+        assert all(map(torch.equal, backward(tensors, results)[:3], fresh(tensors, results)[:3]))
+
+
 def test_other_results_are_not_taken_for_the_first_ones(launches):
     request = Request(Wanted(True, True, True))
     variant, tensors = make_call("heads first", Variant(), 300, 300)

@@ -54,11 +54,8 @@ def family_of(tensors: Tensors, store: Store | None = None) -> Hashable:
         # These two options may have an entry for each sequence.
         count = None if prefix is None and alibi is None else shape[0]
         boundaries = count, _placement(cu_seqlens_q), _placement(cu_seqlens_k)
-    if (
-        store is not None
-        or k_len != v_len
-        or not (0 < q_len <= MOST_KEYS and 0 < k_len <= MOST_KEYS)
-    ):
+    is_sized = 0 < q_len <= MOST_KEYS and 0 < k_len <= MOST_KEYS
+    if store is not None or k_len != v_len or not is_sized:
         return None
     return (
         lasting_signature(q, q_shape), lasting_signature(k, k_shape),

@@ -122,7 +122,7 @@ def _plan_call(
     def row_sizes(q: Tensor, by_row: list[Layout]) -> tuple[tuple[int, ...], RowStepStrides]:
         return lse_shape(q), RowStepStrides(*[shared_strides_in(fixed["ALIGN"], x) for x in by_row])
 
-    sizes = row_sizes(problem.tensors.q, by_row)
+    row_shape, _strides = sizes = row_sizes(problem.tensors.q, by_row)
     first_prepare = _plan_rows(problem, fixed, sizes, loops=True)
     first_finish = _plan_rows(problem, fixed, sizes, loops=False) if sums_width else None
     first_passes = [plan_pass(problem, layouts, x) for x in passes]
@@ -186,7 +186,7 @@ def _plan_call(
             return None
         return assemble(layouts, shape, prepare, finish, launches, add_parts)
 
-    first = assemble(layouts, sizes[0], first_prepare, first_finish, first_passes, first_add)
+    first = assemble(layouts, row_shape, first_prepare, first_finish, first_passes, first_add)
     if of_mask is None and of_slopes is None:
         first.refit = refit  # type: ignore[attr-defined]
     return first

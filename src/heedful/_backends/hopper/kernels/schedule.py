@@ -125,8 +125,7 @@ def schedule_tiles(mailbox, queue, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.cons
         if first_row < sequence.q_len:
             walk = _plan(sequence, head, first_row, order.tile_rows, mask, BLOCK_N, BY_KEYS)
             walk = segment_of(walk, order.segment)
-            steps = gl.where(faulty, FAULTY, walk.steps)
-            mailbox.post((head, first_row) + sequence + (steps,) + walk[1:])
+            mailbox.post((head, first_row) + sequence + _marked(walk, faulty))
             posted += 1
             mailbox.wait_until_free(posted)
         if queue.counting != 0:
@@ -147,6 +146,13 @@ def _plan(sequence, head, first, height, mask, BLOCK_N: gl.constexpr, BY_KEYS: g
         return plan_key_walk(keys, transposed(sequence), mask, summary_at, BLOCK_N)
     else:
         return plan_walk(first, first + height - 1, sequence, mask, summary_at, BLOCK_N)
+
+
+@gluon.jit
+def _marked(walk, faulty):
+    steps = gl.where(faulty, FAULTY, walk.steps)
+    blocks = walk.lead_first_block, walk.first_block
+    return Walk(steps, walk.lead_steps, *blocks, walk.full_start, walk.full_stop)
 
 
 @gluon.jit
