@@ -8,7 +8,7 @@ from heedful._export.traced_ops import TRACED_OPS
 from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
 
-# These need no traced: they are defined by PyTorch's operations.
+# These need no traced form: they are defined by PyTorch's operations.
 COMPOSITE = (torch.ops.heedful.attention_weights.default, torch.ops.heedful.merge.default)
 
 

@@ -22,6 +22,8 @@ OpOverload = torch._ops.OpOverload
 cache_folder_of = user_cache_dir
 disable_dynamo = _disable_dynamo
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+spin_gpu = torch.cuda._sleep
 disabled_torch_function = torch._C._disabled_torch_function_impl
 below_autograd = torch._C._AutoDispatchBelowAutograd
 

@@ -116,7 +116,7 @@ def fused_gradients(
     d_out, q, k, v = (x.to(lse.dtype).contiguous() for x in (results.d_out, q, k, v))
     # In a row that one key dominates, the output's rounding would outweigh the gradients.
     out = results.out.to(lse.dtype) if merged else fused(q, k, v, scale, causal)[0]
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    kernel = private.cpu_attention_backward
     return Gradients(*kernel(d_out, q, k, v, out.contiguous(), lse, 0.0, causal, scale=scale))
 
 

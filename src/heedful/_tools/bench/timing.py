@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from heedful._spec import torch_private as private
+
 ROUND_SECONDS = 0.015
 # Without a pause, each contender would inherit the last one's heat and lowered clock.
 PAUSE_SECONDS = 0.02
@@ -160,7 +162,7 @@ def _event_timer(run: Call, calls_per_run: int, pause: float, held: bool = False
         queueing = _clock_timer([run])(1)  # keeps the device busy while the timed runs are queued
         if held:
             runs = min(runs, HOST_CALLS)
-            torch.cuda._sleep(int(HOLD_CYCLES * min(runs * queueing, MOST_HOLD_SECONDS)))
+            private.spin_gpu(int(HOLD_CYCLES * min(runs * queueing, MOST_HOLD_SECONDS)))
         start.record()
         for _ in range(runs):
             run()
