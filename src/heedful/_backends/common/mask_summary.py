@@ -46,10 +46,9 @@ class MaskView:
             heads, rows = self.shape[1:3]
             strides = heads * rows * keys, rows * keys, keys, 1
         key_stride = int(surely(problem.k_len == 1)) if surely(keys == 1) else strides[3]
-        self.strides = MaskStrides(
-            *map(Wide, axis_strides(self.shape, strides)),
-            None if surely(key_stride == 1) else Wide(key_stride),
-        )
+        batch, head, row = map(Wide, axis_strides(self.shape, strides))
+        key = None if surely(key_stride == 1) else Wide(key_stride)
+        self.strides = MaskStrides(batch, head, row, key)
 
     def of(self, mask: Tensor) -> Tensor:
         if mask.shape != self.shape:

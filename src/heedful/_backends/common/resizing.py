@@ -117,8 +117,10 @@ def resizable(
             if (run := refitted(known, extent, tensors, *results)) is None:
                 return None
         elif key is not None and is_in_range(extent):
-            sizes = {"batch": batch, "q_len": q_len, "k_len": k_len}
-            run = plan(replace(blank, tensors=tensors, variant=variant, **sizes), *results)
+            other = replace(
+                blank, tensors=tensors, variant=variant, batch=batch, q_len=q_len, k_len=k_len
+            )
+            run = plan(other, *results)
             firsts[key] = run
         else:
             return None

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ LONGEST_CHAIN = {torch.bfloat16: 2**20, torch.float16: 2**17}
 TRAINING_BUDGET = {torch.bfloat16: 2**25, torch.float16: 2**22}
 SHORTEST_CHAIN = 4096
 JOINED_ENTRIES = 2048  # of a program
+
+T = TypeVar("T")
 
 
 def plan_forward(
@@ -112,10 +114,10 @@ def plan_pass(
     return run
 
 
-def _uncut(plan: Any, length: int, longest: int | None) -> Any:
+def _uncut(plan: T, length: int, longest: int | None) -> T:
     """A `refit` serves up to the next power of two, so it goes if that might be cut."""
     if longest is not None and bucket(length) > longest:
-        plan.refit = None
+        plan.refit = None  # type: ignore[attr-defined]
     return plan
 
 
