@@ -102,11 +102,19 @@ def test_a_cache_in_segments(backend, short_segments):
     check_cached(backend.randn(3, 24, 128, 64), cache)
 
 
+def test_float32_in_segments(backend, short_segments):
+    if backend.name == "hopper":
+        pytest.skip("it takes 16 bits")
+    tensors = inputs(backend, 40, short_segments, heads=(2, 1), batch=1, dtype=torch.float32)
+    check(*tensors, causal=True)
+    check_gradients(*tensors, causal=True)
+
+
 def test_no_case_of_the_suites_is_cut(backend):
     cases = [x for suite in SUITES.values() for section in suite for x in section.cases]
     for case in (x for x in cases if isinstance(x, Case)):
         assert case.length**1.5 <= min(segments.TRAINING_BUDGET.values())
-        assert case.length * case.heads // case.kv_heads <= min(segments.LONGEST_CHAIN.values())
+        assert case.length * case.heads // case.kv_heads <= segments.LONGEST_CHAIN[torch.float16]
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="only tensor cores round their sums towards zero")

@@ -24,7 +24,7 @@ def test_one_launch_leaves_what_two_do(backend, form, rows, monkeypatch):
     monkeypatch.setattr(cache_ops, "_raises", lambda *_: False)  # as in a graph
 
     def launches_to_fill(cache):
-        monkeypatch.setattr(cache, "_admit", lambda change: None)
+        monkeypatch.setattr(cache._calls.room, "admit", lambda change: None)
         forget_plans()
         with use_config("write_rows", rows=rows), watching(run=True) as launches:
             for counts in ([3, 0, 2, 3], [3, 3, 1, 2]):
@@ -37,7 +37,7 @@ def test_one_launch_leaves_what_two_do(backend, form, rows, monkeypatch):
     forget_plans()
     # The last row reaches the capacity, and the third is the one that finds the pool empty.
     assert one.overflowed.tolist() == [False, False, "pages" in form, True]
-    left = [(x._k, x._v, *x._store, *(x._pool or ())) for x in (one, two)]
+    left = [x._calls.contents.by_name() for x in (one, two)]
     torch.testing.assert_close(*left, atol=0, rtol=0, equal_nan=True)
 
 

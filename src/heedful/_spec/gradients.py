@@ -39,9 +39,9 @@ class Request(NamedTuple):
 class Results(NamedTuple):
     """A forward pass's results, with the gradients that flow into them.
 
-    `statistics` stacks three tensors shaped like `lse`: `lse`, then `top` and `log_total`, by which
-    a kernel's score s has the weight 2 ** ((s - top) * gain - log_total). `lse` alone would do but
-    for rounding, which erases the total beside a large score.
+    `statistics` stacks three tensors shaped like `lse`: `lse`, then `row_max` and `log_sum`, by
+    which a kernel's score s has the weight 2 ** ((s - row_max) * gain - log_sum). `lse` alone would
+    do but for rounding, which erases the sum beside a large score.
 
     `remainder` is what the kernels' rounding dropped from `out`.
     """
@@ -56,8 +56,8 @@ class Results(NamedTuple):
 
 def statistics_of(lse: Tensor) -> Tensor:
     """For results of which only `lse` is known."""
-    log_total = torch.where(lse == -math.inf, math.inf, lse / math.log(2))
-    return torch.stack([lse, torch.zeros_like(lse), log_total])
+    log_sum = torch.where(lse == -math.inf, math.inf, lse / math.log(2))
+    return torch.stack([lse, torch.zeros_like(lse), log_sum])
 
 
 def has_remainder(x: Tensor) -> bool:

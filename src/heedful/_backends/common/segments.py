@@ -1,4 +1,4 @@
-"""Very long walks in 16 bits, cut into segments that are added up in float32.
+"""Very long walks, cut into segments that are added up in float32.
 
 Tensor cores round towards zero each time they add to a sum, so a sum's error grows with the number
 of its terms. Each segment is a launch of the usual kernel, and starts its sums from zero.
@@ -34,8 +34,9 @@ from heedful._spec.gradients import PLANES
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
-# The most terms of one sum. Their bias is then about a quarter of the result's last place.
-LONGEST_CHAIN = {torch.bfloat16: 2**20, torch.float16: 2**17}
+# The most terms of one sum. In 16 bits their bias is then about a quarter of the result's last
+# place. float32 has no bias, but its roundings add up to as much as plain PyTorch's.
+LONGEST_CHAIN = {torch.bfloat16: 2**20, torch.float16: 2**17, torch.float32: 2**15}
 # dQ is smaller than its terms by the root of the number of keys, and takes on the output's bias
 # through `delta`. So in training, a segment's length times that root stays below this.
 TRAINING_BUDGET = {torch.bfloat16: 2**25, torch.float16: 2**22}
@@ -51,7 +52,7 @@ def plan_forward(
 ) -> ForwardPlan:  # fmt: skip
     def longest(keys: int) -> int | None:
         chain = LONGEST_CHAIN.get(problem.dtype)
-        if chain is None or not training or keys == 0:
+        if chain is None or not training or keys == 0 or problem.dtype not in TRAINING_BUDGET:
             return chain
         affordable = int(TRAINING_BUDGET[problem.dtype] / math.sqrt(keys))
         return min(chain, max(affordable, SHORTEST_CHAIN))
@@ -78,7 +79,7 @@ def plan_forward(
             given = own, own_remainder, own_statistics, joined, statistics
             if part is not parts[-1]:
                 join(*given, None, None, None)
-        out, remainder = torch.empty_like(own), torch.empty_like(own_remainder)
+        out, remainder = (x if x is None else torch.empty_like(x) for x in (own, own_remainder))
         finish(*given, out, remainder, sinks)
         if training:
             return out, statistics, remainder
@@ -163,8 +164,8 @@ def _plan_join(problem: Problem, shape: tuple[int, ...], strides: tuple[int, ...
 def _kernel() -> Kernel:
     from heedful._backends.common.kernels.join import join_segment
 
-    half = Operand((torch.float16, torch.bfloat16), (3, 4), optional=True)
-    part = {"part": half, "part_remainder": REMAINDER, "part_statistics": STATISTICS}
+    result = Operand(tuple(LONGEST_CHAIN), (3, 4), optional=True)
+    part = {"part": result, "part_remainder": REMAINDER, "part_statistics": STATISTICS}
     so_far = {"joined": Operand((torch.float32,), (3, 4)), "statistics": STATISTICS}
-    last = {"out": half, "remainder": REMAINDER, "sinks": FACTORS}
+    last = {"out": result, "remainder": REMAINDER, "sinks": FACTORS}
     return Kernel(join_segment, {**part, **so_far, **last})

@@ -286,7 +286,7 @@ def _deal(
     else:
         # The GPU's own scheduler balances many tiles, whatever each one sees.
         splits = int((many_tiles and surely(all_tiles >= 2 * room)) or surely(steps >= 2**30))
-        if splits and problem.dtype in LONGEST_CHAIN and not is_symbol(problem.k_len):
+        if splits and problem.dtype.itemsize == 2 and not is_symbol(problem.k_len):
             splits = cdiv(problem.k_len, LONGEST_CHAIN[problem.dtype])
     if splits:
         slots = all_tiles * splits if splits > 1 or reading.keeps_parts else 1

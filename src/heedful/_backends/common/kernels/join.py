@@ -45,7 +45,8 @@ def join_segment(
     has, places = inside(offsets, adds, V_DIM), inside(offsets, written, V_DIM)
     old = tl.load(joined + offsets, had, other=0.0)
     new = tl.load(part + offsets, has, other=0.0)
-    new = with_remainder(new, tl.load(part_remainder + offsets, has, other=0))
+    if part_remainder is not None:
+        new = with_remainder(new, tl.load(part_remainder + offsets, has, other=0))
     result = normalise(old * old_sum[:, None] + new * new_sum[:, None], factor[:, None])
 
     tl.debug_barrier()  # several threads read each entry that one of them overwrites
@@ -54,7 +55,8 @@ def join_segment(
     else:
         rounded = result.to(out.dtype.element_ty)
         tl.store(out + offsets, rounded, places)
-        tl.store(remainder + offsets, remainder_of(result, rounded), places)
+        if remainder is not None:
+            tl.store(remainder + offsets, remainder_of(result, rounded), places)
     tl.store(statistics + flat, lse, real)
     tl.store(statistics + sizes.all_rows + flat, anchor_of(row_max), real)
     tl.store(statistics + 2 * sizes.all_rows + flat, -tl.log2(factor), real)

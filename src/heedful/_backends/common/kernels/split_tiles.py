@@ -57,8 +57,8 @@ def serve_tiles(
     if source.page_table is not None and CONFIG.prefetch:
         entries = _likely_entries(source, tiles, scalars.dealing, ranges.scan, CONFIG.page)
         prefetch(entries, "L2")
-    if CONFIG.prefetch:
-        _prefetch_books(source, scalars.batch, row_tiles, scalars.dealing, ranges.scan, CONFIG)
+    if source.centres is not None and CONFIG.prefetch:
+        _prefetch_centres(source, scalars.batch, row_tiles, scalars.dealing, ranges.scan, CONFIG)
     wait_for_previous_kernel(CONFIG.overlaps)
     if source.page_table is not None and CONFIG.prefetch:
         prefetch(entries, "L1")
@@ -106,20 +106,16 @@ def serve_tiles(
 
 
 @triton.jit
-def _prefetch_books(source, batch_size, row_tiles, dealing, scan, CONFIG: tl.constexpr):
-    """The length, and the centres, that this program reads first if all rows are alike."""
-    head = tl.program_id(0) // (tl.maximum(dealing.even_splits, 1) * row_tiles)
-    head = tl.minimum(head, batch_size * CONFIG.kv_heads - 1)
-    if source.lengths is not None:
-        prefetch(source.lengths + head // CONFIG.kv_heads, "L2")
-    if source.overflowed is not None:
-        prefetch(source.overflowed + head // CONFIG.kv_heads, "L2")
-    if source.centres is not None:
-        # One address in each line of 128 bytes, from the centre backwards.
-        ENTRIES: tl.constexpr = (EXACT_KEYS + 1) * CONFIG.q.width
-        for half in tl.static_range(2):
-            lines = tl.maximum(-(scan + half * scan.shape[0]) * 64 + (ENTRIES - 1), 0)
-            prefetch(source.centres + head.to(tl.int64) * ENTRIES + lines, "L2")
+def _prefetch_centres(source, batch_size, row_tiles, dealing, scan, CONFIG: tl.constexpr):
+    """What this program reads of them if all rows are alike: a first split has the exact keys."""
+    DIM: tl.constexpr = CONFIG.q.width
+    splits = tl.maximum(dealing.even_splits, 1)
+    head = tl.minimum(tl.program_id(0) // (splits * row_tiles), batch_size * CONFIG.kv_heads - 1)
+    table = source.centres + head.to(tl.int64) * ((EXACT_KEYS + 1) * DIM)
+    lines = scan % 32 * 64  # of 128 bytes
+    prefetch(table + EXACT_KEYS * DIM + tl.minimum(lines, DIM - 1), "L2")
+    if tl.program_id(0) % splits == 0:
+        prefetch(table + tl.minimum(lines, EXACT_KEYS * DIM), "L2")
 
 
 @triton.jit
