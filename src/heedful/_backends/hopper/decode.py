@@ -45,7 +45,8 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     if reading.keeps_parts:  # many short programs, so two take turns on a processor
         block_n, warps, resident = 128, 4, 2
     elif quantized:
-        block_n, warps, resident = 256 if row_bytes <= 200 else 128, 8, 1
+        has_registers = block_m == 8 or problem.tensors.mask is None
+        block_n, warps, resident = 256 if row_bytes <= 200 and has_registers else 128, 8, 1
     else:
         block_n, warps, resident = 128, 4 if block_m == 8 else 8, 1
     while 3 * resident * block_n * row_bytes > BUFFER_BYTES and block_n > 64:

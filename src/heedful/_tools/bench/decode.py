@@ -93,11 +93,12 @@ def _heedful(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
     if (pool := cache._calls.contents.pages) is not None:
         pool.free.copy_(torch.randperm(len(pool.free)))  # as in a server that has run for a while
     cache.append(k, v, case.lengths)
+    centres = cache._calls.contents.store.centres
     slots = pages * page if pages and page else case.batch * capacity
     return Held(
         functools.partial(cached_attention, q, cache),
         cache.dequantize if case.quant else lambda: (k, v),
-        cache.nbytes // slots * sum(case.lengths),
+        (cache.nbytes - (0 if centres is None else centres.nbytes)) // slots * sum(case.lengths),
         cache.nbytes,
         explain(q, cache).backend,
     )
