@@ -5,12 +5,13 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from heedful._api.functions import Options, attention
+from heedful._api.functions import attention
 from heedful._context_parallel import passes
 from heedful._context_parallel.agreement import agree
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import make_schedule
 from heedful._dispatch.scope import forced
+from heedful._spec.options import Options
 
 __all__ = ["context_parallel_attention"]
 

@@ -32,6 +32,11 @@ def test_whisper_transcribes_as_eager_does():
     assert ours.stdout == eager.stdout
 
 
+def attend_through_cache(quant, module, q, k, v, mask, scaling, **_):
+    cache = heedful.KVCache(*k.shape, dtype=k.dtype, device=k.device, quant=quant)
+    return heedful.cached_attention(q, cache, k, v, scale=scaling).transpose(1, 2), None
+
+
 def test_pythia_survives_a_quantized_cache():
     """Its keys have a large constant part."""
     name = download("EleutherAI/pythia-70m")
@@ -99,7 +104,7 @@ def test_quantized_caches_keep_smollm_predictions():
     exact = model(ids).logits[0].log_softmax(1)
     # The divergence is the expected rise in log perplexity, with less noise than a measured one.
     for quant, limit in {"fp8": 0.005, "int8": 0.005, "int4": 0.03}.items():
-        AttentionInterface.register(quant, functools.partial(benchmark["attend"], quant))
+        AttentionInterface.register(quant, functools.partial(attend_through_cache, quant))
         model.set_attn_implementation(quant)
         rounded = model(ids).logits[0].log_softmax(1)
         assert 1e-6 < (exact.exp() * (exact - rounded)).sum(1).mean() < limit, quant

@@ -36,16 +36,6 @@ def test_compiles_whole():
     assert_close(*(x(TOKENS, attention_mask=real).logits[real] for x in (compiled, eager)))
 
 
-def test_a_compiled_step_past_the_capacity_gives_nan():
-    ours, _ = decoders("llama")
-    cache, step = cache_for(ours, 5), torch.compile(ours, fullgraph=True, backend="aot_eager")
-    ours(TOKENS[:, 3:], past_key_values=cache)
-    assert step(TOKENS[:, -1:], past_key_values=cache).logits.isfinite().all()
-    assert step(TOKENS[:, -1:], past_key_values=cache).logits.isnan().all()
-    with pytest.raises(CacheFullError, match="gave NaN"):
-        cache.get_seq_length()
-
-
 def test_layers_compile_one_by_one():
     ours, eager = decoders("gemma2")
     for layer in ours.model.layers:
@@ -97,9 +87,9 @@ def test_a_whole_forward_pass_compiles_and_says_when_it_is_full():
     step, cache = torch.compile(ours, fullgraph=True, backend="aot_eager"), cache_for(ours, 7)
     parts = [step(x, past_key_values=cache).logits for x in TOKENS.split([4, 1, 1, 1], 1)]
     assert_close(torch.cat(parts, 1), eager(TOKENS).logits)
-    if not HAS_GPU:  # where it is a device-side assertion, which ends the process
-        with pytest.raises(ValueError, match="expected values from 0 to 7, found 8"):
-            step(TOKENS[:, :1].clone(), past_key_values=cache)
+    assert step(TOKENS[:, :1].clone(), past_key_values=cache).logits.isnan().all()
+    with pytest.raises(CacheFullError, match="gave NaN"):
+        cache.get_seq_length()
 
 
 def test_a_step_replays_in_a_cuda_graph_of_ones_own():

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._api.functions import _Options, _parse, _split
+from heedful._api.functions import _parse, _split
 from heedful._context_parallel.ring import Ring
 from heedful._context_parallel.schedule import Outline, Sight
 from heedful._dispatch.choice import choose
 from heedful._dispatch.scope import forced
 from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
-from heedful._spec.options import Tensors, Variant
+from heedful._spec.options import Options, Tensors, Variant
 from heedful._spec.problem import check_call
 
 _ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, UnsupportedError)}
@@ -20,7 +20,7 @@ _COMPARED_APART = ("q", "k", "v", "left", "right", "prefix", "shared_prefix", "d
 
 
 def agree(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: Options
 ) -> tuple[Tensors, Variant, Outline]:
     try:
         tensors, variant = _check(ring, q, k, v, return_lse, options)
@@ -39,7 +39,7 @@ def agree(
 
 
 def _check(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: _Options
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: Options
 ) -> tuple[Tensors, Variant]:
     tensors, settings = _split("context_parallel_attention", q, k, v, return_lse, options)
     if options.get("mask") is not None:

@@ -19,11 +19,11 @@ TRACED_TYPES = FakeTensor, FunctionalTensor
 DispatchMode = TorchDispatchMode
 map_tree_leaves = tree_map_only
 OpOverload = torch._ops.OpOverload
-cache_folder_of = user_cache_dir
+cache_folder_of: Any = user_cache_dir
 disable_dynamo = _disable_dynamo
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-spin_gpu = torch.cuda._sleep
+spin_gpu: Any = torch.cuda._sleep
 disabled_torch_function = torch._C._disabled_torch_function_impl
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
@@ -37,6 +37,7 @@ dispatch_modes = _get_current_dispatch_mode_stack
 backward_pass_number = torch._C._current_graph_task_id
 
 # A build without CUDA has none of these. The public ones take several times as long.
+empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
@@ -70,7 +71,7 @@ def checkpoint_classes() -> tuple[Any, Any]:
     """Those that hold the function of a reentrant checkpoint, and of any other."""
     from torch.utils import checkpoint
 
-    return checkpoint.CheckpointFunction._backward_cls, checkpoint._CheckpointFrame  # type: ignore[attr-defined]
+    return checkpoint.CheckpointFunction._backward_cls, checkpoint._CheckpointFrame
 
 
 def mark_static_address(x: torch.Tensor) -> None:
@@ -82,4 +83,4 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
 
     It is only for calls outside the transforms of `torch.func`.
     """
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
