@@ -37,7 +37,6 @@ dispatch_modes = _get_current_dispatch_mode_stack
 backward_pass_number = torch._C._current_graph_task_id
 
 # A build without CUDA has none of these. The public ones take several times as long.
-empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)

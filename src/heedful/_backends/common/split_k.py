@@ -29,7 +29,6 @@ from heedful._backends.common.tiling import MASK_TENSORS, SCORE_TENSORS, mask_sc
 from heedful._runtime.choosing import AmdKnobs, plan_tuned
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
-from heedful._runtime.memory import empty
 from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
 from heedful._runtime.tuning.keys import describe_attention
@@ -187,7 +186,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
         q, k, v = tensors.q, tensors.k, tensors.v
-        out = empty(q, q.dtype, *out_layout)
+        out = q.new_empty_strided(*out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
         if workspace is None:
             partials = q.new_empty(partial_shape, dtype=torch.float32)
