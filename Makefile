@@ -7,6 +7,7 @@ EXECUTORCH := 1.6.0
 
 # The tests that spend their time in compilers, the tuner's among them.
 COMPILING := tests/backends/test_compilation.py tests/export/test_packages.py tests/export/test_export_models.py \
+	tests/export/test_executorch.py \
 	tests/integrations/test_transformers_compiled.py tests/backends/test_configs.py tests/tools/test_search.py
 OTHERS := $(addprefix --ignore ,$(COMPILING))
 

@@ -1,16 +1,19 @@
-"""Export Whisper to AOTInductor packages that run without heedful, and transcribe with them.
+"""Export Whisper for AOTInductor or ExecuTorch, and transcribe with the result, without heedful.
 
 Audio is cut every 30 seconds and each piece is transcribed alone, so a word on a cut may be lost.
 """
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import soundfile
 import torch
 from scipy.signal import resample_poly
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from transformers import (
     AutoConfig,
     GenerationConfig,
@@ -20,11 +23,47 @@ from transformers import (
 )
 
 import heedful
-from heedful.export import CacheBuffers, replace_sdpa, standalone
+from heedful.export import CacheBuffers, replace_sdpa, standalone, to_executorch
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-PACKAGES = "encoder.pt2", "step.pt2"
+PARTS = "encoder", "step"
+
+
+def save_package(program: ExportedProgram, path: Path) -> None:
+    torch._inductor.aoti_compile_and_package(standalone(program), package_path=str(path))
+
+
+def load_package(path: Path) -> Callable[..., Tensor]:
+    return torch._inductor.aoti_load_package(str(path))
+
+
+def save_pte(program: ExportedProgram, path: Path) -> None:
+    path.write_bytes(to_executorch(program).buffer)
+
+
+def load_pte(path: Path) -> Callable[..., Tensor]:
+    from executorch.runtime import Runtime
+
+    method = Runtime.get().load_program(path).load_method("forward")
+    return lambda *inputs: method.execute(inputs)[0]
+
+
+class Format(NamedTuple):
+    suffix: str
+    device: str
+    dtype: torch.dtype
+    save: Callable[[ExportedProgram, Path], None]
+    load: Callable[[Path], Callable[..., Tensor]]
+
+    def paths(self, folder: Path) -> list[Path]:
+        return [folder / f"{part}.{self.suffix}" for part in PARTS]
+
+
+FORMATS = {
+    "pt2": Format("pt2", DEVICE, DTYPE, save_package, load_package),
+    "pte": Format("pte", "cpu", torch.float32, save_pte, load_pte),
+}
 
 
 def project(attention: nn.Module, x: Tensor, names: str) -> list[Tensor]:
@@ -77,23 +116,24 @@ class Step(nn.Module):
         return self.head(self.decoder.layer_norm(x))[0, 0]
 
 
-def step_inputs(token: int, position: int) -> tuple[Tensor, Tensor]:
-    return torch.tensor([[token]], device=DEVICE), torch.tensor([position], device=DEVICE)
+def step_inputs(token: int, position: int, device: str) -> tuple[Tensor, Tensor]:
+    return torch.tensor([[token]], device=device), torch.tensor([position], device=device)
 
 
 @torch.no_grad()
-def export(model_name: str, folder: Path) -> None:
+def export(model_name: str, folder: Path, form: Format) -> None:
     if (kind := AutoConfig.from_pretrained(model_name).model_type) != "whisper":
         raise ValueError(f"it is a {kind} model, not Whisper")
     processor = WhisperProcessor.from_pretrained(model_name)
     model = WhisperForConditionalGeneration.from_pretrained(
-        model_name, attn_implementation="sdpa", dtype=DTYPE
-    ).to(DEVICE)
+        model_name, attn_implementation="sdpa", dtype=form.dtype
+    ).to(form.device)
     encoder, extractor = Encoder(model), processor.feature_extractor
-    features = torch.zeros(1, extractor.feature_size, extractor.nb_max_frames).to(DEVICE, DTYPE)
+    features = torch.zeros(1, extractor.feature_size, extractor.nb_max_frames)
+    features = features.to(form.device, form.dtype)
     programs = (
         replace_sdpa(torch.export.export(encoder, (features,))).program,
-        torch.export.export(Step(model), (*step_inputs(0, 0), encoder(features))),
+        torch.export.export(Step(model), (*step_inputs(0, 0, form.device), encoder(features))),
     )
     # The folder appears whole or not at all.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -101,21 +141,19 @@ def export(model_name: str, folder: Path) -> None:
         processor.save_pretrained(draft)
         model.generation_config.max_length = model.config.max_target_positions
         model.generation_config.save_pretrained(draft)
-        for program, name in zip(programs, PACKAGES, strict=True):
-            path = str(draft / name)
-            torch._inductor.aoti_compile_and_package(standalone(program), package_path=path)
+        for program, path in zip(programs, form.paths(draft), strict=True):
+            form.save(program, path)
         draft.rename(folder)
 
 
 class Transcriber:
     """Uses nothing of heedful's."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, form: Format) -> None:
+        self.device, self.dtype = form.device, form.dtype
         self.processor = WhisperProcessor.from_pretrained(folder)
         self.settings = GenerationConfig.from_pretrained(folder)
-        self.encoder, self.step = (
-            torch._inductor.aoti_load_package(str(folder / name)) for name in PACKAGES
-        )
+        self.encoder, self.step = map(form.load, form.paths(folder))
 
     def transcribe(self, samples: Tensor, rate: int) -> str:
         extractor, tokens = self.processor.feature_extractor, []
@@ -124,7 +162,7 @@ class Transcriber:
             piece = sound[start : start + extractor.n_samples]
             inputs = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
             # A package takes the strides that it was traced with on trust.
-            features = inputs.input_features.to(DEVICE, DTYPE).contiguous()
+            features = inputs.input_features.to(self.device, self.dtype).contiguous()
             tokens += self.decode(self.encoder(features))
         return self.processor.decode(tokens, skip_special_tokens=True).strip()
 
@@ -134,7 +172,10 @@ class Transcriber:
 
         def feed(token: int) -> Tensor:
             tokens.append(token)
-            return self.step(*step_inputs(token, len(tokens) - 1), audio)
+            logits = self.step(*step_inputs(token, len(tokens) - 1, self.device), audio)
+            if logits.isnan().any():  # `argmax` would still pick a token
+                raise FloatingPointError(f"the model gave NaN at token {len(tokens)}")
+            return logits
 
         logits = feed(settings.decoder_start_token_id)
         if getattr(settings, "is_multilingual", False):
@@ -157,6 +198,9 @@ def main() -> None:
     parser.add_argument("audio", type=Path, help="WAV, FLAC, Ogg or MP3")
     parser.add_argument("folder", type=Path, help="for the packages; later runs load them from it")
     parser.add_argument("--model", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    parser.add_argument(
+        "--format", type=str.lower, choices=FORMATS, help="AOTInductor's (default) or ExecuTorch's"
+    )
     arguments = parser.parse_args()
     folder, model = arguments.folder, arguments.model or DEFAULT_MODEL
     logging.set_verbosity_error()  # Whisper's own settings draw several warnings
@@ -171,20 +215,25 @@ def main() -> None:
 
     if not folder.parent.is_dir():
         parser.error(f"there is no folder {folder.parent}")
+    held = [x for x in FORMATS.values() if all(path.is_file() for path in x.paths(folder))]
+    form = FORMATS[arguments.format or (held[0].suffix if held else "pt2")]
     if not folder.exists():
         try:
-            export(model, folder)
-        except (OSError, ValueError) as error:
+            export(model, folder, form)
+        except (ImportError, OSError, ValueError) as error:
             parser.error(f"cannot export {model} to {folder}: {error}")
-    elif not all((folder / name).is_file() for name in PACKAGES):
-        parser.error(f"{folder} exists and holds no packages: name a new folder")
+    elif form not in held:
+        parser.error(f"{folder} exists and holds no packages as .{form.suffix}: name a new folder")
     elif arguments.model:
         parser.error(f"{folder} already holds a model: leave out --model, or name a new folder")
     try:
-        transcriber = Transcriber(folder)
-    except (OSError, RuntimeError, ValueError) as error:
+        transcriber = Transcriber(folder, form)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         parser.error(f"cannot load the packages in {folder}: {error}")
-    print(transcriber.transcribe(torch.from_numpy(channels).mean(1), rate))
+    try:
+        print(transcriber.transcribe(torch.from_numpy(channels).mean(1), rate))
+    except (FloatingPointError, RuntimeError) as error:
+        parser.error(f"cannot transcribe {arguments.audio}: {error}")
 
 
 if __name__ == "__main__":

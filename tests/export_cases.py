@@ -1,7 +1,7 @@
 """Modules to export, each traced at one size and then held to float64 at others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from support import assert_close, assert_lse_close, packed_reference
@@ -31,11 +31,13 @@ class Case:
     dynamic: tuple | None
     sizes: list  # the first is traced
     judge: Callable  # (module, results, inputs)
+    is_functionalized: bool = False
 
     def export(self, device, dtype):
         inputs = self.inputs(device, dtype, *self.sizes[0])
         dynamic = self.dynamic and (self.dynamic,)
-        return torch.export.export(self.module(device, dtype), inputs, dynamic_shapes=dynamic)
+        program = torch.export.export(self.module(device, dtype), inputs, dynamic_shapes=dynamic)
+        return program.run_decompositions() if self.is_functionalized else program
 
     def check(self, run, device, dtype):
         module = self.module(device, dtype)
@@ -189,6 +191,7 @@ CASES = {
     ),
     "fused-cache": cached_case(True, STEPS),
     "decomposed-cache": cached_case(False, STEPS, quant="int4"),
+    "functionalized-cache": replace(cached_case(True, STEPS, quant="int8"), is_functionalized=True),
     "paged-decode": cached_case(
         True, [(0, 1), (1, 1), (2, 1)], dynamic=False, quant=("fp8", "int8"), page_size=2
     ),

@@ -6,6 +6,7 @@ the traced ones. test_compilation.py runs this in a process of its own, with Tri
 on, and reads one JSON record for each case.
 """
 
+import copy
 import functools
 import json
 import re
@@ -72,6 +73,19 @@ class CopiedKernel:
         }
 
 
+def writing_back(program):
+    """A functionalized program returns its buffers' new values, which a package copies back."""
+    signature, module = program.graph_signature, copy.deepcopy(program.graph_module)
+    nodes, output = {x.name: x for x in module.graph.nodes}, module.graph.output_node()
+    buffers = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
+    with module.graph.inserting_before(output):
+        for name, target in signature.buffers_to_mutate.items():
+            module.graph.call_function(torch.ops.aten.copy_.default, (buffers[target], nodes[name]))
+    output.args = (output.args[0][len(signature.buffers_to_mutate) :],)
+    module.recompile()
+    return module
+
+
 def through_inductor(program, interpret):
     """The compiled graph, and its kernels."""
     kernels = []
@@ -90,7 +104,7 @@ def through_inductor(program, interpret):
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch.no_grad(),
     ):
-        return compile_fx(program.graph_module, inputs), kernels
+        return compile_fx(writing_back(program), inputs), kernels
 
 
 def exported(case, dtype):

@@ -1,6 +1,6 @@
 """Attention in programs from `torch.export`. docs/export.md is the manual."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -13,7 +13,14 @@ from heedful._export.traced_nodes import COMPOSITE, use_traced_op
 from heedful._ops.cache_calls import CacheCalls
 from heedful._spec.errors import UnsupportedError
 
-__all__ = ["CacheBuffers", "Replacement", "decompose", "replace_sdpa", "standalone"]
+__all__ = [
+    "CacheBuffers",
+    "Replacement",
+    "decompose",
+    "replace_sdpa",
+    "standalone",
+    "to_executorch",
+]
 
 
 class Replacement(NamedTuple):
@@ -59,6 +66,17 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     table = {op: known[op] for op in COMPOSITE}
     result: ExportedProgram = traced.run_decompositions(table, decompose_custom_triton_ops=True)
     return result
+
+
+def to_executorch(program: ExportedProgram) -> Any:
+    """ExecuTorch's `ExecutorchProgramManager` for a program on the CPU. Its `buffer` is the `.pte`.
+
+    The program's buffers, a cache's among them, start with what they hold now.
+    """
+    from heedful._export import executorch  # which is an optional dependency
+
+    rewritten(standalone(program), executorch.check_node)
+    return executorch.lower_for_cpu(decompose(program))
 
 
 class CacheBuffers(torch.nn.Module):

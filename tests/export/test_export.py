@@ -131,7 +131,8 @@ def test_programs_serve_other_sizes_whole_and_decomposed(name):
     case = CASES[name]
     program = case.export(DEVICE, DTYPE)
     cached = bool(program.graph_signature.buffers)
-    assert calls(program) == (["append", "cached_attention"] if cached else ["attention"])
+    append = [] if case.is_functionalized else ["append"]  # which PyTorch then wraps
+    assert calls(program) == ([*append, "cached_attention"] if cached else ["attention"])
     decomposed = decompose(program)
     assert calls(decomposed) == []
     for form in (program, standalone(program), decomposed):
@@ -149,14 +150,33 @@ def test_weights_and_merge_decompose():
     torch.testing.assert_close(program.module()(q), call(q))
 
 
+@pytest.mark.parametrize("is_standalone_first", [True, False])
+def test_an_append_stands_alone_before_and_after_run_decompositions(is_standalone_first):
+    case = CASES["paged-decode"]
+    program = case.export(DEVICE, DTYPE)
+    program = standalone(program) if is_standalone_first else program
+    program = program.run_decompositions()
+    program = program if is_standalone_first else standalone(program)
+    targets = [str(node.target) for node in program.graph.nodes]
+    assert "heedful.standalone_appended.default" in targets
+    assert not any("auto_functionalized" in x for x in targets), "Inductor cannot expand those"
+    case.check(program.module(), DEVICE, DTYPE)
+
+
 def test_what_cannot_stand_alone_is_refused():
     (q,) = randn((1, 2, 5, 8))
     with pytest.raises(heedful.UnsupportedError, match="has dropout"):
         standalone(export(lambda q: heedful.attention(q, q, q, dropout=0.5), q))
     with heedful.use_backend("hopper"), pytest.raises(heedful.UnsupportedError, match="hopper"):
         standalone(export(lambda q: heedful.attention(q, q, q), q))
+
+    def append_to_views(q, pool, lengths):
+        return heedful.cached_attention(q, heedful.KVCache.wrap(pool[0], pool[1], lengths), q, q)
+
+    lengths = torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    viewing = export(append_to_views, q, *randn((2, 1, 2, 9, 8)), lengths)
     with pytest.raises(heedful.UnsupportedError, match="before run_decompositions"):
-        standalone(CASES["fused-cache"].export(DEVICE, DTYPE).run_decompositions())
+        standalone(viewing.run_decompositions())
     for change in (replace_sdpa, standalone, decompose):
         with pytest.raises(TypeError, match=r"program: expected the ExportedProgram.*found Linear"):
             change(torch.nn.Linear(1, 1))

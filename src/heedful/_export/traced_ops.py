@@ -4,6 +4,7 @@ A traced op is one node in an exported program, and runs its original there. Whe
 through it, it makes the plan that the `triton` or `torch` back end would, for symbolic sizes.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,14 +19,13 @@ from heedful._ops import attention_ops, cache_ops, flops
 from heedful._ops.library import as_pair, unflatten
 from heedful._runtime.gpu import is_interpreted
 from heedful._runtime.shapes import is_symbol, is_traced
+from heedful._spec import torch_private as private
 from heedful._spec.cache_problem import check_addition, check_cached_call
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Reading, Store
 from heedful._spec.masks import compact_mask
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, check_call
-
-TRACED_OPS: dict[Any, Any] = {}  # by original
 
 _Parameters = dict[str, Any]  # names and types
 
@@ -89,52 +89,100 @@ def _laid_out_as(
     return out if out.stride() == promised[0].stride() else promised[0].copy_(out), lse
 
 
-def _define_traced_op(
-    original: Any, expand: Callable[..., Any], fake: Callable[..., Any], parameters: _Parameters,
-    mutated: Sequence[str] = (),
-) -> None:  # fmt: skip
+def _nothing(*arguments: Any) -> None:
+    pass
+
+
+def _expand_appended(*arguments: Any) -> list[Tensor]:
+    return _on_copies(_APPEND_BODY, *arguments)
+
+
+def _on_copies(append: Callable[..., None], *arguments: Any) -> list[Tensor]:
+    """Append to copies of the cache's tensors. Inductor writes in place again where it can."""
+    given = dict(zip(APPEND_PARAMETERS, arguments, strict=True))
+    copies = {name: given[name].clone() for name in written_by_append(given)}
+    append(*(given | copies).values())
+    return list(copies.values())
+
+
+def written_by_append(given: dict[str, Any]) -> list[str]:
+    """The names of the arguments that an append changes, in the order of `APPENDED`'s results."""
+    return [name for name in cache_ops.WRITTEN if given[name] is not None]
+
+
+def _functionalize_append(mode: Any, op: Any, types: Any, arguments: Any, _: Any) -> None:
+    """PyTorch's own rule for export wraps the operator in a node that Inductor cannot expand."""
+    with mode:
+        if private.keeps_triton_ops_whole():
+            given = dict(zip(APPEND_PARAMETERS, arguments, strict=True))
+            for name, value in zip(written_by_append(given), APPENDED(*arguments), strict=True):
+                given[name].copy_(value)
+        else:
+            _APPEND_BODY(*arguments)
+
+
+def _body(original: Any, expand: Callable[..., Any]) -> Callable[..., Any]:
     def body(*arguments: Any) -> Any:
         if not is_traced(arguments[0]):
             return original(*arguments)
         with keeping_sizes_dynamic(arguments):
             return expand(*arguments)
 
+    return body
+
+
+def _define(
+    name: str, body: Any, fake: Callable[..., Any], parameters: _Parameters, returns: Any,
+    mutated: Sequence[str] = (),
+) -> Any:  # fmt: skip
     # `triton_op` reads its schema from the signature.
-    body.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    body.__signature__ = inspect.Signature(
         [
-            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
-            for name, kind in parameters.items()
+            inspect.Parameter(parameter, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+            for parameter, kind in parameters.items()
         ],
-        return_annotation=None if mutated else tuple[Tensor, Tensor],
+        return_annotation=returns,
     )
-    name = f"standalone_{original._opname}"
     traced: Any = torch.library.triton_op(f"heedful::{name}", body, mutates_args=mutated)
     traced.register_fake(fake)
-    TRACED_OPS[original] = getattr(torch.ops.heedful, name).default
+    if mutated:
+        traced.register_torch_dispatch(private.FunctionalMode, _functionalize_append)
+    return getattr(torch.ops.heedful, name).default
 
 
 _CALL = Tensors.__annotations__ | Variant.__annotations__
 _CACHE = Store.__annotations__ | Reading.__annotations__
 _BACKEND = {"backend": str | None}
+APPEND_PARAMETERS = cache_ops.APPENDED | _CACHE | _BACKEND
+_APPEND_BODY = _body(cache_ops.APPEND, _expand_append)
 
-_define_traced_op(
-    attention_ops.ATTENTION,
-    _expand_attention,
-    attention_ops.attention_fake,
-    _CALL | _BACKEND | {"deterministic": bool},
-)
-_define_traced_op(
-    cache_ops.CACHED_ATTENTION,
-    _expand_cached_attention,
-    cache_ops.cached_attention_fake,
-    _CALL | _CACHE | _BACKEND,
-)
-_define_traced_op(
-    cache_ops.APPEND,
-    _expand_append,
-    lambda *arguments: None,
-    cache_ops.APPENDED | _CACHE | _BACKEND,
-    mutated=cache_ops.WRITTEN,
+# By original.
+TRACED_OPS = {
+    attention_ops.ATTENTION: _define(
+        "standalone_attention",
+        _body(attention_ops.ATTENTION, _expand_attention),
+        attention_ops.attention_fake,
+        _CALL | _BACKEND | {"deterministic": bool},
+        tuple[Tensor, Tensor],
+    ),
+    cache_ops.CACHED_ATTENTION: _define(
+        "standalone_cached_attention",
+        _body(cache_ops.CACHED_ATTENTION, _expand_cached_attention),
+        cache_ops.cached_attention_fake,
+        _CALL | _CACHE | _BACKEND,
+        tuple[Tensor, Tensor],
+    ),
+    cache_ops.APPEND: _define(
+        "standalone_append", _APPEND_BODY, _nothing, APPEND_PARAMETERS, None, cache_ops.WRITTEN
+    ),
+}
+# The append of a functional program, which returns the tensors that it would change.
+APPENDED = _define(
+    "standalone_appended",
+    _expand_appended,
+    functools.partial(_on_copies, _nothing),
+    APPEND_PARAMETERS,
+    list[Tensor],
 )
 flops.count(torch.ops.heedful.standalone_attention, flops.forward)
 flops.count(torch.ops.heedful.standalone_cached_attention, flops.cached)

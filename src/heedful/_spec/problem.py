@@ -100,9 +100,13 @@ def output_layout(
     if q.dim() == 3:
         return (q.shape[0], heads, v_dim), (heads * width, width, 1)
     batch, _, length, _ = q.shape
-    tokens_first = tokens_first or q.stride(1) < q.stride(2)
+    tokens_first = tokens_first or has_tokens_first(q)
     inner = (width, heads * width) if tokens_first else (length * width, width)
     return (batch, heads, length, v_dim), (heads * length * width, *inner, 1)
+
+
+def has_tokens_first(q: Tensor) -> bool:
+    return q.dim() == 4 and q.stride(1) < q.stride(2)
 
 
 def lse_shape(q: Tensor) -> tuple[int, ...]:

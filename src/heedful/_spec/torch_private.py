@@ -10,13 +10,15 @@ import torch
 from torch._appdirs import user_cache_dir
 from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
 TRACED_TYPES = FakeTensor, FunctionalTensor
 DispatchMode = TorchDispatchMode
+FunctionalMode = FunctionalTensorMode
+functionalized_call = torch.ops.higher_order.auto_functionalized_v2
 map_tree_leaves = tree_map_only
 OpOverload = torch._ops.OpOverload
 cache_folder_of: Any = user_cache_dir
@@ -71,6 +73,13 @@ def checkpoint_classes() -> tuple[Any, Any]:
     from torch.utils import checkpoint
 
     return checkpoint.CheckpointFunction._backward_cls, checkpoint._CheckpointFrame
+
+
+def keeps_triton_ops_whole() -> bool:
+    """True while `torch.export` traces, and false while a compiler does."""
+    from torch.export._trace import custom_triton_ops_decomposition_disabled
+
+    return custom_triton_ops_decomposition_disabled()  # type: ignore[no-any-return]
 
 
 def mark_static_address(x: torch.Tensor) -> None:

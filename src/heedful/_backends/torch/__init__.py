@@ -22,7 +22,7 @@ from heedful._spec.gradients import (
 from heedful._spec.kv_source import Addition, Reading, Store
 from heedful._spec.masks import compact_mask
 from heedful._spec.options import Tensors, Variant
-from heedful._spec.problem import Problem, lse_shape, output_layout, wide_dtype
+from heedful._spec.problem import Problem, has_tokens_first, lse_shape, output_layout, wide_dtype
 
 
 def why_not(problem: Problem) -> str | None:
@@ -171,5 +171,11 @@ def _attend_cached(
 
 def _allocate(tensors: Tensors, v_dim: int | None = None) -> tuple[Tensor, Tensor]:
     q = tensors.q
-    out = q.new_empty_strided(*output_layout(q, v_dim or tensors.v.shape[-1]))
+    shape, strides = output_layout(q, v_dim or tensors.v.shape[-1])
+    if not is_traced(q):
+        out = q.new_empty_strided(shape, strides)
+    elif has_tokens_first(q):  # ExecuTorch's runtime allocates only contiguous tensors
+        out = q.new_empty(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
+    else:
+        out = q.new_empty(shape)
     return out, q.new_empty(lse_shape(q), dtype=wide_dtype(q.dtype))
