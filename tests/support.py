@@ -312,11 +312,9 @@ def assert_ragged_close(out, q, k, v, lengths, counts=None, lse=None, **options)
         assert_lse_close(lse, true_lse)
 
 
-def check_cached(q, cache, counts=None, invariant=False, **options):
+def check_cached(q, cache, counts=None, **options):
     """Judge a call by the cache's own dequantized values."""
-    out, lse = heedful.cached_attention(
-        q, cache, counts=counts, invariant=invariant, return_lse=True, **options
-    )
+    out, lse = heedful.cached_attention(q, cache, counts=counts, return_lse=True, **options)
     options = {"causal": True} | options
     assert_ragged_close(out, q, *cache.dequantize(), cache.lengths.tolist(), counts, lse, **options)
     return out

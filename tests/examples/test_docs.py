@@ -10,7 +10,7 @@ import torch
 from conftest import download, require_module
 
 import heedful
-from heedful._spec.options import Options, split_options
+from heedful._spec.options import Options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -70,5 +70,4 @@ def test_the_manual_and_the_signatures_list_the_same_options():
     table = (ROOT / "docs" / "api.md").read_text().partition("| option |")[2].partition("\n\n")[0]
     names = {*Options.__annotations__, "return_lse"}
     assert set(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == names
-    for function in (heedful.attention, split_options):
-        assert set(inspect.signature(function).parameters) == names | set("qkv")
+    assert set(inspect.signature(heedful.attention).parameters) == names | set("qkv")

@@ -1,6 +1,6 @@
 """The public functions. docs/api.md defines what their options mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Unpack, overload
 
 import torch
@@ -13,13 +13,13 @@ from heedful._ops import attention_ops
 from heedful._spec.autocast import autocast
 from heedful._spec.options import (
     CAUSAL,
+    Mods,
     Options,
     Settings,
     Tensors,
     Variant,
     Window,
     check_are_tensors,
-    flag,
     pack,
     parse_own_variant,
     parse_variant,
@@ -52,6 +52,12 @@ def attention(
     sinks: Tensor | None = None,
     scale: float | Tensor | None = None,
     dropout: float = 0.0,
+    indices: Tensor | None = None,
+    index_block: int = 1,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    precision: str | None = None,
+    invariant: bool = False,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention over `[batch, heads, length, dim]` tensors with any strides.
@@ -73,13 +79,20 @@ def attention(
         scale: Multiplies the dot products. The default is `dim ** -0.5`. A tensor of one
             entry gets its gradient.
         dropout: The probability of dropping each weight.
+        indices: Integer `[B, 1 or Hkv, Lq, n]`: the keys that each query may see, or -1.
+        index_block: How many adjacent keys each of the indices names.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, where `q_idx` is `p`.
+        mask_mod: `(b, h, q_idx, kv_idx) -> bool`, True where the row sees the key.
+        precision: `"int8"` or `"fp8"` rounds the products' operands to 8 bits.
+        invariant: Give a token the same bits in any batch, prompt, chunk or decoding step.
         return_lse: Also return each row's log-sum-exp, `[B, Hq, Lq]`, which `merge` takes.
     """
     if scale is not None and isinstance(scale, Tensor):
         q, k, scale = attention_ops.take_scale(autocast(Tensors(q, k, v)), scale)
+    mods = None if score_mod is None and mask_mod is None else _trace(score_mod, mask_mod, q)
     tensors, settings = split_options(
         q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
-        return_lse,
+        return_lse, indices, index_block, precision, invariant, mods,
     )  # fmt: skip
     out, lse = attention_ops.attention(tensors, parse_own_variant, settings)
     return out if lse is None else (out, lse)
@@ -116,7 +129,6 @@ def cached_attention(
     v: Tensor | None = None,
     *,
     counts: PerRow | None = None,
-    invariant: bool = False,
     return_lse: bool = False,
     **options: Unpack[Options],
 ) -> Any:
@@ -129,7 +141,6 @@ def cached_attention(
         v: Their values.
         counts: How many of each row's queries, and of its new tokens, are real. The other
             queries give zeros.
-        invariant: Make a row's bits independent of the other rows and of the capacity.
         return_lse: Also return each row's log-sum-exp.
         options: Those of `attention`, with the capacity as the number of keys.
     """
@@ -145,9 +156,6 @@ def cached_attention(
                 f"k: with counts, expected as many tokens as q's shape {list(q.shape)} has, "
                 f"found shape {list(tensor('k', k).shape)}"
             )
-    if invariant is not False:
-        store, reading = held
-        held = store, reading._replace(invariant=flag("invariant", invariant))
     out, lse = calls.whole(calls.attend, tensors, held, settings, new, known)
     return out if lse is None else (out, lse)
 
@@ -207,7 +215,15 @@ def _split(
     for name in options:
         if name not in Options.__annotations__:
             raise TypeError(f"{function}() got an unexpected keyword argument '{name}'")
-    return split_options(q, k, v, return_lse=return_lse, **options)
+    given: dict[str, Any] = dict(options)
+    score_mod, mask_mod = given.pop("score_mod", None), given.pop("mask_mod", None)
+    if score_mod is not None or mask_mod is not None:
+        given["mods"] = _trace(score_mod, mask_mod, q)
+    return split_options(q, k, v, return_lse=return_lse, **given)
+
+
+def _trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
+    raise TypeError("score_mod, mask_mod: expected None")
 
 
 def _split_dense(

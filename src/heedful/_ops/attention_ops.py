@@ -19,6 +19,7 @@ from heedful._ops.value_checks import check_readable_boundaries, with_checks
 from heedful._spec import torch_private as private
 from heedful._spec.autocast import autocast
 from heedful._spec.dropout import draw_seed
+from heedful._spec.errors import UnsupportedError
 from heedful._spec.options import Settings, Tensors, Variant, check_are_tensors
 from heedful._spec.problem import check_call, lse_shape, needs_gradients, output_layout, wide_dtype
 from heedful._spec.scale import check_scale, fold_scale
@@ -141,7 +142,9 @@ def attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _attention_weights(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, variant = unflatten(arguments, Tensors, Variant)
-    check_call(tensors, variant)
+    for name in ("precision", "invariant"):
+        if name in check_call(tensors, variant).rare_options:
+            raise UnsupportedError(f"attention_weights takes no {name}")
     return as_pair(torch_backend.weights(tensors, variant))
 
 

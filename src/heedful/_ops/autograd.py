@@ -87,11 +87,11 @@ class _Attention(torch.autograd.Function):
         results = Results(seed, out, statistics, remainder, d_out, d_lse)
         request = _request_for(ctx.needs_input_grad[: len(given)], setting.deterministic)
         if not (torch.is_grad_enabled() or private.is_transformed() or private.is_forward_mode()):
-            q, k, v, mask, alibi, sinks = training_ops.backward(
+            q, k, v, mask, alibi, sinks, tables = training_ops.backward(
                 tensors, setting.variant, results, request, setting.backend,
                 setting if is_as_saved else None,
             )  # fmt: skip
-            by_place = q, k, v, mask, None, None, alibi, sinks, None, None
+            by_place = q, k, v, mask, None, None, alibi, sinks, None, None, None, None, tables, None
             return *by_place[: len(given)], None, None
         differentiate = _gradients_by_formula if private.is_forward_mode() else _Gradients.apply
         gradients = differentiate(*tensors, *results, _Asked(setting, request))

@@ -127,7 +127,7 @@ def _plan_append(
 
 
 def _for_append(reading: Reading) -> Reading:
-    return reading._replace(added=0, invariant=False, splits=0)
+    return reading._replace(added=0, splits=0)
 
 
 def _raises(x: Tensor, is_direct: bool) -> bool:

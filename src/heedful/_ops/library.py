@@ -14,6 +14,7 @@ from heedful._spec.problem import wide_dtype
 
 _TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[misc]
+_TYPES |= {Sequence[int]: "SymInt[]", Sequence[float]: "float[]"}  # type: ignore[misc]
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("heedful", "DEF")
@@ -55,7 +56,14 @@ def is_watched() -> bool:
 def unflatten(arguments: Sequence[Any], *records: Any) -> list[Any]:
     """The records that an operator's arguments start with, and then each further argument."""
     rest = iter(arguments)
-    return [*(x._make(itertools.islice(rest, len(x._fields))) for x in records), *rest]
+    found = [x._make(itertools.islice(rest, len(x._fields))) for x in records]
+    return [*(_hashable(x) if type(x) is Variant else x for x in found), *rest]
+
+
+def _hashable(variant: Variant) -> Variant:
+    """An operator's body gets lists for sequences."""
+    *others, integers, floats = variant
+    return Variant(*others, tuple(integers), tuple(floats))  # type: ignore[arg-type]
 
 
 def as_pair(result: Result) -> tuple[Tensor, Tensor]:

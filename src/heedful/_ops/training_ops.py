@@ -74,7 +74,8 @@ def _plan_backward(
         request = request._replace(deterministic=True)
 
     def plan_anew() -> BackwardPlan:
-        problem = replace(check_call(tensors, variant), through_operator=through_operator)
+        problem = check_call(tensors, variant)
+        problem = replace(problem, through_operator=through_operator, request=request)
         return backend_for(problem, backend).plan_backward(problem, results, request)
 
     kinds = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in results]
@@ -127,7 +128,7 @@ def _batching_rule(operator: Any) -> Callable[..., Any]:
             _stacked(x, axis, info.batch_size) for x, axis in zip(arguments, axes, strict=True)
         ]
         tensors, variant, *_ = unflatten(arguments, Tensors, Variant)
-        if variant.dropout > 0 or tensors.has_options:
+        if variant.dropout > 0 or tensors.has_options or variant.mods is not None:
             calls = [
                 operator(*(x[item] if isinstance(x, Tensor) else x for x in stacked))
                 for item in range(info.batch_size)
@@ -168,7 +169,7 @@ FORWARD = define(
 )
 BACKWARD = define(
     f"attention_backward({CALL}, {schema_of(Results)}, bool[] wanted, bool deterministic, "
-    "bool merged, str? backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"bool merged, str? backend) -> ({', '.join(['Tensor'] * len(Wanted._fields))})",
     _backward_operator,
     _backward_fake,
 )

@@ -19,6 +19,7 @@ class Wanted(NamedTuple):
     mask: bool = False
     alibi: bool = False
     sinks: bool = False
+    tables: bool = False
 
 
 class Gradients(NamedTuple):
@@ -28,6 +29,7 @@ class Gradients(NamedTuple):
     mask: Tensor | None = None
     alibi: Tensor | None = None
     sinks: Tensor | None = None
+    tables: Tensor | None = None
 
 
 class Request(NamedTuple):
@@ -73,7 +75,7 @@ def empty_remainder(out: Tensor) -> Tensor:
 
 def sources(tensors: Tensors) -> Gradients:
     """The tensors that have gradients."""
-    return Gradients(*tensors.qkv, tensors.mask, tensors.alibi, tensors.sinks)
+    return Gradients(*tensors.qkv, tensors.mask, tensors.alibi, tensors.sinks, tensors.tables)
 
 
 def empty_gradient(x: Tensor) -> Tensor:

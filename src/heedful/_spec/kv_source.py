@@ -52,10 +52,10 @@ class Reading(NamedTuple):
     v_format: str | None = None
     added: int = 0  # to every length
     least_length: int = 0  # before that
-    invariant: bool = False
     splits: int = 0  # above 0, the keys are cut into so many parts
     # Return the parts in place of `lse`: [batch, splits, heads, (sums, top score, total weight)].
     keeps_parts: bool = False
+    latent: bool = False
 
     @property
     def sides(self) -> tuple[tuple[str | None, int], tuple[str | None, int]]:

@@ -4,6 +4,7 @@ The operators' schemas and the plans' keys follow from the records' fields.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypedDict
 
@@ -15,6 +16,7 @@ Window = tuple[int | None, int | None]
 Settings = tuple[Any, ...]
 PLAIN_NUMBERS = (float, int)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+PRECISIONS = ("int8", "fp8")
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
@@ -29,6 +31,12 @@ class Options(TypedDict, total=False):
     sinks: Tensor | None
     scale: float | Tensor | None
     dropout: float
+    indices: Tensor | None
+    index_block: int
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    precision: str | None
+    invariant: bool
 
 
 # The dtypes and shapes of the options that are tensors, in a problem's sizes. A mask broadcasts.
@@ -37,6 +45,7 @@ TENSOR_OPTIONS: dict[str, tuple[tuple[torch.dtype, ...], list[tuple[str | int, .
     "documents": (INTEGERS, [("batch", "k_len"), (1, "k_len")]),
     "alibi": (FLOATS, [("heads",), ("batch", "heads"), (1, "heads")]),
     "sinks": (FLOATS, [("heads",)]),
+    "tree": ((torch.bool,), [("batch", "q_len", "q_len"), (1, "q_len", "q_len")]),
 }
 
 
@@ -53,6 +62,10 @@ class Tensors(NamedTuple):
     sinks: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    indices: Tensor | None = None
+    tree: Tensor | None = None
+    tables: Tensor | None = None  # the floating-point tensors that `mods` reads, end to end
+    lookups: Tensor | None = None  # the others
 
     @property
     def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,6 +74,14 @@ class Tensors(NamedTuple):
     @property
     def has_options(self) -> bool:
         return any(x is not None for x in self[3:])
+
+    @property
+    def has_sized_options(self) -> bool:
+        """Whether an option's shape may follow the lengths."""
+        return not (
+            self.mask is self.documents is self.indices is self.tree is None
+            and self.tables is self.lookups is None
+        )
 
 
 class Variant(NamedTuple):
@@ -77,6 +98,25 @@ class Variant(NamedTuple):
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
     follows_tf32: bool = False  # PyTorch's switch, which the kernels that we stand in for ignore
+    index_block: int = 1
+    precision: str | None = None
+    invariant: bool = False
+    mods: str | None = None  # the users' score and mask functions, as a traced program
+    mod_integers: Sequence[int] = ()  # the numbers that the program takes as it runs
+    mod_floats: Sequence[float] = ()
+
+
+class Mods(NamedTuple):
+    """What tracing the users' functions gives: these fields of `Tensors` and of `Variant`."""
+
+    tables: Tensor | None = None
+    lookups: Tensor | None = None
+    text: str | None = None
+    integers: Sequence[int] = ()
+    floats: Sequence[float] = ()
+
+
+NO_MODS = Mods()
 
 
 def parse_variant(
@@ -88,10 +128,14 @@ def parse_variant(
     scale: float | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    rare: Settings = (),
     max_seqlen_q: int = 0,
     max_seqlen_k: int = 0,
 ) -> Variant:
-    """Check the public functions' arguments that are not tensors."""
+    """Check the public functions' arguments that are not tensors.
+
+    `rare` holds the fields of `Variant` from `index_block` on, which are checked already.
+    """
     left, right = (None, None) if window is None else _window(window)
     if flag("causal", causal):
         right = 0
@@ -110,6 +154,8 @@ def parse_variant(
         flag("return_lse", return_lse),
         max_seqlen_q,
         max_seqlen_k,
+        False,
+        *rare,
     )
 
 
@@ -133,6 +179,12 @@ def split_options(
     scale: float | Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    indices: Tensor | None = None,
+    index_block: int = 1,
+    precision: str | None = None,
+    invariant: bool = False,
+    mods: Mods | None = None,
+    tree: Tensor | None = None,
 ) -> tuple[Tensors, Settings]:
     """Sort the public arguments into tensors and the settings for `parse_variant`."""
     prefixes = None
@@ -140,7 +192,13 @@ def split_options(
         prefixes, prefix = prefix, None
     has_prefix = prefix is not None or prefixes is not None
     sides = tuple(window) if isinstance(window, list) else window
-    settings = causal, sides, prefix, has_prefix, softcap, scale, dropout, return_lse
+    rare: Settings = ()
+    tables = lookups = None
+    is_usual = indices is None and precision is None and invariant is False and mods is None
+    if not (is_usual and type(index_block) is int and index_block == 1):
+        tables, lookups, *traced = mods or NO_MODS
+        rare = *_check_rare(indices, index_block, precision, invariant), *traced
+    settings = causal, sides, prefix, has_prefix, softcap, scale, dropout, return_lse, rare
     # In a plan's key True, 1 and 1.0 are the same, so unusual types are checked at every call.
     if not (
         type(causal) is type(return_lse) is bool
@@ -151,9 +209,24 @@ def split_options(
         and (sides is None or _is_plain_window(sides))
     ):
         parse_variant(*settings)  # type: ignore[arg-type]
-    return Tensors(q, k, v, mask, prefixes, documents, alibi, sinks), settings
+    return Tensors(
+        q, k, v, mask, prefixes, documents, alibi, sinks, None, None, indices, tree, tables, lookups
+    ), settings
 
 
+def _check_rare(
+    indices: Tensor | None, index_block: int, precision: str | None, invariant: bool
+) -> Settings:
+    if (index_block := positive("index_block", index_block)) != 1 and indices is None:
+        raise ValueError("index_block: expected indices with it, found None")
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f"precision: expected 'int8', 'fp8' or None, found {precision!r}")
+    if flag("invariant", invariant) and precision is not None:
+        raise ValueError("invariant: expected no precision with it, whose scales follow the batch")
+    return index_block, precision, invariant
+
+
+_BOUNDARIES = Tensors._fields.index("cu_seqlens_q")
 CAUSAL: Settings = (True,)  # and no other option
 
 
@@ -164,7 +237,8 @@ def pack(
     """The same call, over packed sequences."""
     boundaries = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
     longest = count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)
-    return Tensors(*tensors[:-2], *boundaries), (*settings, *longest)
+    at = _BOUNDARIES
+    return Tensors(*tensors[:at], *boundaries, *tensors[at + 2 :]), (*settings, *longest)
 
 
 def check_are_tensors(tensors: Tensors) -> None:

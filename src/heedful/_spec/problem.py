@@ -3,13 +3,17 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from heedful._spec import torch_private as private
 from heedful._spec.kv_source import Reading, Store
-from heedful._spec.options import FLOATS, TENSOR_OPTIONS, Tensors, Variant
+from heedful._spec.options import FLOATS, INTEGERS, TENSOR_OPTIONS, Tensors, Variant
+
+if TYPE_CHECKING:
+    from heedful._spec.gradients import Request
 
 DEBUG = os.environ.get("HEEDFUL_DEBUG") == "1"
 
@@ -35,10 +39,30 @@ class Problem:
     needs_formula: bool = False  # under a transform that the fused passes have no rule for
     resident: bool = False  # the cache is on a Vulkan device, and `k` and `v` only give its sizes
     tokens_first: bool = False  # the caller would otherwise copy the output into that order
+    request: "Request | None" = None  # of a backward pass
 
     @property
     def packed(self) -> bool:
         return self.tensors.cu_seqlens_q is not None
+
+    @property
+    def deterministic(self) -> bool:
+        return self.request is not None and self.request.deterministic
+
+    @property
+    def rare_options(self) -> list[str]:
+        """Those of the call's options that not every back end has, by their public names."""
+        tensors, variant = self.tensors, self.variant
+        given = {
+            "indices": tensors.indices is not None,
+            "tree": tensors.tree is not None,
+            "score_mod or mask_mod": variant.mods is not None,
+            "precision": variant.precision is not None,
+            "invariant": variant.invariant,
+            "latent cache": self.reading.latent,
+            "packed step": self.packed and self.cache is not None,
+        }
+        return [name for name, is_given in given.items() if is_given]
 
     @property
     def store(self) -> Store:
@@ -224,6 +248,20 @@ def check_options(problem: Problem) -> None:
             check_shape(name, x, sizes)
     if (mask := problem.tensors.mask) is not None:
         check_mask("mask", mask, (problem.batch, problem.heads, problem.q_len, problem.k_len))
+    if (indices := problem.tensors.indices) is not None:
+        _check_indices(indices, problem)
+    if problem.variant.invariant and problem.variant.dropout > 0:
+        raise ValueError("invariant: expected no dropout with it")
+
+
+def _check_indices(indices: Tensor, problem: Problem) -> None:
+    check_dtype("indices", indices, INTEGERS[:2])
+    q, chosen = problem.tensors.q, indices.shape[-1:] or (1,)
+    check_shape(
+        "indices",
+        indices,
+        [(q.shape[0], x, *q.shape[2:-1], *chosen) for x in (1, problem.kv_heads)],
+    )
 
 
 def check_mask(name: str, mask: Tensor, scores: Sequence[int]) -> None:

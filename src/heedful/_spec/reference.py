@@ -30,6 +30,11 @@ def reference(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     scale: float | None = None,
+    indices: Tensor | None = None,
+    index_block: int = 1,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    invariant: bool = False,
     multiply_qk: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp, of every query row or of `rows`."""
@@ -45,6 +50,10 @@ def reference(
     scores = scores * (dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    items, by_head = (torch.arange(n, device=q.device) for n in (batch, heads))
+    places = items[:, None, None, None], by_head[:, None, None], p, j
+    if score_mod is not None:
+        scores = _apply(score_mod, scores, *places).to(dtype)
     if alibi is not None:
         scores = scores - (alibi.double()[..., None, None] * (p - j).abs()).to(dtype)
 
@@ -69,6 +78,15 @@ def reference(
                 bias = bias.where(mask.isinf(), bias.clamp(-(most := torch.finfo(dtype).max), most))
             scores, mask = scores + bias, mask != -math.inf
         visible = visible & mask
+    if mask_mod is not None:
+        visible = visible & _apply(mask_mod, *places)
+    if indices is not None:  # a key that is named twice counts twice
+        times = (indices[:, :, rows, :, None] == j // index_block).sum(3)
+        times = times.repeat_interleave(heads // times.shape[1], 1)
+        scores, visible = (
+            scores + times.clamp(min=1).double().log().to(dtype),
+            visible & (times > 0),
+        )
     scores = scores.masked_fill(~visible, -math.inf)
 
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(dtype)
@@ -78,6 +96,12 @@ def reference(
     weights = scores.softmax(3).masked_fill(empty, 0)
     out = _multiply(weights[..., :-1], v)
     return out, scores.logsumexp(3).masked_fill(empty[..., 0], -math.inf)
+
+
+def _apply(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """A user's function, to every score."""
+    arguments = torch.broadcast_tensors(*arguments)
+    return torch.as_tensor(function(*arguments)).expand(arguments[0].shape)
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ def family_of(tensors: Tensors, store: Store | None = None) -> Hashable:
 
     If one call of a family is valid, so are the others.
     """
-    q, k, v, mask, prefix, documents, alibi, sinks, cu_seqlens_q, cu_seqlens_k = tensors
-    if mask is not None or documents is not None or q is None or k is None or v is None:
+    q, k, v, _, prefix, _, alibi, sinks, cu_seqlens_q, cu_seqlens_k, *_ = tensors
+    if tensors.has_sized_options or q is None or k is None or v is None:
         return None
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     rank = 4 if cu_seqlens_q is None else 3
@@ -65,8 +65,8 @@ def family_of(tensors: Tensors, store: Store | None = None) -> Hashable:
 
 def has_family(tensors: Tensors, store: Store | None = None) -> bool:
     """Whether a split-K plan would serve a family. It takes tensors that have not been checked."""
-    q, k, v, mask, _, documents, _, _, boundaries, _ = tensors
-    if mask is not None or documents is not None or boundaries is not None:
+    q, k, v = tensors.qkv
+    if tensors.has_sized_options or tensors.cu_seqlens_q is not None:
         return False
     if store is not None and any(x is not None and x is not store.starts for x in store):
         return False

@@ -84,8 +84,7 @@ def resizable(
     """
     first = plan(problem, *results)
     tensors = problem.tensors
-    sized_options = tensors.mask is not None or tensors.documents is not None
-    if sized_options or problem.cache is not None or is_traced(tensors.q):
+    if tensors.has_sized_options or problem.cache is not None or is_traced(tensors.q):
         return first
     blank = replace(problem, tensors=Tensors._make([None] * len(tensors)))
     heads, firsts = problem.heads, dict[Hashable, Run]()

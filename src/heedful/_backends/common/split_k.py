@@ -128,7 +128,7 @@ def plan(problem: Problem, space: Space[Shape], kernel: Kernel) -> Plan:
     store, reading = cache_of(problem)
 
     def describe() -> list[str] | None:
-        if reading.invariant:  # its bits must not follow the batch's size
+        if problem.variant.invariant:  # its bits must not follow the batch's size
             return None
         facts = describe_attention(problem, with_length=not has_family(problem.tensors, store))
         return facts + [f"{reading.splits} splits"] * (reading.splits > 0)
@@ -226,7 +226,7 @@ def describe_launch(
         kv_heads=problem.kv_heads,
         group=group,
         many_tiles=not surely(row_tiles == 1) or shape.block_m == 64,
-        grain=1 if reading.keeps_parts else INVARIANT_GRAIN if reading.invariant else GRAIN,
+        grain=1 if reading.keeps_parts else INVARIANT_GRAIN if problem.variant.invariant else GRAIN,
         block_m=shape.block_m,
         block_n=shape.block_n,
         stages=shape.stages,
@@ -281,7 +281,7 @@ def _deal(
     steps = (2 * room if is_symbol(all_tiles) else all_tiles) * (problem.k_len // GRAIN + GRAIN)
     if reading.splits:
         splits = reading.splits
-    elif reading.invariant:
+    elif problem.variant.invariant:
         splits = 1 if many_tiles else INVARIANT_SPLITS
     else:
         # The GPU's own scheduler balances many tiles, whatever each one sees.

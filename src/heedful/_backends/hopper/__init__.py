@@ -25,6 +25,8 @@ def why_not(problem: Problem) -> str | None:
     gpu = gpu_of(problem)
     if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
         return "needs an NVIDIA GPU of compute capability 9.0"
+    for name in problem.rare_options:
+        return f"takes no {name}"
     if problem.dtype not in DTYPES:
         return f"takes float16 and bfloat16, not {problem.dtype}"
     if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):

@@ -26,7 +26,10 @@ from heedful._spec.problem import Problem, has_tokens_first, lse_shape, output_l
 
 
 def why_not(problem: Problem) -> str | None:
-    if problem.reading.invariant and problem.device.type != "cpu":
+    for name in ("indices", "tree", "score_mod or mask_mod", "precision"):
+        if name in problem.rare_options:
+            return f"takes no {name}"
+    if problem.variant.invariant and problem.device.type != "cpu":
         return "gives invariant bits only on the CPU"
     return None
 

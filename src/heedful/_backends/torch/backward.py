@@ -30,7 +30,7 @@ def zero_sums(
     q: Tensor, k: Tensor, v: Tensor, batch: int, results: Results, request: Request,
     mask_shape: torch.Size | None,
 ) -> Gradients:  # fmt: skip
-    shapes = (q.shape, k.shape, v.shape, mask_shape, (batch, q.shape[1]), q.shape[1:2])
+    shapes = (q.shape, k.shape, v.shape, mask_shape, (batch, q.shape[1]), q.shape[1:2], None)
     needed, zeros = zip(shapes, request.wanted, strict=True), results.statistics.new_zeros
     return Gradients(*(zeros(shape) if shape and x else None for shape, x in needed))
 

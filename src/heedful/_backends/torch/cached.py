@@ -47,7 +47,7 @@ def _attend_live(
     lse.copy_(lse.new_tensor(-math.inf) if tensors.sinks is None else tensors.sinks[:, None])
     in_place = store.page_table is None and store.items is None and variant.dropout == 0
     in_place &= reading.k_format is None and reading.v_format is None
-    for items, (start, length, count) in _runs([starts, lengths, counts], reading.invariant):
+    for items, (start, length, count) in _runs([starts, lengths, counts], variant.invariant):
         if length == 0 or count == 0:
             continue
         q = tensors.q[items, :, :count]

@@ -28,6 +28,9 @@ MAX_DIM = 512
 def why_not(problem: Problem) -> str | None:
     if reason := why_no_kernel(problem):
         return reason
+    for name in ("indices", "tree", "score_mod or mask_mod", "precision"):
+        if name in problem.rare_options:
+            return f"takes no {name}"
     gpu = gpu_of(problem)
     if problem.dtype not in DTYPES:
         return f"takes float16, bfloat16 and float32, not {problem.dtype}"

@@ -65,7 +65,7 @@ def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
     group, kv_heads = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads
     few = surely(group * problem.q_len <= 16)
     # Few KV heads are each cut into many splits, and several low tiles merge them side by side.
-    if group > 16 and not (reading.invariant or reading.splits):
+    if group > 16 and not (problem.variant.invariant or reading.splits):
         few = surely(group * problem.q_len <= 64) and surely(
             MANY_SPLITS * kv_heads <= gpu.processors
         )

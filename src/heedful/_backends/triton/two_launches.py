@@ -34,7 +34,7 @@ def suits(problem: Problem) -> bool:
         return False
     # Rows of unequal lengths need their keys dealt out on the device.
     is_even = problem.batch == 1 or (store.lengths is None and store.starts is None)
-    is_fixed = reading.invariant or reading.splits or reading.keeps_parts
+    is_fixed = problem.variant.invariant or reading.splits or reading.keeps_parts
     is_small = problem.batch * problem.kv_heads <= gpu_of(problem).processors
     return is_even and is_small and not is_fixed and _count_rows(problem) <= MOST_ROWS
 

@@ -38,6 +38,9 @@ def why_not(problem: Problem) -> str | None:
         return INFERENCE_ONLY
     if problem.variant.dropout > 0:
         return "is for inference only, and has no dropout"
+    for name in problem.rare_options:
+        if name != "invariant":
+            return f"takes no {name}"
     if problem.device.type != "cpu":
         return f"takes CPU tensors, and these are on {problem.device}"
     if reason := why_not_held(problem.dtype, max(problem.dim, problem.v_dim)):

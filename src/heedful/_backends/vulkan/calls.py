@@ -123,7 +123,7 @@ class Call:
                 configs.Weights() if self._weights else configs.choose(problem, layouts, device)
             )
             found = self._attentions[key] = Attention(
-                device, layouts, config, problem.variant, problem.scale, reading.invariant,
+                device, layouts, config, problem.variant, problem.scale, problem.variant.invariant,
                 reading.splits, needs_extras(problem), problem.store.centres is not None,
             )  # fmt: skip
         return found

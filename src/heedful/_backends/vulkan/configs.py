@@ -116,7 +116,7 @@ KERNELS = tuple(f"vulkan_{shader}" for shader in VALUES)
 
 
 def choose(problem: Problem, layouts: Layouts, device: Device) -> Config:
-    invariant = problem.reading.invariant
+    invariant = problem.variant.invariant
     is_lone = problem.batch * problem.kv_heads <= FEW_SEQ_HEADS and not invariant
     default = heuristic(problem.heads // problem.kv_heads * problem.q_len, layouts, device, is_lone)
     kernel = f"vulkan_{default.shader}"

@@ -13,7 +13,8 @@ _BACKENDS = Path(__file__).parents[2] / "_backends"
 # Every other field of a call is an option, which a key lists by name if it is given.
 _UNLISTED = (
     "q", "k", "v", "mask", "cu_seqlens_q", "cu_seqlens_k", "left", "right", "top_left", "scale",
-    "shared_prefix", "return_lse", "max_seqlen_q", "max_seqlen_k", "follows_tf32",
+    "shared_prefix", "return_lse", "max_seqlen_q", "max_seqlen_k", "follows_tf32", "index_block",
+    "invariant", "tables", "lookups", "mod_integers", "mod_floats",
 )  # fmt: skip
 _LISTED_LAST = {"sinks": 1, "dropout": 2}  # the order in users' caches
 
