@@ -112,7 +112,7 @@ def _backward(
         d_k, d_v = _zeros(keys, wanted.k), _zeros(values, wanted.v)
         sums = Gradients(d_q, d_k, d_v, None, d_alibi, d_sinks)
         for call in route.calls(stop, local, keys, values):
-            places = (call.rows, call.keys, call.keys, None, call.rows[0], ...)
+            places = (call.rows, call.keys, call.keys, None, call.rows[0], ..., None)
             found = call.differentiate(merged, wanted)
             for whole, place, x in zip(sums, places, found, strict=True):
                 if whole is not None and x is not None:
