@@ -119,6 +119,7 @@ MISTAKES = {
     "causal": ({"causal": True}, "ValueError: causal and window"),
     "sinks": ({"sinks": torch.ones(2)}, "ValueError: sinks: expected the same"),
     "return_lse": ({"return_lse": True}, "ValueError: return_lse: expected the same"),
+    "precision": ({"precision": "int8"}, "ValueError: precision: expected the same"),
     "gradients": ({"k": X.clone().requires_grad_()}, "ValueError: the inputs that need gradients"),
 }
 
@@ -208,6 +209,16 @@ def with_extreme_scores():
     return context_parallel_attention(*(x[:, :, tokens] for x in (q, k, v)), causal=True)
 
 
+def in_eight_bits(precision):
+    """The inputs' slices and the output. Each part finds its own centre for these keys."""
+    tokens = CAUSAL.slices(dist.get_world_size())[dist.get_rank()]
+    x = torch.randn(3, 1, 4, LENGTH, 64, generator=torch.Generator().manual_seed(0))
+    q, k, v = x[:, :, :, tokens]
+    k = k + 20
+    out = context_parallel_attention(q, k, v, causal=True, precision=precision)
+    return {"q": q, "k": k, "v": v, "out": out}
+
+
 def on_triton():
     """Or the error as text, so that a fault in a kernel fails one test only."""
     try:
@@ -234,6 +245,8 @@ def main(rank, size, folder):
         "subgroups": in_subgroups(),
         "dropout": with_dropout(),
         "autocast": under_autocast(),
+        "int8": in_eight_bits("int8"),
+        "fp8": in_eight_bits("fp8"),
         "extreme": with_extreme_scores(),
         "causal trace": trace(CASES["bfloat16"]),
         "window trace": trace(CASES["short window"]),

@@ -11,6 +11,7 @@ from distributed_ranks import CASES, CAUSAL, LENGTH, MISTAKES, SLOPES, Case, dif
 from support import assert_close
 
 from heedful._context_parallel.schedule import Outline, Sight, make_schedule
+from heedful._spec.eight_bit_error import BARS, relative_error
 from heedful._spec.reference import reference
 from heedful.distributed import context_parallel_attention
 
@@ -72,6 +73,13 @@ def assert_as_good_as_pytorch(by_rank, case):
 def test_outputs_and_gradients(results, name):
     judge = assert_exact if CASES[name].dtype == torch.float64 else assert_as_good_as_pytorch
     judge(results(name), CASES[name])
+
+
+@pytest.mark.parametrize("precision", BARS)
+def test_eight_bit_products(results, precision):
+    q, k, v, out = joined(results(precision)).values()
+    error = relative_error(out, reference(q, k, v, causal=True)[0])
+    assert BARS[precision] / 4 < error <= BARS[precision]
 
 
 def test_the_output_is_laid_out_like_q(results):

@@ -50,7 +50,8 @@ def _check(
     tensors, variant = _parse(tensors, settings)
     problem = check_call(tensors, variant)
     for name in problem.rare_options:
-        raise UnsupportedError(f"context_parallel_attention takes no {name}")
+        if name != "precision":
+            raise UnsupportedError(f"context_parallel_attention takes no {name}")
     if problem.k_len != problem.q_len:
         raise ValueError(
             f"k: expected the same slice of the sequence as q, {problem.q_len} tokens, "

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from heedful._context_parallel.schedule import Part
+from heedful._ops.attention_ops import ATTENTION
 from heedful._ops.autograd import attend_part, differentiate_part
 from heedful._spec.gradients import Gradients, Wanted
 from heedful._spec.options import Tensors, Variant
@@ -67,7 +68,10 @@ class PartCall:
         self._tensors = tensors
 
     def attend(self) -> tuple[Tensor, Tensor]:
-        out, lse = attend_part(self._tensors, self._variant, self._seed, self._backend)
+        if self._variant.precision is None:
+            out, lse = attend_part(self._tensors, self._variant, self._seed, self._backend)
+        else:  # it has no pass for training
+            out, lse = ATTENTION(*self._tensors, *self._variant, self._backend)
         return out, lse if self._row_bias is None else lse + self._row_bias
 
     def differentiate(self, merged: Merged, wanted: Wanted) -> Gradients:

@@ -43,6 +43,7 @@ def attention(
             return plan(tensors)  # type: ignore[no-any-return]
     check_are_tensors(tensors)
     variant = parse(*settings)
+    _check_eight_bit(tensors, variant)
     if _is_transformed_eagerly() if is_watched() else needs_gradients(tensors):
         return autograd.attend(autograd.Setting(variant, backend, deterministic), tensors)
     out, lse = ATTENTION(*tensors, *variant, backend, deterministic)
@@ -55,6 +56,7 @@ def _plan(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
     variant, through_operator = parse(*settings), parse is Variant
     if tensors.k is None or tensors.v is None:
         check_are_tensors(tensors)
+    _check_eight_bit(tensors, variant)
     if (differentiable := needs_gradients(tensors)) or variant.dropout > 0:
         forward = training_ops.plan_forward(keep, tensors, variant, backend, through_operator)
         if differentiable:
@@ -103,6 +105,15 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _check_eight_bit(tensors: Tensors, variant: Variant) -> None:
+    """A traced call asks its back end only when it runs, and by then autograd is out of sight."""
+    if variant.precision is not None and (needs_gradients(tensors) or variant.dropout > 0):
+        raise UnsupportedError(
+            f"precision={variant.precision!r} is for inference, and has neither gradients nor "
+            "dropout: use torch.no_grad() and dropout=0"
+        )
+
+
 def _is_transformed_eagerly() -> bool:
     """`torch.func` cannot follow an autograd function that it meets inside an operator."""
     if torch.compiler.is_compiling() or private.is_forward_mode():
@@ -123,6 +134,7 @@ def _attention_autograd(*arguments: Any) -> Any:
     if not needs_gradients(tensors) and variant.dropout == 0:
         with private.below_autograd():
             return ATTENTION(*arguments)
+    _check_eight_bit(tensors, variant)
     if private.is_forward_mode() or private.is_transformed():
         # Every transform can follow the formula's operations.
         choose(replace(check_call(tensors, variant), needs_formula=True), backend)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from heedful._backends.base import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
-from heedful._backends.torch import append, backward, cached, cpu, formula, packed, packed_backward
+from heedful._backends.torch import (
+    append,
+    backward,
+    cached,
+    cpu,
+    eight_bit,
+    formula,
+    packed,
+    packed_backward,
+)
 from heedful._backends.torch.rules import make_rules
 from heedful._runtime.shapes import is_traced
 from heedful._spec.autocast import without_autocast
@@ -26,7 +35,9 @@ from heedful._spec.problem import Problem, has_tokens_first, lse_shape, output_l
 
 
 def why_not(problem: Problem) -> str | None:
-    for name in ("indices", "tree", "score_mod or mask_mod", "precision"):
+    if problem.variant.precision is not None:
+        return eight_bit.why_not(problem)
+    for name in ("indices", "tree", "score_mod or mask_mod"):
         if name in problem.rare_options:
             return f"takes no {name}"
     if problem.variant.invariant and problem.device.type != "cpu":
@@ -44,6 +55,8 @@ def plan_append(problem: Problem, new: Addition) -> AppendPlan:
 
 def plan(problem: Problem) -> Plan:
     variant = problem.variant
+    if variant.precision is not None and problem.cache is None:
+        return functools.partial(attend_by_formula, variant=variant, attend=eight_bit.attend)
     if is_traced(problem.tensors.q) and problem.cache is None:
         return functools.partial(attend_by_formula, variant=variant, attend=formula.attend_at_once)
     if problem.cache is not None:

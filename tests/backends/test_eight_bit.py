@@ -1,0 +1,177 @@
+"""precision="int8" and "fp8", judged by their error rule against float64."""
+
+import functools
+import math
+
+import pytest
+import torch
+from support import (
+    EVERYTHING,
+    LAYOUTS,
+    boundaries,
+    inputs,
+    make_options,
+    packed_reference,
+)
+
+import heedful
+from heedful._spec.eight_bit_error import BARS, error_and_limit, relative_error, round_plainly
+from heedful._spec.reference import reference
+
+pytestmark = pytest.mark.parametrize("precision", BARS)
+
+
+@pytest.fixture
+def backend(backend):
+    if backend.name not in ("torch",):
+        pytest.skip(f"{backend.name} has no 8-bit products")
+    return backend
+
+
+def check(q, k, v, precision, ours=heedful.attention, truth=reference, **options):
+    out, lse = ours(q, k, v, precision=precision, return_lse=True, **options)
+    exact, exact_lse = truth(q, k, v, **options)
+    plain, plain_lse = truth(*round_plainly(q, k, v, precision), **options)
+    error, limit = error_and_limit(out, exact, plain, precision)
+    assert out.dtype == q.dtype
+    assert error <= limit
+    plain_gaps = (plain_lse - exact_lse).nan_to_num(0, 0, 0).abs()
+    tolerance = max([0.05, *(2 * plain_gaps).flatten().tolist()])
+    torch.testing.assert_close(lse.double(), exact_lse, atol=tolerance, rtol=1e-6, equal_nan=True)
+    return error
+
+
+def packed(cu_q, cu_k):
+    longest = [int(cu.diff().max()) for cu in (cu_q, cu_k)]
+    return (
+        lambda *qkv, **options: heedful.varlen_attention(*qkv, cu_q, cu_k, *longest, **options),
+        lambda *qkv, **options: packed_reference(*qkv, cu_q, cu_k, **options),
+    )
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (256, 256), (72, 40)])
+@pytest.mark.parametrize("offset", [0, 20])
+def test_random_inputs_meet_the_bar(backend, precision, dim, v_dim, offset):
+    q, k, v = inputs(backend, 60, 300, dim, v_dim, heads=(1, 1), batch=1)
+    error = check(q, k + offset, v, precision)
+    assert BARS[precision] / 4 < error <= BARS[precision], "or nothing was rounded"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["causal"], ["window"], ["key-mask"], ["mask"], ["negative-scale", "sinks"], EVERYTHING],
+    ids="+".join,
+)
+def test_options(backend, precision, names):
+    q, k, v = inputs(backend, 70, 150, heads=(2, 1))
+    check(q, k, v, precision, **make_options(names, backend, 2, 2, 70, 150))
+
+
+@pytest.mark.parametrize(("q_len", "k_len"), [(1, 1), (1, 129), (65, 17), (3, 0), (0, 3)])
+def test_any_length(backend, precision, q_len, k_len):
+    check(*inputs(backend, q_len, k_len, heads=(2, 1), batch=1), precision, causal=True)
+
+
+@pytest.mark.parametrize("layout", ["tokens-first", "dims-first", "odd-offset"])
+def test_any_strides(backend, precision, layout):
+    check(*map(LAYOUTS[layout], inputs(backend, 20, 40, heads=(2, 2), batch=1)), precision)
+
+
+@pytest.mark.parametrize("names", [["causal"], ["key-mask", "softcap"]], ids="+".join)
+def test_packed_sequences_each_have_their_own_centre(backend, precision, names):
+    cu_q, cu_k = boundaries(backend, [70, 0, 5, 33], 2), boundaries(backend, [131, 9, 0, 33], 3)
+    q, k, v = (backend.randn(n, heads, 64) for n, heads in ((115, 2), (180, 1), (180, 1)))
+    k[3:134] += 20
+    options = make_options(names, backend, 4, 2, 70, 131)
+    assert check(q, k, v, precision, *packed(cu_q, cu_k), **options) <= BARS[precision]
+
+
+def test_parts_merge_by_their_lse(backend, precision):
+    q, k, v = inputs(backend, 30, 200, heads=(1, 1), batch=1)
+    k += 20
+    attend = functools.partial(heedful.attention, q, precision=precision, return_lse=True)
+    outs, lses = zip(*map(attend, k.split(100, 2), v.split(100, 2)), strict=True)
+    assert relative_error(heedful.merge(outs, lses)[0], reference(q, k, v)[0]) <= BARS[precision]
+
+
+def test_many_small_weights_add_up_beside_a_large_one(backend, precision):
+    """Each is far below what e4m3 can hold beside the first key's, and together they are half."""
+    keys = 2**12 if backend.interpreted else 2**17
+    q, k, v = inputs(backend, 2, keys, heads=(1, 1), batch=1)
+    bias = backend.tensor(torch.zeros(keys))
+    bias[0], v[:, :, 0] = math.log(keys), 0
+    assert check(q / 4, k, v + 2, precision, mask=bias) <= BARS[precision]
+
+
+@pytest.mark.parametrize("side", range(3), ids="qkv".__getitem__)
+def test_an_outlying_token_leaves_the_other_rows_alone(backend, precision, side):
+    tensors = inputs(backend, 100, 100, heads=(1, 1), batch=1)
+    tensors[side][:, :, 90] *= 3000
+    out = heedful.attention(*tensors, causal=True, precision=precision)
+    truth = reference(*tensors, causal=True)[0]
+    assert out.isfinite().all()
+    assert relative_error(out[:, :, :90], truth[:, :, :90]) <= BARS[precision]
+
+
+def test_an_outlying_channel_costs_little(backend, precision):
+    q, k, v = inputs(backend, 60, 200, heads=(1, 1), batch=1)
+    q[..., 5] /= 50
+    k[..., 5] *= 50
+    assert check(q, k, v, precision) <= 1.25 * BARS[precision]
+
+
+def test_padding_has_no_effect(backend, precision):
+    q, k, v = inputs(backend, 20, 200, heads=(1, 1), batch=1)
+    real = backend.tensor(torch.arange(200) < 40)
+    before = heedful.attention(q, k, v, mask=real, precision=precision)
+    k[:, :, 40:], v[:, :, 40:] = math.nan, 1e4
+    after = heedful.attention(q, k, v, mask=real, precision=precision)
+    torch.testing.assert_close(after, before, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("size", ["zero", "tiny", "largest"])
+def test_finite_inputs_give_finite_outputs(backend, precision, size):
+    limits = torch.finfo(torch.float16)
+    factor = {"zero": 0, "tiny": limits.tiny / 64, "largest": limits.max}[size]
+    q, k, v = (x.sign() * factor for x in inputs(backend, 20, 70, heads=(1, 1), batch=1))
+    out, lse = heedful.attention(q, k, v.abs(), precision=precision, return_lse=True)
+    assert lse.isfinite().all()
+    assert relative_error(out, v.abs()[:, :, :20]) <= 0.05
+
+
+@pytest.mark.parametrize("side", range(3), ids="qkv".__getitem__)
+def test_a_nan_stays_a_nan(backend, precision, side):
+    tensors = inputs(backend, 40, 40, heads=(2, 2), batch=1)
+    tensors[side][0, 0, 30, 3] = math.nan
+    check(*tensors, precision, causal=side < 2)
+
+
+def test_what_is_not_served_is_refused_by_name(precision):
+    x = torch.randn(1, 2, 8, 64)
+    attend = functools.partial(heedful.attention, precision=precision)
+    cache = heedful.KVCache(1, 2, 16, 64, dtype=x.dtype, device="cpu", quant="int8")
+    calls = {
+        "gradients": lambda: attend(x.clone().requires_grad_(), x, x),
+        "neither gradients": lambda: torch.func.grad(lambda q: attend(q, x, x).sum())(x),
+        "has neither gradients": lambda: torch.func.jvp(lambda q: attend(q, x, x), (x,), (x,)),
+        "dropout": lambda: attend(x, x, x, dropout=0.1),
+        "float64": lambda: attend(*[x.double()] * 3),
+        "indices": lambda: attend(x, x, x, indices=torch.zeros(1, 1, 8, 2, dtype=torch.int32)),
+        "KVCache": lambda: heedful.cached_attention(x, cache, x, x, precision=precision),
+    }
+    for name, call in calls.items():
+        with pytest.raises(heedful.UnsupportedError, match=name) as refusal:
+            call()
+        assert f"precision={precision!r}" in str(refusal.value)
+    assert cache.lengths.tolist() == [0]
+
+
+@pytest.mark.integration
+def test_compiled_calls_round_too_and_refuse_gradients(precision):
+    x = torch.randn(1, 2, 40, 64)
+    attend = functools.partial(heedful.attention, k=x, v=x, precision=precision)
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(x), attend(x))
+    assert torch.equal(torch.vmap(attend)(x[None])[0], attend(x))
+    with pytest.raises(Exception, match="neither gradients"):
+        compiled(x.clone().requires_grad_())
