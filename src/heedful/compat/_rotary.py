@@ -1,4 +1,4 @@
-"""Rotary embedding as flash-attn's cache call applies it."""
+"""Rotary embedding as flash-attn applies it."""
 
 from torch import Tensor
 
@@ -9,15 +9,15 @@ from heedful._spec.rotary import Rotation
 
 
 def check_tables(
-    cos: Tensor | None, sin: Tensor | None, q: Tensor, capacity: int
+    cos: Tensor | None, sin: Tensor | None, q: Tensor, capacity: int, prefix: str = "rotary_"
 ) -> tuple[Tensor, Tensor]:
-    cos, sin = tensor("rotary_cos", cos), tensor("rotary_sin", sin)
-    if cos.dim() != 2 or len(cos) < capacity or 2 * cos.shape[1] > q.shape[3]:
+    cos, sin = tensor(prefix + "cos", cos), tensor(prefix + "sin", sin)
+    if cos.dim() != 2 or cos.shape[0] < capacity or 2 * cos.shape[1] > q.shape[-1]:
         raise ValueError(
-            f"rotary_cos: expected [{capacity} positions or more, up to {q.shape[3] // 2} pairs], "
-            f"found shape {list(cos.shape)}"
+            f"{prefix}cos: expected [{capacity} positions or more, up to {q.shape[-1] // 2} "
+            f"pairs], found shape {list(cos.shape)}"
         )
-    for name, x in (("rotary_cos", cos), ("rotary_sin", sin)):
+    for name, x in ((prefix + "cos", cos), (prefix + "sin", sin)):
         check_shape(name, x, [cos.shape])
         check_dtype(name, x, FLOATS)
         check_device(name, x, q.device)
@@ -29,3 +29,10 @@ def rotate(
 ) -> Tensor:
     """Rotate token `t` of `[batch, heads, tokens, dim]` to position `firsts + t * step`."""
     return rotary_ops.rotate(Rotation(x, *tables, firsts, step, interleaved))
+
+
+def rotate_each(
+    x: Tensor, tables: tuple[Tensor, Tensor], positions: Tensor, interleaved: bool
+) -> Tensor:
+    """Rotate `[tokens, heads, dim]`, each token to a position of its own."""
+    return rotate(x[:, :, None], tables, positions, 0, interleaved)[:, :, 0]

@@ -1,5 +1,6 @@
 """flash-attn 2, module for module. Tensors are `[batch, tokens, heads, dim]`, unless packed."""
 
+from heedful.compat import flash_attn_3
 from heedful.compat._stand_ins import stand_in_for
 from heedful.compat.flash_attn.flash_attn_interface import (
     flash_attn_func,
@@ -29,4 +30,5 @@ def install() -> bool:
 
     An installed flash-attn always wins. Returns whether `import flash_attn` gives this layer.
     """
+    stand_in_for("flash_attn_3", flash_attn_3.__version__, "flash_attn_3", "flash_attn_interface")
     return stand_in_for("flash_attn", __version__, "flash_attn")

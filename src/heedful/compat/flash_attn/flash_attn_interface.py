@@ -1,25 +1,35 @@
-"""The functions of flash-attn 2. Tensors are `[batch, tokens, heads, dim]`, unless packed."""
+"""The attention functions of flash-attn 2."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import packed
-from heedful._cache.store import check_range
-from heedful._ops import cache_ops
-from heedful._ops.value_checks import is_readable
-from heedful._spec.boundaries import faulty_tokens, screen_side
-from heedful._spec.cache_problem import check_index, check_page_table
-from heedful._spec.kv_source import Addition, Reading, Store
-from heedful._spec.options import Tensors, Variant, count, flag, split_options, tensor
-from heedful._spec.problem import check_boundaries
+from heedful._spec.options import tensor
 from heedful.compat import _rotary
 from heedful.compat._calls import attend
-from heedful.compat._layout import check_alike, heads_first, tokens_first
+from heedful.compat._flash import caches, passes
+from heedful.compat._flash.arguments import options_of, plain, switch, unpack
+from heedful.compat._flash.packing import Packing, packing_of
+from heedful.compat._layout import heads_first, tokens_first
+from heedful.compat.flash_attn import _extension as flash_attn_gpu
+from heedful.compat.flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+    _get_block_size_n,
+)
 
 __all__ = [
+    "USE_TRITON_ROCM",
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "_flash_attn_varlen_backward",
+    "_flash_attn_varlen_forward",
+    "_get_block_size_n",
     "flash_attn_func",
+    "flash_attn_gpu",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
@@ -28,7 +38,13 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_MOST_SPLITS = 128
+USE_TRITON_ROCM = False
+# There these are the operators that a compiler can trace. Here the functions themselves can be.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+_NAMES = caches.Names()
 
 
 def flash_attn_func(
@@ -44,12 +60,9 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """With `return_attn_probs`, `(out, lse, an empty tensor)`."""
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= _training_options(dropout_p, return_attn_probs)
-    inputs = heads_first("q", q), heads_first("k", k), heads_first("v", v)
-    out, lse = attend(*inputs, options, bool(deterministic))
-    return (tokens_first(out), lse, q.new_empty(0)) if return_attn_probs else tokens_first(out)
+    """With `return_attn_probs`, `(out, lse, S_dmask)`. The last is empty without dropout."""
+    options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -71,17 +84,14 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """With `block_table`, `k` and `v` are pages, and no gradients are computed."""
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= _training_options(dropout_p, return_attn_probs)
+    options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    packing = packing_of(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if block_table is None:
-        packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-        out, lse = attend(q, k, v, options, bool(deterministic), packing)
-        result: Any = out if lse is None else (out, lse)
-    else:
-        result = _attend_pages(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, options
-        )
-    return (*result, q.new_empty(0)) if return_attn_probs else result
+        return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, packing)
+    options["dropout"] = plain("dropout_p", dropout_p)
+    options["return_lse"] = switch("return_attn_probs", return_attn_probs)
+    out, lse = caches.attend_pages(q, k, v, packing, block_table, options)
+    return out if lse is None else (out, lse, q.new_empty(0))
 
 
 def flash_attn_qkvpacked_func(
@@ -96,7 +106,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is `[batch, tokens, 3, heads, dim]`."""
-    q, k, v = _unpack("qkv", qkv, 5)
+    q, k, v = unpack("qkv", qkv, 5)
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
@@ -117,7 +127,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`kv` is `[batch, tokens, 2, heads, dim]`."""
-    k, v = _unpack("kv", kv, 5)
+    k, v = unpack("kv", kv, 5)
     return flash_attn_func(
         q, k, v,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
@@ -139,7 +149,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is `[tokens, 3, heads, dim]`."""
-    q, k, v = _unpack("qkv", qkv, 4)
+    q, k, v = unpack("qkv", qkv, 4)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
@@ -164,7 +174,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`kv` is `[tokens, 2, heads, dim]`."""
-    k, v = _unpack("kv", kv, 4)
+    k, v = unpack("kv", kv, 4)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
@@ -196,29 +206,15 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Write `k` and `v` after `cache_seqlens`, which does not advance, then attend."""
     q = heads_first("q", q)
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    keys, values, reading = _read_caches(
-        ("k_cache", "v_cache"), k_cache, v_cache, block_table, len(q)
-    )
-    # As in flash-attn, a side as wide as the cache is no side, which moves the rotary positions.
-    options["window"] = tuple(
-        None if side is None or side >= reading.capacity else side for side in options["window"]
-    )
-    if count("num_splits", num_splits) > _MOST_SPLITS:
-        raise ValueError(f"num_splits: expected at most {_MOST_SPLITS}, found {num_splits}")
+    options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = switch("return_softmax_lse", return_softmax_lse)
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
         raise ValueError("block_table: expected neither cache_batch_idx nor cache_leftpad with it")
-    if block_table is None and cache_batch_idx is None and len(keys) < len(q):
-        raise ValueError(f"k_cache: expected at least q's batch size, {len(q)}, found {len(keys)}")
     new = None if k is None and v is None else (heads_first("k", k), heads_first("v", v))
-    added = 0 if new is None else new[0].shape[2]
-    lengths = _lengths(cache_seqlens, q, added, reading.capacity)
-    items, starts = (
-        None if x is None else check_index(name, x, (len(q),), keys).contiguous()
-        for name, x in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad))
-    )
-    store = Store(lengths=lengths, page_table=block_table, items=items, starts=starts)
-
+    source = caches.source_of(
+        _NAMES, k_cache, v_cache, q.shape[0], cache_seqlens, cache_batch_idx, cache_leftpad,
+        block_table, 0 if new is None else new[0].shape[2], num_splits,
+    )  # fmt: skip
     if rotary_cos is not None or rotary_sin is not None:
         if new is None:
             raise ValueError("rotary_cos: expected new k and v with it, found None")
@@ -226,106 +222,29 @@ def flash_attn_with_kvcache(
             raise ValueError(
                 f"k: expected q's batch size and head dim, found shape {list(tensor('k', k).shape)}"
             )
-        tables = _rotary.check_tables(rotary_cos, rotary_sin, q, reading.capacity)
-        interleaved = flag("rotary_interleaved", rotary_interleaved)
-        # Queries that see every key all sit at the first new position.
-        step = int(causal or options["window"] != (None, None))
-        q = _rotary.rotate(q, tables, lengths, step, interleaved)
+        capacity, lengths = source.reading.capacity, source.lengths
+        tables = _rotary.check_tables(rotary_cos, rotary_sin, q, capacity)
+        interleaved = switch("rotary_interleaved", rotary_interleaved)
+        # Queries that see every key all sit at the first new position. As in flash-attn, a side
+        # as wide as the cache is no side.
+        is_local = any(side is not None and side < capacity for side in options["window"])
+        q = _rotary.rotate(q, tables, lengths, int(options["causal"] or is_local), interleaved)
         new = _rotary.rotate(new[0], tables, lengths, 1, interleaved), new[1]
-    tensors, settings = split_options(q, keys, values, return_lse=return_softmax_lse, **options)
-    cache = store, reading._replace(added=added, splits=num_splits)
-    out, lse = cache_ops.attend(tensors, cache, settings, new and Addition(*new))
+    out, lse = caches.attend(q, source, options, new)
     return tokens_first(out) if lse is None else (tokens_first(out), lse)
 
 
-def _options(
-    scale: float | None, causal: bool, window: tuple[int, int], softcap: float, alibi: Tensor | None
-) -> dict[str, Any]:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window_size: expected a (left, right) pair, found {window!r}")
-    return {
-        "scale": scale,
-        "causal": bool(causal) if type(causal) is int else causal,  # as flash-attn takes it
-        "window": tuple(None if side is None or side < 0 else side for side in window),
-        "softcap": softcap or None,
-        "alibi": alibi,
-    }
-
-
-def _training_options(dropout: float, return_attn_probs: bool) -> dict[str, Any]:
-    if flag("return_attn_probs", return_attn_probs) and dropout != 0:
-        raise ValueError(
-            f"dropout_p: expected 0 with return_attn_probs (no mask is kept), found {dropout}"
-        )
-    return {"dropout": dropout, "return_lse": return_attn_probs}
-
-
-def _unpack(name: str, x: Tensor, rank: int) -> tuple[Tensor, ...]:
-    if tensor(name, x).dim() != rank or x.shape[-3] != len(name):
-        raise ValueError(
-            f"{name}: expected {rank} dimensions that end in [{len(name)}, heads, dim], "
-            f"found shape {list(x.shape)}"
-        )
-    return x.unbind(-3)
-
-
-def _read_caches(
-    names: tuple[str, str], k: Tensor, v: Tensor, table: Tensor | None, batch: int
-) -> tuple[Tensor, Tensor, Reading]:
-    k, v = heads_first(names[0], k), heads_first(names[1], v)
-    check_alike(names[1], v, k)
-    capacity = k.shape[2]
-    if table is not None:
-        capacity *= check_page_table("block_table", table, k, batch).shape[1]
-    return k, v, Reading(capacity, k.shape[3], v.shape[3])
-
-
-def _lengths(given: int | Tensor | None, q: Tensor, added: int, capacity: int) -> Tensor:
-    if isinstance(given, Tensor):
-        return check_index("cache_seqlens", given, (len(q),), q).contiguous()
-    length = capacity if given is None else count("cache_seqlens", given)
-    if length + added > capacity:
-        raise ValueError(
-            f"cache_seqlens: expected room for {added} new tokens in the cache's {capacity}, "
-            f"found {given}"
-        )
-    return q.new_full((len(q),), length, dtype=torch.int32)
-
-
-@torch.no_grad()
-def _attend_pages(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int,
-    table: Tensor, options: dict[str, Any],
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], dropout_p: Any, deterministic: Any,
+    return_attn_probs: Any, packing: Packing | None = None,
 ) -> Any:  # fmt: skip
-    """The queries are padded to a batch, and the pages are read where they lie."""
-    if tensor("q", q).dim() != 3:
-        raise ValueError(f"q: expected [tokens, heads, dim], found shape {list(q.shape)}")
-    batch = tensor("cu_seqlens_q", cu_seqlens_q).numel() - 1
-    keys, values, reading = _read_caches(("k", "v"), k, v, table, batch)
-    q_bounds, k_bounds = (
-        check_index(name, x, (batch + 1,), q).long()
-        for name, x in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k))
-    )
-    boundaries = (
-        Tensors(q, q, q, cu_seqlens_q=q_bounds),
-        Variant(max_seqlen_q=count("max_seqlen_q", max_seqlen_q)),
-    )
-    if not torch.compiler.is_compiling() and is_readable(q_bounds):
-        check_boundaries(*boundaries)
-        check_range("cu_seqlens_k's steps", k_bounds.diff(), 0, reading.capacity)
-    q_bounds, q_faulty = screen_side(q_bounds, len(q), max_seqlen_q)
-    # The keys' boundaries only give lengths, so they have no upper limit of their own.
-    k_bounds, k_faulty = screen_side(k_bounds, torch.iinfo(torch.int64).max, reading.capacity)
-    faulty = q_faulty | k_faulty
-    lengths, counts = (x.diff().masked_fill(faulty, 0) for x in (k_bounds, q_bounds))
-    store = Store(lengths=lengths, page_table=table, counts=counts)
-    tensors, settings = split_options(
-        packed.pad(q, q_bounds, max_seqlen_q), keys, values, **options
-    )
-    out, lse = cache_ops.attend(tensors, (store, reading), settings)
-    is_nan = faulty_tokens(q_bounds, faulty, len(q))
-    out = packed.unpad(out, q_bounds, len(q), 0.0).masked_fill_(is_nan[:, None, None], torch.nan)
-    if lse is None:
-        return out
-    lse = packed.unpad(lse, q_bounds, len(q), -torch.inf).masked_fill_(is_nan[:, None], torch.nan)
-    return out, lse.T.contiguous()
+    options["dropout"] = plain("dropout_p", dropout_p)
+    options["return_lse"] = switch("return_attn_probs", return_attn_probs)
+    deterministic = switch("deterministic", deterministic)
+    if options["return_lse"] and options["dropout"]:
+        return passes.attend_with_weights(passes.call_of(q, k, v, options, packing), deterministic)
+    if packing is None:
+        q, k, v = heads_first("q", q), heads_first("k", k), heads_first("v", v)
+    out, lse = attend(q, k, v, options, deterministic, packing)
+    out = tokens_first(out) if packing is None else out
+    return out if lse is None else (out, lse, q.new_empty(0))

@@ -1,0 +1,1 @@
+"""What the layers for flash-attn 2 and 3 share."""

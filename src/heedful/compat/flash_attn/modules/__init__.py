@@ -1,0 +1,1 @@
+"""The modules of flash-attn that hold no weights."""

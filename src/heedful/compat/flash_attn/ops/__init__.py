@@ -1,0 +1,1 @@
+"""The operations of flash-attn that belong to attention."""
