@@ -9,9 +9,10 @@ from heedful._api.functions import (
     varlen_attention,
 )
 from heedful._api.kv_cache import KVCache
-from heedful._api.sdpa import patch_sdpa, scaled_dot_product_attention
+from heedful._api.sdpa import scaled_dot_product_attention
 from heedful._dispatch.choice import use_backend
 from heedful._ops import flops
+from heedful._program.switch import disable, enable, patch_sdpa
 from heedful._spec.errors import CacheFullError, UnsupportedError
 
 flops.count_operators()
@@ -25,6 +26,8 @@ __all__ = [
     "attention",
     "attention_weights",
     "cached_attention",
+    "disable",
+    "enable",
     "explain",
     "merge",
     "patch_sdpa",

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import heedful
 import heedful.vulkan
 from heedful._backends.vulkan.adapters import chosen
+from heedful._dispatch.patch import state
 from heedful._dispatch.scope import current
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -178,13 +179,12 @@ def drop(q, k, v):
 @pytest.mark.parametrize("how", CHECKPOINTS)
 @pytest.mark.parametrize("patched", ["forward", "backward", "forward and backward"])
 def test_a_recomputed_block_drops_the_same_weights(patched, how, device):
-    original = F.scaled_dot_product_attention
     blocks = (
         heedful.patch_sdpa if x in patched else contextlib.nullcontext
         for x in ("forward", "backward")
     )
     run_block(CHECKPOINTS[how], device, *blocks, drop)
-    assert F.scaled_dot_product_attention is original
+    assert state.users == 0
 
 
 @pytest.mark.parametrize("how", ["reentrant", "foreign"])

@@ -91,8 +91,17 @@ def test_autocast_leaves_float64():
         assert sdpa(q, q, q).dtype == torch.float64
 
 
+def is_patched():
+    q = torch.ones(1, 1, 4, 8)
+    try:
+        with heedful.use_backend("hopper"):
+            F.scaled_dot_product_attention(q, q, q)
+    except heedful.UnsupportedError:
+        return True
+    return False
+
+
 def test_patch_reaches_pytorch_modules_and_is_undone():
-    original = F.scaled_dot_product_attention
     layer, x = torch.nn.MultiheadAttention(16, 2), torch.randn(5, 3, 16)
     expected = layer(x, x, x, need_weights=False)[0]
     with pytest.raises(KeyError), heedful.patch_sdpa():
@@ -101,25 +110,22 @@ def test_patch_reaches_pytorch_modules_and_is_undone():
         with pytest.raises(heedful.UnsupportedError), heedful.use_backend("hopper"):
             layer(x, x, x, need_weights=False)
         raise KeyError
-    assert F.scaled_dot_product_attention is original
+    assert not is_patched()
 
 
 def test_patches_may_end_in_any_order():
-    original = F.scaled_dot_product_attention
     other = heedful.patch_sdpa()
     with heedful.patch_sdpa():
         thread = threading.Thread(target=other.__enter__)
         thread.start()
         thread.join()
-    assert F.scaled_dot_product_attention is not original
+    assert is_patched()
     other.__exit__(None, None, None)
-    assert F.scaled_dot_product_attention is original
+    assert not is_patched()
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_what_is_not_a_dense_tensor_is_refused():
     q = torch.randn(1, 2, 3, 8)
-    nested = [torch.nested.nested_tensor(list(q), layout=x) for x in (torch.strided, torch.jagged)]
-    for value in (None, q.numpy(), q.to_sparse(), *nested):
+    for value in (None, q.numpy(), q.to_sparse()):
         with pytest.raises(TypeError, match="value: expected a"):
             sdpa(q, q, value)

@@ -1,15 +1,14 @@
 """The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heedful._dispatch import checkpoints, patch
+from heedful._api import subclasses
 from heedful._ops import attention_ops
+from heedful._spec import torch_private as private
 from heedful._spec.autocast import autocast
 from heedful._spec.options import (
     PLAIN_NUMBERS,
@@ -40,6 +39,22 @@ def scaled_dot_product_attention(
 
     Tiles that `attn_mask` hides are skipped.
     """
+    call = query, key, value, attn_mask, dropout_p, is_causal
+    if (type(query) is type(key) is type(value) is Tensor and not query.is_nested) or not any(
+        subclasses.is_special(x) for x in call[:3]
+    ):
+        return attend(*call, scale, enable_gqa)
+    if subclasses.why_not(*call) is None:
+        return subclasses.attend(scaled_dot_product_attention, *call, scale, enable_gqa)
+    return private.SDPA(*call, scale=scale, enable_gqa=enable_gqa)  # type: ignore[arg-type]
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float,
+    is_causal: bool, scale: float | Tensor | None, enable_gqa: bool, precision: str | None = None,
+    tokens_first: bool = False,
+) -> Tensor:  # fmt: skip
+    """For dense tensors."""
     try:
         q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     except (AttributeError, RuntimeError):
@@ -62,10 +77,10 @@ def scaled_dot_product_attention(
     # In a plan's key True, 1 and 1.0 are the same, so unusual types are checked at every call.
     if not (type(is_causal) is type(enable_gqa) is bool and type(dropout_p) in PLAIN_NUMBERS):
         flag("enable_gqa", enable_gqa)
-        _parse_variant(dropout_p, is_causal, None, top_left)
+        _parse_variant(dropout_p, is_causal, None, top_left, None)
     tensors, settings = (
         Tensors(query, key, value, attn_mask),
-        (dropout_p, is_causal, scale, top_left),
+        (dropout_p, is_causal, scale, top_left, precision),
     )
     if (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
@@ -73,7 +88,7 @@ def scaled_dot_product_attention(
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
     ):
-        return _attend(tensors, settings)
+        return _attend(tensors, settings, tokens_first)
     _check_inputs(query, key, value)
     # Cast first: a cast after broadcasting would copy what is expanded.
     return _attend_broadcast(*autocast(tensors)[:4], settings, enable_gqa)
@@ -85,9 +100,9 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
             raise ValueError(f"{name}: expected 2 or more dimensions, found shape {list(x.shape)}")
 
 
-def _attend(tensors: Tensors, settings: Settings) -> Tensor:
+def _attend(tensors: Tensors, settings: Settings, tokens_first: bool = False) -> Tensor:
     try:
-        return attention_ops.attention(tensors, _parse_variant, settings)[0]
+        return attention_ops.attention(tensors, _parse_variant, settings, tokens_first)[0]
     except (TypeError, ValueError) as error:
         name, colon, complaint = str(error).partition(":")
         if name not in _PYTORCH_NAMES:
@@ -95,12 +110,15 @@ def _attend(tensors: Tensors, settings: Settings) -> Tensor:
         raise type(error)(_PYTORCH_NAMES[name] + colon + complaint) from None
 
 
-def _parse_variant(dropout: float, causal: bool, scale: float | None, top_left: bool) -> Variant:
+def _parse_variant(
+    dropout: float, causal: bool, scale: float | None, top_left: bool, precision: str | None
+) -> Variant:
     return Variant(
         right=0 if flag("is_causal", causal) else None,
         top_left=top_left,
         scale=None if scale is None else number("scale", scale),
         dropout=probability("dropout_p", dropout),
+        precision=precision,
     )
 
 
@@ -177,34 +195,3 @@ def is_partly_broadcast(x: Tensor) -> bool:
     axes = range(x.dim() - 3)
     broadcast = [x.stride(axis) == 0 for axis in axes if x.shape[axis] > 1]
     return any(broadcast) and not all(broadcast)
-
-
-def _stand_in(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """Ours, unless a checkpointed block's other run is PyTorch's, which drops other weights."""
-    arguments = query, key, value, attn_mask, dropout_p, is_causal
-    if patch.holds() and (not dropout_p or checkpoints.running.is_followed):
-        return scaled_dot_product_attention(*arguments, scale, enable_gqa)
-    # A `CausalBias` knows PyTorch's function only by the attribute that is now ours.
-    is_bias = type(attn_mask).__name__ == "CausalBias"
-    original = attn_mask._dispatch if is_bias else patch.state.original
-    return original(*arguments, scale=scale, enable_gqa=enable_gqa)
-
-
-@contextlib.contextmanager
-def patch_sdpa() -> Iterator[None]:
-    """Make `torch.nn.functional.scaled_dot_product_attention` ours inside the block.
-
-    It holds for all threads and tasks. Code that imported the function by name keeps PyTorch's.
-    """
-    checkpoints.follow()
-    with patch.standing_in(_stand_in, is_block=True):
-        yield

@@ -55,7 +55,7 @@ def _recompute(then: Choices, function: Callable[..., Any], /, *args: Any, **kwa
         )
         stack.enter_context(scope.choosing(now))
         if then.patched:
-            stack.enter_context(patch.standing_in(patch.state.stand_in, is_block=False))
+            stack.enter_context(patch.standing_in(is_block=False))
         return function(*args, **kwargs)
 
 

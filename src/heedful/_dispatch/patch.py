@@ -1,11 +1,8 @@
-"""Standing in for `torch.nn.functional.scaled_dot_product_attention`, in all threads."""
+"""Whether PyTorch's own attention calls are ours, in all threads."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-
-import torch
-from torch import Tensor
 
 from heedful._dispatch import scope
 
@@ -14,11 +11,13 @@ class _Patch:
     """Counts its users, so that threads may leave in any order."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.users = 0
-        self.blocks = 0  # those users that are blocks of `patch_sdpa`, and not recomputations
+        self.blocks = 0  # those users that open it, which recomputations and watches do not
         self.is_open = False  # compiled code guards this, and would recompile for each count
-        self.original = self.stand_in = torch.nn.functional.scaled_dot_product_attention
+        self.precision: str | None = None
+        # A layer above supplies this. It puts our kernels into PyTorch, or takes them out.
+        self.intercept: Callable[[bool], None] = lambda _: None
 
 
 state = _Patch()
@@ -31,22 +30,17 @@ def holds() -> bool:
 
 
 @contextlib.contextmanager
-def standing_in(stand_in: Callable[..., Tensor], is_block: bool) -> Iterator[None]:
-    with state.lock:
-        if state.users == 0:
-            state.original = torch.nn.functional.scaled_dot_product_attention
-            torch.nn.functional.scaled_dot_product_attention = state.stand_in = stand_in
-        _count(1, is_block)
+def standing_in(is_block: bool) -> Iterator[None]:
+    count(1, is_block)
     try:
         yield
     finally:
-        with state.lock:
-            _count(-1, is_block)
-            if state.users == 0:
-                torch.nn.functional.scaled_dot_product_attention = state.original
+        count(-1, is_block)
 
 
-def _count(change: int, is_block: bool) -> None:
-    state.users += change
-    state.blocks += change * is_block
-    state.is_open = state.blocks > 0
+def count(change: int, is_block: bool) -> None:
+    with state.lock:
+        state.intercept(state.users + change > 0)
+        state.users += change
+        state.blocks += change * is_block
+        state.is_open = state.blocks > 0

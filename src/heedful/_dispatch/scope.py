@@ -13,7 +13,7 @@ import torch
 class Choices:
     backend: str | None = None
     # The others are set while a checkpointed block is recomputed, from its forward pass.
-    patched: bool | None = None  # whether `patch_sdpa` held
+    patched: bool | None = None  # whether `enable` or `patch_sdpa` held
     followed: bool = True  # see `checkpoints.is_followed`
     backward_pass: int = -1  # the one that recomputes, by autograd's number
     hook: object = None  # on saved tensors, around the recomputation

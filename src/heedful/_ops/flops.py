@@ -1,9 +1,6 @@
 """What `FlopCounterMode` counts for our operators: as for SDPA, every score, hidden or not."""
 
-import importlib.machinery
-import sys
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +9,7 @@ from torch import Tensor
 from heedful._cache.store import live_spans
 from heedful._ops.library import unflatten
 from heedful._runtime.shapes import is_traced
+from heedful._spec.after_import import after_import
 from heedful._spec.kv_source import Reading, Store
 from heedful._spec.options import Tensors, Variant
 
@@ -60,40 +58,7 @@ def _has_values(x: Tensor) -> bool:
 
 def count(operator: Any, formula: Callable[..., int]) -> None:
     """Importing the counter takes longer than all of heedful, so this waits until someone does."""
-    _waiting.append((operator, formula))
-    if (module := sys.modules.get(_COUNTER)) is not None:
-        _register(module)
-    elif _Watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _Watcher)
-
-
-_waiting: list[tuple[Any, Callable[..., int]]] = []
-
-
-def _register(counter: ModuleType) -> None:
-    while _waiting:
-        operator, formula = _waiting.pop()
-        counter.register_flop_formula(operator, get_raw=True)(formula)
-
-
-class _Watcher:
-    """A counter copies the formulas when it is made, so ours must be there once it is imported."""
-
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name != _COUNTER:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == _COUNTER:  # a loader may serve other modules too
-                    _register(module)
-
-            spec.loader.exec_module = execute_and_register
-        return spec
+    after_import(_COUNTER, lambda x: x.register_flop_formula(operator, get_raw=True)(formula))
 
 
 def count_operators() -> None:

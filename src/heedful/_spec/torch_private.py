@@ -4,6 +4,8 @@ They stand here so that a new release has one file to break. Functions are bound
 saves each call the lookups.
 """
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,8 +14,14 @@ from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_map_only
+
+from heedful._spec.after_import import after_import
 
 TRACED_TYPES = FakeTensor, FunctionalTensor
 DispatchMode = TorchDispatchMode
@@ -37,6 +45,15 @@ is_transformed = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 dispatch_modes = _get_current_dispatch_mode_stack
 backward_pass_number = torch._C._current_graph_task_id
+without_dispatch_modes = _disable_current_modes
+
+# For standing in for PyTorch's attention.
+SDPA = torch._C._nn.scaled_dot_product_attention  # whatever `torch.nn.functional` holds by now
+FUSED_MULTI_HEAD = "_native_multi_head_attention"
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+sdpa_choice = torch._fused_sdp_choice
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 # A build without CUDA has none of these. The public ones take several times as long.
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -92,3 +109,112 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
     It is only for calls outside the transforms of `torch.func`.
     """
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def pytorchs_sdpa(*arguments: Any, **options: Any) -> torch.Tensor:
+    """PyTorch's own kernel, whichever others the operator has."""
+    operator = torch.ops.aten.scaled_dot_product_attention.default
+    return operator._op_dk(_COMPOSITE, *arguments, **options)  # type: ignore[no-any-return]
+
+
+def pass_on(operator: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    """From a kernel for the key BackendSelect to that of the tensors' device."""
+    return operator.redispatch(keys & _BELOW_BACKEND_SELECT, *arguments, **options)
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def has_torch_dispatch(x: torch.Tensor) -> bool:
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def jagged_facts(x: Any) -> tuple[int, int | None, int]:
+    """The ragged dimension, the shortest length if it is known, and the longest."""
+    return x._ragged_idx, x._maybe_min_seqlen, x._get_max_seqlen()
+
+
+def wrap_attention_of_subclasses(wrap: Callable[[Any], Any]) -> None:
+    """Jagged tensors and `CausalBias` have functions of their own, which call no SDPA operator."""
+
+    def for_jagged(ops: Any) -> None:
+        ops.jagged_scaled_dot_product_attention = wrap(ops.jagged_scaled_dot_product_attention)
+
+    def for_bias(bias: Any) -> None:
+        bias.CausalBias._dispatch = staticmethod(wrap(bias.CausalBias._dispatch))
+
+    after_import("torch.nested._internal.ops", for_jagged)
+    after_import("torch.nn.attention.bias", for_bias)
+
+
+class DynamoCall:
+    """A call of one of PyTorch's functions, as Dynamo meets it."""
+
+    def __init__(self, translator: Any, arguments: tuple[Any, ...], options: dict[str, Any]):
+        self._translator, self._arguments, self._options = translator, arguments, options
+
+    def ask(self, function: Callable[..., Any]) -> Any:
+        """The constant that a function gives for the arguments. What it reads is guarded."""
+        return self.trace(function).as_python_constant()
+
+    def trace(self, function: Callable[..., Any], *constants: Any) -> Any:
+        """Go on with a function of the constants and the arguments, in place of PyTorch's."""
+        from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
+
+        arguments = [*map(ConstantVariable.create, constants), *self._arguments]
+        return UserFunctionVariable(function).call_function(
+            self._translator, arguments, dict(self._options)
+        )
+
+    def rehearse(self, function: Callable[..., Any]) -> Any:
+        """Run a function on fake tensors, outside the graph."""
+        from torch._dispatch.python import enable_python_dispatcher
+
+        def example(x: Any) -> Any:
+            if x.is_python_constant():
+                return x.as_python_constant()
+            return x.as_proxy().node.meta["example_value"]
+
+        options = {name: example(x) for name, x in self._options.items()}
+        with self._translator.fake_mode, enable_python_dispatcher():
+            return function(*map(example, self._arguments), **options)
+
+
+def handle_in_dynamo(handlers: dict[Any, Callable[[DynamoCall], Any]]) -> None:
+    """A handler returns None to leave the call as it is. Code compiled so far is dropped."""
+
+    def adapt(handler: Callable[[DynamoCall], Any]) -> Any:
+        return lambda _, tx, *arguments, **options: handler(DynamoCall(tx, arguments, options))
+
+    def install(dynamo: ModuleType) -> None:
+        known = dynamo.variables.TorchInGraphFunctionVariable._get_handlers()
+        known.update({function: adapt(handler) for function, handler in handlers.items()})
+        dynamo.reset_code_caches()
+
+    after_import("torch._dynamo", install)
+
+
+def never_compiled(function: Any) -> Any:
+    """As `torch.compiler.disable`, which would import Dynamo."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        previous = set_eval_frame(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            set_eval_frame(previous)
+
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(run.__code__, skip)
+    return run
+
+
+def is_recording() -> bool:
+    """Whether `make_fx` or `torch.export` is at work in this thread, or tensors are fake."""
+    if not count_dispatch_modes():
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(x) for x in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))

@@ -1,0 +1,1 @@
+"""Whole programs: standing in for PyTorch's attention, and watching what happens."""
