@@ -13,6 +13,7 @@ from heedful._api.sdpa import scaled_dot_product_attention
 from heedful._dispatch.choice import use_backend
 from heedful._ops import flops
 from heedful._program.switch import disable, enable, patch_sdpa
+from heedful._program.watching import watch
 from heedful._spec.errors import CacheFullError, UnsupportedError
 
 flops.count_operators()
@@ -34,4 +35,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "use_backend",
     "varlen_attention",
+    "watch",
 ]

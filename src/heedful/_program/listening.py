@@ -1,28 +1,25 @@
-"""Telling the open watches of attention that did not reach us."""
+"""Telling the open watches of attention that does not reach us."""
 
-import contextlib
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-Listener = Callable[[str, Tensor, Tensor | None], AbstractContextManager[object]]
-_NOTHING = contextlib.nullcontext()
+T = TypeVar("T")
 
 
 class _Listening:
-    listener: Listener | None = None
+    listener: Callable[[str, Tensor, Tensor | None, Callable[[], Any]], Any] | None = None
 
 
 class _Thread(threading.local):
-    is_counted = False  # inside a call that has been listed, whose own steps are no news
+    is_counted = False  # inside a call that is being listed, whose own steps are no news
 
 
 state, thread = _Listening(), _Thread()
 
 
-def left_to_pytorch(reason: str, q: Tensor, k: Tensor | None) -> AbstractContextManager[object]:
-    """A block around the call."""
+def leave_to_pytorch(reason: str, q: Tensor, k: Tensor | None, call: Callable[[], T]) -> T:
     listener = state.listener
-    return _NOTHING if listener is None or thread.is_counted else listener(reason, q, k)
+    return call() if listener is None or thread.is_counted else listener(reason, q, k, call)

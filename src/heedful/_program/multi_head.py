@@ -30,8 +30,9 @@ def serve(keys: Any, *arguments: Any) -> Any:
             return _attend(*arguments), None
     except (TypeError, ValueError) as refusal:
         reason = f"heedful refuses {refusal}"
-    with listening.left_to_pytorch(reason, x, None):
-        return private.pass_on(operator, keys, *arguments)
+    return listening.leave_to_pytorch(
+        reason, x, None, lambda: private.pass_on(operator, keys, *arguments)
+    )
 
 
 def _why_not(

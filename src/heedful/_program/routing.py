@@ -37,8 +37,8 @@ def serve(
             return subclasses.attend(_attend, *call, scale, enable_gqa)
         except (TypeError, ValueError) as refusal:  # PyTorch has its own answer, or its own error
             reason = f"heedful refuses {refusal}"
-    with listening.left_to_pytorch(reason, query, key):
-        return pytorchs(*call, scale=scale, enable_gqa=enable_gqa)
+    theirs = functools.partial(pytorchs, *call, scale=scale, enable_gqa=enable_gqa)
+    return listening.leave_to_pytorch(reason, query, key, theirs)
 
 
 def in_front_of(pytorchs: Callable[..., Tensor]) -> Callable[..., Tensor]:

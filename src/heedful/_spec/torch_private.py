@@ -50,7 +50,17 @@ without_dispatch_modes = _disable_current_modes
 # For standing in for PyTorch's attention.
 SDPA = torch._C._nn.scaled_dot_product_attention  # whatever `torch.nn.functional` holds by now
 FUSED_MULTI_HEAD = "_native_multi_head_attention"
-MODULE_CALL = torch.nn.Module._call_impl.__code__
+SOFTMAX = "_softmax"
+FUSED_ATTENTION = tuple(
+    f"_scaled_dot_product_{x}"
+    for x in (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+)
+COMPILED_MODULE = "_orig_mod"  # the attribute of the wrapper that `torch.compile` returns
 sdpa_choice = torch._fused_sdp_choice
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)

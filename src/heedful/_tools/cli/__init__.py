@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from heedful._spec.errors import UnsupportedError
-from heedful._tools.cli import bench, check, compare, doctor, report, tune
+from heedful._tools.cli import bench, check, compare, doctor, report, run, tune
 from heedful._tools.cli.terminal import printable
 from heedful._tools.results.files import InputError
 
@@ -15,7 +15,7 @@ from heedful._tools.results.files import InputError
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="heedful", description="Exact, fused attention.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (bench, compare, report, tune, check, doctor):
+    for module in (run, bench, compare, report, tune, check, doctor):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         module.add_command(commands.add_parser(name, help=summary, description=summary))
     if isinstance(sys.stdout, io.TextIOWrapper):  # names from files may not fit its encoding

@@ -1,0 +1,1 @@
+"""The folder that `heedful run` puts on PYTHONPATH."""
