@@ -6,143 +6,19 @@ refused if heedful raises instead for some of them. Anything else fails.
 
 import argparse
 import contextlib
-import copy
-import sys
-import warnings
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
+from model_types import KINDS, agree, summary, sweep, tiny_eager, twin_of
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.models.auto import modeling_auto
 
-from heedful.integrations.transformers import register
-
-KINDS = {
-    "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-    "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
-    "multimodal": (
-        transformers.AutoModelForImageTextToText,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    ),
-}
-LENGTHS, TOLERANCE, MOST_PARAMETERS = (5, 3, 7), 1e-4, 60_000_000
-# By the names that configs give them. Windows and chunks are shorter than the documents.
-SIZES = {
-    64: "hidden_size d_model n_embd emb_dim embed_dim embedding_size word_embed_proj_dim dim "
-    "lru_width attention_hidden_size out_hidden_size embedding_dim hidden_size_global",
-    32: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner d_ff dff "
-    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "intermediate_size_mlp ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size",
-    16: "head_dim d_head d_kv v_head_dim kv_lora_rank q_lora_rank global_head_dim swa_head_dim "
-    "qk_head_dim linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input "
-    "mamba_d_head mamba_head_dim index_head_dim o_lora_rank kv_channels",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size ssm_state_size "
-    "mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size",
-    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads "
-    "decoder_attention_heads encoder_attention_heads num_experts num_local_experts "
-    "n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads "
-    "sliding_window attention_chunk_size local_attention",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups",
-    0: "num_kv_shared_layers",
-    128: "vocab_size vocab_size_per_layer_input",
-}
-DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"
-TINY = {name: size for size, names in SIZES.items() for name in names.split()}
-
+LENGTHS = 5, 3, 7
 Way = Callable[[PreTrainedModel, Tensor, Tensor], Tensor]
-
-
-# What some types need besides.
-EXTRAS: dict[str, dict[str, Any]] = {
-    "bailing_hybrid": {"n_group": 1, "num_experts": 8},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0},
-             "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32}},
-    "dots1": {"n_shared_experts": 1},
-    "falcon_h1": {"mamba_d_ssm": 128},
-    "kimi_linear": {"num_experts_per_token": 2},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
-    "mamba2": {"num_heads": 8},
-    "mimo_v2_flash": {"num_key_value_heads": 2},
-    "reformer": {"axial_pos_embds_dim": [32, 32]},
-    "xmod": {"default_language": "en_XX"},
-    "zaya": {"num_experts_per_tok": 1},
-}  # fmt: skip
-
-
-def has_sections(config: PreTrainedConfig) -> bool:
-    """Whether it divides its rotary pairs among time, height and width."""
-    return "mrope_section" in {
-        *config.rope_parameters,
-        *(config.ignore_keys_at_rope_validation or ()),
-    }
-
-
-def shrunk(config: PreTrainedConfig, depth: int | None, keep: str) -> dict[str, Any]:
-    """What to change in a config. Without a depth, it keeps all its layers."""
-    changes: dict[str, Any] = {}
-    layers = getattr(config, "num_hidden_layers", None)
-    for name, value in config.to_dict().items():
-        if isinstance(part := vars(config).get(name), PreTrainedConfig):
-            changes[name] = {"model_type": part.model_type} | shrunk(part, depth, keep)
-        elif name in TINY and name != keep and (value is None or type(value) is int):
-            if (
-                value is not None
-                or name in ("num_key_value_heads", "head_dim")
-                or ("expert" in name and "size" not in name)
-            ):
-                changes[name] = TINY[name]
-        elif name.endswith("token_id") and type(value) is int and value >= TINY["vocab_size"]:
-            changes[name] = 1 if name.startswith(("pad", "bos", "eos")) else 100 + len(changes) % 28
-        elif depth and name in DEPTHS.split() and type(value) is int:
-            changes[name] = min(value, depth)
-        elif depth and isinstance(value, list) and len(value) == layers:
-            changes[name] = value[:depth]
-        elif name == "rope_parameters" and "rope_type" in (value or ()) and has_sections(config):
-            pairs = int(TINY["head_dim"] * value.get("partial_rotary_factor", 1)) // 2
-            changes[name] = value | {"mrope_section": [pairs - 2, 1, 1]}
-    if "qk_rope_head_dim" in changes and "head_dim" in changes:
-        changes["head_dim"] = changes["qk_rope_head_dim"]
-    return changes
-
-
-def build(kind: str, name: str, changes: dict[str, Any]) -> list[PreTrainedModel]:
-    """Under "heedful" and under "eager", with the same weights."""
-
-    def one(attention: str) -> Any:
-        config = transformers.AutoConfig.for_model(name, **copy.deepcopy(changes))
-        if kind == "causal" and hasattr(config, "is_decoder"):
-            config.is_decoder = True
-        torch.manual_seed(0)
-        return KINDS[kind][0].from_config(config, attn_implementation=attention).float().eval()
-
-    with torch.device("meta"):
-        if one("eager").num_parameters() > MOST_PARAMETERS:
-            raise ValueError("it stays large")
-    eager = one("eager")
-    for x in eager.parameters():  # some begin as zeros, which would hide a leak
-        x += torch.randn_like(x) * 0.05
-    alone(eager, *packed(LENGTHS))
-    try:
-        ours = one("heedful")
-    except KeyError as error:
-        raise NotImplementedError("it loads only under transformers' own attentions") from error
-    ours.load_state_dict(eager.state_dict())
-    return [ours, eager]
-
-
-def tiny_pair(kind: str, name: str) -> list[PreTrainedModel]:
-    config, errors = transformers.AutoConfig.for_model(name), []
-    for depth, keep in ((6, ""), (6, "head_dim"), (None, ""), (None, "head_dim")):
-        try:
-            return build(kind, name, shrunk(config, depth, keep) | EXTRAS.get(name, {}))
-        except Exception as error:
-            errors.append(error)
-    raise next((x for x in errors if isinstance(x, NotImplementedError)), errors[0])
 
 
 def packed(lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -213,10 +89,6 @@ WAYS: dict[str, Way] = {
 }
 
 
-def agree(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).abs().max() <= TOLERANCE * expected.abs().max())
-
-
 def takes(model: PreTrainedModel, eager: PreTrainedModel, way: Way, told: bool) -> bool:
     """Whether it serves one document in this way."""
     row = packed((sum(LENGTHS),))
@@ -243,12 +115,12 @@ def outcome(ours: PreTrainedModel, way: Way, expected: Tensor) -> str:
 def judge(kind: str, name: str) -> tuple[str, str]:
     """The verdict on a type, and its grounds."""
     try:
-        ours, eager = tiny_pair(kind, name)
+        eager, changes, apart = tiny_eager(kind, name, lambda x: alone(x, *packed(LENGTHS)))
     except Exception as error:
         return "not built", summary(error)
-    if not alone(eager, *packed(LENGTHS)).isfinite().all():
+    if not apart.isfinite().all():
         return "not built", "its logits are not finite"
-    outcomes = defaultdict(list)
+    ours, outcomes = twin_of(eager, kind, name, changes), defaultdict(list)
     for title, way in WAYS.items():
         told = title != UNTOLD
         if any(takes(x, eager, way, told) for x in (eager, ours)):
@@ -264,28 +136,12 @@ def judge(kind: str, name: str) -> tuple[str, str]:
     return "refused" if "refused" in found else "right", grounds
 
 
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__} ({' '.join(str(error).split())[:80]})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="model types; by default, all of the kind")
-    parser.add_argument("--kind", choices=KINDS, default="causal")
+    parser.add_argument("--kind", choices=("causal", "masked", "multimodal"), default="causal")
     arguments = parser.parse_args()
-    register()
-    torch.set_grad_enabled(False)
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    verdicts: dict[str, list[str]] = {x: [] for x in ("right", "refused", "fails", "not built")}
-    for name in arguments.types or KINDS[arguments.kind][1]:
-        verdict, grounds = judge(arguments.kind, name)
-        verdicts[verdict].append(name)
-        print(f"{name:28} {verdict:10} {grounds}", flush=True)
-    print(f"\ntransformers {transformers.__version__}")
-    for verdict, names in verdicts.items():
-        print(f"{len(names)} {verdict}", *(() if verdict == "right" else names))
-    sys.exit(bool(verdicts["fails"]))
+    sweep(arguments.types or KINDS[arguments.kind][1], functools.partial(judge, arguments.kind))
 
 
 if __name__ == "__main__":

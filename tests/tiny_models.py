@@ -28,6 +28,10 @@ DECODERS = {
     "gemma3_text": _MIXED,
     "gpt_oss": _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
+LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8, "v_head_dim": 12, "first_k_dense_replace": 2,
+}  # fmt: skip
 WHISPER = {
     "vocab_size": 64,
     "d_model": 32,

@@ -3,6 +3,7 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from heedful.integrations.transformers._attention import attend
+from heedful.integrations.transformers._batching import admit_to_batching
 from heedful.integrations.transformers._cache import HeedfulCache
 from heedful.integrations.transformers._masks import make_mask
 from heedful.integrations.transformers._models import NAME
@@ -17,3 +18,4 @@ def register() -> None:
     # Without a mask function, transformers silently drops padding, windows and packing.
     AttentionMaskInterface.register(NAME, make_mask)
     watch_models()
+    admit_to_batching(attend)

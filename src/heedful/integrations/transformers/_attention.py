@@ -14,11 +14,12 @@ from heedful._spec.autocast import autocast
 from heedful._spec.kv_source import Reading, Store
 from heedful._spec.options import Tensors, Variant, parse_variant, split_options
 from heedful._spec.problem import needs_gradients
+from heedful.integrations.transformers._batching import attend_to_requests, is_batched
 from heedful.integrations.transformers._boundaries import documents_between
-from heedful.integrations.transformers._cache import Stored
 from heedful.integrations.transformers._keys import Keys, gather_keys
 from heedful.integrations.transformers._keywords import are_idle, refuse_others
 from heedful.integrations.transformers._models import masks_known_to
+from heedful.integrations.transformers._stored import Stored
 
 
 def attend(
@@ -40,31 +41,33 @@ def attend(
             tensors = Tensors(query, key, value)  # type: ignore[arg-type]
             out, _ = attention_ops.attention(tensors, _parse_plain, (scaling, dropout), True)
             return out.transpose(1, 2).contiguous(), None
+    sinks = keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
+    by_row = sinks is not None and sinks.dim() > 1
+    options: dict[str, Any] = {
+        "softcap": keywords.get("softcap") or None,
+        "sinks": None if by_row else sinks,
+        "scale": scaling,
+    }
+    if is_batched(keywords):
+        options["sinks"] = sinks
+        return attend_to_requests(module, query, key, value, options, keywords), None
     refuse_others(module, keywords)
     if attention_mask is None and masks_known_to(type(getattr(module, "config", None))) == "eager":
         causal = False
     if query.shape[0] == 1 and key.shape[0] != 1:
         query = query.expand(key.shape[0], -1, -1, -1)  # learned queries are shared by the batch
-    keys = gather_keys(query, key, value, attention_mask, causal, keywords)
-    sinks = keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
-    by_row = sinks is not None and sinks.dim() > 1
-    documents, faulty = keys.pattern.documents, None
+    shares_keys = isinstance(key, Stored) and getattr(module, "is_kv_shared_layer", False)
+    keys = gather_keys(query, key, value, attention_mask, causal, keywords, shares_keys)
+    options["documents"], faulty = keys.pattern.documents, None
     if keywords.get("cu_seq_lens_q") is not None:
-        documents, faulty = documents_between(keywords, query, keys.k.shape[2])
-    options: dict[str, Any] = {
-        "documents": documents,
-        "softcap": keywords.get("softcap") or None,
-        "sinks": None if by_row else sinks,
-        "scale": scaling,
-    }
+        options["documents"], faulty = documents_between(keywords, query, keys.width)
     out, lse = _attend(query, keys, options | {"dropout": dropout, "return_lse": by_row})
     if faulty is not None:
         out = out * torch.where(faulty, math.nan, 1.0).to(out)
     weights = None
     if keywords.get("output_attentions"):
-        k = keys.k if keys.cache is None else keys.cache.dequantize()[0][:, :, : keys.k.shape[2]]
-        weights = attention_weights(query, k, **_as_options(query, keys), **options)
-        weights = pad(weights, (0, key.shape[2] - k.shape[2]))
+        weights = attention_weights(query, keys.in_tensor(), **_as_options(query, keys), **options)
+        weights = pad(weights, (0, key.shape[2] - keys.width))
     if lse is not None:
         share = _share_beside(sinks, lse)
         out = (out * share).to(out.dtype)
@@ -101,13 +104,13 @@ def _as_options(query: Tensor, keys: Keys) -> dict[str, Any]:
     """For `attention`, which takes every key to be live."""
     pattern = keys.pattern
     if pattern.lengths is not None:
-        visible = pattern.spelt_out(query.shape[2], keys.k.shape[2], query.device)
+        visible = pattern.spelt_out(query.shape[2], keys.width, query.device)
         return {"mask": keys.whole_mask(visible)}
     return {"mask": keys.whole_mask(), "window": pattern.window}
 
 
 def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> Result:
-    pattern, k, v, width = keys.pattern, keys.k, keys.v, keys.k.shape[2]
+    pattern, k, v, width = keys.pattern, keys.k, keys.v, keys.width
     if keys.cache is None:
         query, k, v = autocast(Tensors(query, k, v)).qkv
         store, reading = Store(lengths=pattern.lengths), Reading(width, k.shape[3], v.shape[3])
@@ -119,7 +122,8 @@ def _attend_to_live_keys(query: Tensor, keys: Keys, options: dict[str, Any]) -> 
             reading = reading._replace(capacity=width)
     mask = None
     # Starts spare the kernels the padding, but would shift whatever else is indexed by key.
-    if pattern.starts is not None and keys.bias is None and options["documents"] is None:
+    by_key = keys.bias, options["documents"], store.page_table
+    if pattern.starts is not None and all(x is None for x in by_key):
         store = store._replace(starts=pattern.starts)
     else:
         mask = keys.whole_mask()

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from heedful._api.kv_cache import KVCache
-from heedful.integrations.transformers._cache import Stored
 from heedful.integrations.transformers._keywords import window_of
 from heedful.integrations.transformers._masks import is_served_on_host
 from heedful.integrations.transformers._pattern import Pattern, PatternMask, pattern_of
+from heedful.integrations.transformers._ring import is_ring
+from heedful.integrations.transformers._stored import Stored
 
 
 class Keys(NamedTuple):
@@ -22,6 +24,16 @@ class Keys(NamedTuple):
     mask: Tensor | None
     bias: Tensor | None
     cache: KVCache | None = None  # if `k` and `v` are its data
+
+    @property
+    def width(self) -> int:
+        """The number of keys, of which a ring holds only the latest."""
+        cache = self.cache
+        return cache.capacity if cache is not None and is_ring(cache) else self.k.shape[2]
+
+    def in_tensor(self) -> Tensor:
+        """The keys, in a copy if they are a cache's."""
+        return self.k if self.cache is None else self.cache.dequantize()[0][:, :, : self.width]
 
     def first(self, count: int) -> "Keys":
         """These alone, all of them live."""
@@ -41,8 +53,10 @@ class Keys(NamedTuple):
 
 
 def gather_keys(
-    query: Tensor, key: Any, value: Any, mask: Tensor | None, causal: bool, keywords: dict[str, Any]
-) -> Keys:
+    query: Tensor, key: Any, value: Any, mask: Tensor | None, causal: bool,
+    keywords: dict[str, Any], shares_keys: bool,
+) -> Keys:  # fmt: skip
+    """A layer that shares another's keys may have only the last of its queries."""
     q_len, bias, pattern = query.shape[2], keywords.get("position_bias"), Pattern()
     width = key.shape[2] if mask is None else mask.shape[-1]
     if isinstance(mask, PatternMask):
@@ -59,9 +73,10 @@ def gather_keys(
 
     keys = Keys(key, value, pattern, mask, bias)
     if isinstance(key, Stored):
-        _check_stored(key, value, q_len, width)
+        count = key.new[0].shape[2]
+        _check_stored(key, value, count == q_len or (shares_keys and q_len < count), width)
         if key.before == 0:  # the prefill kernel is the faster one, and these keys are exact
-            return Keys(*key.new, pattern, mask, bias).first(q_len)
+            return Keys(*key.new, pattern, mask, bias).first(count)
         keys = _in_cache(keys, key, width)
     elif pattern.was_empty:
         return keys.first(q_len)
@@ -71,7 +86,9 @@ def gather_keys(
         return keys
     quantized = not (keys.k.is_floating_point() and keys.v.is_floating_point())
     resident = keys.cache is not None and keys.cache._calls.contents.k.is_meta
-    return keys if quantized or resident else keys.first(int(lengths[0]))
+    if quantized or resident or (live := int(lengths[0])) > keys.k.shape[2]:
+        return keys
+    return keys.first(live)
 
 
 def _from_top_left(pattern: Pattern, q_len: int, k_len: int) -> Pattern:
@@ -81,32 +98,49 @@ def _from_top_left(pattern: Pattern, q_len: int, k_len: int) -> Pattern:
     return Pattern((None if left is None else left - shift, shift), was_empty=k_len > q_len)
 
 
-def _check_stored(key: Stored, value: object, q_len: int, width: int) -> None:
-    if value is not key or key.new[0].shape[2] != q_len:
+def _check_stored(key: Stored, value: object, has_its_queries: bool, width: int) -> None:
+    if value is not key or not has_its_queries:
         raise ValueError(
             "a HeedfulCache serves self-attention alone: for an encoder-decoder model, pass "
             "EncoderDecoderCache(HeedfulCache(...), DynamicCache())"
         )
-    if not (least := (key.before or 0) + q_len) <= width <= key.cache.capacity:
+    if not (least := (key.before or 0) + key.new[0].shape[2]) <= width <= key.cache.capacity:
         raise ValueError(
             f"attention_mask: expected from {least} to {key.cache.capacity} keys, found {width}"
         )
 
 
 def _in_cache(keys: Keys, stored: Stored, width: int) -> Keys:
-    cache, window = stored.cache, keys.pattern.window
+    cache = stored.cache
     keys = Keys(
         cache._calls.contents.k, cache._calls.contents.v, keys.pattern, keys.mask, keys.bias
     )
     if width != cache.capacity:  # a mask may be sized for the live keys alone
-        keys = keys.first(width)
-    # Some models leave their window to the cache, which in transformers forgets older keys.
-    if stored.window is not None and (window == (None, 0) or stored.new[0].shape[2] == 1):
-        left = stored.window - 1
-        window = left if window is None or window[0] is None else min(window[0], left), 0
-    return keys._replace(
-        pattern=keys.pattern._replace(lengths=cache.lengths, window=window), cache=cache
+        keys = _padded(keys, cache.capacity - width) if is_ring(cache) else keys.first(width)
+    keys = keys._replace(pattern=keys.pattern._replace(lengths=cache.lengths), cache=cache)
+    return keys if stored.window is None else _within(keys, stored.window, stored.new[0].shape[2])
+
+
+def _padded(keys: Keys, more: int) -> Keys:
+    kept, mask, bias = (
+        None if x is None else pad(x, (0, more)) for x in (keys.pattern.kept, keys.mask, keys.bias)
     )
+    return keys._replace(pattern=keys.pattern._replace(kept=kept), mask=mask, bias=bias)
+
+
+def _within(keys: Keys, window: int, q_len: int) -> Keys:
+    """Whatever the mask says, a sliding layer has forgotten older keys, as in transformers."""
+    pattern, (left, right) = keys.pattern, keys.pattern.window or (None, None)
+    if q_len == 1 or (left, right) == (None, 0):
+        left = window - 1 if left is None else min(left, window - 1)
+        return keys._replace(pattern=pattern._replace(window=(left, 0)))
+    if left is not None and left < window:
+        return keys
+    assert pattern.lengths is not None
+    places = torch.arange(keys.width, device=pattern.lengths.device)
+    kept = places > pattern.lengths[:, None] - (q_len + window)
+    kept = kept if pattern.kept is None else kept & pattern.kept
+    return keys._replace(pattern=pattern._replace(kept=kept, starts=None))
 
 
 def _combine(mask: Tensor | None, other: Tensor | None) -> Tensor | None:

@@ -23,7 +23,9 @@ def make_mask(**request: Any) -> Tensor | None:
     """None means what it does for `sdpa`: causal from the top left, or no mask at all."""
     kind = masks_known_to(type(request.get("config")))
     documents, chunk = _take_documents(request), None
-    if documents is not None or (kind == "flash" and request["q_length"] > 1):
+    # Gemma 4 drops queries before the layers that share keys, which only a mask can then place.
+    is_needed = kind == "flash" or getattr(request.get("config"), "num_kv_shared_layers", 0)
+    if documents is not None or (is_needed and request["q_length"] > 1):
         request["allow_is_causal_skip"] = False
     if documents is not None:
         request["allow_is_bidirectional_skip"] = False

@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -25,17 +26,31 @@ def masks_known_to(config_class: type) -> str:
 @functools.cache
 def _masks_known_to(config_class: type) -> str:
     models = _models_of(config_class)
+    sources = [getattr(sys.modules.get(x.__module__), "__dict__", {}) for x in models]
+    calls_us = any("ALL_ATTENTION_FUNCTIONS" in x for x in sources)
+    if not calls_us and any(map(tables_in, sources)):
+        return "eager"  # they have warned when they were built
     if all(x._supports_sdpa for x in models):
         return "sdpa"
     if all(x._supports_sdpa or x._supports_flash_attn for x in models):
         return "flash"
-    if not any(hasattr(sys.modules.get(x.__module__), "ALL_ATTENTION_FUNCTIONS") for x in models):
-        warnings.warn(
-            f"models of {config_class.__name__} compute attention themselves: "
-            "their results are right, but heedful takes no part in them",
-            stacklevel=2,
-        )
+    if not calls_us:
+        warn_of_own_attention(f"models of {config_class.__name__}")
     return "eager"
+
+
+def warn_of_own_attention(subject: str) -> None:
+    warnings.warn(
+        f"{subject} compute attention themselves: "
+        "their results are right, but heedful takes no part in them",
+        stacklevel=3,
+    )
+
+
+def tables_in(names: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of a Python module, those that give a class of layer for each attention's name."""
+    found = (x for name, x in names.items() if name.endswith("ATTENTION_CLASSES"))
+    return [x for x in found if isinstance(x, dict) and "eager" in x]
 
 
 def _models_of(config_class: type) -> list[type[PreTrainedModel]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
+from heedful.integrations.transformers._batching import is_batched
 from heedful.integrations.transformers._boundaries import NAMES
 from heedful.integrations.transformers._current import Pass, current
 from heedful.integrations.transformers._history import has_history
@@ -27,6 +28,7 @@ from heedful.integrations.transformers._packing import (
     refusal,
     tokens_in,
 )
+from heedful.integrations.transformers._sources import adapt_source_of
 from heedful.integrations.transformers._traits import OWN_MASKS, _heedful_traits, traits_of
 
 Method = Callable[..., Any]
@@ -55,6 +57,7 @@ def watch_models() -> None:
 
 
 def _watch(model_class: Any) -> None:
+    adapt_source_of(model_class)
     if inspect.isfunction(forward := vars(model_class).get("forward")):
         model_class.forward = _watch_forward(forward)
 
@@ -77,7 +80,7 @@ def _watch_forward(forward: Method) -> Method:
 
     @functools.wraps(forward)
     def watched(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(self):
+        if not _is_ours(self) or is_batched(kwargs):
             return forward(self, *args, **kwargs)
         outer = current().forward
         if outer is not None and outer.text == traits_of(self).text:

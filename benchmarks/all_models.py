@@ -1,0 +1,162 @@
+"""Every model type of transformers that can be built tiny, under "heedful" against "eager".
+
+A type is right if its outputs agree, with padding and without, and a language model's generation
+too. One that runs on none of the generic inputs here is only loaded. Anything else fails.
+"""
+
+import argparse
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from model_types import KINDS, agree, attempts, one, summary, sweep, tiny_eager, twin_of
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedModel
+
+from heedful.integrations.transformers import HeedfulCache
+
+Inputs = dict[str, Any]
+TOKENS = torch.randint(5, 99, (2, 12), generator=torch.Generator().manual_seed(0))
+RIGHT_PADDED = (torch.arange(12) < torch.tensor([[11], [12]])).long()
+LEFT_PADDED = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
+
+
+def setting(model: PreTrainedModel, names: str, default: Any) -> Any:
+    parts = (getattr(model.config, f"{x}_config", None) for x in ("vision", "audio", "encoder"))
+    found = (getattr(x, name, None) for x in (*parts, model.config) for name in names.split())
+    return next((x for x in found if x), default)
+
+
+def candidates(model: PreTrainedModel) -> Iterator[Inputs]:
+    """Inputs that it may take, the fullest first."""
+    takes = inspect.signature(model.forward).parameters
+    side, channels = setting(model, "image_size", 64), setting(model, "num_channels", 3)
+    image = (side, side) if isinstance(side, int) else tuple(side)
+    frames, bins = setting(model, "num_frames", 2), setting(model, "num_mel_bins feature_size", 80)
+    steps = 2 * setting(model, "max_source_positions", 32)
+    shapes = {
+        "pixel_values": [(2, channels, *image), (1, frames, channels, *image)],
+        "pixel_values_videos": [(1, frames, channels, *image)],
+        "input_features": [(2, 64, bins), (2, bins, steps), (2, 64, 160)],
+        "input_values": [(2, 4000), (2, 1, 4000)],
+    }
+    media = [{x: torch.randn(shape)} for x in shapes if x in takes for shape in shapes[x]]
+    text = [{"input_ids": TOKENS}] if "input_ids" in takes else []
+    decoder = {"decoder_input_ids": TOKENS[:, :5]} if "decoder_input_ids" in takes else {}
+    for inputs in (*(x | y for x in text for y in media[:1]), *text, *media):
+        yield inputs | decoder
+
+
+def floats_in(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() and output.numel() else []
+    parts = list(output.values()) if isinstance(output, dict) else output
+    return [y for x in parts for y in floats_in(x)] if isinstance(parts, tuple | list) else []
+
+
+def forward(inputs: Inputs) -> Callable[[Any], list[Tensor]]:
+    def way(model: Any) -> list[Tensor]:
+        torch.manual_seed(0)  # some drop patches at random
+        return floats_in(model(**inputs))
+
+    return way
+
+
+def generation(has_our_cache: bool) -> Callable[[Any], list[Tensor]]:
+    def way(model: Any) -> list[Tensor]:
+        is_ours = has_our_cache and model.config._attn_implementation == "heedful"
+        found = model.generate(
+            TOKENS, attention_mask=LEFT_PADDED, max_new_tokens=3, min_new_tokens=3,
+            do_sample=False, output_logits=True, return_dict_in_generate=True,
+            **({"past_key_values": HeedfulCache(model.config)} if is_ours else {}),
+        )  # fmt: skip
+        return list(found.logits)
+
+    return way
+
+
+def first_taken(model: PreTrainedModel) -> Inputs:
+    errors: list[Exception] = []
+    for inputs in candidates(model):
+        # Without a mask, the `eager` of some types is not causal.
+        masked = [inputs | {"attention_mask": torch.ones_like(TOKENS)}] * ("input_ids" in inputs)
+        for given in (*masked, inputs):
+            try:
+                forward(given)(model)
+                return given
+            except Exception as error:
+                errors.append(error)
+    raise errors[0] if errors else ValueError("it takes none of the generic inputs")
+
+
+def outcome(ours: Any, eager: Any, way: Callable[[Any], list[Tensor]]) -> str:
+    try:
+        expected = way(eager)
+    except Exception:
+        return "not served by eager"
+    try:
+        found = way(ours)
+    except Exception as error:
+        is_refusal = "HeedfulCache" in str(error) or "keep only keys and values" in str(error)
+        return "refused" if is_refusal else f"raises {summary(error)}"
+    # Detectors and masked logits hold infinities.
+    pairs = [[x.nan_to_num(0, 0, 0) for x in pair] for pair in zip(found, expected, strict=True)]
+    is_right = all(agree(*x) for x in pairs) and all(
+        x.isfinite().equal(y.isfinite()) for x, y in zip(found, expected, strict=True)
+    )
+    return "right" if is_right else "differs"
+
+
+def only_loaded(kind: str, name: str, cause: Exception) -> tuple[str, str]:
+    with contextlib.suppress(Exception), torch.device("meta"):
+        for changes in (next(attempts(name)), {}):
+            with contextlib.suppress(Exception):
+                one(kind, name, changes, "eager")
+                try:
+                    one(kind, name, changes, "heedful")
+                except Exception as error:
+                    return "fails", f"loading raises {summary(error)}"
+                return "loads", summary(cause)
+    return "not built", summary(cause)
+
+
+def judge(name: str) -> tuple[str, str]:
+    kind = next(x for x in ("causal", "multimodal", "base", "masked") if name in KINDS[x][1])
+    if kind == "causal" and name in KINDS["base"][1] and is_encoder_decoder(name):
+        kind = "base"  # which has the decoder too
+    try:
+        eager, changes, inputs = tiny_eager(kind, name, first_taken)
+    except Exception as error:
+        return only_loaded(kind, name, error)
+    try:
+        ours = twin_of(eager, kind, name, changes)
+    except Exception as error:
+        return "fails", f"loading raises {summary(error)}"
+    ways = {"forward": forward(inputs)}
+    if "attention_mask" in inputs:
+        ways["padded"] = forward(inputs | {"attention_mask": RIGHT_PADDED})
+    if kind in ("causal", "multimodal") and "input_ids" in inputs:
+        ways |= {"generate": generation(False), "HeedfulCache": generation(True)}
+    outcomes = {title: outcome(ours, eager, way) for title, way in ways.items()}
+    is_right = set(outcomes.values()) <= {"right", "refused", "not served by eager"}
+    grounds = "; ".join(f"{title}: {x}" for title, x in outcomes.items() if x != "right")
+    return "right" if is_right else "fails", grounds
+
+
+def is_encoder_decoder(name: str) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(AutoConfig.for_model(name).is_encoder_decoder)
+    return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="model types; by default, all")
+    names = sorted({name for _, names in KINDS.values() for name in names})
+    sweep(parser.parse_args().types or names, judge)
+
+
+if __name__ == "__main__":
+    main()

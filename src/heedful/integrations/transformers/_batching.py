@@ -1,0 +1,149 @@
+"""Continuous batching: attention over the pools of transformers' `PagedAttentionCache`.
+
+A step of single tokens comes with a table of pages, which the kernels follow. For any other step
+the cache gathers its requests' keys, one request after another.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.generation.continuous_batching import cache, continuous_api, initialization
+
+from heedful._ops import attention_ops, cache_ops
+from heedful._spec.kv_source import Addition, Reading, Store
+from heedful._spec.options import pack, parse_variant, split_options
+from heedful.integrations.transformers._boundaries import NAMES
+from heedful.integrations.transformers._keywords import refuse_others
+from heedful.integrations.transformers._models import NAME
+
+PAGED_NAME = f"paged|{NAME}"
+# In 5.17 and its like, attention has a name of its own here, and updates the cache itself.
+_HAS_PAGED_NAMES = "kwargs" not in inspect.signature(cache.PagedAttentionCache.update).parameters
+_RENAMED = {
+    "cu_seq_lens_k": "cu_seq_lens_k",
+    "max_seqlen_q": "max_length_q",
+    "max_seqlen_k": "max_length_k",
+}
+_REFUSED = ("block_indices", "indices", "position_bias")
+
+
+def is_batched(keywords: dict[str, Any]) -> bool:
+    return "read_index" in keywords
+
+
+def attend_to_requests(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any],
+    keywords: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    """`query` is `[1, heads, tokens, dim]`, and the result `[1, tokens, heads, dim]`."""
+    for name in _REFUSED:
+        if keywords.get(name) is not None:
+            raise ValueError(f"{name}: heedful cannot honour this in continuous batching")
+    window = _window_of(module)
+    if (pools := keywords.pop("cache", None)) is not None:
+        key, value = _update(pools, module.layer_idx, window, key, value, keywords)
+    refuse_others(module, keywords)
+    options |= {"causal": True, "window": None if window is None else (window - 1, 0)}
+    if keywords.get("block_table") is not None:
+        q, k, v = (x.transpose(0, 2) for x in (query, key, value))
+        return _attend_to_pages(q, k, v, options, keywords).permute(2, 0, 1, 3)
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    tensors, settings = pack(*split_options(q, k, v, **options), *[keywords[x] for x in NAMES])
+    return attention_ops.attention(tensors, parse_variant, settings)[0][None]
+
+
+def _window_of(module: Any) -> int | None:
+    """By the rule with which transformers sorts layers into pools."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
+
+
+def _update(
+    pools: Any, layer: int, window: int | None, key: Tensor, value: Tensor, keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """What the model does itself in later versions, with the keywords as those leave them."""
+    if not hasattr(pools, "key_cache"):
+        raise ValueError("cache: heedful does not know how this version of transformers pages it")
+    kind = "full_attention" if window is None else "sliding_attention"
+    for old, new in _RENAMED.items():
+        found = keywords[old]
+        keywords[new] = found[kind] if isinstance(found, dict) else found
+    if keywords.get("block_table") is None:
+        k, v = pools.update(key, value, layer, keywords["read_index"], keywords["write_index"])
+        return k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+    group, place = pools.layer_index_to_group_indices[layer]
+    keywords["block_table"] = keywords["block_table"][group]
+    for name, held in (("k_cache", pools.key_cache), ("v_cache", pools.value_cache)):
+        keywords[name] = held[place].unflatten(0, (-1, pools.block_size))
+    return key, value
+
+
+def _attend_to_pages(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], keywords: dict[str, Any]
+) -> Tensor:
+    """Each row is a request with one new token, or padding with none."""
+    keys, values = (keywords[x].transpose(1, 2) for x in ("k_cache", "v_cache"))
+    table = keywords["block_table"]
+    if values.storage_offset() - keys.storage_offset() == keys.stride(0) and not _HAS_PAGED_NAMES:
+        # Pages of keys and of values alternate, and each of the two views has them all.
+        keys, values, table = keys[::2], values[::2], table // 2
+    counts, lengths = keywords["cu_seq_lens_q"].diff(), keywords["cu_seq_lens_k"].diff()
+    store = Store(lengths=lengths, page_table=table, counts=counts)
+    reading = Reading(table.shape[1] * keys.shape[2], keys.shape[3], values.shape[3])
+    before = store._replace(lengths=lengths - counts)
+    cache_ops.append(keys, values, (before, reading), Addition(k.to(keys), v.to(values)))
+    tensors, settings = split_options(q.to(keys), keys, values, **options)
+    return cache_ops.attend(tensors, (store, reading), settings)[0]
+
+
+@functools.cache
+def admit_to_batching(attend: Callable[..., Any]) -> None:
+    """transformers knows attentions by name, so it is told to treat ours as it treats flash's."""
+    if _HAS_PAGED_NAMES:
+        AttentionInterface.register(PAGED_NAME, attend)
+    manager: Any = continuous_api.ContinuousBatchingManager
+    switch = manager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def keep_ours(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation != NAME:
+            switch(self, model, *args, **kwargs)
+        elif _HAS_PAGED_NAMES:
+            model.set_attn_implementation(PAGED_NAME)
+            self._original_attn_impl = NAME
+
+    manager.switch_to_cb_friendly_attn = keep_ours
+    for source in (initialization, cache):
+        if is_flash := vars(source).get("is_flash_attention_requested"):
+            vars(source)["is_flash_attention_requested"] = _or_ours(is_flash)
+    for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
+        if ensure := vars(initialization).get(name):
+            vars(initialization)[name] = _with_page_tables(ensure)
+
+
+def _is_ours(config: Any) -> bool:
+    return getattr(config, "_attn_implementation", None) in (NAME, PAGED_NAME)
+
+
+def _or_ours(is_flash: Callable[..., bool]) -> Callable[..., bool]:
+    """Without a version, it decides on masks, CUDA graphs and overlapped batches."""
+
+    def needs_no_mask(config: Any = None, *args: Any, **kwargs: Any) -> bool:
+        return (_is_ours(config) and not args and not kwargs) or is_flash(config, *args, **kwargs)
+
+    return needs_no_mask
+
+
+def _with_page_tables(ensure: Callable[..., None]) -> Callable[..., None]:
+    """The cache itself still declines them for sliding and latent layers."""
+
+    def ensure_unless_ours(config: Any, *args: Any, **kwargs: Any) -> None:
+        if not _is_ours(config):
+            ensure(config, *args, **kwargs)
+
+    return ensure_unless_ours
