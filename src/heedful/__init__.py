@@ -1,5 +1,6 @@
 """Exact, fused attention for PyTorch."""
 
+from heedful._api.flex import flex_attention
 from heedful._api.functions import (
     attention,
     attention_weights,
@@ -30,6 +31,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "flex_attention",
     "merge",
     "patch_sdpa",
     "scaled_dot_product_attention",

@@ -9,11 +9,11 @@ from torch import Tensor
 from heedful._api.kv_cache import KVCache, PerRow
 from heedful._dispatch import choice
 from heedful._dispatch.scope import forced
+from heedful._mods.tape import trace
 from heedful._ops import attention_ops
 from heedful._spec.autocast import autocast
 from heedful._spec.options import (
     CAUSAL,
-    Mods,
     Options,
     Settings,
     Tensors,
@@ -89,7 +89,7 @@ def attention(
     """
     if scale is not None and isinstance(scale, Tensor):
         q, k, scale = attention_ops.take_scale(autocast(Tensors(q, k, v)), scale)
-    mods = None if score_mod is None and mask_mod is None else _trace(score_mod, mask_mod, q)
+    mods = None if score_mod is None and mask_mod is None else trace(score_mod, mask_mod, q)
     tensors, settings = split_options(
         q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
         return_lse, indices, index_block, precision, invariant, mods,
@@ -218,12 +218,8 @@ def _split(
     given: dict[str, Any] = dict(options)
     score_mod, mask_mod = given.pop("score_mod", None), given.pop("mask_mod", None)
     if score_mod is not None or mask_mod is not None:
-        given["mods"] = _trace(score_mod, mask_mod, q)
+        given["mods"] = trace(score_mod, mask_mod, q)
     return split_options(q, k, v, return_lse=return_lse, **given)
-
-
-def _trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
-    raise TypeError("score_mod, mask_mod: expected None")
 
 
 def _split_dense(

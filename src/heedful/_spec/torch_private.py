@@ -6,7 +6,7 @@ saves each call the lookups.
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._appdirs import user_cache_dir
@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 
 from heedful._spec.after_import import after_import
 
+F = TypeVar("F")
 TRACED_TYPES = FakeTensor, FunctionalTensor
 DispatchMode = TorchDispatchMode
 FunctionalMode = FunctionalTensorMode
@@ -111,6 +112,19 @@ def keeps_triton_ops_whole() -> bool:
 
 def mark_static_address(x: torch.Tensor) -> None:
     torch._dynamo.mark_static_address(x)
+
+
+def constant_under_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def decompositions(more: list[Any]) -> dict[Any, Any]:
+    """Those that leave only ATen's core operations, and those of some `more`."""
+    from torch._decomp import core_aten_decompositions, get_decompositions
+
+    return {**core_aten_decompositions(), **get_decompositions(more)}
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:

@@ -37,7 +37,7 @@ from heedful._spec.problem import Problem, has_tokens_first, lse_shape, output_l
 def why_not(problem: Problem) -> str | None:
     if problem.variant.precision is not None:
         return eight_bit.why_not(problem)
-    for name in ("indices", "tree", "score_mod or mask_mod"):
+    for name in ("indices", "tree"):
         if name in problem.rare_options:
             return f"takes no {name}"
     if problem.variant.invariant and problem.device.type != "cpu":
@@ -118,7 +118,8 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
             if fused is not None:
                 return fused
         rules = make_rules(tensors, variant, seed=results.seed)
-        return backward.differentiate(*tensors.qkv, rules, results, request, mask_shape)
+        d_tables = backward.zero_table_sums(tensors.tables, request)
+        return backward.differentiate(*tensors.qkv, rules, results, request, mask_shape, d_tables)
 
     def run(tensors: Tensors, results: Results) -> Gradients:
         with without_autocast(tensors.q):
@@ -169,8 +170,8 @@ def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 def _attend_by_block(tensors: Tensors, variant: Variant) -> Result:
     out, lse = _allocate(tensors)
     with without_autocast(tensors.q):
-        for one, own_out, own_lse in packed.batches(tensors, variant, out, lse):
-            cpu.attend(*one.qkv, make_rules(one, variant), own_out, own_lse)
+        for one, own_out, own_lse, item in packed.batches(tensors, variant, out, lse):
+            cpu.attend(*one.qkv, make_rules(one, variant, first_item=item), own_out, own_lse)
     return out, lse if variant.return_lse else None
 
 

@@ -14,11 +14,11 @@ FEWEST_ROWS = 32  # each block passes over the gradients of all its keys
 
 def differentiate(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, results: Results, request: Request,
-    mask_shape: torch.Size | None,
+    mask_shape: torch.Size | None, d_tables: Tensor | None,
 ) -> Gradients:  # fmt: skip
-    """In the wide dtype."""
+    """In the wide dtype. It adds to `d_tables`."""
     k, v = k.to(results.statistics.dtype), v.to(results.statistics.dtype)
-    sums = zero_sums(q, k, v, len(q), results, request, mask_shape)
+    sums = zero_sums(q, k, v, len(q), results, request, mask_shape)._replace(tables=d_tables)
     # A block keeps about twice as many matrices alive as in the forward pass.
     height = max(formula.rows_per_block(q, rules) // 2, FEWEST_ROWS)
     for rows in formula.split_rows(slice(0, rules.q_len), height):
@@ -33,6 +33,13 @@ def zero_sums(
     shapes = (q.shape, k.shape, v.shape, mask_shape, (batch, q.shape[1]), q.shape[1:2], None)
     needed, zeros = zip(shapes, request.wanted, strict=True), results.statistics.new_zeros
     return Gradients(*(zeros(shape) if shape and x else None for shape, x in needed))
+
+
+def zero_table_sums(tables: Tensor | None, request: Request) -> Tensor | None:
+    """An entry may sum millions of terms one by one, which float32 would not survive."""
+    if tables is None or not request.wanted.tables:
+        return None
+    return torch.zeros_like(tables, dtype=torch.float32 if tables.is_mps else torch.float64)
 
 
 def _add_block(
@@ -76,7 +83,7 @@ def _add_block(
             sums.alibi.sub_((centres * _row_sums(delta, lse, d_lse, rules.sinks)).sum(2))
             distances = distances - centres[..., None]
         sums.alibi.sub_((d_scores * distances).sum((2, 3)))
-    rules.backpropagate_(d_scores, products)
+    rules.backpropagate_(d_scores, products, rows, keys, sums.tables)
     if sums.q is not None:
         d_q = formula.grouped_product(d_scores, k, rules) * rules.scale
         sums.q[:, :, rows] = d_q.masked_fill(unseeing, 0)

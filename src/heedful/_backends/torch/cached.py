@@ -52,7 +52,8 @@ def _attend_live(
             continue
         q = tensors.q[items, :, :count]
         own = with_options(tensors, items, q, _keys_of_length(tensors, length), tensors.v)
-        rules, results = make_rules(own, variant), (out[items, :, :count], lse[items, :, :count])
+        rules = make_rules(own, variant, first_item=items.start)
+        results = out[items, :, :count], lse[items, :, :count]
         if in_place:
             k, v = (x[items, :, start : start + length] for x in (tensors.k, tensors.v))
             cpu.attend(q, k, v, rules, *results)

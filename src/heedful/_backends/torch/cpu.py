@@ -35,6 +35,8 @@ def whole_call_is_causal(problem: Problem) -> bool | None:
     variant, unmasked = problem.variant, problem.tensors._replace(mask=None)
     if unmasked.has_options or variant.shared_prefix is not None or not is_linear(variant):
         return None
+    if variant.mods is not None:
+        return None
     offset = corner_offset(variant, problem.q_len, problem.k_len)
     if variant.left is not None and variant.left < problem.q_len - 1 + offset:
         return None
@@ -192,7 +194,10 @@ def _list_seen(rules: Rules, rows: slice) -> Tensor:
     if rules.mask is not None:
         reach = rules.reach(rows)
         seen[reach] &= _any_visible(mask_block(rules.mask, rows, reach), 2).any((0, 1))
-    return seen.nonzero()[:, 0]
+    keys = seen.nonzero()[:, 0]
+    if rules.functions is not None and rules.functions.program.keep is not None:
+        return keys[rules.functions.seen_keys(rules.positions[:, rows], keys)]
+    return keys
 
 
 def _seen_keys(rules: Rules, rows: slice) -> Keys:
@@ -225,6 +230,7 @@ def _attend_block(
 def _additive_mask(rules: Rules, rows: slice, keys: Keys, dtype: torch.dtype) -> Tensor | None:
     # The query's dtype saves a copy where it is exact.
     exact = rules.slopes is None and (rules.mask is None or rules.mask.dtype == dtype)
+    exact &= rules.functions is None
     bias = rules.bias(rows, keys, dtype if exact else wide_dtype(dtype))
     visible = rules.visible(rows, keys)
     if visible is None:

@@ -26,10 +26,13 @@ def as_batch(tokens: Tensor) -> Tensor:
 
 def batches(
     tensors: Tensors, variant: Variant, out: Tensor, lse: Lse
-) -> Iterator[tuple[Tensors, Tensor, Lse]]:
-    """A call as ordinary batches, each with its share of the results. This fills the rest."""
+) -> Iterator[tuple[Tensors, Tensor, Lse, int]]:
+    """A call as ordinary batches, each with its share of the results and its first item.
+
+    This fills the rest of the results.
+    """
     if tensors.cu_seqlens_q is None:
-        yield tensors, out, lse
+        yield tensors, out, lse, 0
         return
     bounds = screen(tensors, variant)
     out.zero_()
@@ -43,7 +46,7 @@ def batches(
     for item, rows, keys in places(bounds):
         if keys.start < keys.stop:
             own_lse = None if lse is None else lse[None, :, rows]
-            yield sequence(tensors, item, rows, keys), as_batch(out[rows]), own_lse
+            yield sequence(tensors, item, rows, keys), as_batch(out[rows]), own_lse, item.start
 
 
 def places(bounds: Bounds) -> Iterator[tuple[slice, slice, slice]]:
@@ -87,7 +90,7 @@ def padded(
         torch.where(own.faulty, variant.max_seqlen_k, own.k.diff()),
     )
     group = with_options(tensors, items, q, k, v)
-    return group, make_rules(group, variant, lengths, seed_from(seed, items))
+    return group, make_rules(group, variant, lengths, seed_from(seed, items), items.start)
 
 
 def seed_from(seed: Tensor | None, items: slice) -> Tensor | None:

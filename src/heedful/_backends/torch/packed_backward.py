@@ -22,6 +22,7 @@ def differentiate(
     """In the wide dtype."""
     bounds, q = screen(tensors, variant), tensors.q
     sums = backward.zero_sums(*tensors.qkv, len(bounds.faulty), results, request, mask_shape)
+    sums = sums._replace(tables=backward.zero_table_sums(tensors.tables, request))
     add = _add_sequences if is_free_to_read(bounds.q) else _add_groups
     add(tensors, variant, results, request, bounds, sums)
     if sums.sinks is not None and results.d_lse is not None:
@@ -39,7 +40,7 @@ def _add_sequences(
 ) -> None:  # fmt: skip
     for item, rows, keys in packed.places(bounds):
         one = packed.sequence(tensors, item, rows, keys)
-        rules = make_rules(one, variant, seed=packed.seed_from(results.seed, item))
+        rules = make_rules(one, variant, None, packed.seed_from(results.seed, item), item.start)
         own = _rearranged(results, functools.partial(_rows_of, rows))
         found = _add_options(one, rules, own, request, item, sums)
         for whole, part, tokens in _by_token(sums, found, rows, keys):
@@ -86,7 +87,7 @@ def _add_options(
         mask = mask_block(items_of(sums.mask, items), slice(0, rules.q_len), slice(0, rules.k_len))
     alibi = None if sums.alibi is None else sums.alibi[items]
     mask_shape = None if mask is None else mask.shape
-    found = backward.differentiate(*batch.qkv, rules, results, request, mask_shape)
+    found = backward.differentiate(*batch.qkv, rules, results, request, mask_shape, sums.tables)
     for whole, part in (mask, found.mask), (alibi, found.alibi), (sums.sinks, found.sinks):
         if whole is not None and part is not None:
             whole.add_(part)

@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from heedful._backends.torch.mods import Functions, functions_of
+from heedful._mods.program import from_text
 from heedful._spec import dropout
 from heedful._spec.masks import cast_mask, compact_mask, document_bounds
 from heedful._spec.options import Tensors, Variant
@@ -34,6 +36,7 @@ class Rules:
     sinks: Tensor | None
     sliding: bool  # whether the window's sides alone bound what a row sees
     hashes: tuple[Tensor, Tensor] | None  # dropout's, of the rows and of the keys
+    functions: Functions | None
 
     def reach(self, rows: slice) -> slice:
         """The keys that these rows can see, as far as is known without reading a tensor."""
@@ -47,22 +50,38 @@ class Rules:
 
     def scores(self, products: Tensor, rows: slice, keys: Keys) -> Tensor:
         """Minus infinity where a row does not see a key."""
-        scores = products * self.scale
-        if (softcap := self.variant.softcap) is not None:
-            scores = softcap * torch.tanh(scores / softcap)
+        scores = self._capped(products)
+        if self.functions is not None and self.functions.program.bias is None:
+            changed = self._evaluate("score", rows, keys, score=scores)
+            scores = scores if changed is None else changed.expand_as(scores)
         if (bias := self.bias(rows, keys, scores.dtype)) is not None:
             scores = torch.where(bias == -math.inf, -math.inf, scores + bias)
         if (visible := self.visible(rows, keys)) is not None:
             scores = torch.where(visible, scores, -math.inf)
         return scores
 
-    def backpropagate_(self, d_scores: Tensor, products: Tensor) -> None:
-        """From the gradient of `scores` to that of the scaled products."""
+    def _capped(self, products: Tensor) -> Tensor:
+        scores, softcap = products * self.scale, self.variant.softcap
+        return scores if softcap is None else softcap * torch.tanh(scores / softcap)
+
+    def _evaluate(self, result: str, rows: slice, keys: Keys, **more: Tensor) -> Tensor | None:
+        """One of the results of the users' functions, by its name in `Program`."""
+        if self.functions is None or (step := getattr(self.functions.program, result)) is None:
+            return None
+        return self.functions.evaluate(step, self.positions[:, rows], self.keys[keys], **more)
+
+    def backpropagate_(
+        self, d_scores: Tensor, products: Tensor, rows: slice, keys: Keys, d_tables: Tensor | None
+    ) -> None:
+        """From the gradient of `scores` to that of the scaled products. It adds to `d_tables`."""
+        if self.functions is not None and self.functions.program.score is not None:
+            places = self.positions[:, rows], self.keys[keys]
+            self.functions.backpropagate_(d_scores, self._capped(products), *places, d_tables)
         if (softcap := self.variant.softcap) is not None:
             d_scores *= 1 - (products * (self.scale / softcap)).tanh().square()
 
     def visible(self, rows: slice, keys: Keys) -> Tensor | None:
-        """By intervals and a boolean mask; None if they hide nothing."""
+        """By intervals, a boolean mask and a mask function; None if they hide nothing."""
         visible = None
         at = self.keys[keys]
         for start, stop in self.intervals:
@@ -71,16 +90,22 @@ class Rules:
         if self.mask is not None and self.mask.dtype == torch.bool:
             allowed = mask_block(self.mask, rows, keys)
             visible = allowed if visible is None else visible & allowed
+        if (kept := self._evaluate("keep", rows, keys)) is not None:
+            visible = kept if visible is None else visible & kept
         return visible
 
     def bias(self, rows: slice, keys: Keys, dtype: torch.dtype) -> Tensor | None:
-        """ALiBi and an additive mask; None if there is neither."""
-        bias = None
+        """A score function that only adds, ALiBi and an additive mask; None if there is none."""
+        bias = self._evaluate("bias", rows, keys)
         if self.slopes is not None:
-            bias = -self.slopes[:, :, None, None] * self.distances(rows, keys)
+            added = -self.slopes[:, :, None, None] * self.distances(rows, keys)
+            bias = added if bias is None else bias + added
         if self.mask is not None and self.mask.dtype != torch.bool:
             added = cast_mask(mask_block(self.mask, rows, keys), dtype)
             bias = added if bias is None else bias + added
+        if (sound := self._evaluate("sound", rows, keys)) is not None and self.functions:
+            bias = sound.new_zeros((), dtype=self.functions.wide) if bias is None else bias
+            bias = bias.where(sound | (bias == -math.inf), math.nan)
         return bias
 
     def distances(self, rows: slice, keys: Keys) -> Tensor:
@@ -96,6 +121,8 @@ class Rules:
     def differs_by_item(self) -> bool:
         """Whether the batch's items may see different keys."""
         tensors = [self.mask, *sum(self.intervals, ())]
+        if self.functions and self.functions.program.uses("b", self.functions.program.keep):
+            tensors.append(self.functions.items)
         return any(x is not None and len(x) > 1 for x in tensors)
 
     def of_items(self, items: slice) -> Self:
@@ -105,13 +132,18 @@ class Rules:
             intervals=tuple((items_of(a, items), items_of(b, items)) for a, b in self.intervals),
             mask=None if self.mask is None else items_of(self.mask, items),
             slopes=None if self.slopes is None else items_of(self.slopes, items),
+            functions=self.functions and self.functions.of_items(items),
         )
 
 
 def make_rules(
-    tensors: Tensors, variant: Variant, lengths: Interval | None = None, seed: Tensor | None = None
-) -> Rules:
-    """`lengths` holds each item's real numbers of queries and keys, if the batch is padded."""
+    tensors: Tensors, variant: Variant, lengths: Interval | None = None, seed: Tensor | None = None,
+    first_item: int = 0,
+) -> Rules:  # fmt: skip
+    """`lengths` holds each item's real numbers of queries and keys, if the batch is padded.
+
+    A part of a batch, from `with_options`, needs its `first_item` for the users' functions.
+    """
     q, k = tensors.q, tensors.k
     q_len, k_len, wide = q.shape[2], k.shape[2], wide_dtype(q.dtype)
     rows = torch.arange(q_len, device=q.device)[None]
@@ -138,6 +170,7 @@ def make_rules(
         None if tensors.sinks is None else tensors.sinks.to(wide),
         sliding=lengths is None and not has_prefix,
         hashes=_hashes(q, k_len, seed) if variant.dropout > 0 else None,
+        functions=functions_of(tensors, variant, first_item),
     )
 
 
@@ -156,7 +189,9 @@ def corner_offset(variant: Variant, q_len: int, k_len: int) -> int:
 
 def is_linear(variant: Variant) -> bool:
     """Whether a score is a scaled product plus a bias."""
-    return variant.softcap is None
+    program = None if variant.mods is None else from_text(variant.mods)
+    only_adds = program is None or program.score is None or program.bias is not None
+    return variant.softcap is None and only_adds
 
 
 def items_of(x: Tensor, items: slice) -> Tensor:
@@ -176,6 +211,8 @@ def with_options(tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor
         None if documents is None else items_of(documents, items)[:, keys],
         None if alibi is None else items_of(torch.atleast_2d(alibi), items),
         tensors.sinks,
+        tables=tensors.tables,
+        lookups=tensors.lookups,
     )
 
 

@@ -45,7 +45,7 @@ class Call:
 
     def __call__(self, tensors: Tensors, store: Store | None = None) -> Result:
         out, lse = self._allocate(tensors.q)
-        for one, own_out, own_lse in packed.batches(tensors, self._problem.variant, out, lse):
+        for one, own_out, own_lse, _ in packed.batches(tensors, self._problem.variant, out, lse):
             self._attend_uploaded(one, store or Store(), own_out, own_lse)
         if store is not None:
             mark_faults(tensors.q, tensors.k, store, self._reading_for(tensors, store), out, lse)

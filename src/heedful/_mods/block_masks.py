@@ -1,0 +1,87 @@
+"""FlexAttention's `BlockMask` as a mask function, so that its block size need not be a tile's."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+EMPTY, PARTIAL, FULL = 0, 1, 2
+WHOLE = 1 << 30  # the block size of the mask that PyTorch makes where there is none
+
+_known: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Tensor]] = weakref.WeakKeyDictionary()
+
+
+def as_function(block_mask: Any, q: Tensor, k: Tensor, may_keep: bool) -> Callable[..., Any]:
+    """As in the compiled FlexAttention, only partial blocks ask the mask's own function.
+
+    With `may_keep`, what is worked out from the mask's lists serves until they change.
+    """
+    if not hasattr(block_mask, "kv_num_blocks"):
+        raise TypeError(f"block_mask: expected a BlockMask, found {type(block_mask).__name__}")
+    own: Callable[..., Any] = block_mask.mask_mod
+    rows, keys = block_mask.BLOCK_SIZE
+    if rows == keys == WHOLE:
+        return own
+    _check(block_mask, q, k)
+    kinds = _kept_kinds(block_mask) if may_keep else _kinds(block_mask)
+    by_item, by_head = kinds.shape[0] > 1, kinds.shape[1] > 1
+
+    def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        kind = kinds[b if by_item else 0, h if by_head else 0, q_idx // rows, kv_idx // keys]
+        return (kind == FULL) | ((kind == PARTIAL) & own(b, h, q_idx, kv_idx))
+
+    return keeps
+
+
+def _check(block_mask: Any, q: Tensor, k: Tensor) -> None:
+    *planes, q_len, k_len = block_mask.shape
+    if q_len != q.shape[2] or k_len != k.shape[2]:
+        raise ValueError(
+            f"block_mask: expected one made for {q.shape[2]} queries and {k.shape[2]} keys, "
+            f"found one for {q_len} and {k_len}"
+        )
+    sizes = zip(planes[::-1], (q.shape[1], q.shape[0]), strict=False)
+    if len(planes) > 2 or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(
+            f"block_mask: expected batch and heads that broadcast to {list(q.shape[:2])}, "
+            f"found {planes}"
+        )
+    if block_mask.kv_indices.device != q.device:
+        raise ValueError(
+            f"block_mask: expected device {q.device}, found {block_mask.kv_indices.device}"
+        )
+
+
+def _lists(block_mask: Any) -> tuple[Any, ...]:
+    partial = block_mask.kv_num_blocks, block_mask.kv_indices
+    return *partial, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
+
+
+def _kept_kinds(block_mask: Any) -> Tensor:
+    lists = [x for x in _lists(block_mask) if x is not None]
+    if any(x.is_inference() for x in lists):  # these do not count their changes
+        return _kinds(block_mask)
+    stream = torch.cuda.current_stream(lists[0].device) if lists[0].is_cuda else None
+    state = [(id(x), x._version) for x in lists], block_mask.BLOCK_SIZE, block_mask.shape, stream
+    state = *state, torch.is_inference_mode_enabled()
+    known = _known.get(block_mask)
+    if known is None or known[0] != state:
+        known = _known[block_mask] = state, lists, _kinds(block_mask)  # the lists keep their ids
+    return known[2]
+
+
+def _kinds(block_mask: Any) -> Tensor:
+    """Of every block: `[batch, heads, rows, keys]`."""
+    counts, indices, full_counts, full_indices = _lists(block_mask)
+    size = block_mask.BLOCK_SIZE[1]
+    width = (block_mask.shape[-1] + size - 1) // size
+    # The last column takes the entries that name no block.
+    kinds = indices.new_full((*indices.shape[:-1], width + 1), EMPTY, dtype=torch.int8)
+    for kind, count, listed in ((PARTIAL, counts, indices), (FULL, full_counts, full_indices)):
+        if count is not None:
+            is_live = torch.arange(listed.shape[-1], device=listed.device) < count[..., None]
+            is_live = is_live & (listed >= 0) & (listed < width)
+            kinds = kinds.scatter(-1, torch.where(is_live, listed, width).long(), kind)
+    return kinds[(None,) * (4 - kinds.dim())]

@@ -1,0 +1,134 @@
+"""What a mask function gives over a whole tile, by interval arithmetic on its program.
+
+The tile runs from `q_idx` to `q_last` and from `kv_idx` to `kv_last`. That settles most tiles of a
+rule about positions, or of a `BlockMask`, in a few operations each. The others are left undecided.
+"""
+
+import functools
+from typing import NamedTuple
+
+from heedful._mods.program import READS, Builder, Program, Step
+
+
+class Bounds(NamedTuple):
+    """Steps. False is below true, so a condition's `low` says that it holds everywhere."""
+
+    low: int
+    high: int
+    known: int  # or else the two say nothing; a condition is always known
+
+
+class TileTests(NamedTuple):
+    program: Program
+    may_keep: int  # false only if the tile is empty
+    must_keep: int  # true only if it is full
+
+
+@functools.lru_cache(1024)
+def tile_tests(program: Program) -> TileTests:
+    assert program.keep is not None
+    builder = Builder(program.steps)
+    always, found = builder.constant(True), dict[int, Bounds]()
+    for place in program.needed_for(program.keep, program.sound):
+        step = program.steps[place]
+        operands = [found[x] for x in step.operands]
+        if step.operation in ("q_idx", "kv_idx"):
+            last = builder.argument(step.operation.replace("idx", "last"))
+            found[place] = Bounds(place, last, always)
+        elif all(x == (at, at, always) for x, at in zip(operands, step.operands, strict=True)):
+            found[place] = Bounds(place, place, always)  # the same all over the tile
+        else:
+            low, high, known = _bound(builder, step, operands)
+            if step.kind == "bool":
+                low, high = builder.all(low, known), builder.any(high, builder.negate(known))
+            found[place] = Bounds(low, high, always if step.kind == "bool" else known)
+    kept = found[program.keep]
+    full = kept.low if program.sound is None else builder.all(kept.low, found[program.sound].low)
+    return TileTests(Program(tuple(builder.steps)), kept.high, full)
+
+
+def _bound(builder: Builder, step: Step, operands: list[Bounds]) -> Bounds:
+    apply, name = builder.apply, step.operation
+    known = builder.all(*(x.known for x in operands))
+    x, y, kind = operands[0], operands[-1], builder.steps[operands[-1].low].kind
+    if kind == "bool" and name in ("bitwise_and", "bitwise_or"):
+        return Bounds(apply(name, x.low, y.low), apply(name, x.high, y.high), known)
+    if kind == "bool" and name == "bitwise_not":
+        return Bounds(builder.negate(x.high), builder.negate(x.low), known)
+    if name == "where" and kind != "float":
+        return _choose(builder, *operands)
+    if kind == "int" and (ends := _ends(builder, name, x, y)) is not None:
+        return Bounds(ends.low, ends.high, builder.all(known, ends.known))
+    # Anything else is known only where its operands have one value each.
+    known = builder.all(known, *(_is_point(builder, x) for x in operands))
+    lows = [x.low for x in operands]
+    if name in READS:
+        lows[1] = builder.all(lows[1], known)
+    value = builder.add(name, step.kind, *lows)
+    return Bounds(value, value, known)
+
+
+def _ends(builder: Builder, name: str, x: Bounds, y: Bounds) -> Bounds | None:
+    """For operations on integers."""
+    apply, always, zero = builder.apply, builder.constant(True), builder.constant(0)
+    if name in ("add", "minimum", "maximum"):
+        return Bounds(apply(name, x.low, y.low), apply(name, x.high, y.high), always)
+    if name == "sub":
+        return Bounds(apply(name, x.low, y.high), apply(name, x.high, y.low), always)
+    if name == "neg":
+        return Bounds(apply(name, x.high), apply(name, x.low), always)
+    if name == "abs":
+        low = apply("maximum", apply("maximum", x.low, apply("neg", x.high)), zero)
+        return Bounds(low, apply("maximum", x.high, apply("neg", x.low)), always)
+    if name in ("lt", "le"):
+        return Bounds(apply(name, x.high, y.low), apply(name, x.low, y.high), always)
+    if name in ("eq", "ne"):
+        same = builder.all(apply("le", x.high, y.low), apply("le", y.high, x.low))
+        meet = builder.all(apply("le", x.low, y.high), apply("le", y.low, x.high))
+        if name == "eq":
+            return Bounds(same, meet, always)
+        return Bounds(builder.negate(meet), builder.negate(same), always)
+    if name == "mul":
+        corners = [apply(name, a, b) for a in x[:2] for b in y[:2]]
+        low, high = (functools.reduce(functools.partial(apply, f), corners) for f in _EXTREMES)
+        # A hash's products wrap round, and then their corners bound nothing.
+        most = builder.constant(2**30)
+        small = [apply("lt", apply("abs", end), most) for end in (*x[:2], *y[:2])]
+        return Bounds(low, high, builder.all(*small))
+    if name in ("floor_divide", "remainder"):
+        known = builder.all(_is_point(builder, y), apply("lt", zero, y.low))
+        first, last = (apply("floor_divide", end, y.low) for end in x[:2])
+        if name == "floor_divide":
+            return Bounds(first, last, known)
+        one_round, most = apply("eq", first, last), apply("sub", y.low, builder.constant(1))
+        low = apply("where", one_round, apply(name, x.low, y.low), zero)
+        return Bounds(low, apply("where", one_round, apply(name, x.high, y.low), most), known)
+    if name == "int32":
+        low, high = (apply(name, end) for end in x[:2])
+        return Bounds(low, high, builder.all(apply("eq", low, x.low), apply("eq", high, x.high)))
+    return None
+
+
+_EXTREMES = "minimum", "maximum"
+
+
+def _choose(builder: Builder, condition: Bounds, one: Bounds, other: Bounds) -> Bounds:
+    def pick(first: int, second: int, joined: int) -> int:
+        otherwise = builder.apply("where", condition.high, joined, second)
+        return builder.apply("where", condition.low, first, otherwise)
+
+    is_bool = builder.steps[one.low].kind == "bool"
+    least, most = ("bitwise_and", "bitwise_or") if is_bool else _EXTREMES
+    return Bounds(
+        pick(one.low, other.low, builder.apply(least, one.low, other.low)),
+        pick(one.high, other.high, builder.apply(most, one.high, other.high)),
+        pick(one.known, other.known, builder.all(one.known, other.known)),
+    )
+
+
+def _is_point(builder: Builder, x: Bounds) -> int:
+    if x.low == x.high:
+        return builder.constant(True)
+    if builder.steps[x.low].kind == "bool":
+        return builder.any(x.low, builder.negate(x.high))
+    return builder.apply("eq", x.low, x.high)
