@@ -37,7 +37,7 @@ GPUS = {
     "gfx1100": gpu.Gpu("amd", (11, 0), 48, 65536, 6 << 20),
 }
 
-PRODUCTS = r"HMMA|HGMMA|v_mfma|v_wmma"
+PRODUCTS = r"[HIQ]G?MMA|v_mfma|v_wmma"
 SCALAR_PRODUCTS = r"tt\.dot .* -> tensor<\w+, #blocked"
 # A float32 matrix leaving the tensor cores' layout for one of another kind.
 MOVED_SCORES = r"convert_layout .*x\d\d+xf32, #mma\d*> -> tensor<\w+, #(?!mma)"
@@ -110,17 +110,20 @@ def call(dtype, dim, v_dim, kind, length):
     if kind == "segments":  # at one length, since the first long row compiles
         with mock.patch.dict(segments.LONGEST_CHAIN, {getattr(torch, dtype): 256}):
             return call(dtype, dim, v_dim, "causal-training", 512)
+    kind, _, precision = kind.partition("+")
     kind, _, training = kind.partition("-")
+    rounding = {"precision": precision} if precision else {}
     q, v = (torch.zeros(2, 4, length, x, dtype=getattr(torch, dtype)) for x in (dim, v_dim))
     for x in (q, v):
         x.requires_grad_(bool(training))
     if kind == "causal":
-        out = heedful.attention(q, q, v, causal=True)
+        out = heedful.attention(q, q, v, causal=True, **rounding)
     elif kind == "mask":
-        out = heedful.attention(q, q, v, mask=torch.ones(length, length, dtype=torch.bool))
+        mask = torch.ones(length, length, dtype=torch.bool)
+        out = heedful.attention(q, q, v, mask=mask, **rounding)
     else:
         q, v = q.flatten(0, 1).transpose(0, 1), v.flatten(0, 1).transpose(0, 1)
-        cu, options = torch.tensor([0, 0, length]), every_option(length, length)
+        cu, options = torch.tensor([0, 0, length]), every_option(length, length) | rounding
         if training:
             options["dropout"] = 0.1
             options["alibi"].requires_grad_()
@@ -146,6 +149,7 @@ def compile_case(target, backend, *case):
             "needed_by_first_call": length == 512,
             "shared_limit": GPUS[target].shared_bytes,
             "products": len(re.findall(PRODUCTS, code)),
+            "product_kinds": sorted(set(re.findall(PRODUCTS, code))),
             "scalar_products": len(re.findall(SCALAR_PRODUCTS, binary.asm["ttgir"])),
             "moved_scores": len(re.findall(MOVED_SCORES, binary.asm["ttgir"])),
             "waits": code.count("WARPGROUP.DEPBAR"),

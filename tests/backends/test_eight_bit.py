@@ -23,7 +23,7 @@ pytestmark = pytest.mark.parametrize("precision", BARS)
 
 @pytest.fixture
 def backend(backend):
-    if backend.name not in ("torch",):
+    if backend.name not in ("torch", "triton"):
         pytest.skip(f"{backend.name} has no 8-bit products")
     return backend
 

@@ -5,7 +5,7 @@ import torch
 from heedful._backends.base import BackwardPlan, Plan, TrainingPlan
 from heedful._backends.common import split_k
 from heedful._backends.common.passes import separate_passes, width_of
-from heedful._backends.triton import backward, decode, forward, passes
+from heedful._backends.triton import backward, decode, eight_bit, forward, passes
 from heedful._backends.triton.append import plan as plan_append
 from heedful._backends.triton.operands import DTYPES
 from heedful._runtime.gpu import allows_tf32, gpu_of, why_no_kernel
@@ -28,7 +28,9 @@ MAX_DIM = 512
 def why_not(problem: Problem) -> str | None:
     if reason := why_no_kernel(problem):
         return reason
-    for name in ("indices", "tree", "score_mod or mask_mod", "precision"):
+    if problem.variant.precision is not None and (reason := eight_bit.why_not(problem)):
+        return reason
+    for name in ("indices", "tree", "score_mod or mask_mod"):
         if name in problem.rare_options:
             return f"takes no {name}"
     gpu = gpu_of(problem)
@@ -53,11 +55,15 @@ def _trains_on_wide_rows(problem: Problem) -> bool:
 
 
 def kernel_for(problem: Problem) -> str:
-    return "portable_forward" if problem.trains or not split_k.suits(problem) else "portable_decode"
+    return "portable_forward" if problem.trains or not _splits_keys(problem) else "portable_decode"
 
 
 def plan(problem: Problem) -> Plan:
-    return decode.plan(problem) if split_k.suits(problem) else forward.plan(problem)
+    return decode.plan(problem) if _splits_keys(problem) else forward.plan(problem)
+
+
+def _splits_keys(problem: Problem) -> bool:
+    return problem.variant.precision is None and split_k.suits(problem)
 
 
 def plan_training(problem: Problem) -> TrainingPlan:

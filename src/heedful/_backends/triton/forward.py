@@ -21,6 +21,7 @@ from heedful._backends.common.tiling import (
     count_row_tiles,
     strides_in,
 )
+from heedful._backends.triton import eight_bit
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
@@ -40,7 +41,19 @@ class ForwardStrides(NamedTuple):
 
 
 def plan(problem: Problem, training: bool = False) -> ForwardPlan:
+    if problem.variant.precision is not None:
+        return resizable(problem, _plan_eight_bit, choices=eight_bit.resizing_choices)
     return resizable(problem, functools.partial(_plan, training=training))
+
+
+def _plan_eight_bit(problem: Problem) -> ForwardPlan:
+    return plan_tuned(
+        "portable_forward",
+        problem,
+        eight_bit.space(problem),
+        functools.partial(_plan_with, problem, False, None),
+        lambda: describe_products(problem),
+    )
 
 
 def _plan(problem: Problem, training: bool) -> ForwardPlan:
@@ -66,7 +79,9 @@ def _plan_with(
         return layout_of(tensors.q), layout_of(tensors.k), layout_of(tensors.v), out
 
     constants = describe(problem, layouts_of(problem.tensors)) | config.constants
-    launches = Launches(_kernel(), problem.device, constants, config.options)
+    rounding = None if problem.variant.precision is None else eight_bit.Rounding(problem, constants)
+    fixed = constants | {"codes": None} if rounding is None else rounding.constants
+    launches = Launches(_kernel(rounding is not None), problem.device, fixed, config.options)
 
     def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
         scalars, layouts = tiling.scalars(extent), layouts_of(tensors)
@@ -74,6 +89,7 @@ def _plan_with(
         launch = launches.sized(scalars.order.tiles, (), tiling=scalars, strides=strides)
         *_, (out_shape, out_strides) = layouts
         lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
+        round_inputs = None if rounding is None else rounding.fit(extent, scalars, strides)
 
         def run(tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
             out = tensors.q.new_empty_strided(out_shape, out_strides)
@@ -81,7 +97,10 @@ def _plan_with(
             if lse_shape is not None:
                 lse, remainder = allocate_statistics(out, lse_shape, training)
             extras = NO_EXTRAS if gather is None else gather(tensors, seed)
-            launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, extras)
+            if round_inputs is None:
+                launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, extras)
+            else:
+                launch(*tensors.qkv, out, lse, remainder, extras, round_inputs(tensors, extras))
             return (out, lse, remainder) if training else (out, lse)
 
         return run
@@ -111,9 +130,8 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
 
 
 @functools.cache
-def _kernel() -> Kernel:
+def _kernel(takes_codes: bool) -> Kernel:
     from heedful._backends.triton.kernels.forward import portable_forward
 
-    return Kernel(
-        portable_forward, {**dict.fromkeys(("q", "k", "v", "out"), TENSOR), **COMMON_OPERANDS}
-    )
+    operands = {**dict.fromkeys(("q", "k", "v", "out"), TENSOR), **COMMON_OPERANDS}
+    return Kernel(portable_forward, operands | ({"codes": eight_bit.CODES} if takes_codes else {}))

@@ -43,7 +43,8 @@ def describe(problem: Problem, layouts: Iterable[Layout]) -> dict[str, Any]:
 
 def describe_products(problem: Problem) -> list[str]:
     """For tuning's keys."""
-    return describe_attention(problem) + ["TF32"] * (_precision(problem) == "tf32")
+    facts = describe_attention(problem) + ["TF32"] * (_precision(problem) == "tf32")
+    return facts if problem.variant.precision is None else [*facts, problem.variant.precision]
 
 
 def slice_width(problem: Problem, dim: int) -> int:

@@ -34,11 +34,18 @@ from heedful._backends.common.kernels.visibility import (
     visible_keys,
     walk_step,
 )
+from heedful._backends.triton.kernels.eight_bit_products import (
+    keep_finite,
+    lacking_products,
+    load_coded_tile,
+    multiply_codes,
+    weigh_coded_values,
+)
 
 
 @triton.jit
 def portable_forward(
-    q, k, v, out, lse, remainder, extras, tiling, strides,
+    q, k, v, out, lse, remainder, extras, codes, tiling, strides,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
@@ -65,7 +72,14 @@ def portable_forward(
     q_tile = point_at(q, strides.q, batch, head, q_start + rows, BLOCK_D, ALIGN)
     k_tile = point_at(k, strides.k, batch, kv_head, k_start + columns, BLOCK_D, ALIGN)
     v_tile = point_at(v, strides.v, batch, kv_head, k_start + columns, BLOCK_V, ALIGN)
-    queries = load_slices(q_tile, strides.q, rows < sequence.q_len, DIM, PRECISION)
+    CODED_VALUES: tl.constexpr = PRECISION == "fp8"
+    CODED: tl.constexpr = CODED_VALUES or PRECISION == "int8"
+    if not CODED:
+        queries = load_slices(q_tile, strides.q, rows < sequence.q_len, DIM, PRECISION)
+        softmax_scale = scoring.softmax_scale
+    else:  # 8-bit products
+        coded = load_coded_tile(codes, extras, tiling.sizes, scoring, sequence, head, rows, BLOCK_D)
+        softmax_scale = coded.softmax_scale
 
     HALF: tl.constexpr = q.dtype.element_ty != tl.float32
     state = softmax_start(rows)
@@ -82,22 +96,31 @@ def portable_forward(
                 if block.reads_mask:
                     tile = load_mask(mask, sequence, head, rows, key, columns)
             in_range = columns < sequence.k_len - key
-            k_block = advance(k_tile, strides.k, key, ALIGN)
-            keys = load_slices(k_block, strides.k, in_range, DIM, PRECISION)
-            scores = multiply_slices(queries, keys, PRECISION)
+            if not CODED:
+                k_block = advance(k_tile, strides.k, key, ALIGN)
+                keys = load_slices(k_block, strides.k, in_range, DIM, PRECISION)
+                scores = multiply_slices(queries, keys, PRECISION)
+            else:
+                scores = multiply_codes(codes, coded, key, columns)
             scores = change_scores(scores, scoring, slope, positions - key, columns, FAST_TANH)
             if mask.dense is not None:
                 if block.reads_mask:
                     scores = apply_mask(scores, tile)
             scores = hide_invisible(scores, block, columns, intervals)
-            exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, HALF)
+            exponent, decay, state = softmax_advance(scores, state, softmax_scale, HALF)
             weights = softmax_weights(scores, exponent, HALF)
             row_sum = row_sum * decay + tl.sum(weights, 1)
             weights = drop(weights, keeps(scoring, hashes, key, columns), scoring)
-            values = load_tile(advance(v_tile, strides.v, key, ALIGN), in_range, V_DIM, PRECISION)
-            weights = round_for(weights.to(values.dtype), PRECISION)
+            if not CODED_VALUES:
+                v_block = advance(v_tile, strides.v, key, ALIGN)
+                values = load_tile(v_block, in_range, V_DIM, PRECISION)
+                weights = round_for(weights.to(values.dtype), PRECISION)
             decays = tl.broadcast(decay[:, None], accumulator)[0]
-            if HALF:
+            if CODED_VALUES:
+                accumulator = accumulator * decays + weigh_coded_values(
+                    codes, coded, key, columns, scores, exponent, weights, BLOCK_V
+                )
+            elif HALF:
                 accumulator = tl.dot(weights, values, accumulator * decays)
             else:
                 # One chain of sums over all keys would lose bits that float32 results show.
@@ -105,12 +128,17 @@ def portable_forward(
                 accumulator = tl.fma(accumulator, decays, share)
 
     row_sum = nan_if(faulty, row_sum)
-    factor, row_lse = softmax_finish(state, row_sum, scoring.softmax_scale, scoring.sinks, head)
+    factor, row_lse = softmax_finish(state, row_sum, softmax_scale, scoring.sinks, head)
+    if CODED:
+        lacking = lacking_products(codes, coded, row_sum)
+        factor, row_lse = factor + lacking * 0, row_lse + lacking * scoring.softmax_scale
     out_tile = point_at(out, strides.out, batch, head, q_start + rows, BLOCK_V, ALIGN)
     boosted = boost(factor, scoring)
-    if HALF:
+    if HALF and not CODED_VALUES:
         boosted = undo_max_rounding(boosted, state, out.dtype.element_ty)
     result = normalise(accumulator, boosted[:, None])
+    if CODED_VALUES:
+        result = keep_finite(result, out.dtype.element_ty)
     real = inside(out_tile, rows < sequence.q_len, V_DIM)
     tl.store(out_tile, result, real)
     if remainder is not None:

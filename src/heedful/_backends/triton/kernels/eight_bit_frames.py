@@ -1,0 +1,153 @@
+"""Each KV head's frame for 8-bit products, from a sample of its keys. See `_spec.eight_bit`.
+
+A frame is three rows of float32: the centre, the factors, and the values' shared scale.
+"""
+
+import triton
+import triton.language as tl
+
+from heedful._backends.common.kernels.operands import load_tile, point_at
+from heedful._backends.common.kernels.tiles import sequence_at
+from heedful._backends.common.kernels.visibility import Mask, row_positions, visible_keys
+from heedful._spec import eight_bit
+
+SAMPLES = tl.constexpr(eight_bit.SAMPLES)
+FEWEST_TO_BALANCE = tl.constexpr(eight_bit.FEWEST_TO_BALANCE)
+MOST_SHIFT = tl.constexpr(eight_bit.MOST_SHIFT)
+SPREAD_BITS = tl.constexpr(eight_bit.SPREAD_BITS)
+HIDING_BIAS = tl.constexpr(eight_bit.HIDING_BIAS)
+USUAL_EXPONENT = tl.constexpr(eight_bit.USUAL_EXPONENT)
+CHUNK = tl.constexpr(256)
+
+
+@triton.jit
+def find_frames(
+    k, v, frames, extras, tiling, strides,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, ROUNDS_VALUES: tl.constexpr,
+):  # fmt: skip
+    """One program for each sequence and KV head."""
+    mask, sizes = Mask(*extras.mask, *tiling.mask), tiling.sizes
+    kv_heads = sizes.heads // sizes.group
+    batch, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    sequence, _faulty = sequence_at(batch, sizes, extras.cu_seqlens_q, extras.cu_seqlens_k)
+    picks, real = _pick_sample(sequence, mask, kv_head * sizes.group)
+    tokens = sequence.k_start + picks
+    frame = frame_at(frames, batch, kv_head, kv_heads, BLOCK_D)
+
+    k_tile = point_at(k, strides.k, batch, kv_head, tokens, BLOCK_D, ALIGN)
+    centre, factors = _centre_and_factors(load_tile(k_tile, real, DIM, "ieee"), real, DIM)
+    tl.store(frame + tl.arange(0, BLOCK_D), centre)
+    tl.store(frame + BLOCK_D + tl.arange(0, BLOCK_D), factors)
+    if ROUNDS_VALUES:
+        v_tile = point_at(v, strides.v, batch, kv_head, tokens, BLOCK_V, ALIGN)
+        largest = largest_of(load_tile(v_tile, real, V_DIM, "ieee").to(tl.float32))
+        usable = real & (largest < float("inf"))
+        count = tl.sum(usable.to(tl.int32), 0)
+        exponents = largest.to(tl.int32, bitcast=True) >> 23
+        median = tl.where(count > 0, _ranked(exponents[:, None], usable, count // 2, 8), 0)
+        tl.store(frame + 2 * BLOCK_D + tl.arange(0, 1), value_scale(median))
+
+
+@triton.jit
+def frame_at(frames, batch, kv_head, kv_heads, BLOCK_D: tl.constexpr):
+    return frames + (batch.to(tl.int64) * kv_heads + kv_head) * (3 * BLOCK_D)
+
+
+@triton.jit
+def largest_of(x):
+    """Each row's largest magnitude. NaN counts as infinite, since `tl.max` would pass over it."""
+    return tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)
+
+
+@triton.jit
+def value_scale(exponent_bits):
+    return (tl.maximum(exponent_bits - USUAL_EXPONENT, 1) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _pick_sample(sequence, mask, head):
+    slots = tl.arange(0, SAMPLES)
+    picks, count = slots * 0, 0
+    if sequence.q_len > 0:
+        if mask.dense is None and mask.prefixes is None and mask.prefix is None:
+            first = visible_keys(count, sequence, mask).start
+            count = visible_keys(sequence.q_len - 1, sequence, mask).stop - first
+            picks = first + _ranks(slots, count)
+        else:
+            for key in range(0, sequence.k_len, CHUNK):
+                count += tl.sum(_are_seen(key + tl.arange(0, CHUNK), sequence, mask, head), 0)
+            ranks = _ranks(slots, count)
+            for key in range(0, sequence.k_len, CHUNK):
+                seen = _are_seen(key + tl.arange(0, CHUNK), sequence, mask, head)
+                picks += tl.sum((tl.cumsum(seen, 0)[None, :] <= ranks[:, None]).to(tl.int32), 1)
+                ranks -= tl.sum(seen, 0)
+    return picks, slots < count
+
+
+@triton.jit
+def _ranks(slots, count):
+    taken = tl.minimum(tl.maximum(count, 1), SAMPLES)
+    return ((2 * slots + 1).to(tl.int64) * count // (2 * taken)).to(tl.int32)
+
+
+@triton.jit
+def _are_seen(keys, sequence, mask, head):
+    """1 for the keys that the row at their own position sees, or the last row."""
+    last = keys * 0 + sequence.q_len - 1
+    own = tl.minimum(tl.maximum(keys - row_positions(keys * 0, sequence, mask), 0), last)
+    seen = _sees(own, keys, sequence, mask, head) | _sees(last, keys, sequence, mask, head)
+    return seen.to(tl.int32)
+
+
+@triton.jit
+def _sees(rows, keys, sequence, mask, head):
+    intervals = visible_keys(rows, sequence, mask)
+    in_lead = (keys >= intervals.lead_start) & (keys < intervals.lead_stop)
+    seen = (keys < intervals.stop) & ((keys >= intervals.start) | in_lead)
+    if mask.dense is not None:
+        strides = mask.dense_strides
+        places = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
+        places += rows.to(tl.int64) * strides.row
+        places += keys.to(tl.int64) * (1 if strides.key is None else strides.key)
+        entries = tl.load(mask.dense + places, seen, other=0)
+        if entries.dtype.is_int():
+            seen &= entries != 0
+        else:
+            seen &= entries.to(tl.float32) > HIDING_BIAS
+    return seen
+
+
+@triton.jit
+def _centre_and_factors(keys, real, DIM: tl.constexpr):
+    keys = keys.to(tl.float32)
+    real &= largest_of(keys) < float("inf")
+    count = tl.sum(real.to(tl.int32), 0)
+    # Both 16-bit dtypes fit the leading 19 bits of a float32.
+    magnitudes = tl.abs(keys).to(tl.int32, bitcast=True) >> 13
+    ordered = 2**18 + tl.where(keys < 0, -magnitudes, magnitudes)
+    signed = tl.where(count > 0, _ranked(ordered, real, (count - 1) // 2, 19) - 2**18, 0)
+    size = (tl.abs(signed) << 13).to(tl.float32, bitcast=True)
+    median = tl.where(signed < 0, -size, size)
+
+    distances = tl.abs(keys - median[None, :]).to(tl.int32, bitcast=True) >> (32 - SPREAD_BITS)
+    logs = tl.where(count > 0, _ranked(distances, real, count * 3 // 4, SPREAD_BITS - 1), 0)
+    is_channel = tl.arange(0, keys.shape[1]) < DIM
+    gaps = logs - _ranked(logs[:, None], is_channel, (DIM - 1) // 2, SPREAD_BITS - 1)
+    shifts = tl.minimum(tl.abs(gaps) >> (SPREAD_BITS - 9), MOST_SHIFT)
+    shifts = tl.where(count >= FEWEST_TO_BALANCE, tl.where(gaps < 0, -shifts, shifts), 0)
+    stands_out = size * 2 > (logs << (32 - SPREAD_BITS)).to(tl.float32, bitcast=True)
+    return tl.where(stands_out, median, 0.0), ((shifts + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _ranked(x, real, rank, BITS: tl.constexpr):
+    """Each column's entry of that rank among the real rows, found a bit at a time."""
+    bit = tl.full([], 1, tl.int32) << (BITS - 1)
+    x = tl.where(real[:, None], x, 2 * bit)
+    found = tl.zeros([x.shape[1]], tl.int32)
+    for _ in range(BITS):
+        below = tl.sum((x < (found + bit)[None, :]).to(tl.int32), 0)
+        found = tl.where(below <= rank, found + bit, found)
+        bit >>= 1
+    return found
