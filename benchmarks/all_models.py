@@ -1,7 +1,8 @@
 """Every model type of transformers that can be built tiny, under "heedful" against "eager".
 
 A type is right if its outputs agree, with padding and without, and a language model's generation
-too. One that runs on none of the generic inputs here is only loaded. Anything else fails.
+too. It is unserved if they agree and it never calls heedful. One that runs on none of the generic
+inputs here is only loaded. Anything else fails.
 """
 
 import argparse
@@ -9,11 +10,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 from model_types import KINDS, agree, attempts, one, summary, sweep, tiny_eager, twin_of
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AttentionInterface, AutoConfig, PreTrainedModel
 
 from heedful.integrations.transformers import HeedfulCache
 
@@ -139,10 +141,13 @@ def judge(name: str) -> tuple[str, str]:
         ways["padded"] = forward(inputs | {"attention_mask": RIGHT_PADDED})
     if kind in ("causal", "multimodal") and "input_ids" in inputs:
         ways |= {"generate": generation(False), "HeedfulCache": generation(True)}
+    attend = AttentionInterface()["heedful"]
+    AttentionInterface.register("heedful", counted := Mock(side_effect=attend))
     outcomes = {title: outcome(ours, eager, way) for title, way in ways.items()}
+    AttentionInterface.register("heedful", attend)
     is_right = set(outcomes.values()) <= {"right", "refused", "not served by eager"}
     grounds = "; ".join(f"{title}: {x}" for title, x in outcomes.items() if x != "right")
-    return "right" if is_right else "fails", grounds
+    return ("right" if counted.called else "unserved") if is_right else "fails", grounds
 
 
 def is_encoder_decoder(name: str) -> bool:
