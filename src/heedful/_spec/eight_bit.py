@@ -37,6 +37,7 @@ LARGEST_INT8, LARGEST_E4M3 = 127.0, 448.0
 # The largest code of a usual value is 2 ** 5 or so, and it shares its scale from 2 up to 448.
 USUAL_EXPONENT, LEAST_SHARED = 5, 2.0
 LEAST_PEAK = 2.0**-118  # 448 over this is finite
+WEIGHT_BLOCK = 64  # the keys whose weights share a scale: those of one step of a kernel
 GRAIN = 16  # kernels store the codes of so many keys together
 
 
@@ -74,11 +75,6 @@ def why_not(problem: Problem) -> str | None:
 def width_of(dim: int) -> int:
     """Of the codes of queries and keys."""
     return max(NARROWEST, 1 << (dim - 1).bit_length())
-
-
-def weight_block(dim: int, v_dim: int) -> int:
-    """The keys whose weights share a scale: those of one step of a kernel."""
-    return 128 if max(dim, v_dim) <= 128 else 64
 
 
 def pick_sample(seen: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,9 +133,9 @@ def round_values(v: Tensor, shared: Tensor) -> Rounded:
     return Rounded(_to_e4m3(v / scales).where(finite, math.nan), scales)
 
 
-def round_weights(weights: Tensor, block: int) -> Tensor:
+def round_weights(weights: Tensor) -> Tensor:
     """Of `[..., keys]` from the start of a block on, which hold their values' scales."""
-    keys = weights.shape[-1]
+    keys, block = weights.shape[-1], WEIGHT_BLOCK
     blocks = torch.nn.functional.pad(weights, (0, -keys % block)).unflatten(-1, (-1, block))
     peaks = blocks.amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
     rounded = _to_e4m3(blocks * (LARGEST_E4M3 / peaks)) * (peaks / LARGEST_E4M3)

@@ -10,7 +10,7 @@ from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Rules
 from heedful._runtime.shapes import is_traced
 from heedful._spec import eight_bit
-from heedful._spec.eight_bit import Rounded
+from heedful._spec.eight_bit import WEIGHT_BLOCK, Rounded
 from heedful._spec.problem import Problem
 
 
@@ -31,17 +31,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tenso
     if rules.variant.precision == "fp8":
         shared = eight_bit.shared_value_scale(v.take_along_dim(picks[..., None], 2), real)
         values = eight_bit.round_values(v, shared)
-    block = eight_bit.weight_block(q.shape[3], v.shape[3])
     out, lse = v.new_empty(*q.shape[:3], v.shape[3]), v.new_empty(q.shape[:3])
     for rows in formula.split_rows(slice(0, rules.q_len), formula.rows_per_block(q, rules)):
         reach = rules.reach(rows)
-        reach = slice(reach.start // block * block, reach.stop)
+        reach = slice(reach.start // WEIGHT_BLOCK * WEIGHT_BLOCK, reach.stop)
         queries, offsets = eight_bit.round_queries(q[:, :, rows].float(), frame)
         weights, lse[:, :, rows] = _weigh(queries, offsets, keys, rules, rows, reach)
         if values is None:
             sums = formula.grouped_product(weights, v[:, :, reach])
         else:
-            rounded = eight_bit.round_weights(weights * _by_key(values, reach, q), block)
+            rounded = eight_bit.round_weights(weights * _by_key(values, reach, q))
             sums = formula.grouped_product(rounded, values.codes[:, :, reach])
         out[:, :, rows] = formula.zero_unseeing(sums, weights)
     # Rounding may carry the dtype's largest values past its range.

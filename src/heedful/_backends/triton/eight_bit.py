@@ -18,7 +18,7 @@ from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import cdiv, is_traced
 from heedful._runtime.tuning.space import Space
 from heedful._spec import eight_bit
-from heedful._spec.eight_bit import GRAIN
+from heedful._spec.eight_bit import GRAIN, WEIGHT_BLOCK
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
@@ -40,7 +40,7 @@ class Codes(NamedTuple):
     k_scales: Any
     v: Any = None
     v_scales: Any = None
-    uneven: Any = None  # at each block's first grain: whether any value has a scale of its own
+    uneven: Any = None  # for each grain: whether a value in its tile has a scale of its own
 
 
 class Boundaries(NamedTuple):
@@ -95,13 +95,19 @@ def resizing_choices(extent: Extent) -> tuple[()] | None:
 def space(problem: Problem) -> Space[Config]:
     """The defaults were chosen by their registers and spills. None has been timed."""
     width = eight_bit.width_of(max(problem.dim, problem.v_dim))
+    if width <= 64:
+        best = Config(128, WEIGHT_BLOCK, 4, 3)
+    elif width <= 128:
+        # Before Hopper, Triton gives each warp whole rows only if the tile is as tall as wide.
+        on_hopper = gpu_of(problem).capability == (9, 0)
+        best = Config(64, WEIGHT_BLOCK, 4, 3) if on_hopper else Config(128, WEIGHT_BLOCK, 8, 3)
+    else:
+        best = Config(64, WEIGHT_BLOCK, 8, 2)
     # `space_around` counts in 16-bit entries, and two codes take the room of one.
+    around = space_around(problem, best, width // 2, width * 3 // 2, width)
     if problem.variant.precision == "int8":
-        best = Config(64, 64, 4, 3 if width <= 128 else 2)
-        return space_around(problem, best, width // 2, width * 3 // 2, width)
-    block = eight_bit.weight_block(problem.dim, problem.v_dim)
-    defaults = [Config(64, block, 4, 2), Config(32, block, 4, 1)]
-    around = space_around(problem, defaults[0], width // 2, width, width)
+        return around
+    defaults = [best, Config(64, WEIGHT_BLOCK, 4, 1), Config(32, WEIGHT_BLOCK, 4, 1)]
     values = {name: x for name, x in around.values.items() if name != "block_n"}
     return replace(around, defaults=defaults, values=values, seeds=[{"block_m": 128, "warps": 8}])
 
@@ -113,7 +119,7 @@ class Rounding:
         """`constants` are the forward kernel's for 16-bit products."""
         self._heads, self._kv_heads, self._packed = problem.heads, problem.kv_heads, problem.packed
         self._width, self._v_width = eight_bit.width_of(problem.dim), constants["BLOCK_V"]
-        self._tokens = eight_bit.weight_block(problem.dim, problem.v_dim)
+        self._tokens = WEIGHT_BLOCK * (2 if max(self._width, self._v_width) <= 128 else 1)
         self.constants = constants | {
             "BLOCK_D": self._width,
             "PRECISION": problem.variant.precision,

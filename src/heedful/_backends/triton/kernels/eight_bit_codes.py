@@ -39,7 +39,8 @@ def round_tokens(
         )
         if (first < sequence.q_len) & (sequence.k_len > 0):
             batch, tokens = sequence.batch, first + tl.arange(0, TOKENS)
-            real, stored = tokens < sequence.q_len, tokens < whole_grains(sequence.q_len)
+            length = sequence.q_len
+            real, stored = tokens < length, tokens < whole_grains(length)
             lane, start = key_place(batch, sequence.q_start, head, kv_heads, PACKED)
             start += first // GRAIN * GRAIN
             place = lane * grains * GRAIN + start
@@ -55,7 +56,9 @@ def round_tokens(
                 rounded = in_operand_order(to_e4m3(rounded, codes.v.dtype.element_ty).T)
                 tl.store(out_tile, rounded, stored[None, :])
                 tl.store(codes.v_scales + place + tl.arange(0, TOKENS), scales, stored)
-                tl.store(codes.uneven + place // GRAIN, tl.max((scales != shared).to(tl.int32), 0))
+                own = tl.arange(0, TOKENS // GRAIN)
+                uneven = own * 0 + tl.max((scales != shared).to(tl.int32), 0)
+                tl.store(codes.uneven + place // GRAIN + own, uneven, first + own * GRAIN < length)
     else:
         sizes = by_rows.sizes
         sequence, head, first, _faulty = locate_tile(
