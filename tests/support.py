@@ -74,6 +74,8 @@ def packed_reference(q, k, v, cu_q, cu_k, dtype=torch.float64, **options):
             x = own.get(name)
             if torch.is_tensor(x) and x.dim() == rank and len(x) == count:
                 own[name] = x[item : item + 1]
+        if "indices" in own:
+            own["indices"] = own["indices"][rows].transpose(0, 1)[None]
         if "documents" in own:
             own["documents"] = own["documents"][:, :k_len]
         if "mask" in own:

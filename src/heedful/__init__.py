@@ -11,6 +11,7 @@ from heedful._api.functions import (
 )
 from heedful._api.kv_cache import KVCache
 from heedful._api.sdpa import scaled_dot_product_attention
+from heedful._api.serving import varlen_cached_attention
 from heedful._dispatch.choice import use_backend
 from heedful._ops import flops
 from heedful._program.switch import disable, enable, patch_sdpa
@@ -37,5 +38,6 @@ __all__ = [
     "scaled_dot_product_attention",
     "use_backend",
     "varlen_attention",
+    "varlen_cached_attention",
     "watch",
 ]

@@ -63,7 +63,7 @@ def attention_weights(
     if isinstance(k, KVCache):
         if not isinstance(calls := k._calls, resident.ResidentCalls):
             raise ValueError(f"k: expected a tensor or a cache on Vulkan, found one on {k.device}")
-        tensors, settings = functions._split_cached(name, q, k, return_lse, options)
+        tensors, settings = functions.split_cached(name, q, k, return_lse, options)
         weights, lse = calls.whole(calls.attend, tensors, calls.cache, settings, None, None, True)
         return weights if lse is None else (weights, lse)
     problem = check_call(

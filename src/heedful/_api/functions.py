@@ -6,7 +6,8 @@ from typing import Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
-from heedful._api.kv_cache import KVCache, PerRow
+from heedful._api.kv_cache import KVCache
+from heedful._api.per_row import PerRow
 from heedful._dispatch import choice
 from heedful._dispatch.scope import forced
 from heedful._mods.tape import trace
@@ -129,6 +130,7 @@ def cached_attention(
     v: Tensor | None = None,
     *,
     counts: PerRow | None = None,
+    tree: Tensor | None = None,
     return_lse: bool = False,
     **options: Unpack[Options],
 ) -> Any:
@@ -141,16 +143,19 @@ def cached_attention(
         v: Their values.
         counts: How many of each row's queries, and of its new tokens, are real. The other
             queries give zeros.
+        tree: Boolean `[batch, n, n]`: which of this step's tokens each of them sees.
         return_lse: Also return each row's log-sum-exp.
         options: Those of `attention`, with the capacity as the number of keys.
     """
-    tensors, settings = _split_cached("cached_attention", q, cache, return_lse, options)
+    tensors, settings = split_cached("cached_attention", q, cache, return_lse, options)
     calls, new = cache._calls, None
+    if tree is not None:
+        tensors = tensors._replace(tree=tree)
     held, known = (calls.cache, None) if counts is None else cache._with_counts(counts, q)
     if k is not None or v is not None:
         new = k, v
-        if type(k) is not Tensor or type(v) is not Tensor:
-            new = tensor("k", k), tensor("v", v)
+        if type(k) is not Tensor or type(v) is not Tensor or held[1].latent:
+            new = cache._new_tokens(k, v)
         if counts is not None and tensor("k", k).shape[2:3] != q.shape[2:3]:
             raise ValueError(
                 f"k: with counts, expected as many tokens as q's shape {list(q.shape)} has, "
@@ -200,7 +205,7 @@ def explain(
     It is a call of `attention`, or with a cache in place of `k` and `v`, of `cached_attention`.
     """
     if isinstance(k, KVCache) and v is None:
-        tensors, settings = _split_cached("explain", q, k, return_lse, options)
+        tensors, settings = split_cached("explain", q, k, return_lse, options)
         with torch.no_grad():
             problem = k._calls.problem_of(tensors, parse_variant(*settings))
     else:
@@ -231,7 +236,7 @@ def _split_dense(
     return _split(function, q, k, v, return_lse, options)
 
 
-def _split_cached(
+def split_cached(
     function: str, q: Tensor, cache: KVCache, return_lse: bool, options: Options
 ) -> tuple[Tensors, Settings]:
     if not isinstance(cache, KVCache):

@@ -1,24 +1,25 @@
 """The KV cache. docs/cache.md is its manual."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from heedful._api import wrapping
+from heedful._api.per_row import PerRow, at_most, capped, check_capacity, per_row
+from heedful._backends.torch.keep import are_sound
 from heedful._cache import formats
 from heedful._cache.contents import Contents
 from heedful._ops import resident
-from heedful._ops.cache_calls import CacheCalls, Known
-from heedful._runtime.gpu import MAX_LENGTH
-from heedful._spec.cache_problem import check_index, check_page_table
+from heedful._ops.cache_calls import CacheCalls, Known, Tokens
+from heedful._spec.cache_problem import check_index
 from heedful._spec.errors import UnsupportedError
-from heedful._spec.kv_source import Cache, Reading, Rows
-from heedful._spec.options import FLOATS, count, positive, tensor
-from heedful._spec.problem import check_device, check_dtype
+from heedful._spec.host import is_free_to_read
+from heedful._spec.kv_source import Cache, Reading
+from heedful._spec.options import FLOATS, flag, positive, tensor
 
 Quant = str | tuple[str | None, str | None] | None
-PerRow = Sequence[int] | Tensor
 
 
 class KVCache:
@@ -34,6 +35,7 @@ class KVCache:
         quant: `"fp8"`, `"int8"` or `"int4"`, or a `(keys, values)` pair of these or None.
         page_size: A power of two. Rows then take pages from one pool as they grow.
         pages: The size of that pool. The default lets every row reach `capacity`.
+        latent: Hold only keys, whose first `value_dim` entries are the values.
         storage: On Vulkan, `"buffer"` or `"texture"`. The default is that of the inputs.
     """
 
@@ -52,6 +54,7 @@ class KVCache:
         page_size: int | None = None,
         pages: int | None = None,
         value_dim: int | None = None,
+        latent: bool = False,
         storage: str | None = None,
     ) -> None:
         batch, kv_heads = positive("batch", batch), positive("kv_heads", kv_heads)
@@ -64,9 +67,13 @@ class KVCache:
                 "`quant` chooses a smaller format"
             )
         reading = Reading(capacity, head_dim, value_dim, *formats.parse_quant(quant))
+        if flag("latent", latent):
+            reading = _as_latent(reading, quant)
         if page_size is None and pages is not None:
             raise ValueError("pages: expected a page_size with it, found None")
         if device is not None and resident.is_vulkan(device):
+            if latent:
+                raise UnsupportedError("latent: a cache on a Vulkan device cannot be latent")
             if page_size is not None:
                 raise UnsupportedError("page_size: a cache on a Vulkan device has no pages")
             self._calls = resident.allocate(
@@ -83,41 +90,30 @@ class KVCache:
 
     @classmethod
     def wrap(
-        cls, k: Tensor, v: Tensor, lengths: PerRow | None = None, page_table: Tensor | None = None
+        cls,
+        k: Tensor,
+        v: Tensor,
+        lengths: PerRow | None = None,
+        page_table: Tensor | None = None,
+        *,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Self:
         """A cache in the caller's own tensors, which are not copied.
 
         Args:
             k: `[batch, heads, capacity, dim]` with any strides, or with a page table
                 `[pages, heads, page size, dim]`.
-            v: The same, with a head dim of its own.
+            v: The same, with a head dim of its own. `k[..., :n]` makes the cache latent.
             lengths: A tensor on that device is used and updated in place. The default is full rows.
             page_table: `[batch, pages of a row]`. The cache reads it and never changes it.
+            k_scale: What multiplies the keys of an fp8 pool: one number, or one for each head.
+            v_scale: The same for its values.
+            dtype: Of the queries and new tokens that go with an fp8 pool.
         """
-        for name, x in (("k", k), ("v", v)):
-            check_dtype(name, tensor(name, x), FLOATS if name == "k" else (k.dtype,))
-            check_device(name, x, k.device)
-            if x.dim() != 4 or x.shape[:3] != k.shape[:3] or x.numel() == 0:
-                raise ValueError(
-                    f"{name}: expected [batch or pages, heads, tokens, dim], with no empty axis "
-                    f"and the first three alike in k and v, found shape {list(x.shape)}"
-                )
-        batch, capacity = len(k), k.shape[2]
-        if page_table is not None:
-            check_page_table("page_table", page_table, k)
-            batch, capacity = positive("batch", len(page_table)), capacity * page_table.shape[1]
-        reading = Reading(check_capacity(capacity), k.shape[3], v.shape[3])
-        with torch.inference_mode(False):
-            given = [capacity] * batch if lengths is None else lengths
-            # A copy would not follow the caller's changes.
-            if (
-                isinstance(given, Tensor)
-                and not check_index("lengths", given, (batch,), k).is_contiguous()
-            ):
-                raise ValueError(f"lengths: expected stride 1, found {given.stride(0)}")
-            lengths, known = _per_row("lengths", given, batch, capacity, k)
-        contents = Contents.around(Rows(k), Rows(v), lengths, reading, k.dtype, page_table)
-        cache = cls._of(CacheCalls(contents, k.dtype, is_own=False))
+        contents, dtype, known = wrapping.wrap(k, v, lengths, page_table, (k_scale, v_scale), dtype)
+        cache, lengths = cls._of(CacheCalls(contents, dtype, is_own=False)), contents.lengths
         if known is not None and not lengths.is_cpu and not torch.compiler.is_compiling():
             cache._calls.room.admit(lambda ledger: ledger.appended(known))
         return cache
@@ -169,19 +165,20 @@ class KVCache:
         on_vulkan = (
             isinstance(calls, resident.ResidentCalls) and f", storage='{calls.pool.storage}'"
         )
+        latent = f", value_dim={reading.v_dim}, latent=True" if reading.latent else ""
         return (
             f"KVCache({', '.join(map(str, sizes))}, dtype={self.dtype}, device='{self.device}', "
-            f"quant={quant if any(quant) else None}, page_size={page_size}{on_vulkan or ''})"
+            f"quant={quant if any(quant) else None}, page_size={page_size}{latent}"
+            f"{on_vulkan or ''})"
         )
 
-    def append(self, k: Tensor, v: Tensor, counts: PerRow | None = None) -> None:
+    def append(self, k: Tensor, v: Tensor | None = None, counts: PerRow | None = None) -> None:
         """Add `[batch, kv_heads, n, dim]` tokens, or with `counts` the first so many of each row.
 
         Raises `CacheFullError`, and writes nothing, if the host knows that they do not fit.
         Otherwise a row without room takes none of them, is marked in `overflowed`, and gives NaN.
         """
-        new = tensor("k", k), tensor("v", v)
-        self._calls.whole(self._calls.append, new, *self._with_counts(counts, k))
+        self._calls.whole(self._calls.append, self._new_tokens(k, v), *self._with_counts(counts, k))
 
     def truncate(self, lengths: int | PerRow) -> None:
         """Keep at most so many tokens in each row, and free the pages after them.
@@ -192,16 +189,37 @@ class KVCache:
         if isinstance(lengths, Tensor) and lengths.dim() == 0:
             lengths = lengths.expand(batch)
         if isinstance(lengths, (Tensor, Sequence)):
-            limits, known = _per_row("lengths", lengths, batch, beyond, self.lengths, _capped)
+            limits, known = per_row("lengths", lengths, batch, beyond, self.lengths, capped)
         else:
-            known = [_capped("lengths", lengths, beyond)] * batch
+            known = [capped("lengths", lengths, beyond)] * batch
             limits = torch.full_like(self.lengths, known[0])
         self._calls.whole(self._calls.truncate, limits, known)
+
+    def keep(self, start: int | PerRow, indices: Sequence[Sequence[int]] | Tensor) -> None:
+        """Of each row's tokens from `start` on, keep those at `indices`, and close the gaps.
+
+        Args:
+            start: One number, or one for each row.
+            indices: `[batch, n]`, counted from `start`. A row's rise, and then are -1.
+        """
+        lengths, batch = self.lengths, len(self.lengths)
+        if isinstance(start, Tensor) and start.dim() == 0:
+            start = start.expand(batch)
+        given = start if isinstance(start, (Tensor, Sequence)) else [start] * batch
+        starts, known = per_row("start", given, batch, self.capacity, lengths)
+        kept = indices if isinstance(indices, Tensor) else _padded(indices)
+        check_index("indices", kept, (batch, *(kept.shape[-1:] or (1,))), kept)
+        kept = torch.nn.functional.pad(kept, (0, 1), value=-1)  # so that it has a column
+        if is_free_to_read(kept):
+            _check_kept(starts, kept, lengths)
+        self._calls.whole(
+            self._calls.keep, starts, kept.to(lengths.device, non_blocking=True), known
+        )
 
     def reorder(self, rows: PerRow) -> None:
         """Make row `i` what row `rows[i]` was. Rows may repeat, and then share their full pages."""
         batch = len(self.lengths)
-        sources, known = _per_row("rows", rows, batch, batch - 1, self.lengths)
+        sources, known = per_row("rows", rows, batch, batch - 1, self.lengths)
         self._calls.whole(self._calls.move, None, sources, known)
 
     def fork(self, source: int, target: int) -> None:
@@ -223,7 +241,18 @@ class KVCache:
         return self._calls.whole(self._calls.dequantize)
 
     def _row(self, name: str, row: int) -> int:
-        return _at_most(name, row, len(self.lengths) - 1)
+        return at_most(name, row, len(self.lengths) - 1)
+
+    def _new_tokens(self, k: Tensor | None, v: Tensor | None) -> Tokens:
+        """What the cache's two sides take."""
+        k, reading = tensor("k", k), self._calls.contents.reading
+        if not reading.latent:
+            return k, tensor("v", v)
+        if v is not None:
+            raise ValueError("v: expected None, since a latent cache's values are its keys' front")
+        if k.shape[-1:] != (reading.dim,):
+            raise ValueError(f"k: expected head dim {reading.dim}, found shape {list(k.shape)}")
+        return reading.split_latent(k)
 
     def _with_counts(self, counts: PerRow | None, tokens: Tensor) -> tuple[Cache, Known]:
         """The records for a call with these counts, and the counts if the host knows them."""
@@ -232,41 +261,36 @@ class KVCache:
         store, reading = self._calls.cache
         # A tensor of another shape is refused later.
         most = tokens.shape[2] if tokens.dim() == 4 else self.capacity
-        on_device, known = _per_row("counts", counts, len(self.lengths), most, self.lengths)
+        on_device, known = per_row("counts", counts, len(self.lengths), most, self.lengths)
         return (store._replace(counts=on_device.contiguous()), reading), known
 
 
-def check_capacity(value: int) -> int:
-    return _at_most("capacity", positive("capacity", value), MAX_LENGTH)
+def _as_latent(reading: Reading, quant: Quant) -> Reading:
+    if reading.v_dim > reading.dim:
+        raise ValueError(
+            f"value_dim: expected at most head_dim, {reading.dim}, in a latent cache, "
+            f"found {reading.v_dim}"
+        )
+    if isinstance(quant, (tuple, list)):
+        raise ValueError(f"quant: expected one format for a latent cache, found {quant!r}")
+    # The tail holds the rotated channels, whose rounding would show in every score.
+    return reading._replace(v_format=None, latent=True)
 
 
-def _at_most(name: str, value: object, most: int) -> int:
-    number = count(name, value)
-    if number > most:
-        raise ValueError(f"{name}: expected at most {most:,}, found {number:,}")
-    return number
+def _padded(indices: Sequence[Sequence[int]]) -> Tensor:
+    if not isinstance(indices, Sequence) or not all(isinstance(x, Sequence) for x in indices):
+        raise TypeError(f"indices: expected a tensor or a list for each row, found {indices!r}")
+    width = max(map(len, indices), default=0) + 1
+    return torch.tensor([[*x, *[-1] * (width - len(x))] for x in indices], device="cpu")
 
 
-def _capped(name: str, value: object, most: int) -> int:
-    return min(count(name, value), most)
-
-
-def _per_row(
-    name: str, values: PerRow, batch: int, most: int, like: Tensor,
-    parse: Callable[[str, object, int], int] = _at_most,
-) -> tuple[Tensor, list[int] | None]:  # fmt: skip
-    """One integer for each row: on the cache's device, and on the host if it has them for free."""
-    if isinstance(values, Tensor):
-        if values.device == like.device or not values.is_cpu:
-            check_index(name, values, (batch,), like)
-            if not values.is_cpu or torch.compiler.is_compiling():
-                return values, None
-            return values, [parse(name, x, most) for x in values.tolist()]
-        values = values.tolist()
-    if not isinstance(values, Sequence) or isinstance(values, str):
-        raise TypeError(f"{name}: expected a list or a tensor, found {type(values).__name__}")
-    if len(values) != batch:
-        raise ValueError(f"{name}: expected {batch} values, one for each row, found {len(values)}")
-    known = [parse(name, x, most) for x in values]
-    on_host = torch.tensor(known, dtype=torch.int32, device="cpu")
-    return on_host.to(like.device, non_blocking=True), known
+def _check_kept(starts: Tensor, indices: Tensor, lengths: Tensor) -> None:
+    """Of indices on the host. The lengths of a GPU's cache cannot be read, so any will do."""
+    if not lengths.is_cpu:
+        starts = indices.new_zeros(len(indices))
+        lengths = starts + torch.iinfo(torch.int32).max
+    for row in (~are_sound(starts, indices, lengths)).nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"indices: expected rising places among the tokens that row {row} holds from `start` "
+            f"on, and then -1, found {indices[row].tolist()}"
+        )

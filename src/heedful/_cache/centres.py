@@ -40,6 +40,19 @@ def take_keys(
     return _quantize(keys, entries(table, slots), (slots < EXACT_KEYS)[:, None, :, None], name)
 
 
+def take_packed_keys(
+    table: Tensor, keys: Tensor, firsts: Tensor, counts: Tensor, starts: Tensor, owners: Tensor,
+    name: str,
+) -> Rows:  # fmt: skip
+    """`take_keys` for `[tokens, heads, 1, dim]`. Row `r` owns the tokens from `starts[r]` on."""
+    tokens, leading = (torch.arange(n, device=keys.device) for n in (keys.shape[0], EXACT_KEYS))
+    heads_of_rows = keys[(starts[:, None] + leading).clamp(max=keys.shape[0] - 1), :, 0]
+    table.copy_(_with_new_keys(table, heads_of_rows.transpose(1, 2), firsts, counts))
+    slots = (firsts - starts)[owners] + tokens
+    entry = table[owners, :, slots.clamp(0, EXACT_KEYS)][:, :, None]
+    return _quantize(keys, entry, (slots < EXACT_KEYS)[:, None, None, None], name)
+
+
 def restore_keys(stored: Tensor, scales: Tensor, entry: Tensor) -> Tensor:
     """From `[batch, heads, n, dim]` dequantized rows to the keys."""
     return torch.where(scales.flatten(3)[..., :1] < 0, stored + entry, stored)

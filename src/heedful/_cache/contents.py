@@ -48,8 +48,9 @@ class Contents(NamedTuple):
         batch, heads, table = len(lengths), keys.data.shape[1], None
         with torch.inference_mode(False):
             overflowed = torch.zeros(batch, dtype=torch.bool, device=lengths.device)
-            if reading.k_format is not None:
-                table = centres.allocate(batch, heads, reading.dim, dtype, lengths.device)
+            (name, dim), _ = reading.sides
+            if name is not None and not formats.FORMATS[name].is_static:
+                table = centres.allocate(batch, heads, dim, dtype, lengths.device)
         scales = keys.scales, keys.offsets, values.scales, values.offsets
         store = Store(*scales, lengths, page_table, overflowed, table)
         return cls(keys.data, values.data, lengths, overflowed, store, reading, pages)
@@ -75,6 +76,8 @@ class Contents(NamedTuple):
     def by_token(self) -> list[Tensor]:
         """The tensors that have an entry for each token. A Vulkan device holds its own."""
         sides = () if self.k.device != self.lengths.device else self.store.sides(self.k, self.v)
+        if sides and self.reading.k_format and formats.FORMATS[self.reading.k_format].is_static:
+            return [self.k, self.v]
         return [x for rows in sides for x in rows if x is not None]
 
     def dequantize(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -91,6 +94,9 @@ class Contents(NamedTuple):
             .contiguous()
             for rows, form, table in sides
         )
+        if reading.latent:
+            k = reading.join_latent(k, v)
+            v = k[..., : reading.v_dim]
         return k, v
 
     def cut(self, undo: Undo, limits: Tensor) -> None:

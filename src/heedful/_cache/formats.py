@@ -28,6 +28,9 @@ class Format(NamedTuple):
     offset_unit: float | None = None  # shift = offset * offset_unit * scale; None for pairs
     nan_codes: bool = False  # our own writers mark NaN in the scale instead
     fnuz: bool = False  # gfx942's fp8: each code is worth half as much, and only 0x80 is NaN
+    is_static: bool = (
+        False  # the caller's scales, `[..., 1]`, with no shifts; only codes are written
+    )
 
     @property
     def per_word(self) -> int:
@@ -51,6 +54,7 @@ FORMATS = {
     "int4-keys": Format("int4", KEY_GROUP, 1 / 8),
     "fp8-with-nan": Format("fp8", nan_codes=True),
     "fp8-fnuz": Format("fp8", nan_codes=True, fnuz=True),
+    "fp8-static": Format("fp8", nan_codes=True, is_static=True),
     "int8-zero-point": Format("int8", offset_unit=-1.0),
 }
 
@@ -104,6 +108,8 @@ def pairs_of(rows: Rows, form: Format) -> tuple[Tensor, ...]:
     """Each group's scale and shift."""
     _, scales, offsets = rows
     assert scales is not None
+    if form.is_static:
+        return scales, torch.zeros_like(scales)
     if offsets is None or form.offset_unit is None:
         return scales.unbind(-1)
     return scales, offsets.to(scales.dtype) * form.offset_unit * scales
@@ -170,6 +176,11 @@ def quantize(
         return Rows(words, torch.cat([scale, shift.to(dtype)], -1))
     spare = (0, -x.shape[-2] % 4)
     return Rows(words, pad(scale[..., 0], spare), pad(offset[..., 0].to(torch.int8), spare))
+
+
+def quantize_static(x: Tensor, scales: Tensor) -> Rows:
+    """By a pool's own scales, which vary only by head. Values saturate, as in engines' writers."""
+    return Rows(_pack(x.float() / scales[:1, :, :1], "fp8"))
 
 
 def _in_steps(x: Tensor, start: Tensor, step: Tensor) -> Tensor:

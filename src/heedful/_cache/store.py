@@ -5,13 +5,14 @@ from torch import Tensor
 
 from heedful._cache import centres
 from heedful._cache.formats import dequantize
+from heedful._spec.boundaries import by_token
 from heedful._spec.host import is_free_to_read
 from heedful._spec.kv_source import Reading, Rows, Store
 
 
 def live_spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
     """Each sequence's first slot, keys and queries. They are in range even if it is faulty."""
-    zeros = q.new_zeros(q.shape[0], dtype=torch.int64)
+    zeros = q.new_zeros(_count_sequences(q, store), dtype=torch.int64)
     stops = zeros + (reading.capacity if store.lengths is None else store.lengths + reading.added)
     stops = stops.clamp(0, reading.capacity)
     starts = zeros if store.starts is None else store.starts.clamp(min=0).minimum(stops)
@@ -23,7 +24,7 @@ def live_spans(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tenso
 
 def find_faults(data: Tensor, store: Store, reading: Reading, queries: Tensor) -> Tensor:
     """Boolean `[batch]`: the sequences that lost a token, or whose numbers are out of range."""
-    faulty = queries.new_zeros(queries.shape[0], dtype=torch.bool)
+    faulty = queries.new_zeros(_count_sequences(queries, store), dtype=torch.bool)
     tables = data if store.page_table is None else store.page_table
     for values, least, most in (
         (store.lengths, reading.least_length, reading.capacity - reading.added),
@@ -49,11 +50,30 @@ def mark_faults(
     faulty = find_faults(data, store, reading, q)
     if is_free_to_read(faulty) and not faulty.any():
         return
-    real = torch.arange(q.shape[2], device=q.device) < live_spans(q, store, reading)[2][:, None]
-    rows = (faulty[:, None] & real)[:, None]
+    rows = (_by_query(faulty, q, store) & real_queries(q, store, reading)[1])[:, None]
     for x in results:
         if x is not None:
             x.masked_fill_(rows if x.dim() == 3 else rows[..., None], torch.nan)
+
+
+def real_queries(q: Tensor, store: Store, reading: Reading) -> tuple[Tensor, Tensor]:
+    """For each of the `[items, queries]`: its sequence's number of keys, and whether it is real."""
+    _, lengths, counts = live_spans(q, store, reading)
+    places = torch.arange(q.shape[2], device=q.device)
+    if store.token_starts is not None:
+        places = places - _by_query(store.token_starts[:-1], q, store)
+    return _by_query(lengths, q, store), places < _by_query(counts, q, store)
+
+
+def _by_query(values: Tensor, q: Tensor, store: Store) -> Tensor:
+    """From one value for each sequence. Packed tokens outside every sequence get zero."""
+    if store.token_starts is None:
+        return values[:, None]
+    return by_token(store.token_starts, values, q.shape[2], 0)[None]
+
+
+def _count_sequences(q: Tensor, store: Store) -> int:
+    return (q if store.lengths is None else store.lengths).shape[0]
 
 
 def _outside(values: Tensor, least: int, most: int) -> Tensor:
@@ -101,7 +121,8 @@ def read_tokens(
     values = dequantize(picked, name, dim, dtype)
     if table is None or picked.scales is None:
         return values
-    return centres.restore_keys(values, picked.scales, centres.entries(table[sequences], tokens))
+    own = table[sequences if store.items is None else store.items[sequences]]
+    return centres.restore_keys(values, picked.scales, centres.entries(own, tokens))
 
 
 def check_values(data: Tensor, store: Store, reading: Reading, new_tokens: int) -> None:

@@ -61,14 +61,14 @@ def turns_of(lengths: Tensor) -> Turns:
         return turns
 
 
-def save(undo: Undo, x: Tensor, index: int | Tensor | None = None) -> None:
+def save(undo: Undo, x: Tensor, index: Any = None) -> None:
     """Call this before `x`, or `x[index]`, changes."""
     if undo is None:
         return
     if index is None:
         undo.append(functools.partial(x.copy_, x.clone()))
     else:
-        old = x[index] if isinstance(index, Tensor) else x[index].clone()
+        old = x[index].clone() if isinstance(index, int) else x[index]
         undo.append(functools.partial(x.__setitem__, index, old))
 
 

@@ -79,6 +79,7 @@ def of_family(
 def signature_of(tensors: Sequence[Tensor | None]) -> list[Hashable] | None:
     """What a plan depends on, or None if these are not plain tensors."""
     signature: list[Hashable] = []
+    address = 0
     try:
         for x in tensors:
             if x is None:
@@ -86,8 +87,10 @@ def signature_of(tensors: Sequence[Tensor | None]) -> list[Hashable] | None:
             elif type(x) not in _PLAIN_TYPES or x.is_neg():
                 return None
             else:
-                address = x.data_ptr()
-                signature += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, address & 15
+                # Values that lie where the keys do may be read with them.
+                before, address = address, x.data_ptr()
+                place = address & 15 if address != before else 16 + (address & 15)
+                signature += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, place
     except RuntimeError:  # sparse or nested
         return None
     return signature

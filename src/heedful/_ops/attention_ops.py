@@ -15,7 +15,7 @@ from heedful._dispatch.choice import backend_for, choose
 from heedful._dispatch.scope import forced
 from heedful._ops import autograd, training_ops
 from heedful._ops.library import CALL, as_pair, define, is_watched, library, unflatten
-from heedful._ops.value_checks import check_readable_boundaries, with_checks
+from heedful._ops.value_checks import check_readable_numbers, with_checks
 from heedful._spec import torch_private as private
 from heedful._spec.autocast import autocast
 from heedful._spec.dropout import draw_seed
@@ -138,7 +138,7 @@ def _attention_autograd(*arguments: Any) -> Any:
     if private.is_forward_mode() or private.is_transformed():
         # Every transform can follow the formula's operations.
         choose(replace(check_call(tensors, variant), needs_formula=True), backend)
-        check_readable_boundaries(tensors, variant)
+        check_readable_numbers(tensors, variant)
         return as_pair(torch_backend.attend_by_formula(tensors, variant))
     setting = autograd.Setting(variant, backend, any(deterministic))
     return as_pair(autograd.attend(setting, tensors))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.base import Result
+from heedful._backends.torch.keep import keep
 from heedful._cache.contents import Contents
 from heedful._cache.ledger import Ledger, Room
 from heedful._cache.turns import Turns, Undo, roll_back, turns_of
@@ -20,6 +21,7 @@ from heedful._spec.cache_problem import check_cached_call
 from heedful._spec.kv_source import Addition, Cache
 from heedful._spec.options import Settings, Tensors, Variant
 from heedful._spec.problem import Problem
+from heedful._spec.steps import Step
 
 T = TypeVar("T")
 Known = list[int] | None  # a number for each row, if the host has them
@@ -101,6 +103,23 @@ class CacheCalls:
     def append(self, undo: Undo, new: Tokens, cache: Cache, known: Known) -> None:
         k, v = self.contents.k, self.contents.v
         cache_ops.append(k, v, cache, *self._add(undo, new, cache, known), self._layout)
+
+    def attend_step(
+        self, undo: Undo, tensors: Tensors, step: Step, settings: Settings, new: Tokens | None,
+        known: Known,
+    ) -> Result:  # fmt: skip
+        """The tokens of all sequences lie in one item. `known` counts them by row."""
+        store, reading = self.cache
+        if new is not None:
+            written = step.for_append(store, new[0].shape[2]), reading
+            added = self._add(undo, new, written, known)
+            cache_ops.append(self.contents.k, self.contents.v, written, *added)
+        return cache_ops.attend(tensors, (step.for_attention(store), reading), settings)
+
+    def keep(self, undo: Undo, starts: Tensor, indices: Tensor, known: Known) -> None:
+        """`known` holds the lengths afterwards, or less."""
+        self._admit(undo, lambda ledger: ledger.truncated(known) if known else ledger.forgotten())
+        keep(undo, self.contents, starts, indices)
 
     def dequantize(self, _: Undo) -> Tokens:
         return self.contents.dequantize(self.dtype)

@@ -92,7 +92,7 @@ def _plan_step(
     else:
         attend = plan_anew()
     if _raises(tensors.q, is_direct):
-        attend = functools.partial(_attend_with_checks, attend, reading)
+        attend = functools.partial(_attend_with_checks, attend, variant, reading)
     if new is None:
         return lambda tensors, store, *_: attend(tensors, store)
     written = store, _for_append(reading)
@@ -135,9 +135,10 @@ def _raises(x: Tensor, is_direct: bool) -> bool:
     return DEBUG or (x.is_cpu and is_direct)
 
 
-def _attend_with_checks(plan: Plan, reading: Reading, tensors: Tensors, store: Store) -> Result:
-    if value_checks.is_readable(tensors.k):
-        check_values(tensors.k, store, reading, 0)
+def _attend_with_checks(
+    plan: Plan, variant: Variant, reading: Reading, tensors: Tensors, store: Store
+) -> Result:
+    value_checks.check_readable_cache(tensors, variant, store, reading)
     out, lse = plan(tensors, store)
     value_checks.check_for_nan(out, tensors, unread=("k", "v"))
     return out, lse

@@ -31,7 +31,7 @@ def _products(arguments: Sequence[Any], over_keys: int, over_values: int) -> int
 
 
 def cached(*arguments: Any, **_: Any) -> int:
-    tensors, _variant, store, reading, _backend = unflatten(
+    tensors, variant, store, reading, _backend = unflatten(
         arguments, Tensors, Variant, Store, Reading
     )
     q = tensors.q
@@ -39,11 +39,15 @@ def cached(*arguments: Any, **_: Any) -> int:
     if _has_values(q):
         _starts, keys, queries = live_spans(q, store, reading)
         pairs = int((keys * queries).sum())
+    if tensors.indices is not None:
+        pairs = tensors.indices[:, 0].numel() * variant.index_block
     return 2 * q.shape[1] * pairs * (reading.dim + reading.v_dim)  # type: ignore[no-any-return]
 
 
 def _scores(tensors: Tensors, variant: Variant) -> int:
     q, cu_q, cu_k = tensors.q, tensors.cu_seqlens_q, tensors.cu_seqlens_k
+    if tensors.indices is not None:
+        return q.shape[:-1].numel() * tensors.indices.shape[-1] * variant.index_block
     if cu_q is None or cu_k is None:
         return q.shape[0] * q.shape[1] * q.shape[2] * tensors.k.shape[2]
     if _has_values(cu_q):

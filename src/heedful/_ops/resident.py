@@ -136,6 +136,12 @@ class ResidentCalls(CacheCalls):
     def dequantize(self, _: Undo) -> Tokens:
         return self.pool.read(self._lengths(), self.contents.store.centres)
 
+    def attend_step(self, *_: Any) -> Result:
+        raise UnsupportedError(vulkan.PREFIX + "takes no packed step")
+
+    def keep(self, *_: Any) -> None:
+        raise UnsupportedError(vulkan.PREFIX + "cannot move tokens, as `keep` does")
+
     def copy_rows(self, origin: Self, rows: Tensor, live: slice) -> None:
         self.pool.copy_rows(origin.pool, rows.tolist(), origin._lengths())
         super().copy_rows(origin, rows, live)

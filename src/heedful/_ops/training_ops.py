@@ -73,6 +73,9 @@ def _plan_backward(
     if is_switched_on:
         request = request._replace(deterministic=True)
 
+    if variant.invariant:
+        return _plan_with_usual_results(variant._replace(invariant=False), request, backend)
+
     def plan_anew() -> BackwardPlan:
         problem = check_call(tensors, variant)
         problem = replace(problem, through_operator=through_operator, request=request)
@@ -81,6 +84,19 @@ def _plan_backward(
     kinds = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in results]
     facts = request, backend, through_operator, *kinds
     return plans.of_family(keep, facts, plan_anew, variant, tensors, results)
+
+
+def _plan_with_usual_results(
+    variant: Variant, request: Request, backend: str | None
+) -> BackwardPlan:
+    """An invariant pass leaves no statistics for a backward kernel, so the usual pass runs too."""
+
+    def run(tensors: Tensors, results: Results) -> Gradients:
+        usual = forward(tensors, variant, None, backend)
+        results = Results(None, *usual, results.d_out, results.d_lse)
+        return backward(tensors, variant, results, request, backend)
+
+    return run
 
 
 def _forward_operator(*arguments: Any) -> Forward:

@@ -21,6 +21,11 @@ class Bounds(NamedTuple):
     k: Tensor
     faulty: Tensor  # boolean [batch]
 
+    def owners(self, count: int) -> Tensor:
+        """Each query token's sequence, or -1 if it has none that is sound."""
+        sequences = torch.arange(self.faulty.shape[0], device=self.q.device)
+        return by_token(self.q, sequences.masked_fill(self.faulty, -1), count, -1)
+
 
 def screen(tensors: Tensors, variant: Variant) -> Bounds:
     """It waits for no device."""
@@ -32,8 +37,13 @@ def screen(tensors: Tensors, variant: Variant) -> Bounds:
 
 def faulty_tokens(boundaries: Tensor, faulty: Tensor, count: int) -> Tensor:
     """Boolean [count], for one side of `Bounds`."""
-    tokens, outside = torch.arange(count, device=faulty.device), faulty.new_zeros(1)
-    return torch.cat([outside, faulty, outside])[torch.searchsorted(boundaries, tokens, right=True)]
+    return by_token(boundaries, faulty, count, False)
+
+
+def by_token(boundaries: Tensor, values: Tensor, count: int, outside: int) -> Tensor:
+    """From a value for each sequence to one for each token. The boundaries must rise."""
+    tokens, edge = torch.arange(count, device=values.device), values.new_full((1,), outside)
+    return torch.cat([edge, values, edge])[torch.searchsorted(boundaries, tokens, right=True)]
 
 
 def screen_side(given: Tensor, tokens: int, longest: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Addition, Cache, Store
-from heedful._spec.options import INTEGERS, Tensors, Variant, check_are_tensors, tensor
+from heedful._spec.options import FLOATS, INTEGERS, Tensors, Variant, check_are_tensors, tensor
 from heedful._spec.problem import (
     Problem,
     check_device,
@@ -23,7 +23,8 @@ def check_cached_call(tensors: Tensors, variant: Variant, cache: Cache) -> Probl
     store, reading = cache
     q, k = tensors.q, tensors.k
     batch, kv_heads = _count_sequences(k, store), k.shape[1]
-    _check_tokens("q", q, k, batch, reading.dim)
+    is_step = store.token_starts is not None
+    _check_tokens("q", q, k, 1 if is_step else batch, reading.dim)
     if reading.k_format is None:
         check_dtype("q", q, (k.dtype,))
     if kv_heads == 0 or q.shape[1] % kv_heads:
@@ -33,7 +34,8 @@ def check_cached_call(tensors: Tensors, variant: Variant, cache: Cache) -> Probl
     for name, x in zip(tensors._fields, tensors, strict=True):
         if x is not None:
             check_device(name, x, k.device)
-    sizes = (batch, q.shape[1], kv_heads, q.shape[2], reading.capacity, reading.dim, reading.v_dim)
+    q_len = variant.max_seqlen_q if is_step else q.shape[2]
+    sizes = (batch, q.shape[1], kv_heads, q_len, reading.capacity, reading.dim, reading.v_dim)
     problem = Problem(tensors, variant, *sizes, cache=cache)
     check_options(problem)
     refuse_gradients(tensors)
@@ -44,10 +46,12 @@ def check_addition(k: Tensor, v: Tensor, cache: Cache, new: Addition) -> Problem
     """The problem has the new keys as its queries."""
     store, reading = cache
     batch, heads = _count_sequences(k, store), k.shape[1]
-    for name, x, dim in (("k", new.k, reading.dim), ("v", new.v, reading.v_dim)):
-        _check_tokens(name, tensor(name, x), k, batch, dim)
-        check_shape(name, x, [(batch, heads, new.k.shape[2], dim)])
-        check_dtype(name, x, ((k if store.k_scales is None else store.k_scales).dtype,))
+    items = batch if store.token_starts is None else 1
+    dtype = (k if store.k_scales is None else store.k_scales).dtype
+    for name, x, (form, dim) in zip("kv", (new.k, new.v), reading.sides, strict=True):
+        _check_tokens(name, tensor(name, x), k, items, dim)
+        check_shape(name, x, [(items, heads, new.k.shape[2], dim)])
+        check_dtype(name, x, FLOATS if form == "fp8-static" else (dtype,))
     refuse_gradients((k, v, new.k, new.v))
     sizes = (batch, heads, heads, new.k.shape[2], reading.capacity, reading.dim, reading.v_dim)
     return Problem(Tensors(new.k, k, v), Variant(), *sizes, cache=cache)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -28,6 +29,9 @@ class Store(NamedTuple):
     items: Tensor | None = None  # [batch]: each sequence's item, if that is not its own number
     starts: Tensor | None = None  # [batch]: the first live slot
     counts: Tensor | None = None  # [batch]: how many of the new tokens or queries are real
+    # In a packed step all those lie in one item, `[1, heads, tokens, dim]`, from these places on.
+    token_starts: Tensor | None = None
+    owners: Tensor | None = None  # [tokens]: the sequence that a new token goes to, or -1
 
     def sides(self, k: Tensor, v: Tensor) -> tuple[Rows, Rows]:
         return Rows(k, self.k_scales, self.k_offsets), Rows(v, self.v_scales, self.v_offsets)
@@ -55,11 +59,23 @@ class Reading(NamedTuple):
     splits: int = 0  # above 0, the keys are cut into so many parts
     # Return the parts in place of `lse`: [batch, splits, heads, (sums, top score, total weight)].
     keeps_parts: bool = False
+    # The value is the front of the key. `k` then holds that front, and `v` the key's tail.
     latent: bool = False
 
     @property
     def sides(self) -> tuple[tuple[str | None, int], tuple[str | None, int]]:
+        """The format and width of what `k` holds, and of what `v` does."""
+        if self.latent:
+            return (self.k_format, self.v_dim), (self.v_format, max(self.dim - self.v_dim, 1))
         return (self.k_format, self.dim), (self.v_format, self.v_dim)
+
+    def split_latent(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The front and the tail. A tensor cannot be empty, so without a tail it is a spare."""
+        _, (_, tail) = self.sides
+        return keys[..., : self.v_dim], keys[..., -tail:]
+
+    def join_latent(self, front: Tensor, tail: Tensor) -> Tensor:
+        return front if self.dim == self.v_dim else torch.cat([front, tail], -1)
 
 
 class Addition(NamedTuple):
@@ -79,3 +95,16 @@ class Addition(NamedTuple):
 RECEIPT_COLUMNS = 4
 VOID, WAS_SOUND, HAD_OVERFLOWED = range(3)
 Cache = tuple[Store, Reading]
+
+
+def is_front_of(v: Tensor, k: Tensor) -> bool:
+    """Whether `v` is `k[..., :n]`, and narrower. A traced tensor has no address to tell by."""
+    are_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in (k, v))
+    if torch.compiler.is_compiling() or not are_plain or k.is_meta:
+        return False
+    if v.shape[-1] >= k.shape[-1] or v.stride() != k.stride():
+        return False
+    try:
+        return v.data_ptr() == k.data_ptr()
+    except RuntimeError:  # under `torch.func`
+        return False

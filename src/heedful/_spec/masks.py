@@ -35,3 +35,8 @@ def document_bounds(documents: Tensor) -> tuple[Tensor, Tensor]:
         torch.searchsorted(runs, runs, out_int32=True),
         torch.searchsorted(runs, runs, out_int32=True, right=True),
     )
+
+
+def depths_in(tree: Tensor) -> Tensor:
+    """`[batch, tokens]`: how many of the earlier tokens each one sees."""
+    return tree.tril(-1).sum(2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._spec import torch_private as private
+from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Reading, Store
 from heedful._spec.options import FLOATS, INTEGERS, TENSOR_OPTIONS, Tensors, Variant
 
@@ -46,6 +47,11 @@ class Problem:
         return self.tensors.cu_seqlens_q is not None
 
     @property
+    def is_step(self) -> bool:
+        """Whether the queries are packed, over a cache."""
+        return self.store.token_starts is not None
+
+    @property
     def deterministic(self) -> bool:
         return self.request is not None and self.request.deterministic
 
@@ -60,7 +66,8 @@ class Problem:
             "precision": variant.precision is not None,
             "invariant": variant.invariant,
             "latent cache": self.reading.latent,
-            "packed step": self.packed and self.cache is not None,
+            "packed step": self.is_step,
+            "engine's fp8 pool": self.reading.k_format == "fp8-static",
         }
         return [name for name, is_given in given.items() if is_given]
 
@@ -159,21 +166,24 @@ def check_boundaries(tensors: Tensors, variant: Variant) -> None:
         ("k", tensors.cu_seqlens_k, len(tensors.k), variant.max_seqlen_k),
     )
     for side, boundaries, tokens, stated_maximum in sides:
-        if boundaries is None:
-            continue
-        previous = 0
-        for place, boundary in enumerate(boundaries.tolist()):
-            if not previous <= boundary <= tokens:
-                raise ValueError(
-                    f"cu_seqlens_{side}: expected boundaries that rise within the {tokens} tokens "
-                    f"of {side}, found {boundary} at index {place}"
-                )
-            if place > 0 and boundary - previous > stated_maximum:
-                raise ValueError(
-                    f"max_seqlen_{side}: expected at least {boundary - previous}, the length of "
-                    f"sequence {place - 1}, found {stated_maximum}"
-                )
-            previous = boundary
+        if boundaries is not None:
+            check_side(side, boundaries.tolist(), tokens, stated_maximum)
+
+
+def check_side(side: str, boundaries: Sequence[int], tokens: int, stated_maximum: int) -> None:
+    previous = 0
+    for place, boundary in enumerate(boundaries):
+        if not previous <= boundary <= tokens:
+            raise ValueError(
+                f"cu_seqlens_{side}: expected boundaries that rise within the {tokens} tokens "
+                f"of {side}, found {boundary} at index {place}"
+            )
+        if place > 0 and boundary - previous > stated_maximum:
+            raise ValueError(
+                f"max_seqlen_{side}: expected at least {boundary - previous}, the length of "
+                f"sequence {place - 1}, found {stated_maximum}"
+            )
+        previous = boundary
 
 
 def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
@@ -249,19 +259,26 @@ def check_options(problem: Problem) -> None:
     if (mask := problem.tensors.mask) is not None:
         check_mask("mask", mask, (problem.batch, problem.heads, problem.q_len, problem.k_len))
     if (indices := problem.tensors.indices) is not None:
-        _check_indices(indices, problem)
-    if problem.variant.invariant and problem.variant.dropout > 0:
-        raise ValueError("invariant: expected no dropout with it")
+        check_indices(indices, problem.tensors.q, problem.kv_heads)
+    _check_combination(problem.tensors, problem.variant)
 
 
-def _check_indices(indices: Tensor, problem: Problem) -> None:
+def _check_combination(tensors: Tensors, variant: Variant) -> None:
+    others = {"dropout": variant.dropout or None, "indices": tensors.indices, "tree": tensors.tree}
+    for name, given in others.items():
+        if variant.invariant and given is not None:
+            raise UnsupportedError(f"invariant=True takes no {name}")
+    if tensors.tree is not None and variant.right != 0:
+        raise ValueError("tree: expected causal=True with a tree, found causal=False")
+    if tensors.tree is not None and tensors.documents is not None:
+        raise UnsupportedError("a call with a tree takes no documents")
+
+
+def check_indices(indices: Tensor, q: Tensor, kv_heads: int) -> None:
     check_dtype("indices", indices, INTEGERS[:2])
-    q, chosen = problem.tensors.q, indices.shape[-1:] or (1,)
-    check_shape(
-        "indices",
-        indices,
-        [(q.shape[0], x, *q.shape[2:-1], *chosen) for x in (1, problem.kv_heads)],
-    )
+    chosen = indices.shape[-1:] or (1,)
+    shapes = [(q.shape[0], heads, *q.shape[2:-1], *chosen) for heads in (1, kv_heads)]
+    check_shape("indices", indices, shapes)
 
 
 def check_mask(name: str, mask: Tensor, scores: Sequence[int]) -> None:

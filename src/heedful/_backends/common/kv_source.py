@@ -29,7 +29,7 @@ NO_STORE = Store()
 _STORE: dict[str, Any] = {
     **dict.fromkeys(("k_scales", "v_scales"), Operand(FLOATS, (4, 5), optional=True)),
     **dict.fromkeys(("k_offsets", "v_offsets"), Operand((torch.int8,), (4,), optional=True)),
-    **dict.fromkeys(("lengths", "items", "starts", "counts"), INDEX),
+    **dict.fromkeys(("lengths", "items", "starts", "counts", "token_starts", "owners"), INDEX),
     "page_table": Operand((torch.int32, torch.int64), (2,), optional=True),
     "overflowed": FLAGS,
     "centres": Operand(FLOATS, (4,), alignment=16, contiguous=True, optional=True),
@@ -77,6 +77,7 @@ class Form:
     nan_codes: bool = False
     fnuz: bool = False
     use_ptx: bool = False
+    is_static: bool = False
 
 
 class Description(NamedTuple):
@@ -106,7 +107,7 @@ def describe_source(problem: Problem) -> Description:
     if store.page_table is not None:
         page = k.shape[2]
         table = store.page_table.shape[0], k.shape[0], Wide(store.page_table.stride(0))
-    lengths = problem.k_len, reading.added, reading.least_length
+    lengths = reading.capacity, reading.added, reading.least_length
     return Description(keys, values, page, SourceScalars(*lengths, *table, k_strides, v_strides))
 
 
@@ -125,7 +126,7 @@ def _describe_side(rows: Rows, name: str | None, block: int, gpu: Gpu) -> tuple[
     return (
         Form(
             data, scales, offsets, form.code, form.per_word, form.offset_unit, form.nan_codes,
-            form.fnuz, use_ptx=paired and not form.nan_codes,
+            form.fnuz, use_ptx=paired and not form.nan_codes, is_static=form.is_static,
         ),
         SideStrides(data_strides, scale_strides, offset_strides),
     )  # fmt: skip

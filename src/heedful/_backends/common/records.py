@@ -93,6 +93,10 @@ class MaskTensors(NamedTuple):
     prefixes: Any
     document_starts: Any
     document_stops: Any
+    # Only split-K and the backward pass by tokens have these.
+    indices: Any = None
+    tree: Any = None
+    depths: Any = None
 
 
 class MaskScalars(NamedTuple):
@@ -104,6 +108,9 @@ class MaskScalars(NamedTuple):
     documents_stride: int | None
     dense_strides: MaskStrides | None
     summary_strides: MaskStrides | None
+    index_strides: MaskStrides | None = None
+    chosen: int | None = None  # indices of a row
+    tree_size: int | None = None
 
 
 class ScoreTensors(NamedTuple):

@@ -1,8 +1,9 @@
 """Plans for the split-K kernel, which serves caches and short queries."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -34,13 +35,11 @@ from heedful._runtime.shapes import cdiv, is_symbol, is_traced, larger, smaller,
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
 from heedful._spec.kv_source import Reading, Store
-from heedful._spec.masks import document_bounds
+from heedful._spec.masks import depths_in, document_bounds
 from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
 GRAIN = 16  # as in `_backends/common/kernels/splits.py`
-INVARIANT_SPLITS = 16
-INVARIANT_GRAIN = 256
 EVEN_FILL = 0.8  # the least share of the GPU that equal splits must fill
 INPUTS: Operands = {
     "q": Operand(FLOATS, (4,)),
@@ -55,7 +54,7 @@ OPERANDS: Operands = {
     "partials": Operand((torch.float32,), (1, 3), alignment=16, contiguous=True),
     "semaphores": Operand((torch.int32,), (1,), alignment=16),
 }
-_OPTIONS = ("mask", "prefix", "documents", "alibi", "sinks")
+_OPTIONS = ("mask", "prefix", "documents", "alibi", "sinks", "indices", "tree")
 
 
 @dataclass(frozen=True)
@@ -95,6 +94,12 @@ class Config:
     fast_tanh: bool
     overlaps: bool
     prefetch: bool
+    # Only the portable kernel has these.
+    packed: bool
+    invariant: bool
+    index_block: int
+    latent: bool
+    q_tail: Layout | None  # what follows `q`, in a latent call
 
 
 class Dealing(NamedTuple):
@@ -128,7 +133,8 @@ def plan(problem: Problem, space: Space[Shape], kernel: Kernel) -> Plan:
     store, reading = cache_of(problem)
 
     def describe() -> list[str] | None:
-        if problem.variant.invariant:  # its bits must not follow the batch's size
+        # An invariant call's bits must not follow a tuning cache, and no search knows the others.
+        if problem.rare_options:
             return None
         facts = describe_attention(problem, with_length=not has_family(problem.tensors, store))
         return facts + [f"{reading.splits} splits"] * (reading.splits > 0)
@@ -156,10 +162,14 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     # Kernels rely on a paged cache's blocks starting at multiples of GRAIN.
     assert store.page_table is None or (store.starts is None and not reading.keeps_parts)
     group = problem.heads // problem.kv_heads
-    rows = shape.block_m if is_symbol(problem.q_len) else min(group * problem.q_len, shape.block_m)
-    row_tiles = cdiv(group * problem.q_len, shape.block_m)
-    all_tiles = problem.batch * problem.kv_heads * row_tiles
-    programs, slots, dealing = _deal(problem, reading, shape, all_tiles, rows)
+    tokens = tensors.q.shape[2]  # of one sequence, or of all in a packed step
+    rows = shape.block_m if is_symbol(tokens) else min(group * tokens, shape.block_m)
+    row_tiles = cdiv(group * tokens, shape.block_m)
+    if problem.is_step:
+        programs, slots, dealing = _deal_step(problem, shape, row_tiles, rows)
+    else:
+        all_tiles = problem.batch * problem.kv_heads * row_tiles
+        programs, slots, dealing = _deal(problem, reading, shape, all_tiles, rows)
 
     config, scalars, mask = describe_launch(problem, shape, dealing)
     out_layout = output_layout(tensors.q, problem.v_dim)
@@ -176,8 +186,9 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     lse_size = lse_shape(tensors.q) if problem.variant.return_lse else None
     # Without options these are all None, at every call.
     has_options = any(getattr(tensors, name) is not None for name in _OPTIONS)
-    no_options = None if has_options else options_of(tensors, None)
+    no_options = None if has_options else options_of(tensors, None, problem.batch)
     v_dim, may_keep = problem.v_dim, not problem.through_operator
+    is_step, batch = problem.is_step, problem.batch
     workspace = None if traced else workspace_source(problem.device, scratch, semaphore_count)
 
     launch_for = None
@@ -188,6 +199,8 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
         q, k, v = tensors.q, tensors.k, tensors.v
         out = q.new_empty_strided(*out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
+        if is_step:
+            _fill_idle_rows(out, lse, tensors.sinks)
         if workspace is None:
             partials = q.new_empty(partial_shape, dtype=torch.float32)
             # Zeros take a launch of their own.
@@ -198,7 +211,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
             partials, semaphores = workspace(may_keep)
             if config.keeps_partials:
                 partials = q.new_empty(partial_shape, dtype=torch.float32)
-        masks, scores = no_options or options_of(tensors, mask)
+        masks, scores = no_options or options_of(tensors, mask, batch)
         sized = launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride())
         sized(q, k, v, store, masks, scores, out, lse, partials, semaphores)
         if not config.keeps_partials:
@@ -217,16 +230,20 @@ def describe_launch(
     (_, reading), group = cache_of(problem), problem.heads // problem.kv_heads
     row_tiles, source = cdiv(group * problem.q_len, shape.block_m), describe_source(problem)
     block_d, block_v = (block_of(dim, name) for name, dim in reading.sides)
-    out_layout = output_layout(tensors.q, problem.v_dim)
     q, q_strides = layouts.describe_tensor(tensors.q, block_d)
+    q_tail = None
+    if reading.latent:
+        q, q_tail, q_strides = _split_query(tensors.q, reading, q, q_strides, block_v)
+        block_v = block_d
+    out_layout = output_layout(tensors.q, problem.v_dim)
     out, out_strides = layouts.describe(*out_layout, problem.dtype.itemsize, block_v)
     mask = None if tensors.mask is None else MaskView(problem)
     config = Config(
         q, out, source.keys, source.values, source.page,
         kv_heads=problem.kv_heads,
         group=group,
-        many_tiles=not surely(row_tiles == 1) or shape.block_m == 64,
-        grain=1 if reading.keeps_parts else INVARIANT_GRAIN if problem.variant.invariant else GRAIN,
+        many_tiles=not surely(row_tiles == 1) or shape.block_m == 64 or problem.is_step,
+        grain=1 if reading.keeps_parts else GRAIN,
         block_m=shape.block_m,
         block_n=shape.block_n,
         stages=shape.stages,
@@ -236,15 +253,41 @@ def describe_launch(
         partial_width=block_v + 8,
         keeps_partials=reading.keeps_parts,
         fast_tanh=gpu.vendor == "nvidia" and problem.dtype != torch.float32,
-        prefetch=gpu.vendor == "nvidia" and not traced,
+        prefetch=gpu.vendor == "nvidia" and not traced and not problem.rare_options,
         overlaps=layouts.overlaps_launches(problem),
+        packed=problem.is_step,
+        invariant=problem.variant.invariant,
+        index_block=problem.variant.index_block,
+        latent=reading.latent,
+        q_tail=q_tail,
     )  # fmt: skip
     scalars = Scalars(
-        problem.batch, problem.q_len, dealing, source.scalars,
+        problem.batch, tensors.q.shape[2], dealing, source.scalars,
         mask_scalars(problem, None if mask is None else mask.strides), score_scalars(problem),
         q_strides, out_strides,
     )  # fmt: skip
     return config, scalars, mask
+
+
+def _split_query(
+    q: Tensor, reading: Reading, whole: Layout, strides: OuterStrides, tail_block: int
+) -> tuple[Layout, Layout | None, OuterStrides]:
+    """The layouts of a latent query's front and tail, which share their strides."""
+    align, tail = math.gcd(whole.align, reading.v_dim), reading.dim - reading.v_dim
+    return (
+        replace(whole, width=reading.v_dim, align=align),
+        Layout(tail, tail_block, whole.slot_stride, align) if tail else None,
+        layouts.outer_strides(q.shape, q.stride(), align, strides.dim),
+    )
+
+
+def _fill_idle_rows(out: Tensor, lse: Tensor | None, sinks: Tensor | None) -> None:
+    """No tile holds the tokens of a packed step that are outside every sequence."""
+    out.zero_()
+    if lse is not None and sinks is not None:
+        lse.copy_(sinks[:, None])
+    elif lse is not None:
+        lse.fill_(-math.inf)
 
 
 def _family_launches(
@@ -282,7 +325,7 @@ def _deal(
     if reading.splits:
         splits = reading.splits
     elif problem.variant.invariant:
-        splits = 1 if many_tiles else INVARIANT_SPLITS
+        splits = 1
     else:
         # The GPU's own scheduler balances many tiles, whatever each one sees.
         splits = int((many_tiles and surely(all_tiles >= 2 * room)) or surely(steps >= 2**30))
@@ -309,7 +352,22 @@ def _deal(
     return programs, 2 * programs, Dealing(0, even_splits, reach, merge_cost)
 
 
+def _deal_step(
+    problem: Problem, shape: Shape, row_tiles: int, rows: int
+) -> tuple[int, int, Dealing]:
+    """As `_deal`. Only the device knows each sequence's tiles, so this goes by their most."""
+    most_tiles = problem.kv_heads * (row_tiles + smaller(problem.batch, problem.tensors.q.shape[2]))
+    if problem.variant.invariant:
+        return most_tiles, 1, Dealing(1, 0, 0, 0.0)
+    # A tile's cost is only an estimate, so it may be capped to keep the sum within 32 bits.
+    reach = smaller(_reach(problem), 2**30 // most_tiles * GRAIN)
+    programs = gpu_of(problem).processors * shape.resident
+    return programs, 2 * programs, Dealing(0, 0, reach, rows / GRAIN)
+
+
 def _reach(problem: Problem) -> int:
+    if (indices := problem.tensors.indices) is not None:
+        return smaller(indices.shape[3] * problem.variant.index_block, MAX_LENGTH)
     left, prefixes = problem.variant.left, (problem.variant.shared_prefix, problem.tensors.prefix)
     if left is None or any(x is not None for x in prefixes):
         return MAX_LENGTH
@@ -326,11 +384,18 @@ def _by_head(by_tile: Tensor, config: Config, v_dim: int, softmax_scale: float) 
     return torch.cat([splits[..., :v_dim], row_max, row_sum], 4).flatten(2, 3)
 
 
-def options_of(tensors: Tensors, mask: MaskView | None) -> tuple[MaskTensors, ScoreTensors]:
+def options_of(
+    tensors: Tensors, mask: MaskView | None, batch: int
+) -> tuple[MaskTensors, ScoreTensors]:
     prefix, alibi, sinks = (
         None if x is None else x.contiguous()
         for x in (tensors.prefix, tensors.alibi, tensors.sinks)
     )
     dense = None if mask is None or tensors.mask is None else mask.of(tensors.mask)
     bounds = (None, None) if tensors.documents is None else document_bounds(tensors.documents)
-    return MaskTensors(dense, None, prefix, *bounds), ScoreTensors(alibi, sinks, None)
+    indices = None if tensors.indices is None else tensors.indices.contiguous()
+    tree = None if tensors.tree is None else tensors.tree.expand(batch, -1, -1).contiguous()
+    depths = None if tree is None else depths_in(tree)
+    return MaskTensors(dense, None, prefix, *bounds, indices, tree, depths), ScoreTensors(
+        alibi, sinks, None
+    )

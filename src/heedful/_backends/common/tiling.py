@@ -36,7 +36,12 @@ from heedful._spec.problem import Problem
 OPTION_INDEX = Operand(INTEGERS, (0, 1, 2), contiguous=True, optional=True)
 FACTORS = Operand(FLOATS, (1, 2), contiguous=True, optional=True)
 SEED = Operand((torch.int32,), (1,), contiguous=True, optional=True)
-MASK_TENSORS = MaskTensors(MASK, SUMMARY, OPTION_INDEX, OPTION_INDEX, OPTION_INDEX)
+MASK_TENSORS = MaskTensors(
+    MASK, SUMMARY, OPTION_INDEX, OPTION_INDEX, OPTION_INDEX,
+    indices=Operand(INTEGERS[:2], (4,), contiguous=True, optional=True),
+    tree=Operand((torch.bool,), (3,), contiguous=True, optional=True),
+    depths=OPTION_INDEX,
+)  # fmt: skip
 SCORE_TENSORS = ScoreTensors(FACTORS, FACTORS, SEED)
 EXTRAS = Extras(MASK_TENSORS, SCORE_TENSORS, OPTION_INDEX, OPTION_INDEX)
 REMAINDER = Operand((torch.int8,), (3, 4), optional=True)
@@ -174,7 +179,7 @@ class Tiling:
         dense = (None, None) if summary is None or mask is None else summary.summarise(mask)
         bounds = (None, None) if documents is None else document_bounds(documents)
         return (
-            (*dense, _contiguous(tensors.prefix), *bounds),
+            MaskTensors(*dense, _contiguous(tensors.prefix), *bounds),
             (_contiguous(tensors.alibi), _contiguous(tensors.sinks), _contiguous(seed)),
             *((None, None) if screen is None else screen(tensors)),
         )
@@ -210,7 +215,19 @@ def mask_scalars(
         None if documents is None else 0 if surely(documents.shape[0] == 1) else problem.k_len,
         dense,
         summary,
+        *_index_scalars(tensors.indices),
+        None if tensors.tree is None else problem.q_len,
     )
+
+
+def _index_scalars(indices: Tensor | None) -> tuple[MaskStrides | None, int | None]:
+    """For a contiguous copy."""
+    if indices is None:
+        return None, None
+    items, heads, rows, chosen = indices.shape
+    head = 0 if surely(heads == 1) else rows * chosen
+    item = 0 if surely(items == 1) else heads * rows * chosen
+    return MaskStrides(Wide(item), Wide(head), Wide(chosen)), chosen
 
 
 def score_scalars(problem: Problem) -> ScoreScalars:

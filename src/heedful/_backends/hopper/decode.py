@@ -36,7 +36,7 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     # One sequence with few heads is cut into many splits. Two tiles of half the height and half as
     # many splits merge sooner, and run side by side, so the second finds its keys in L2.
     lone = problem.batch == 1 and problem.kv_heads <= 8
-    lone &= not (quantized or problem.variant.invariant or reading.splits)
+    lone &= not (quantized or reading.splits)
     block_m = 8 if rows <= 8 or lone else 16
     width = max(block_of(dim, name) for name, dim in reading.sides)
     if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := _row_bytes(problem)):

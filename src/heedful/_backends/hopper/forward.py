@@ -181,7 +181,7 @@ def suits_cache(problem: Problem) -> bool:
     busy = min(problem.q_len, problem.k_len) >= rows and 2 * tiles >= gpu_of(problem).processors
     others = store._replace(lengths=None, overflowed=None)
     only_lengths = store.lengths is not None and all(x is None for x in others)
-    if not (busy and only_lengths) or problem.variant.invariant or reading.splits:
+    if not (busy and only_lengths) or reading.splits:
         return False
     distance = _row_distance(k)
     evenly_spaced = len(k) == 1 or all(x.stride(0) == distance * x.stride(2) for x in (k, v))

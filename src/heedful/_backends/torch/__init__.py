@@ -11,9 +11,11 @@ from heedful._backends.torch import (
     append,
     backward,
     cached,
+    chosen,
     cpu,
     eight_bit,
     formula,
+    invariant,
     packed,
     packed_backward,
 )
@@ -37,11 +39,10 @@ from heedful._spec.problem import Problem, has_tokens_first, lse_shape, output_l
 def why_not(problem: Problem) -> str | None:
     if problem.variant.precision is not None:
         return eight_bit.why_not(problem)
-    for name in ("indices", "tree"):
-        if name in problem.rare_options:
-            return f"takes no {name}"
     if problem.variant.invariant and problem.device.type != "cpu":
         return "gives invariant bits only on the CPU"
+    if problem.variant.invariant and (problem.needs_formula or is_traced(problem.tensors.q)):
+        return "gives no invariant bits in a standalone program, or under forward-mode autograd"
     return None
 
 
@@ -61,7 +62,9 @@ def plan(problem: Problem) -> Plan:
         return functools.partial(attend_by_formula, variant=variant, attend=formula.attend_at_once)
     if problem.cache is not None:
         return functools.partial(_attend_cached, variant, problem.reading, problem.scale)
-    if problem.is_empty or problem.device.type != "cpu":
+    if variant.invariant and not problem.is_empty:
+        return functools.partial(attend_by_formula, variant=variant, attend=invariant.attend)
+    if problem.is_empty or problem.device.type != "cpu" or problem.tensors.indices is not None:
         return functools.partial(attend_by_formula, variant=variant)
     causal = cpu.whole_call_is_causal(problem)
     if causal is None:
@@ -142,6 +145,7 @@ def attend_by_formula(
     attend: formula.Attend = formula.attend_in_blocks,
 ) -> Result:  # fmt: skip
     """Differentiable and traceable."""
+    attend = attend if tensors.indices is None else chosen.attend
     with without_autocast(tensors.q):
         if tensors.cu_seqlens_q is not None:
             out, lse = packed.attend_padded(tensors, variant, seed, attend)
@@ -155,7 +159,10 @@ def weights(tensors: Tensors, variant: Variant) -> Result:
     q, k = tensors.q, tensors.k
     with without_autocast(q):
         rules = make_rules(tensors, variant)
-        result, lse = formula.weigh(q, k, rules, slice(0, rules.q_len), slice(0, rules.k_len))
+        if tensors.indices is None:
+            result, lse = formula.weigh(q, k, rules, slice(0, rules.q_len), slice(0, rules.k_len))
+        else:
+            result, lse = chosen.weigh(q, k, rules)
     return result.to(q.dtype).contiguous(), lse if variant.return_lse else None
 
 

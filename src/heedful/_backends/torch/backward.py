@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import cpu, formula
+from heedful._backends.torch import chosen, cpu, formula
 from heedful._backends.torch.rules import Rules, mask_block
 from heedful._spec.gradients import Gradients, Request, Results, sinks_gradient
 
@@ -19,6 +19,10 @@ def differentiate(
     """In the wide dtype. It adds to `d_tables`."""
     k, v = k.to(results.statistics.dtype), v.to(results.statistics.dtype)
     sums = zero_sums(q, k, v, len(q), results, request, mask_shape)._replace(tables=d_tables)
+    if rules.indices is not None:
+        for choice in chosen.choices(q, k.shape[1], rules):
+            _add_choice(q, k, v, rules, choice, results, request, sums)
+        return sums
     # A block keeps about twice as many matrices alive as in the forward pass.
     height = max(formula.rows_per_block(q, rules) // 2, FEWEST_ROWS)
     for rows in formula.split_rows(slice(0, rules.q_len), height):
@@ -42,6 +46,34 @@ def zero_table_sums(tables: Tensor | None, request: Request) -> Tensor | None:
     return torch.zeros_like(tables, dtype=torch.float32 if tables.is_mps else torch.float64)
 
 
+def _add_choice(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, choice: chosen.Choice, results: Results,
+    request: Request, sums: Gradients,
+) -> None:  # fmt: skip
+    rows, own_rules = choice.rows, choice.rules(rules)
+    q, out = choice.fold(q[:, :, rows]), choice.fold(results.out[:, :, rows])
+    d_out = choice.fold(choice.spoil(results.d_out[:, :, rows]))
+    d_lse = None if results.d_lse is None else choice.fold(results.d_lse[:, :, rows])
+    statistics = torch.stack([choice.fold(x[:, :, rows]) for x in results.statistics])
+    own = Results(None, out, statistics, None, d_out, d_lse)
+    gathered = (choice.gather(chosen.gather_from(x)) for x in (k, v))
+    scores = torch.Size((*q.shape[:3], own_rules.k_len))
+    found = differentiate(q, *gathered, own_rules, own, request, scores, sums.tables)
+    if sums.q is not None and found.q is not None:
+        sums.q[:, :, rows] = choice.spoil(choice.unfold(found.q[:, :, 0]))
+    if rules.k_len == 0:
+        found = found._replace(k=None, v=None, mask=None)
+    for whole, part in (sums.k, found.k), (sums.v, found.v):
+        if whole is not None and part is not None:
+            choice.scatter_(whole, part)
+    if sums.mask is not None and found.mask is not None:
+        choice.scatter_scores_(sums.mask, found.mask)
+    if sums.alibi is not None and found.alibi is not None:
+        sums.alibi.add_(choice.unfold(found.alibi).sum(2))
+    if sums.sinks is not None and found.sinks is not None:
+        sums.sinks.add_(found.sinks)
+
+
 def _add_block(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, rows: slice, results: Results, merged: bool,
     sums: Gradients,
@@ -49,6 +81,7 @@ def _add_block(
     worth_looking = (
         q.is_cpu and q.numel() > 0 and rules.q_len * rules.k_len >= cpu.SCORES_WORTH_SKIPPING
     )
+    worth_looking &= rules.keys.dim() == 1
     keys = cpu.seen_range(rules, rows) if worth_looking else rules.reach(rows)
     k, v, d_out = k[:, :, keys], v[:, :, keys], results.d_out[:, :, rows].to(q.dtype)
     products = formula.grouped_product(q, k.mT, rules)

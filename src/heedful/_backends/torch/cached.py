@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import cpu, formula
+from heedful._backends.torch import chosen, cpu, formula, invariant, packed
 from heedful._backends.torch.rules import Rules, make_rules, with_options
 from heedful._cache.store import find_faults, live_spans, mark_faults, read_tokens
 from heedful._runtime.shapes import is_traced
@@ -35,31 +35,87 @@ def _attend_live(
     tensors: Tensors, store: Store, variant: Variant, reading: Reading, out: Tensor, lse: Tensor
 ) -> None:
     starts, lengths, counts = live_spans(tensors.q, store, reading)
-    if not out.is_cpu or is_traced(out):
-        # The lengths cannot be read without waiting, so every slot is visited.
-        padded = tensors._replace(k=_keys_of_length(tensors, reading.capacity))
-        rules = make_rules(padded, variant, (counts, lengths))
-        readers = _readers(tensors, store, reading, slice(0, out.shape[0]), starts, lengths)
-        fill = _attend_at_once if is_traced(out) else _attend_in_chunks
-        fill(tensors.q, *readers, rules, out, lse)
-        return
     out.zero_()
     lse.copy_(lse.new_tensor(-math.inf) if tensors.sinks is None else tensors.sinks[:, None])
-    in_place = store.page_table is None and store.items is None and variant.dropout == 0
-    in_place &= reading.k_format is None and reading.v_format is None
+    if not out.is_cpu or is_traced(out):
+        _attend_unread(tensors, store, variant, reading, out, lse)
+        return
+    in_place = store.page_table is None and reading.k_format is None and reading.v_format is None
+    in_place &= store.items is None and not reading.latent and variant.dropout == 0
+    in_place &= tensors.indices is None and tensors.tree is None and not variant.invariant
     for items, (start, length, count) in _runs([starts, lengths, counts], variant.invariant):
-        if length == 0 or count == 0:
+        if count == 0 or (length == 0 and tensors.indices is None):
             continue
-        q = tensors.q[items, :, :count]
-        own = with_options(tensors, items, q, _keys_of_length(tensors, length), tensors.v)
+        like_q = functools.partial(_real_rows, store, items, count)
+        q, keys = like_q(tensors.q), _keys_of_length(tensors, length)
+        if store.token_starts is not None and count > variant.max_seqlen_q:
+            continue  # it is faulty, and longer than its options
+        own = with_options(tensors, items, q, keys, tensors.v, like_q)
         rules = make_rules(own, variant, first_item=items.start)
-        results = out[items, :, :count], lse[items, :, :count]
+        results = like_q(out), like_q(lse)
         if in_place:
             k, v = (x[items, :, start : start + length] for x in (tensors.k, tensors.v))
             cpu.attend(q, k, v, rules, *results)
         else:
             readers = _readers(tensors, store, reading, items, starts, lengths)
-            _attend_in_chunks(q, *readers, rules, *results)
+            _attend_by_readers(q, *readers, tensors.k.shape[1], rules, *results)
+
+
+def _real_rows(store: Store, items: slice, count: int, x: Tensor) -> Tensor:
+    """A view of these sequences' rows in a tensor that is laid out as the queries."""
+    if store.token_starts is None:
+        return x[items, :, :count]
+    first, sequences = int(store.token_starts[items.start]), items.stop - items.start
+    rows = x[0, :, first : first + sequences * count]
+    return rows.unflatten(1, (sequences, count)).transpose(0, 1)
+
+
+def _attend_unread(
+    tensors: Tensors, store: Store, variant: Variant, reading: Reading, out: Tensor, lse: Tensor
+) -> None:
+    """The lengths cannot be read without waiting, so every slot is visited."""
+    starts, lengths, counts = live_spans(tensors.q, store, reading)
+    boundaries, every = store.token_starts, slice(0, lengths.shape[0])
+
+    def like_q(x: Tensor) -> Tensor:
+        if boundaries is None:
+            return x
+        return packed.pad(x[0].transpose(0, 1), boundaries, variant.max_seqlen_q)
+
+    q, *results = map(like_q, (tensors.q, out, lse))
+    own = with_options(tensors, every, q, _keys_of_length(tensors, reading.capacity), q, like_q)
+    readers = _readers(tensors, store, reading, every, starts, lengths)
+    rules = make_rules(own, variant, (counts, lengths))
+    _attend_by_readers(q, *readers, tensors.k.shape[1], rules, *results)
+    if boundaries is not None:
+        for whole, padded in zip((out, lse), results, strict=True):
+            tokens = whole[0].transpose(0, 1)
+            tokens.copy_(packed.unpad(padded, boundaries, tokens.shape[0], tokens))
+
+
+def _attend_by_readers(
+    q: Tensor, read_keys: Reader, read_values: Reader, kv_heads: int, rules: Rules, out: Tensor,
+    lse: Tensor,
+) -> None:  # fmt: skip
+    if rules.indices is not None:
+        gathers = (functools.partial(_read_by_head, x) for x in (read_keys, read_values))
+        found = chosen.attend_over(q, *gathers, kv_heads, rules)
+    elif rules.variant.invariant:
+        found = invariant.attend_over(q, read_keys, read_values, out.shape[3], rules)
+    elif is_traced(out):
+        slots = torch.arange(rules.k_len, device=q.device)
+        found = formula.attend_at_once(q, read_keys(slots), read_values(slots), rules)
+    else:
+        _attend_in_chunks(q, read_keys, read_values, rules, out, lse)
+        return
+    out.copy_(found[0])
+    lse.copy_(found[1])
+
+
+def _read_by_head(read: Reader, slots: Tensor) -> Tensor:
+    if slots.shape[1] == 1:
+        return read(slots[:, 0])
+    return torch.stack([read(x)[:, head] for head, x in enumerate(slots.unbind(1))], 1)
 
 
 def scaled_products(tensors: Tensors, store: Store, reading: Reading, scale: float) -> Tensor:
@@ -125,11 +181,13 @@ def _readers(
             values.masked_fill_(dead, 0)
         return values.to(wide_dtype(q.dtype))
 
-    keys, values = store.sides(tensors.k, tensors.v)
-    return (
-        functools.partial(read, keys, reading.k_format, reading.dim, store.centres),
-        functools.partial(read, values, reading.v_format, reading.v_dim, None),
+    sides = zip(
+        store.sides(tensors.k, tensors.v), reading.sides, (store.centres, None), strict=True
     )
+    first, second = (functools.partial(read, rows, *form, table) for rows, form, table in sides)
+    if reading.latent:
+        return lambda tokens: reading.join_latent(first(tokens), second(tokens)), first
+    return first, second
 
 
 def _attend_in_chunks(
@@ -142,15 +200,6 @@ def _attend_in_chunks(
         weights = rules.drop(weights, rows, keys)
         sums = _weighted_sum(q, weights, read_values, keys)
         out[:, :, rows] = formula.zero_unseeing(sums, weights)
-
-
-def _attend_at_once(
-    q: Tensor, read_keys: Reader, read_values: Reader, rules: Rules, out: Tensor, lse: Tensor
-) -> None:
-    k, v = read_keys(rules.keys), read_values(rules.keys)
-    found, found_lse = formula.attend_at_once(q, k, v, rules)
-    out.copy_(found)
-    lse.copy_(found_lse)
 
 
 def _chunks(q: Tensor, keys: slice) -> tuple[Tensor, ...]:

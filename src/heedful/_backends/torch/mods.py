@@ -18,7 +18,7 @@ from heedful._spec.problem import wide_dtype
 class Functions:
     """A program with what it reads. Every value has four dimensions, and only those that it needs.
 
-    Methods take the rows' positions as `[batch, rows]`, and the keys as a vector.
+    Methods take the rows' positions as `[batch, rows]`, and the keys' as in `Rules`.
     """
 
     program: Program
@@ -77,7 +77,7 @@ class Functions:
             "b": self.items[:, None, None, None],
             "h": self.heads[None, :, None, None],
             "q_idx": positions[:, None, :, None],
-            "kv_idx": keys[None, None, None, :],
+            "kv_idx": keys if keys.dim() == 4 else keys[None, None, None, :],
         }
 
     def _run(

@@ -58,8 +58,8 @@ def places(bounds: Bounds) -> Iterator[tuple[slice, slice, slice]]:
 
 
 def sequence(tensors: Tensors, item: slice, rows: slice, keys: slice) -> Tensors:
-    q, k, v = tensors.qkv
-    return with_options(tensors, item, as_batch(q[rows]), as_batch(k[keys]), as_batch(v[keys]))
+    q, k, v = as_batch(tensors.q[rows]), as_batch(tensors.k[keys]), as_batch(tensors.v[keys])
+    return with_options(tensors, item, q, k, v, lambda x: as_batch(x[rows]))
 
 
 def groups(tensors: Tensors, variant: Variant, batch: int) -> list[slice]:
@@ -89,7 +89,7 @@ def padded(
         torch.where(own.faulty, variant.max_seqlen_q, own.q.diff()),
         torch.where(own.faulty, variant.max_seqlen_k, own.k.diff()),
     )
-    group = with_options(tensors, items, q, k, v)
+    group = with_options(tensors, items, q, k, v, lambda x: pad(x, own.q, variant.max_seqlen_q))
     return group, make_rules(group, variant, lengths, seed_from(seed, items), items.start)
 
 

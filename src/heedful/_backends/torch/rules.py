@@ -1,6 +1,7 @@
 """A call's options, in the form that gives the scores of any block of rows and keys."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from heedful._backends.torch.mods import Functions, functions_of
 from heedful._mods.program import from_text
 from heedful._spec import dropout
-from heedful._spec.masks import cast_mask, compact_mask, document_bounds
+from heedful._spec.masks import cast_mask, compact_mask, depths_in, document_bounds
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import default_scale, wide_dtype
 
@@ -28,7 +29,7 @@ class Rules:
     scale: float
     q_len: int
     k_len: int
-    keys: Tensor  # [k_len]
+    keys: Tensor  # their positions: [k_len], or [batch, heads, 1, k_len] if those vary
     positions: Tensor  # [batch, q_len]
     intervals: tuple[Interval, ...]  # a row sees their union, or every key if there are none
     mask: Tensor | None
@@ -37,6 +38,9 @@ class Rules:
     sliding: bool  # whether the window's sides alone bound what a row sees
     hashes: tuple[Tensor, Tensor] | None  # dropout's, of the rows and of the keys
     functions: Functions | None
+    lengths: Interval | None = None  # each item's real numbers of queries and keys
+    allowed: Tensor | None = None  # a boolean mask beside the caller's
+    indices: Tensor | None = None  # which only `chosen` applies
 
     def reach(self, rows: slice) -> slice:
         """The keys that these rows can see, as far as is known without reading a tensor."""
@@ -68,14 +72,14 @@ class Rules:
         """One of the results of the users' functions, by its name in `Program`."""
         if self.functions is None or (step := getattr(self.functions.program, result)) is None:
             return None
-        return self.functions.evaluate(step, self.positions[:, rows], self.keys[keys], **more)
+        return self.functions.evaluate(step, self.positions[:, rows], self.keys[..., keys], **more)
 
     def backpropagate_(
         self, d_scores: Tensor, products: Tensor, rows: slice, keys: Keys, d_tables: Tensor | None
     ) -> None:
         """From the gradient of `scores` to that of the scaled products. It adds to `d_tables`."""
         if self.functions is not None and self.functions.program.score is not None:
-            places = self.positions[:, rows], self.keys[keys]
+            places = self.positions[:, rows], self.keys[..., keys]
             self.functions.backpropagate_(d_scores, self._capped(products), *places, d_tables)
         if (softcap := self.variant.softcap) is not None:
             d_scores *= 1 - (products * (self.scale / softcap)).tanh().square()
@@ -83,13 +87,14 @@ class Rules:
     def visible(self, rows: slice, keys: Keys) -> Tensor | None:
         """By intervals, a boolean mask and a mask function; None if they hide nothing."""
         visible = None
-        at = self.keys[keys]
+        at = self.keys[..., keys]
         for start, stop in self.intervals:
             inside = (at >= start[:, None, rows, None]) & (at < stop[:, None, rows, None])
             visible = inside if visible is None else visible | inside
-        if self.mask is not None and self.mask.dtype == torch.bool:
-            allowed = mask_block(self.mask, rows, keys)
-            visible = allowed if visible is None else visible & allowed
+        for mask in (self.mask, self.allowed):
+            if mask is not None and mask.dtype == torch.bool:
+                allowed = mask_block(mask, rows, keys)
+                visible = allowed if visible is None else visible & allowed
         if (kept := self._evaluate("keep", rows, keys)) is not None:
             visible = kept if visible is None else visible & kept
         return visible
@@ -109,7 +114,7 @@ class Rules:
         return bias
 
     def distances(self, rows: slice, keys: Keys) -> Tensor:
-        return (self.positions[:, None, rows, None] - self.keys[keys]).abs()
+        return (self.positions[:, None, rows, None] - self.keys[..., keys]).abs()
 
     def drop(self, weights: Tensor, rows: slice, keys: Keys) -> Tensor:
         if self.hashes is None:
@@ -154,6 +159,10 @@ def make_rules(
         real_q, real_k = lengths[0][:, None], lengths[1][:, None]
         positions = rows + (real_k - real_q)
         ceiling = torch.where(rows < real_q, real_k, 0)
+    keys, allowed, bounds = torch.arange(k_len, device=q.device), None, variant
+    if tensors.tree is not None:
+        positions, keys, allowed = _follow_tree(tensors.tree, positions, keys)
+        bounds = variant._replace(right=None)  # a tree is causal by the tokens' order
     has_prefix = tensors.prefix is not None or variant.shared_prefix is not None
     bounded = variant.left is not None or variant.right is not None
     restricted = bounded or lengths is not None or tensors.documents is not None
@@ -162,16 +171,29 @@ def make_rules(
         default_scale(q.shape[3]) if variant.scale is None else variant.scale,
         q_len,
         k_len,
-        torch.arange(k_len, device=q.device),
+        keys,
         positions,
-        _intervals(tensors, variant, positions, ceiling) if restricted and k_len > 0 else (),
+        _intervals(tensors, bounds, positions, ceiling) if restricted and k_len > 0 else (),
         None if tensors.mask is None else compact_mask(tensors.mask),
         None if tensors.alibi is None else torch.atleast_2d(tensors.alibi).to(wide),
         None if tensors.sinks is None else tensors.sinks.to(wide),
-        sliding=lengths is None and not has_prefix,
+        sliding=lengths is None and not has_prefix and allowed is None,
         hashes=_hashes(q, k_len, seed) if variant.dropout > 0 else None,
         functions=functions_of(tensors, variant, first_item),
+        lengths=lengths,
+        allowed=allowed,
+        indices=tensors.indices,
     )
+
+
+def _follow_tree(tree: Tensor, positions: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' and the keys' positions, which go by depth, and which keys each row may see."""
+    depths, first = depths_in(tree), positions[:, :1]
+    steps = keys - first
+    inside = steps.clamp(0, tree.shape[2] - 1)
+    by_key = torch.where(steps < 0, keys, first + depths.take_along_dim(inside, 1))
+    is_seen = tree.tril().take_along_dim(inside[:, None], 2) & (steps == inside)[:, None]
+    return first + depths, by_key[:, None, None], (is_seen | (steps < 0)[:, None])[:, None]
 
 
 def _hashes(q: Tensor, k_len: int, seed: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -198,8 +220,14 @@ def items_of(x: Tensor, items: slice) -> Tensor:
     return x if x.shape[0] == 1 else x[items]
 
 
-def with_options(tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor) -> Tensors:
-    """A batch of some sequences, with their share of each option."""
+def with_options(
+    tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor,
+    like_q: Callable[[Tensor], Tensor],
+) -> Tensors:  # fmt: skip
+    """A batch of some sequences, with their share of each option.
+
+    `like_q` takes from a tensor that is laid out as the call's queries what `q` is of those.
+    """
     mask, prefix, documents, alibi = tensors.mask, tensors.prefix, tensors.documents, tensors.alibi
     rows, keys = slice(0, q.shape[2]), slice(0, k.shape[2])
     return Tensors(
@@ -213,6 +241,8 @@ def with_options(tensors: Tensors, items: slice, q: Tensor, k: Tensor, v: Tensor
         tensors.sinks,
         tables=tensors.tables,
         lookups=tensors.lookups,
+        indices=None if tensors.indices is None else like_q(tensors.indices),
+        tree=None if tensors.tree is None else items_of(tensors.tree, items)[:, rows, rows],
     )
 
 

@@ -84,7 +84,9 @@ def plan(problem: Problem, new: Addition) -> AppendPlan:
 def _count_booked(problem: Problem, new: Addition) -> int | None:
     """None unless `write_rows` finds room itself. A traced launch has no semaphores to keep."""
     store, _ = cache_of(problem)
-    if store.overflowed is None or is_traced(new.k) or problem.q_len > rows.MOST_STEP_TOKENS:
+    if store.overflowed is None or problem.is_step or is_traced(new.k):
+        return None
+    if problem.q_len > rows.MOST_STEP_TOKENS:
         return None
     if new.free is None:
         return 1
@@ -124,9 +126,8 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
     scalars = Scalars(batch, problem.heads, problem.q_len, k_strides, v_strides, source.scalars)
     config = Config(keys, values, source.page, chosen.rows, booked, overlaps)
     arguments = {"scalars": scalars, "CONFIG": config}
-    programs = (
-        batch * cdiv(own_rows, chosen.rows) if booked else cdiv(batch * own_rows, chosen.rows)
-    )
+    all_rows = own_rows if problem.is_step else batch * own_rows
+    programs = batch * cdiv(own_rows, chosen.rows) if booked else cdiv(all_rows, chosen.rows)
     reserving, writing = _kernels()
     write = Launch(writing, device, programs, arguments, chosen.options(problem))
 

@@ -19,14 +19,18 @@ from heedful._runtime.shapes import power_of_two_from, surely
 from heedful._runtime.tuning.space import Space, doublings
 from heedful._spec.problem import Problem
 
+MAX_DIM = 512
 SPARE_REGISTERS = 32  # of a thread, for addresses and counters
 MANY_SPLITS = 16
 
 
 def plan(problem: Problem) -> Plan:
     gpu = gpu_of(problem)
-    width = power_of_two_from(max(problem.dim, problem.v_dim), 64)
+    width = power_of_two_from(max(dim for _, dim in problem.reading.sides), 64)
     best = _best_shape(gpu, problem, width)
+    if problem.variant.invariant:  # the tile decides the bits, so only the pipeline may shrink
+        shapes = [replace(best, stages=stages) for stages in range(best.stages, 0, -1)]
+        return split_k.plan(problem, Space(shapes, {}, ()), _kernel())
     smaller = [
         replace(best, block_m=min(best.block_m, m), block_n=n, warps=4, stages=2, resident=2)
         for m, n in ((64, 64), (64, 32), (32, 32))
@@ -65,7 +69,11 @@ def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
     group, kv_heads = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads
     few = surely(group * problem.q_len <= 16)
     # Few KV heads are each cut into many splits, and several low tiles merge them side by side.
-    if group > 16 and not (problem.variant.invariant or reading.splits):
+    if problem.variant.invariant:
+        few = False
+    elif problem.tensors.indices is not None:  # a tile's tokens take turns
+        few = group <= 16
+    elif group > 16 and not reading.splits:
         few = surely(group * problem.q_len <= 64) and surely(
             MANY_SPLITS * kv_heads <= gpu.processors
         )

@@ -34,7 +34,7 @@ def suits(problem: Problem) -> bool:
         return False
     # Rows of unequal lengths need their keys dealt out on the device.
     is_even = problem.batch == 1 or (store.lengths is None and store.starts is None)
-    is_fixed = problem.variant.invariant or reading.splits or reading.keeps_parts
+    is_fixed = problem.rare_options or reading.splits or reading.keeps_parts
     is_small = problem.batch * problem.kv_heads <= gpu_of(problem).processors
     return is_even and is_small and not is_fixed and _count_rows(problem) <= MOST_ROWS
 
@@ -84,7 +84,7 @@ def plan(problem: Problem, shape: Shape) -> Plan:
     )
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
-        q, (masks, scores) = tensors.q, split_k.options_of(tensors, mask)
+        q, (masks, scores) = tensors.q, split_k.options_of(tensors, mask, problem.batch)
         partials = q.new_empty(tiles * splits, rows, config.partial_width, dtype=torch.float32)
         attend(q, tensors.k, tensors.v, store, masks, scores, partials)
         out = q.new_empty_strided(*output_layout(q, problem.v_dim))

@@ -21,7 +21,9 @@ def dequantize(words, scale, shift, FORM: tl.constexpr):
 @triton.jit
 def scale_and_shift(loaded, FORM: tl.constexpr):
     """From a block's pairs, or its scales and offsets."""
-    if len(loaded) == 1:
+    if FORM.is_static:
+        scale, shift = loaded[0], tl.zeros_like(loaded[0])
+    elif len(loaded) == 1:
         scale, shift = split_parts(loaded[0], 2)
         if FORM.use_ptx:
             scale, shift = _paired(scale), _paired(shift)

@@ -45,6 +45,16 @@ def lacks_a_page(source, item, scanned):
 
 
 @triton.jit
+def lacks_pages(source, item, tokens, live, PAGE: tl.constexpr):
+    """Which of these tokens, in any order, have no page in the pool."""
+    if source.page_table is None:
+        return tokens < 0
+    else:
+        page = tl.load(pages_of(source, item) + tokens.to(tl.uint32) // PAGE, live, other=0)
+        return (page < 0) | (page >= source.page_count)
+
+
+@triton.jit
 def _is_outside(values, batch, least, most):
     if values is None:
         return batch < 0

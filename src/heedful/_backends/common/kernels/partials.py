@@ -71,11 +71,14 @@ def store_result(output, tile, rows, sums, CONFIG: tl.constexpr):
     state = SoftmaxState(tl.where(tokens < tile.sequence.q_len, sums.row_max, float("-inf")), 0.0)
     factor, row_lse = softmax_finish(state, row_sum, output.softmax_scale, output.sinks, heads)
     place = Place(batch, heads, 0, tokens, tokens < q_len)
+    if CONFIG.packed:  # which has one item, and no padding
+        batch, tokens = batch * 0, tokens + tile.sequence.q_start
+        place = Place(batch, heads, 0, tokens, tokens < tile.sequence.q_start + tile.sequence.q_len)
     pointers, inside = row_tile(output.out, output.strides, place, output.dims, OUT)
     tl.store(pointers, normalise(sums.accumulator, factor[:, None]), inside)
     if output.lse is not None:
         by_head = batch.to(tl.int64) * (CONFIG.kv_heads * CONFIG.group) + heads
-        tl.store(output.lse + by_head * q_len + tokens, row_lse, tokens < q_len)
+        tl.store(output.lse + by_head * q_len + tokens, row_lse, place.live)
 
 
 @triton.jit

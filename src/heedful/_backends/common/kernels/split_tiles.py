@@ -18,7 +18,13 @@ from heedful._backends.common.kernels.partials import (
     store_split,
 )
 from heedful._backends.common.kernels.scores import Scoring
-from heedful._backends.common.kernels.splits import Share, deal, tile_cost
+from heedful._backends.common.kernels.splits import (
+    Share,
+    count_row_tiles,
+    deal,
+    deal_step,
+    tile_cost,
+)
 from heedful._backends.common.kernels.tile_scores import Tile
 from heedful._backends.common.kernels.tiles import Sequence
 from heedful._backends.common.kernels.visibility import Mask
@@ -62,13 +68,26 @@ def serve_tiles(
     wait_for_previous_kernel(CONFIG.overlaps)
     if source.page_table is not None and CONFIG.prefetch:
         prefetch(entries, "L1")
-    dealt = deal(source, scalars.batch, tiles, scalars.dealing, ranges.scan)
+    if CONFIG.packed:
+        dealt = deal_step(source, scalars.batch, scalars.dealing, ranges.scan, CONFIG)
+    else:
+        dealt = deal(source, scalars.batch, tiles, scalars.dealing, ranges.scan)
     batch, begins = dealt.batch, dealt.begins
     step = tl.program_id(0) * dealt.quota
     stop = tl.minimum(step + dealt.quota, dealt.steps)
     while step < stop:
+        if CONFIG.packed:
+            while count_row_tiles(source, batch, True, CONFIG) == 0:
+                batch += 1
+            row_tiles = count_row_tiles(source, batch, True, CONFIG)
+            tiles = row_tiles * CONFIG.kv_heads
         k_start, k_len = live_keys(source, batch, True)
-        sequence = Sequence(batch, 0, count_queries(source.counts, batch, q_len), k_start, k_len)
+        count = count_queries(source.counts, batch, q_len)
+        if CONFIG.packed:
+            q_start = tl.load(source.token_starts + batch).to(tl.int32)
+            sequence = Sequence(batch, q_start, count, k_start, k_len)
+        else:
+            sequence = Sequence(batch, 0, count, k_start, k_len)
         cost = tl.where(dealt.splits > 0, dealt.splits, tile_cost(k_len, scalars.dealing.reach))
         index = (step - begins) // cost
         tile_start = begins + index * cost

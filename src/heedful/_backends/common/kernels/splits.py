@@ -91,3 +91,41 @@ def _scan_costs(source, batches, batch_size, reach):
     inside = batches < batch_size
     _k_starts, k_lens = live_keys(source, batches, inside)
     return tl.where(inside, tile_cost(k_lens, reach), 0)
+
+
+@triton.jit
+def deal_step(source, batch_size, dealing, scan, CONFIG: tl.constexpr):
+    """`deal` for a packed step, where each sequence has its own number of tiles."""
+    SCAN: tl.constexpr = scan.shape[0]
+    steps = 0
+    longest = 0
+    for first in range(0, batch_size, SCAN):
+        costs, tiles = _scan_step(source, first + scan, batch_size, dealing, CONFIG)
+        steps += tl.sum(costs * tiles)
+        longest = tl.maximum(longest, tl.max(costs))
+    least = tl.maximum(tl.sqrt(longest * dealing.merge_cost), LEAST_COST).to(tl.int32)
+    quota = tl.where(dealing.splits > 0, 1, tl.maximum(tl.cdiv(steps, tl.num_programs(0)), least))
+    batch = 0
+    begins = 0
+    for first in range(0, batch_size, SCAN):
+        if batch == first:
+            costs, tiles = _scan_step(source, first + scan, batch_size, dealing, CONFIG)
+            passed = begins + tl.cumsum(costs * tiles, 0) <= tl.program_id(0) * quota
+            batch += tl.sum(passed.to(tl.int32))
+            begins += tl.sum(tl.where(passed, costs * tiles, 0))
+    return Deal(dealing.splits, quota, steps, batch, begins)
+
+
+@triton.jit
+def count_row_tiles(source, batch, inside, CONFIG: tl.constexpr):
+    """Of one or many sequences of a packed step."""
+    tokens = tl.load(source.counts + batch, inside, other=0).to(tl.int32)
+    return (tokens * CONFIG.group + CONFIG.block_m - 1) // CONFIG.block_m
+
+
+@triton.jit
+def _scan_step(source, batches, batch_size, dealing, CONFIG: tl.constexpr):
+    """The cost of each sequence's tiles, and how many it has."""
+    costs = _scan_costs(source, batches, batch_size, dealing.reach)
+    tiles = count_row_tiles(source, batches, batches < batch_size, CONFIG) * CONFIG.kv_heads
+    return tl.where(dealing.splits > 0, dealing.splits, costs), tiles

@@ -54,7 +54,8 @@ def locate_rows(tile, rows, GROUP: tl.constexpr):
 def share_of_keys(tile, share, mask, rows, many_columns, CONFIG: tl.constexpr):
     first_token = tile.first_row // CONFIG.group
     last_token = (tile.first_row + CONFIG.block_m - 1) // CONFIG.group
-    upper = visible_keys(first_token, tile.sequence, mask)
+    # Any token of a tree may lie as early as its root.
+    upper = visible_keys(first_token if mask.tree is None else first_token * 0, tile.sequence, mask)
     lower = visible_keys(last_token, tile.sequence, mask)
     start = tl.where(upper.lead_stop > upper.lead_start, upper.lead_start, upper.start)
     start = start // GRAIN * GRAIN
@@ -73,6 +74,10 @@ def share_of_keys(tile, share, mask, rows, many_columns, CONFIG: tl.constexpr):
 def row_rules(tile, mask, scoring, rows, high, GROUP: tl.constexpr):
     heads, tokens = locate_rows(tile, rows, GROUP)
     seen = visible_keys(tokens, tile.sequence, mask)
+    if mask.tree is not None:  # it is causal by the tokens' order, and all else goes by depth
+        tokens = _load_depths(mask, tile.sequence, tokens)
+        start = visible_keys(tokens, tile.sequence, mask).start
+        seen = Intervals(start, seen.stop, seen.lead_start, seen.lead_stop)
     return RowRules(
         row_positions(tokens, tile.sequence, mask),
         load_slope(scoring, tile.sequence.batch, heads[:, None]),
@@ -101,3 +106,34 @@ def score_block(
         scores = apply_mask(scores, mask_block)
     block = Block(key, key < keys.full_start, key + columns.shape[0] > keys.full_stop, False)
     return hide_invisible(scores, block, columns, rules.intervals)
+
+
+@triton.jit
+def score_slots(products, tile, rows, slots, live, rules, mask, scoring, CONFIG: tl.constexpr):
+    """`score_block` for keys in any order, or in a tree. The slots must be in range."""
+    sequence, positions, is_seen = tile.sequence, slots, live[None, :]
+    if mask.tree is not None:
+        steps = slots - (sequence.k_len - sequence.q_len)
+        positions = tl.where(steps < 0, slots, slots - steps + _load_depths(mask, sequence, steps))
+        _heads, tokens = locate_rows(tile, rows, CONFIG.group)
+        lines = sequence.batch.to(tl.int64) * mask.tree_size + _in_tree(mask, tokens)
+        entries = mask.tree + (lines * mask.tree_size)[:, None] + _in_tree(mask, steps)[None, :]
+        is_ancestor = (tl.load(entries) != 0) & (steps[None, :] <= tokens[:, None])
+        is_seen = is_seen & (is_ancestor | (steps < 0)[None, :])
+    zero = sequence.k_len * 0
+    mask_block = load_mask_block(tile, mask, rows, zero, slots, CONFIG.group)
+    edges = KeyRange(zero, zero, zero + 1, zero)  # by which every score is tested
+    FAST: tl.constexpr = CONFIG.fast_tanh
+    scores = score_block(products, zero, positions, edges, rules, mask, mask_block, scoring, FAST)
+    return tl.where(is_seen, scores, float("-inf"))
+
+
+@triton.jit
+def _load_depths(mask, sequence, tokens):
+    first = sequence.batch.to(tl.int64) * mask.tree_size
+    return tl.load(mask.depths + first + _in_tree(mask, tokens)).to(tl.int32)
+
+
+@triton.jit
+def _in_tree(mask, tokens):
+    return tl.minimum(tl.maximum(tokens, 0), mask.tree_size - 1)

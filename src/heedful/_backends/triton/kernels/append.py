@@ -5,9 +5,9 @@ import triton.language as tl
 
 from heedful._backends.common.kernels.kv_source import KVSource, pages_of
 from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
-from heedful._backends.common.kernels.stored import Place, row_tile
+from heedful._backends.common.kernels.stored import Place, row_pointers, row_tile
 from heedful._backends.triton.kernels.centres import centre_keys
-from heedful._backends.triton.kernels.quantize import quantize
+from heedful._backends.triton.kernels.quantize import quantize, quantize_static
 from heedful._backends.triton.kernels.room import (
     FIRST_PAGE,
     FIRST_SLOT,
@@ -31,6 +31,8 @@ def write_rows(k, v, store, new, semaphores, scalars, CONFIG: tl.constexpr):
         rows = tl.program_id(0) % programs * CONFIG.rows + tl.arange(0, CONFIG.rows)
         batch = tl.full([CONFIG.rows], sequence, tl.int32)
         real = rows < heads * tokens
+    elif source.owners is not None:
+        rows = tl.program_id(0) * CONFIG.rows + tl.arange(0, CONFIG.rows)
     else:
         rows = tl.program_id(0) * CONFIG.rows + tl.arange(0, CONFIG.rows)
         batch = rows // tokens // heads
@@ -38,7 +40,14 @@ def write_rows(k, v, store, new, semaphores, scalars, CONFIG: tl.constexpr):
     head, token = rows // tokens % heads, rows % tokens
 
     wait_for_previous_kernel(CONFIG.overlaps)
-    origin = Place(batch, head, 0, token, real)
+    if source.owners is None:
+        origin = Place(batch, head, 0, token, real)
+    else:  # a packed step, whose one item has a stride of 0
+        batch = tl.load(source.owners + token, rows < heads * tokens, other=-1).to(tl.int32)
+        real = batch >= 0
+        start = tl.load(source.token_starts + batch, real, other=0).to(tl.int32)
+        token -= start
+        origin = Place(batch, head, start, token, real)
     keys = _load(new.k, scalars.k_strides, origin, KEYS)
     values = _load(new.v, scalars.v_strides, origin, VALUES)
     count = count_tokens(source, batch, real, tokens)
@@ -122,6 +131,11 @@ def _store(data, scales, offsets, strides, place, rows, centring, SIDE: tl.const
     OFFSETS: tl.constexpr = FORM.offsets
     if scales is None:
         _store_tile(data, strides.data, place, rows, DATA)
+    elif FORM.is_static:
+        scale = tl.load(
+            row_pointers(scales, strides.scales, place, SCALES), place.live[:, None], 1.0
+        )
+        _store_tile(data, strides.data, place, quantize_static(rows, scale, FORM), DATA)
     else:
         words, scale, offset = quantize(rows, centring, scales.dtype.element_ty, SIDE)
         _store_tile(data, strides.data, place, words, DATA)

@@ -57,7 +57,7 @@ def _find_centre(source, head, new_keys, strides, origin, first, wanted, SOURCE:
     low, high = total + float("inf"), total - float("inf")
     for slot in range(EXACT_KEYS):
         is_new = slot >= first
-        place = Place(origin.item, origin.head, 0, slot - first, wanted)
+        place = Place(origin.item, origin.head, origin.first, slot - first, wanted)
         pointers, inside = row_tile(new_keys, strides, place, dims, SOURCE)
         held = entry_pointers(source, head, first * 0 + slot, dims, SOURCE.width)
         key = tl.load(pointers, inside & is_new[:, None], other=0.0).to(tl.float32)

@@ -1,40 +1,36 @@
-"""Split-K attention in plain Triton, for caches and short queries."""
-
-from typing import NamedTuple
+"""Split-K attention in plain Triton, for caches, packed steps, short queries and `indices`."""
 
 import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.centres import EXACT_KEYS, load_entries
-from heedful._backends.common.kernels.dequantize import join_parts, split_parts
-from heedful._backends.common.kernels.faults import PAGE_SCAN, lacks_a_page, scan_pages
+from heedful._backends.common.kernels.dequantize import split_parts
+from heedful._backends.common.kernels.faults import PAGE_SCAN, lacks_a_page, lacks_pages, scan_pages
+from heedful._backends.common.kernels.indices import find_chosen
 from heedful._backends.common.kernels.kv_source import find_block
-from heedful._backends.common.kernels.partials import Sums
-from heedful._backends.common.kernels.softmax import softmax_advance, softmax_start, softmax_weights
+from heedful._backends.common.kernels.partials import poison
 from heedful._backends.common.kernels.split_tiles import Ranges, serve_tiles
-from heedful._backends.common.kernels.stored import Place
+from heedful._backends.common.kernels.splits import GRAIN
 from heedful._backends.common.kernels.tile_scores import (
     load_mask_block,
     locate_rows,
     row_rules,
     score_block,
+    score_slots,
     share_of_keys,
 )
-from heedful._backends.triton.kernels.loading import are_centred, load_keys, load_rows, load_values
-from heedful._runtime.records import record
+from heedful._backends.triton.kernels.blocks import (
+    add_block,
+    finish_sums,
+    load_queries,
+    load_restored,
+    multiply,
+    multiply_whole,
+    start_sums,
+)
+from heedful._backends.triton.kernels.loading import are_centred, load_keys
 
-# Sums of float32 products over more dims than this lose bits that results show.
-FLOAT32_SLICE = tl.constexpr(32)
 TRIM_SCORES = tl.constexpr(4096)
-
-
-@record
-class Running(NamedTuple):
-    """The sums over the blocks so far."""
-
-    accumulators: tl.tuple  # in parts, as the values are
-    state: tl.tuple
-    row_sum: tl.tensor
 
 
 @triton.jit
@@ -49,7 +45,7 @@ def portable_decode(
     )
     serve_tiles(
         q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
-        attend_tile, CONFIG,
+        attend_tile if masks.indices is None else attend_chosen, CONFIG,
     )  # fmt: skip
 
 
@@ -57,41 +53,43 @@ def portable_decode(
 def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: tl.constexpr):
     M: tl.constexpr = CONFIG.block_m
     N: tl.constexpr = CONFIG.block_n
-    WIDTH: tl.constexpr = CONFIG.out.block
     Q: tl.constexpr = CONFIG.q
     KEYS: tl.constexpr = CONFIG.keys
-    VALUES: tl.constexpr = CONFIG.values
     PAGE: tl.constexpr = CONFIG.page
     FAST: tl.constexpr = CONFIG.fast_tanh
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    # Adding the centre to the scores is cheaper than adding it to the keys, where that will do.
+    LIFTS: tl.constexpr = (
+        source.centres is not None and mask.tree is None and not (CONFIG.latent or CONFIG.invariant)
+    )
     item, kv_head, k_start = tile.item, tile.kv_head, tile.sequence.k_start
     rows, columns = tl.arange(0, M), tl.arange(0, N)
 
-    heads, tokens = locate_rows(tile, rows, CONFIG.group)
-    q_place = Place(tile.sequence.batch, heads, 0, tokens, tokens < tile.sequence.q_len)
-    whole_q = load_rows(queries, q_strides, q_place, Q)
-    q = split_parts(whole_q, KEYS.per_word)
+    q = load_queries(queries, q_strides, tile, rows, CONFIG)
     keys = share_of_keys(tile, share, mask, rows, tl.arange(0, TRIM_SCORES // M), CONFIG)
     low, high = keys.low, keys.high
+    if CONFIG.invariant:  # a key must have the same column in every call
+        low = low // N * N
     scanned = scan_pages(source, item, low, high, tl.arange(0, PAGE_SCAN), PAGE)
     rules = row_rules(tile, mask, scoring, rows, high, CONFIG.group)
 
-    accumulators = split_parts(tl.zeros([M, WIDTH], tl.float32), VALUES.per_word)
-    sums = Running(accumulators, softmax_start(rows), tl.zeros([M], tl.float32))
-    if source.centres is not None:
+    sums = start_sums(rows, CONFIG)
+    if LIFTS:
         head, dims = item * CONFIG.kv_heads + kv_head, tl.arange(0, Q.block)
         centre = load_entries(source, head, tl.full([1], EXACT_KEYS, tl.int32), None, dims, Q.width)
-        lift = tl.sum(whole_q.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
+        lift = tl.sum(q.whole.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
         exact_stop = tl.minimum(-k_start + EXACT_KEYS, high)
         if low < exact_stop:
             few = tl.arange(0, _first_block(M, N))
             mask_block = load_mask_block(tile, mask, rows, low, few, CONFIG.group)
             live = few < exact_stop - low
             entries = load_entries(source, head, k_start + low + few, None, dims, Q.width)
-            scores = _products(q, split_parts(entries, KEYS.per_word))
+            exact = split_parts(entries, KEYS.per_word)
+            scores = multiply(q.parts, exact)
             scores = score_block(scores, low, few, keys, rules, mask, mask_block, scoring, FAST)
             scores = tl.where(live[None, :], scores, float("-inf"))
             place = find_block(source, item, kv_head, k_start + low, few, live, PAGE)
-            sums = _add_block(sums, scores, scoring, source, place, whole_q.dtype, VALUES)
+            sums = add_block(sums, scores, scoring, source, place, exact, DTYPE, CONFIG)
             low = exact_stop
     # Without this test, ptxas may serialise the products for the sake of an empty loop.
     if low < high:
@@ -99,57 +97,61 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
             mask_block = load_mask_block(tile, mask, rows, key, columns, CONFIG.group)
             live = columns < high - key
             place = find_block(source, item, kv_head, k_start + key, columns, live, PAGE)
-            scores = _products(q, load_keys(source, place, KEYS))
-            if source.centres is not None:
+            if LIFTS:
+                block = load_keys(source, place, KEYS)
+                scores = multiply(q.parts, block)
                 scores += tl.where(are_centred(source, place, KEYS)[None, :], lift, 0.0)
-            scores = score_block(scores, key, columns, keys, rules, mask, mask_block, scoring, FAST)
-            sums = _add_block(sums, scores, scoring, source, place, whole_q.dtype, VALUES)
-    joined = Sums(join_parts(sums.accumulators), sums.state.row_max, sums.row_sum)
-    return joined, lacks_a_page(source, item, scanned)
+            else:
+                block = load_restored(source, tile, k_start + key + columns, place, CONFIG)
+                scores = multiply_whole(q, block, source, place, CONFIG)
+            if mask.tree is not None and key + N > tile.sequence.k_len - tile.sequence.q_len:
+                slots = tl.minimum(key + columns, high - 1)
+                scores = score_slots(scores, tile, rows, slots, live, rules, mask, scoring, CONFIG)
+            else:
+                scores = score_block(
+                    scores, key, columns, keys, rules, mask, mask_block, scoring, FAST
+                )
+            sums = add_block(sums, scores, scoring, source, place, block, DTYPE, CONFIG)
+    return finish_sums(sums), lacks_a_page(source, item, scanned)
+
+
+@triton.jit
+def attend_chosen(queries, q_strides, source, mask, scoring, tile, share, CONFIG: tl.constexpr):
+    """Each token has keys of its own, so a tile's tokens take turns."""
+    N: tl.constexpr = CONFIG.block_n
+    PAGE: tl.constexpr = CONFIG.page
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    sequence, item, kv_head = tile.sequence, tile.item, tile.kv_head
+    rows, columns = tl.arange(0, CONFIG.block_m), tl.arange(0, N)
+    _heads, tokens = locate_rows(tile, rows, CONFIG.group)
+
+    q = load_queries(queries, q_strides, tile, rows, CONFIG)
+    rules = row_rules(tile, mask, scoring, rows, sequence.k_len, CONFIG.group)
+    count = mask.chosen * CONFIG.index_block
+    step_keys = tl.cdiv(tl.cdiv(count, GRAIN), share.cost) * GRAIN
+    low, high = share.start * step_keys, tl.minimum(share.stop * step_keys, count)
+
+    sums = start_sums(rows, CONFIG)
+    faulty = rows < 0
+    last_token = (tile.first_row + CONFIG.block_m - 1) // CONFIG.group
+    for token in range(tile.first_row // CONFIG.group, tl.minimum(last_token + 1, sequence.q_len)):
+        wrong = columns < 0
+        for first in tl.range(low, high, N, num_stages=CONFIG.stages):
+            slots, live, is_wrong = find_chosen(
+                mask, sequence, kv_head, token, first + columns, high, CONFIG.index_block
+            )
+            wrong |= is_wrong | lacks_pages(source, item, slots, live, PAGE)
+            place = find_block(source, item, kv_head, sequence.k_start, slots, live, PAGE)
+            block = load_restored(source, tile, sequence.k_start + slots, place, CONFIG)
+            scores = multiply_whole(q, block, source, place, CONFIG)
+            scores = score_slots(scores, tile, rows, slots, live, rules, mask, scoring, CONFIG)
+            scores = tl.where((tokens == token)[:, None], scores, float("-inf"))
+            sums = add_block(sums, scores, scoring, source, place, block, DTYPE, CONFIG)
+        faulty |= (tokens == token) & (tl.max(wrong.to(tl.int32), 0) != 0)
+    return poison(finish_sums(sums), faulty), item < 0
 
 
 @triton.constexpr_function
 def _first_block(rows, keys):
     """Narrow, to spare registers, but with a product that waves of 64 threads can share."""
     return min(max(512 // rows, EXACT_KEYS.value), keys)
-
-
-@triton.jit
-def _add_block(sums, scores, scoring, source, place, DTYPE: tl.constexpr, FORM: tl.constexpr):
-    exponent, decay, state = softmax_advance(scores, sums.state, scoring.softmax_scale, False)
-    weights = softmax_weights(scores, exponent, False)
-    row_sum = sums.row_sum * decay + tl.sum(weights, 1)
-    v = load_values(source, place, FORM)
-    return Running(_accumulate(sums.accumulators, decay, weights.to(DTYPE), v), state, row_sum)
-
-
-@triton.jit
-def _products(queries, keys):
-    M: tl.constexpr = queries[0].shape[0]
-    N: tl.constexpr = keys[0].shape[0]
-    SLICES: tl.constexpr = queries[0].shape[1] // FLOAT32_SLICE
-    products = tl.zeros([M, N], tl.float32)
-    for part in tl.static_range(len(keys)):
-        q, k = queries[part], keys[part].to(queries[part].dtype)
-        if q.dtype == tl.float32 and SLICES > 1:
-            q = q.reshape(M, SLICES, FLOAT32_SLICE).permute(1, 0, 2)
-            k = k.reshape(N, SLICES, FLOAT32_SLICE).permute(1, 2, 0)
-            products += tl.sum(tl.dot(q, k, input_precision="ieee"), 0)
-        else:
-            products = tl.dot(q, k.T, products, input_precision="ieee")
-    return products
-
-
-@triton.jit
-def _accumulate(accumulators, decay, weights, values):
-    decays = tl.broadcast(decay[:, None], accumulators[0])[0]
-    results = ()
-    for part in tl.static_range(len(values)):
-        v = values[part].to(weights.dtype)
-        if v.dtype == tl.float32:
-            # One chain of sums over all keys would lose bits that float32 results show.
-            share = tl.dot(weights, v, input_precision="ieee")
-            results += (tl.fma(accumulators[part], decays, share),)
-        else:
-            results += (tl.dot(weights, v, accumulators[part] * decays),)
-    return results

@@ -67,6 +67,15 @@ def quantize(rows, centring, DTYPE: tl.constexpr, SIDE: tl.constexpr):
 
 
 @triton.jit
+def quantize_static(rows, scale, FORM: tl.constexpr):
+    """The words, by a scale that is given. Without scales of their own, codes must carry NaN."""
+    exact = tl.div_rn(rows.to(tl.float32), tl.broadcast(scale, rows)[0])
+    low, high = (exact != exact).reshape(rows.shape[0], rows.shape[1] // 2, 2).split()
+    nans = tl.where(low, 0x7F, 0) | tl.where(high, 0x7F00, 0)
+    return _pack(tl.where(exact == exact, exact, 0.0), FORM) | nans.to(tl.int16)
+
+
+@triton.jit
 def _round(x):
     return tl.floor(x + 0.5)
 
