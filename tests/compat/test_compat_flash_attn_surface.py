@@ -37,6 +37,8 @@ def test_install_lets_programs_import_it():
         assert flash_attn_interface.flash_attn_func is not ours.flash_attn_func
         assert importlib.metadata.version("flash-attn") == flash_attn.__version__
         assert importlib.util.find_spec("flash_attn.models") is None
+        from heedful.compat.sageattention import install, sageattn
+        assert install() and importlib.import_module("sageattention").sageattn is sageattn
     """)
 
 
