@@ -1,6 +1,8 @@
 """`heedful.compat.fbgemm`, on rows written and read here by FBGEMM's published layout."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,3 +143,14 @@ def test_bad_arguments(backend):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             gqa_attn_splitk(*arguments)
+
+
+def test_the_benchmark_tells_wrong_results(capsys):
+    def wrong_sums(*arguments):
+        out, sums, stats = gqa_attn_splitk(*arguments)
+        return out, sums * 1.02, stats
+
+    report = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/fbgemm.py"))["report"]
+    assert report(gqa_attn_splitk, [2], 200, [2], torch.device("cpu")) != 1
+    assert capsys.readouterr().out.count("2 splits") == 8
+    assert report(wrong_sums, [2], 200, [2], torch.device("cpu")) == 1
