@@ -40,6 +40,11 @@ def test_examples_give_finite_outputs(page):
         assert names["out"].isfinite().all()
 
 
+def test_a_video_model_runs():
+    require_module("diffusers")
+    test_examples_give_finite_outputs("docs/diffusers.md")
+
+
 def test_a_model_generates_and_is_tuned(cache_folder):
     download("HuggingFaceTB/SmolLM2-135M-Instruct")
     names = {"heedful": heedful, **dict(zip("qkv", torch.randn(3, 1, 2, 9, 64), strict=True))}
