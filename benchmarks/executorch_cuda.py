@@ -20,7 +20,8 @@ from torch.export import ExportedProgram
 
 from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.bench import timing
-from heedful._tools.bench.entries import CHECKED_ROWS, L2_MULTIPLE
+from heedful._tools.bench.entries import L2_MULTIPLE
+from heedful._tools.bench.workloads import CHECKED_ROWS
 from heedful.export import replace_sdpa, standalone
 
 DEVICE, DTYPE, ROUNDS = torch.device("cuda"), torch.bfloat16, 7  # its operators take only bfloat16

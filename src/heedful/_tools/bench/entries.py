@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,32 +12,30 @@ from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.bench import vulkan
 from heedful._tools.bench.cases import Case
 from heedful._tools.bench.contenders import find_contender
+from heedful._tools.bench.contests import Entry, workload_entries
 from heedful._tools.bench.decode import DecodeCase, Held, case_for, hold
+from heedful._tools.bench.sections import AnyCase
 from heedful._tools.bench.timing import wait_for
+from heedful._tools.bench.workloads import (
+    CHECKED_ROWS,
+    CHECKED_SEQUENCES,
+    Workload,
+)
 
-CHECKED_ROWS = 64
-CHECKED_SEQUENCES = 8
 OTHERS_GRADIENTS = 1.5  # times our limit: flash-attn holds its own to three times PyTorch's error
 L2_MULTIPLE = 4  # calls go round copies of a cache until they have read so many times L2's size
 
 
-class Entry(NamedTuple):
-    calls: Sequence[Callable[[], object]]  # made in turn
-    first_seconds: float
-    error: float
-    limit: float
-    backend: str
-    flops: int
-    bytes: int
-
-
-def entries_for(
-    case: Case | DecodeCase, device: torch.device, dtype: torch.dtype
-) -> Callable[[str], Entry]:
+def entries_for(case: AnyCase, device: torch.device, dtype: torch.dtype) -> Callable[[str], Entry]:
     torch.manual_seed(0)
     if isinstance(case, DecodeCase):
         return functools.partial(_decode_entry, case, device, dtype)
-    case = case.as_run()
+    if isinstance(case, Workload):
+        return workload_entries(case, device, dtype)
+    return _dense_entries(case.as_run(), device, dtype)
+
+
+def _dense_entries(case: Case, device: torch.device, dtype: torch.dtype) -> Callable[[str], Entry]:
     q, k, v = tensors = case.inputs(device, dtype)
     options = case.options(device)
     given = {"mask": case.dense_mask(device)} if case.as_mask else options

@@ -76,7 +76,7 @@ def measurements(job: Job, outcome: Outcome, setting: Setting) -> list[Measureme
         rest = result.status, result.reason, result.flops, result.bytes
         found.append(Measurement(key, setting, latencies, *rest))
         for metric, values in samples.items():
-            named = key._replace(metric="backward " * job.case.backward + metric)
+            named = key._replace(metric=f"{job.passes} " * job.case.backward + metric)
             found.append(Measurement(named, setting, tuple(values)))
     return found
 

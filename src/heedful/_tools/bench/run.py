@@ -1,7 +1,8 @@
 """Run one case: check each provider against float64, then time those that are right."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -9,15 +10,18 @@ import torch
 from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
 from heedful._tools.bench import timing, vulkan
-from heedful._tools.bench.cases import Case
 from heedful._tools.bench.contenders import forcing
-from heedful._tools.bench.decode import DecodeCase
-from heedful._tools.bench.entries import Entry, entries_for
+from heedful._tools.bench.contests import Entry
+from heedful._tools.bench.entries import entries_for
+from heedful._tools.bench.sections import AnyCase
+from heedful._tools.bench.workloads import Workload
+
+CLOCK_TIME = "clock time"
 
 
 @dataclass(frozen=True)
 class Job:
-    case: Case | DecodeCase
+    case: AnyCase
     providers: tuple[str, ...]
     device: str
     dtype: str
@@ -25,8 +29,19 @@ class Job:
     rounds: int
 
     @property
+    def passes(self) -> str:
+        if isinstance(self.case, Workload):
+            return self.case.passes
+        return "backward" if self.case.backward else "forward"
+
+    @property
     def latency(self) -> str:
-        return f"{'backward' if self.case.backward else 'forward'} latency"
+        return f"{self.passes} latency"
+
+    @property
+    def by_clock(self) -> bool:
+        """On the CPU, the latency is the time by the clock."""
+        return isinstance(self.case, Workload) and self.case.by_clock and self.device == "cuda"
 
 
 @dataclass(frozen=True)
@@ -48,19 +63,17 @@ Outcome = dict[str, Result]  # by provider
 def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Outcome:
     """`announce` is told each provider before it runs, so that a crash can be laid at its door."""
     device = torch.device(job.device)
-    if "flex" in job.providers:
-        torch.compiler.reset()  # past a few recompilations it would silently run unfused
-    # A backward pass is repeated, so a compiled one must not overwrite what was saved for it.
-    repeatable = private.partitioner_config().patch(donated_buffer=False)
-    with forcing(job.backend), repeatable, warnings.catch_warnings(action="ignore"):
+    with _conditions(job):
         enter = entries_for(job.case, device, getattr(torch, job.dtype))
         outcome: Outcome = {}
         timers: dict[str, timing.Timer] = {}
+        clocks: dict[str, timing.Timer] = {}
         for name in job.providers:
             announce(name)
             try:
                 with warnings.catch_warnings(record=True, action="always") as warned:
-                    outcome[name], timer = _admit(job, enter(name), device)
+                    entry = enter(name)
+                    outcome[name], timer = _admit(job, entry, device)
             except timing.CaptureError:
                 raise  # the others need a new process
             except Exception as error:  # a provider may be anyone's code
@@ -75,9 +88,31 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
                 outcome[name] = result_of_error(error, [str(x.message) for x in warned])
             else:
                 timers |= {name: timer} if timer else {}
-        for name, seconds in timing.race(timers, job.rounds, announce).items():
-            outcome[name].samples[job.latency] = [x * 1e6 for x in seconds]
+                if timer and job.by_clock:
+                    clocks[name] = timing.wall_timer(entry.calls[0], device)
+        for metric, racing in ((job.latency, timers), (CLOCK_TIME, clocks)):
+            for name, seconds in timing.race(racing, job.rounds, announce).items():
+                outcome[name].samples[metric] = [x * 1e6 for x in seconds]
     return outcome
+
+
+def compile_job(job: Job) -> None:
+    """Make each provider's call once, which fills the compilers' caches on disk."""
+    with _conditions(job):
+        enter = entries_for(job.case, torch.device(job.device), getattr(torch, job.dtype))
+        for name in job.providers:
+            with contextlib.suppress(Exception):  # the run itself reports it
+                enter(name)
+
+
+@contextlib.contextmanager
+def _conditions(job: Job) -> Iterator[None]:
+    if "flex" in job.providers:
+        torch.compiler.reset()  # past a few recompilations it would silently run unfused
+    # A backward pass is repeated, so a compiled one must not overwrite what was saved for it.
+    repeatable = private.partitioner_config().patch(donated_buffer=False)
+    with forcing(job.backend), repeatable, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def describe(error: BaseException) -> str:

@@ -1,15 +1,18 @@
 """Run jobs in another process, so that a crash or a hang costs one provider one case."""
 
+import contextlib
 import os
+import queue
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
 
 from heedful._spec.errors import UnsupportedError
 from heedful._tools.bench.processes import FailedError, Worker
-from heedful._tools.bench.run import Job, Outcome, Result, run_job
+from heedful._tools.bench.run import Job, Outcome, Result, compile_job, run_job
 
 START_SECONDS = 300  # for importing PyTorch and working out the reference
 
@@ -48,11 +51,45 @@ class Runner:
         return outcome
 
 
-def _run(job: Job, threads: int, announce: Callable[[str], None]) -> Outcome | UnsupportedError:
+def compile_all(jobs: Sequence[Job], processes: int, patience: float) -> None:
+    """Compilers use one core each, and a run compiles for longer than it measures."""
+    workers = [Worker(START_SECONDS + patience, survives_errors=False) for _ in range(processes)]
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def compile_one(job: Job) -> None:
+        worker = idle.get()
+        try:
+            with contextlib.suppress(FailedError):  # the run itself reports it
+                worker.ask(_compile, job)
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(processes)
+    try:
+        list(pool.map(compile_one, jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.close()
+
+
+def _compile(job: Job) -> None:
+    _prepare_process(threads=1)
+    compile_job(job)
+    torch.cuda.empty_cache()  # the processes share a GPU
+
+
+def _prepare_process(threads: int) -> None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # for `module:function`
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs its every start
     torch.set_num_threads(threads)
+
+
+def _run(job: Job, threads: int, announce: Callable[[str], None]) -> Outcome | UnsupportedError:
+    _prepare_process(threads)
     try:
         return run_job(job, announce)
     except UnsupportedError as refusal:

@@ -1,10 +1,13 @@
 """The built-in cases."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from heedful._tools.bench.cases import Case
 from heedful._tools.bench.decode import FBGEMM, DecodeCase
+from heedful._tools.bench.everyday import EverydayCase
+from heedful._tools.bench.everyday_shapes import MODELS, WIDE_MODELS, draw_cases
+from heedful._tools.bench.sections import Section, Target, with_passes
+from heedful._tools.bench.workloads import Passes
 
 _PREFILL = [
     Case(2, 16, 16, 8192, 128),
@@ -47,16 +50,6 @@ _VARIANTS = [*_MASKS, replace(_CAUSAL, alibi=True), replace(_CAUSAL, softcap=50.
 _DENSE_MASKS = [replace(case, as_mask=True) for case in _MASKS]
 
 
-@dataclass(frozen=True)
-class Section:
-    """One table."""
-
-    title: str
-    cases: Sequence[Case | DecodeCase]
-    gpu_peers: tuple[str, ...]
-    cpu_peers: tuple[str, ...] = ("sdpa",)
-
-
 def _against_plain(title: str, cases: list[DecodeCase]) -> Section:
     return Section(f"decode, {title}, against our plain case", cases, ("plain",), ("plain",))
 
@@ -76,6 +69,27 @@ def _whisper(name: str, heads: int) -> list[Section]:
     return _model(name, prefill, [DecodeCase(1, heads, heads, x, 64) for x in (448, 1500)])
 
 
+def _everyday() -> list[Section]:
+    sdpa = ("sdpa",)
+    on_device = Target(sdpa, mean=1.25, least=0.97)
+    tables: list[tuple[str, list[EverydayCase], Passes, list[Target]]] = [
+        ("forward", MODELS, "forward", [on_device, Target(sdpa, least=0.95, by_clock=True)]),
+        ("both passes", MODELS, "training", [on_device, Target(sdpa, 1.1, 0.75, by_clock=True)]),
+        ("head dim 512, forward", WIDE_MODELS, "forward", [Target((), tflops=400, only="Gemma")]),
+        ("head dim 512, backward", WIDE_MODELS, "backward", [Target((), tflops=220, only="Gemma")]),
+    ]
+    return [
+        Section(f"everyday, {title}", with_passes(cases, passes), sdpa, targets=targets)
+        for title, cases, passes, targets in tables
+    ]
+
+
+def _drawn(title: str, passes: Passes) -> Section:
+    cases, target = draw_cases(200, seed=0), Target(("sdpa",), least=0.8, nearly_all=0.97)
+    title = f"random everyday calls, {title}"
+    return Section(title, with_passes(cases, passes), ("sdpa",), targets=[target], by_kind=True)
+
+
 # What `make bench` runs. Each kind of call compiles for seconds on a GPU, so there are few.
 _QUICK: list[Case | DecodeCase] = [
     Case(2, 16, 16, 1024, 128, causal=True),
@@ -84,8 +98,13 @@ _QUICK: list[Case | DecodeCase] = [
     Case(2, 16, 16, 2048, 128, backward=True),
     DecodeCase(1, 32, 8, 8192, 128),
 ]
-QUICK = Section("a first look", _QUICK, ("sdpa",))
+# A run with no name leaves these out.
+BY_NAME_ONLY = {
+    "quick": [Section("a first look", _QUICK, ("sdpa",))],
+    "everyday-random": [_drawn("forward", "forward"), _drawn("both passes", "training")],
+}
 SUITES = {
+    "everyday": _everyday(),
     "prefill": [Section("prefill", _PREFILL, ("cudnn", "flash"))],
     "variants": [
         Section("variants, given as options", _VARIANTS, ("flex",)),

@@ -11,10 +11,11 @@ from rich.console import Console
 
 from heedful._tools.bench.recording import Journal, describe_setting, measurements
 from heedful._tools.bench.run import Job, Outcome
-from heedful._tools.bench.runner import Runner
+from heedful._tools.bench.runner import Runner, compile_all
 from heedful._tools.bench.sources import fingerprint, module_files
 from heedful._tools.bench.suites import SUITES
-from heedful._tools.cli.bench_tables import make_table
+from heedful._tools.cli.bench_tables import make_summary, make_table
+from heedful._tools.cli.bench_targets import describe_target
 from heedful._tools.cli.jobs import (
     Schedule,
     add_case_arguments,
@@ -56,6 +57,10 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         "--timeout", type=positive_number, default=600.0, metavar="SECONDS",
         help="after so long in one step of one case, a provider has hung; default: 600",
     )  # fmt: skip
+    add(
+        "--jobs", type=positive_integer, metavar="N",
+        help="first compile every case in so many processes, which share the GPU's memory",
+    )  # fmt: skip
     parser.set_defaults(run=_run)
 
 
@@ -92,6 +97,10 @@ def _run(arguments: argparse.Namespace) -> int:
         console.print(f"Resuming from {partial}, which holds {done:,} of {len(jobs):,}.")
     elif journal and not journal.is_empty:
         console.print(f"Measuring again: the code or the cases have changed since {partial}.")
+    if arguments.jobs:
+        waiting = [job for job in jobs if not (journal and journal.find(job))]
+        with working_on(f"compiling in {arguments.jobs} processes"):
+            compile_all(waiting, arguments.jobs, arguments.timeout)
     with contextlib.closing(Runner(arguments.timeout)) as runner:
         rows = _run_tables(schedule, runner, journal, console, setting.copy_rate)
 
@@ -121,7 +130,7 @@ def _run_tables(
     copied: float | None,
 ) -> list[tuple[Job, Outcome]]:  # fmt: skip
     finished, numbers, total = [], itertools.count(1), sum(len(jobs) for _, jobs in schedule)
-    for title, jobs in schedule:
+    for section, jobs in schedule:
         rows = []
         for job in jobs:
             number = next(numbers)
@@ -131,7 +140,14 @@ def _run_tables(
                 if journal:
                     journal.add(job, outcome)
             rows.append((job, outcome))
-        print_whole(console, make_table(title, rows, copied if jobs[0].case.decoding else None))
+        rate = copied if jobs[0].case.decoding else None
+        if section.by_kind and len(jobs[0].providers) > 1:
+            print_whole(console, make_summary(section.title, rows))
+        else:
+            print_whole(console, make_table(section.title, rows, rate))
+        for target in section.targets if jobs[0].device == "cuda" else ():
+            if "heedful" in jobs[0].providers and (line := describe_target(target, rows)):
+                console.print(line)
         for job, outcome in rows:
             for name, x in outcome.items():
                 if x.status != "ok":

@@ -12,18 +12,21 @@ from heedful._dispatch.choice import BACKENDS
 from heedful._tools.bench.config import DTYPES, Config, provider_name, read_config
 from heedful._tools.bench.recording import key_of
 from heedful._tools.bench.run import Job
-from heedful._tools.bench.suites import QUICK, SUITES
+from heedful._tools.bench.sections import Section
+from heedful._tools.bench.suites import BY_NAME_ONLY, SUITES
+from heedful._tools.bench.workloads import Workload
 from heedful._tools.cli.terminal import warn
 from heedful._tools.results.files import InputError
 
-Schedule = list[tuple[str, list[Job]]]  # by table
+Schedule = list[tuple[Section, list[Job]]]  # by table
 
 
 def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "suite", nargs="?", metavar="SUITE | CONFIG",
-        help=f"quick, {', '.join(SUITES)}, or a YAML or JSON file; default: every suite but quick",
+        help=f"{', '.join([*BY_NAME_ONLY, *SUITES])}, or a YAML or JSON file; "
+        f"default: every suite but {' and '.join(BY_NAME_ONLY)}",
     )  # fmt: skip
     add("--filter", metavar="REGEX", help="keep the cases whose line in bench --dry-run matches")
     add("--backend", choices=BACKENDS, help="default: the best for each case")
@@ -46,7 +49,7 @@ def usual_dtype(device: torch.device) -> str:
 
 
 def choose_config(arguments: argparse.Namespace, device: torch.device, scaled_down: bool) -> Config:
-    name, known = arguments.suite, {"quick": [QUICK], **SUITES}
+    name, known = arguments.suite, BY_NAME_ONLY | SUITES
     if name is not None and name not in known:
         if not Path(name).exists():
             nearest = difflib.get_close_matches(name, known, 1, 0)[0]
@@ -77,11 +80,13 @@ def make_schedule(
         providers = chosen or tuple(dict.fromkeys(("heedful", *peers)))
         jobs = []
         for case in section.cases:
-            job = Job(case, providers, device.type, config.dtype, arguments.backend, rounds)
+            is_free = device.type == "cuda" and not arguments.dtype
+            dtype = (isinstance(case, Workload) and is_free and case.dtype) or config.dtype
+            job = Job(case, providers, device.type, dtype, arguments.backend, rounds)
             if wanted.search(line_of(job)) and job not in seen:
                 seen.add(job)
                 jobs.append(job)
-        schedule += [(section.title, jobs)] if jobs else []
+        schedule += [(section, jobs)] if jobs else []
     if not schedule:
         raise InputError(f"--filter: {arguments.filter!r} matches no case; --dry-run lists them")
     return schedule
@@ -89,4 +94,4 @@ def make_schedule(
 
 def line_of(job: Job) -> str:
     key = key_of(job, "")
-    return f"{job.latency.split()[0]} {key.variant} {key.shape}"
+    return f"{job.passes} {key.variant} {key.shape}"

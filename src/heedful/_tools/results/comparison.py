@@ -16,7 +16,7 @@ MOST_SAMPLES = 500  # of a side, so that pairing them all stays quick
 _HIGHER_IS_BETTER = ("bandwidth", "flops", "flop/s", "throughput", "speedup", "per second")
 _LOWER_IS_BETTER = ("latency", "time", "memory")
 # These follow the compile cache and the host's load more than the code.
-_NEVER_GATING = ("first-call time", "host time")
+_NEVER_GATING = ("first-call time", "host time", "clock time")
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ def _missing(old: dict[Key, Measurement], new: dict[Key, Measurement]) -> Iterat
     for key, x in old.items():
         if key in new or not x.samples:
             continue
-        direction = "backward" if key.metric.startswith("backward") else "forward"
-        latency = new.get(key._replace(metric=f"{direction} latency"))
+        latency = new.get(key._replace(metric=f"{key.passes} latency"))
         # A case that failed has no other metrics, and PyTorch's are not the same as ours.
         if not latency or (latency.samples and latency.is_ours == x.is_ours):
             yield key

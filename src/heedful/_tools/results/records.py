@@ -31,6 +31,11 @@ class Key(NamedTuple):
     dtype: str
     metric: str
 
+    @property
+    def passes(self) -> str:
+        """`training` is both. The forward pass's other metrics do not name it."""
+        return next((x for x in ("backward", "training") if self.metric.startswith(x)), "forward")
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -98,7 +103,7 @@ def to_record(x: Measurement) -> dict[str, Any]:
         "head_branch": setting.branch,
         "benchmark": {
             "name": setting.name,
-            "mode": "training" if key.metric.startswith("backward") else "inference",
+            "mode": "inference" if key.passes == "forward" else "training",
             "dtype": key.dtype,
             "extra_info": _as_text(
                 **naming,

@@ -16,7 +16,7 @@ from heedful._tools.results.records import Key, Measurement, Setting
 
 MOST_FILES = 5000
 MOST_BYTES = 2**30
-PASSES = {"forward latency": "forward", "backward latency": "backward"}
+PASSES = {"forward latency": "forward", "backward latency": "backward", "training latency": "both"}
 
 
 class Result(NamedTuple):

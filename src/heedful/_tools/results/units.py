@@ -1,6 +1,9 @@
 """The unit in which each of our metrics is kept, and the others that a file may state."""
 
-_KEPT = {"latency": "us", "host time": "us", "first-call time": "s", "peak memory": "bytes"}
+_KEPT = {
+    "latency": "us", "host time": "us", "clock time": "us", "first-call time": "s",
+    "peak memory": "bytes",
+}  # fmt: skip
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1.0}
 _BYTES = {
     "bytes": 1.0, "B": 1.0, "kB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2**10, "MiB": 2**20,
