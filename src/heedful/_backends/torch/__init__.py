@@ -18,6 +18,7 @@ from heedful._backends.torch import (
     invariant,
     packed,
     packed_backward,
+    tiles,
 )
 from heedful._backends.torch.rules import make_rules
 from heedful._runtime.shapes import is_traced
@@ -95,9 +96,10 @@ def plan_training(problem: Problem) -> TrainingPlan:
     without_dropout = plan(replace(problem, variant=variant))
 
     def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor, None]:
-        out, lse = (
-            without_dropout(tensors) if seed is None else attend_by_formula(tensors, variant, seed)
-        )
+        if seed is None:
+            out, lse = without_dropout(tensors)
+        else:
+            out, lse = attend_by_formula(tensors, variant, seed, tiles.attend)
         assert lse is not None
         return out, statistics_of(lse), None
 
@@ -107,7 +109,7 @@ def plan_training(problem: Problem) -> TrainingPlan:
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     variant, scale, mask = problem.variant, problem.scale, problem.tensors.mask
     mask_shape = None if mask is None else torch.Size((1,) * (4 - mask.dim()) + mask.shape)
-    is_plain = not problem.tensors.has_options and variant.dropout == 0
+    is_plain = not problem.tensors.has_options and variant.dropout == 0 and request.merged
     wanted = request.wanted
     causal = None
     if is_plain and problem.device.type == "cpu" and not problem.is_empty:
@@ -136,7 +138,9 @@ def _like_source(name: str, gradient: Tensor | None, source: Tensor | None) -> T
     if gradient is None or source is None:
         return None
     if name in ("q", "k", "v"):
-        return empty_gradient(source).copy_(gradient)
+        _, strides = output_layout(source, source.shape[-1])
+        is_ready = gradient.dtype == source.dtype and gradient.stride() == strides
+        return gradient if is_ready else empty_gradient(source).copy_(gradient)
     return gradient.sum_to_size(source.shape).to(source.dtype)
 
 

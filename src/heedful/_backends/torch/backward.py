@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import chosen, cpu, formula
+from heedful._backends.torch import chosen, cpu, formula, tiles
 from heedful._backends.torch.rules import Rules, mask_block
 from heedful._spec.gradients import Gradients, Request, Results, sinks_gradient
 
@@ -16,7 +16,9 @@ def differentiate(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, results: Results, request: Request,
     mask_shape: torch.Size | None, d_tables: Tensor | None,
 ) -> Gradients:  # fmt: skip
-    """In the wide dtype. It adds to `d_tables`."""
+    """In the wide dtype, or in that of their sources. It adds to `d_tables`."""
+    if (found := tiles.differentiate(q, k, v, rules, results, request, mask_shape)) is not None:
+        return found._replace(tables=d_tables)
     k, v = k.to(results.statistics.dtype), v.to(results.statistics.dtype)
     sums = zero_sums(q, k, v, len(q), results, request, mask_shape)._replace(tables=d_tables)
     if rules.indices is not None:

@@ -65,10 +65,11 @@ def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask if mask.dtype == dtype else cast_mask(mask, wide_dtype(dtype))
 
 
-def _any_visible(mask: Tensor, axis: int) -> Tensor:
+def _any_visible(mask: Tensor, axis: int, floor: float = -math.inf) -> Tensor:
     if mask.dtype == torch.bool:
         return mask.view(torch.uint8).amax(axis) != 0  # vectorised, unlike `any`
-    return mask.amax(axis) != -math.inf
+    largest = mask.amax(axis)
+    return largest != floor if floor == -math.inf else ~(largest.double() <= floor)
 
 
 def fused(
@@ -181,19 +182,22 @@ def _visible_blocks(rules: Rules) -> Iterator[tuple[slice, Keys]]:
     yield rows, keys
 
 
-def seen_range(rules: Rules, rows: slice) -> slice:
-    """From the first key that any of these rows sees to the last."""
-    keys = _list_seen(rules, rows)
+def seen_range(rules: Rules, rows: slice, floor: float = -math.inf) -> slice:
+    """From the first key that any of these rows sees to the last. A bias up to `floor` hides."""
+    keys = _list_seen(rules, rows, floor)
     return slice(int(keys[0]), int(keys[-1]) + 1) if len(keys) else slice(0, 0)
 
 
-def _list_seen(rules: Rules, rows: slice) -> Tensor:
+def _list_seen(rules: Rules, rows: slice, floor: float = -math.inf) -> Tensor:
     seen = torch.full((rules.k_len,), not rules.intervals)
     for starts, stops in rules.intervals:
         seen[max(int(starts[:, rows].min()), 0) : max(int(stops[:, rows].max()), 0)] = True
     if rules.mask is not None:
         reach = rules.reach(rows)
-        seen[reach] &= _any_visible(mask_block(rules.mask, rows, reach), 2).any((0, 1))
+        block = mask_block(rules.mask, rows, reach)
+        # A bias hides nothing, as a rule, and its first row is enough to tell.
+        if block.shape[2] == 1 or not _any_visible(block[:1, :1, :1], 2, floor).all():
+            seen[reach] &= _any_visible(block, 2, floor).any((0, 1))
     keys = seen.nonzero()[:, 0]
     if rules.functions is not None and rules.functions.program.keep is not None:
         return keys[rules.functions.seen_keys(rules.positions[:, rows], keys)]
@@ -216,7 +220,7 @@ def _attend_block(
     no_keys = isinstance(keys, slice) and keys.start >= keys.stop
     if no_keys or not is_linear(rules.variant):
         return formula.attend(q, k, v, rules, rows, keys)
-    bias = _additive_mask(rules, rows, keys, q.dtype)
+    bias = additive_mask(rules, rows, keys, q.dtype)
     out, lse = fused(q[:, :, rows], k[:, :, keys], v[:, :, keys], rules.scale, bias=bias)
     doubtful = doubtful_rows(lse)
     if rules.sinks is not None:
@@ -227,7 +231,7 @@ def _attend_block(
     return out, lse
 
 
-def _additive_mask(rules: Rules, rows: slice, keys: Keys, dtype: torch.dtype) -> Tensor | None:
+def additive_mask(rules: Rules, rows: slice, keys: Keys, dtype: torch.dtype) -> Tensor | None:
     # The query's dtype saves a copy where it is exact.
     exact = rules.slopes is None and (rules.mask is None or rules.mask.dtype == dtype)
     exact &= rules.functions is None
