@@ -88,3 +88,9 @@ def test_a_very_low_bias_is_skipped_only_where_its_weights_are_zero(monkeypatch,
     assert bool(tiled["v"][:, :, 50:].any()) == (case != "padding")
     monkeypatch.setattr(tiles, "serves", lambda *_: False)
     torch.testing.assert_close(tiled["v"], gradients_of(*arguments)["v"])
+
+
+def test_a_mask_function_that_differs_by_item_and_head():
+    qkv = inputs(CPU, 70, 90, 16, heads=(4, 2), batch=3, dtype=torch.float32)
+    limits = torch.tensor([20.0, 90.0, 55.0])
+    check_gradients(*qkv, mask_mod=lambda b, h, row, key: (key < limits[b]) & (key + h <= row))

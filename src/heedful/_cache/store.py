@@ -146,5 +146,9 @@ def check_values(data: Tensor, store: Store, reading: Reading, new_tokens: int) 
 
 
 def check_range(name: str, values: Tensor, least: int, most: int) -> None:
+    if values.dim() == 1 and values.shape[0] <= 256:  # one operation, for a decoding step's sake
+        listed = values.tolist()
+        if least <= min(listed, default=least) and max(listed, default=most) <= most:
+            return
     for found in values[_outside(values, least, most)][:1].tolist():
         raise ValueError(f"{name}: expected values from {least} to {most}, found {found}")

@@ -18,6 +18,7 @@ from heedful._backends.torch import (
     invariant,
     packed,
     packed_backward,
+    steps,
     tiles,
 )
 from heedful._backends.torch.rules import make_rules
@@ -62,7 +63,8 @@ def plan(problem: Problem) -> Plan:
     if is_traced(problem.tensors.q) and problem.cache is None:
         return functools.partial(attend_by_formula, variant=variant, attend=formula.attend_at_once)
     if problem.cache is not None:
-        return functools.partial(_attend_cached, variant, problem.reading, problem.scale)
+        general = functools.partial(_attend_cached, variant, problem.reading, problem.scale)
+        return steps.quicken(problem, general)
     if variant.invariant and not problem.is_empty:
         return functools.partial(attend_by_formula, variant=variant, attend=invariant.attend)
     if problem.is_empty or problem.device.type != "cpu" or problem.tensors.indices is not None:

@@ -193,11 +193,8 @@ def _hides_by_row(mask: Tensor | None) -> bool:
     """Judged by its first row."""
     if mask is None or mask.shape[2] == 1:
         return False
-    return (
-        not mask[0, 0, 0].all()
-        if mask.dtype == torch.bool
-        else bool(mask[0, 0, 0].min() < -UNDERFLOW)
-    )
+    row = mask[0, 0, 0]
+    return not row.all() if mask.dtype == torch.bool else bool(row.min() < -UNDERFLOW)
 
 
 def _tiles(q: Tensor, k: Tensor, rules: Rules, floor: float = -math.inf) -> Iterator[Tile]:
