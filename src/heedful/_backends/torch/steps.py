@@ -120,7 +120,8 @@ class _Step:
         q, reading = tensors.q[items], self._reading
         rows, rules, keys = slice(0, q.shape[2]), None, slice(0, length)
         if not self.sees_all:
-            own = with_options(tensors, items, q, q.new_empty(0, 0, length, 0), tensors.v)
+            sized = q.new_empty(0, 0, length, 0)  # rules read no more of `k` than its length
+            own = with_options(tensors, items, q, sized, tensors.v, lambda x: x[items])
             rules = make_rules(own, self._variant)
             keys = rules.reach(rows)
         if (span := self._span(tensors.k, store, items, keys)) is None:
