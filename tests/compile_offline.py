@@ -70,12 +70,23 @@ def every_option(q_len, k_len):
     }
 
 
+def functions(length, learns=False):
+    """Their numbers and tensors follow the length, which must compile nothing."""
+    table, ids = torch.zeros(8, 2 * length, requires_grad=learns), torch.zeros(length).long()
+    return {
+        "score_mod": lambda score, b, h, q, kv: torch.tanh(score / length) + table[h, q - kv],
+        "mask_mod": lambda b, h, q, kv: ((q - kv).abs() < length // 4) & (ids[q] == ids[kv]),
+    }
+
+
 def call_cache(dtype, dim, v_dim, form, length):
     form = dict(form)
     tokens, options = form.pop("tokens", 1), form.pop("options", False)
+    with_functions = form.pop("functions", False)
     q = torch.zeros(2, 8, tokens, dim, dtype=getattr(torch, dtype))
     cache = heedful.KVCache(2, 2, length + tokens, dim, dtype=q.dtype, value_dim=v_dim, **form)
     given = every_option(tokens, cache.capacity) | {"counts": [1, 1]} if options else {}
+    given |= functions(length) if with_functions else {}
     heedful.cached_attention(q, cache, q[:, :2], q.new_zeros(2, 2, tokens, v_dim), **given)
 
 
@@ -118,6 +129,8 @@ def call(dtype, dim, v_dim, kind, length):
         x.requires_grad_(bool(training))
     if kind == "causal":
         out = heedful.attention(q, q, v, causal=True, **rounding)
+    elif kind == "functions":
+        out = heedful.attention(q, q, v, **functions(length, bool(training)))
     elif kind == "mask":
         mask = torch.ones(length, length, dtype=torch.bool)
         out = heedful.attention(q, q, v, mask=mask, **rounding)

@@ -16,7 +16,7 @@ _CONSTANTS = (
     "scalar_tensor", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "new_full",
     "new_zeros", "new_ones",
 )  # fmt: skip
-_CASTS = ("_to_copy", "convert_element_type", "clone", "lift_fresh_copy", "sum")
+_CASTS = ("_to_copy", "convert_element_type", "clone", "lift_fresh_copy", "sum", "conj_physical")
 _ON_BOOLEANS = {
     "add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and", "minimum": "bitwise_and"
 }  # fmt: skip

@@ -69,6 +69,8 @@ def plan_tuned(
     """`describe` gives the facts that the best config depends on, or None if it must not vary."""
 
     def make_key() -> Key | None:
+        if problem.variant.mods is not None:  # another process could not compile the functions
+            return None
         sizes = (problem.batch, problem.q_len, problem.k_len, *problem.tensors.q.shape)
         if any(map(is_symbol, (*sizes, *problem.variant))) or (facts := describe()) is None:
             return None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from heedful._backends.common.function_summary import mask_depends_on
 from heedful._backends.common.resizing import Extent, extent_of
 from heedful._backends.common.tiling import EXTRAS, Layout, strides_in
 from heedful._runtime.gpu import gpu_of
@@ -42,6 +43,7 @@ class Work(NamedTuple):
     d_k: Tensor | None  # this and the next have a head for each head group
     d_v: Tensor | None
     d_q_sums: Tensor | None
+    d_tables: Tensor | None = None  # sums, after an entry that a faulty sequence makes NaN
 
 
 class Layouts(NamedTuple):
@@ -112,7 +114,7 @@ def separate_passes(wanted: Wanted, width: int) -> list[Pass]:
         by_keys = [Pass(True, False, True)] * wanted.v + [Pass(True)] * wanted.k
     else:
         by_keys = [Pass(True, wanted.k, wanted.v)] * (wanted.k or wanted.v)
-    return by_keys + [Pass(False)] * wanted.q
+    return by_keys + [Pass(False)] * (wanted.q or wanted.tables)
 
 
 def group_heads_of(problem: Problem) -> int:
@@ -123,7 +125,7 @@ def plan_head_groups(problem: Problem) -> Callable[[Extent], int]:
     """How many query heads a tile of keys serves: its whole group, if that leaves enough tiles."""
     group, mask = problem.heads // problem.kv_heads, problem.tensors.mask
     by_head = mask is not None and mask.dim() >= 3 and mask.shape[-3] > 1 and mask.stride(-3) > 0
-    if group == 1 or by_head:  # each head then skips other blocks
+    if group == 1 or by_head or mask_depends_on(problem, "h"):  # each head skips other blocks
         return lambda extent: 1
     divisors = [x for x in range(group, 1, -1) if group % x == 0]
     left, right = problem.variant.left, problem.variant.right

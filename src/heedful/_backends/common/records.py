@@ -117,6 +117,16 @@ class ScoreTensors(NamedTuple):
     alibi: Any
     sinks: Any
     seed: Any
+    tables: Any
+    lookups: Any
+
+
+class ModScalars(NamedTuple):
+    """The numbers that the users' functions take."""
+
+    scale: float  # from a capped product to the score function's argument
+    integers: tuple[int, ...]
+    floats: tuple[float, ...]
 
 
 class ScoreScalars(NamedTuple):
@@ -128,6 +138,7 @@ class ScoreScalars(NamedTuple):
     alibi_stride: int | None
     dropout_threshold: int | None
     dropout_boost: float | None
+    mods: ModScalars | None
 
 
 class Extras(NamedTuple):

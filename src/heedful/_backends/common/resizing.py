@@ -86,6 +86,8 @@ def resizable(
     tensors = problem.tensors
     if tensors.has_sized_options or problem.cache is not None or is_traced(tensors.q):
         return first
+    if problem.variant.mods is not None:  # a function's summary is sized by the lengths
+        return first
     blank = replace(problem, tensors=Tensors._make([None] * len(tensors)))
     heads, firsts = problem.heads, dict[Hashable, Run]()
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from heedful._backends.base import Plan, Result
 from heedful._backends.common import layouts
+from heedful._backends.common.device_functions import DeviceFunctions, device_functions
 from heedful._backends.common.growth import SHORT_QUERY, has_family
 from heedful._backends.common.kv_source import (
     NO_STORE,
@@ -26,7 +27,13 @@ from heedful._backends.common.layouts import Layout, OuterStrides
 from heedful._backends.common.mask_summary import MaskView
 from heedful._backends.common.records import MaskScalars, MaskTensors, ScoreScalars, ScoreTensors
 from heedful._backends.common.segments import LONGEST_CHAIN
-from heedful._backends.common.tiling import MASK_TENSORS, SCORE_TENSORS, mask_scalars, score_scalars
+from heedful._backends.common.tiling import (
+    MASK_TENSORS,
+    SCORE_TENSORS,
+    captured,
+    mask_scalars,
+    score_scalars,
+)
 from heedful._runtime.choosing import AmdKnobs, plan_tuned
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
@@ -54,7 +61,7 @@ OPERANDS: Operands = {
     "partials": Operand((torch.float32,), (1, 3), alignment=16, contiguous=True),
     "semaphores": Operand((torch.int32,), (1,), alignment=16),
 }
-_OPTIONS = ("mask", "prefix", "documents", "alibi", "sinks", "indices", "tree")
+_OPTIONS = ("mask", "prefix", "documents", "alibi", "sinks", "indices", "tree", "tables", "lookups")
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,7 @@ class Config:
     index_block: int
     latent: bool
     q_tail: Layout | None  # what follows `q`, in a latent call
+    mods: DeviceFunctions | None
 
 
 class Dealing(NamedTuple):
@@ -260,6 +268,7 @@ def describe_launch(
         index_block=problem.variant.index_block,
         latent=reading.latent,
         q_tail=q_tail,
+        mods=device_functions(problem),
     )  # fmt: skip
     scalars = Scalars(
         problem.batch, tensors.q.shape[2], dealing, source.scalars,
@@ -397,5 +406,5 @@ def options_of(
     tree = None if tensors.tree is None else tensors.tree.expand(batch, -1, -1).contiguous()
     depths = None if tree is None else depths_in(tree)
     return MaskTensors(dense, None, prefix, *bounds, indices, tree, depths), ScoreTensors(
-        alibi, sinks, None
+        alibi, sinks, None, *captured(tensors)
     )

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from heedful._backends.common.boundaries import Screen, plan_screen
+from heedful._backends.common.device_functions import device_functions, mod_scalars
+from heedful._backends.common.function_summary import FunctionSummary, shape_of_summary
 from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary
 from heedful._backends.common.records import (
     Extras,
@@ -23,6 +25,7 @@ from heedful._backends.common.records import (
     TilingScalars,
 )
 from heedful._backends.common.resizing import Extent, extent_of
+from heedful._mods.program import from_text
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Operand, Operands
 from heedful._runtime.shapes import axis_strides, cdiv, is_traced, larger, surely
@@ -42,7 +45,8 @@ MASK_TENSORS = MaskTensors(
     tree=Operand((torch.bool,), (3,), contiguous=True, optional=True),
     depths=OPTION_INDEX,
 )  # fmt: skip
-SCORE_TENSORS = ScoreTensors(FACTORS, FACTORS, SEED)
+LOOKUPS = Operand(INTEGERS, (1,), contiguous=True, optional=True)
+SCORE_TENSORS = ScoreTensors(FACTORS, FACTORS, SEED, FACTORS, LOOKUPS)
 EXTRAS = Extras(MASK_TENSORS, SCORE_TENSORS, OPTION_INDEX, OPTION_INDEX)
 REMAINDER = Operand((torch.int8,), (3, 4), optional=True)
 COMMON_OPERANDS: Operands = {
@@ -50,6 +54,7 @@ COMMON_OPERANDS: Operands = {
     "remainder": REMAINDER,
     "extras": EXTRAS,
 }
+_SUMMARISED = {"scores": SCORE_TENSORS, "cu_seqlens_q": OPTION_INDEX, "cu_seqlens_k": OPTION_INDEX}
 _NO_MASK, _NO_SCORING = (None,) * len(MASK_TENSORS), (None,) * len(SCORE_TENSORS)
 NO_EXTRAS = (_NO_MASK, _NO_SCORING, None, None)
 _ONE = Wide(1)
@@ -83,6 +88,7 @@ def count_heads(problem: Problem) -> int:
 def tiles_are_equal(problem: Problem) -> bool:
     unbounded = problem.variant.left is None and problem.variant.right is None
     plain = problem.tensors.mask is None and problem.tensors.documents is None
+    plain = plain and problem.variant.mods is None
     return unbounded and plain and not problem.packed and problem.cache is None
 
 
@@ -112,15 +118,26 @@ class Tiling:
         self._larger: Callable[[int, int], int] = larger if is_traced(tensors.q) else max
         options = tensors.mask, tensors.prefix, tensors.documents, tensors.alibi, tensors.sinks
         self._has_options = any(x is not None for x in options) or variant.dropout > 0
-        self._summary = self._screen = None
+        self._has_options |= variant.mods is not None
+        self._summary = self._screen = self._function_summary = None
+        tiles = shape_of_summary(problem, tile_rows, block_n, self._by_keys)
         if tensors.mask is not None:
             self._summary = MaskSummary(problem, tile_rows, block_n, self._by_keys)
         if problem.packed:
             # These two options are sized by the stated maximum lengths, and must not be overrun.
             padded = padded or tensors.mask is not None or tensors.documents is not None
-            self._screen = plan_screen(problem, self._by_keys, padded)
+            self._screen = plan_screen(problem, self._by_keys, padded or tiles is not None)
         strides = (self._summary.strides, self._summary.summary_strides) if self._summary else ()
         self._mask, self._scoring = mask_scalars(problem, *strides), score_scalars(problem)
+        if tiles is not None:
+            fixed = {"BLOCK_M": tile_rows, "BLOCK_N": block_n, "BY_KEYS": self._by_keys}
+            fixed |= {
+                "mask": self._mask,
+                "scalars": self._scoring,
+                "MODS": device_functions(problem),
+            }
+            self._function_summary = FunctionSummary(problem, tiles, _SUMMARISED, fixed)
+            self._mask = self._mask._replace(summary_strides=self._function_summary.strides)
 
     def count_tiles(self, extent: Extent, tile_rows: int) -> tuple[int, int]:
         """The tiles of one head, and the heads."""
@@ -178,11 +195,22 @@ class Tiling:
         mask, documents, summary = tensors.mask, tensors.documents, self._summary
         dense = (None, None) if summary is None or mask is None else summary.summarise(mask)
         bounds = (None, None) if documents is None else document_bounds(documents)
-        return (
-            MaskTensors(*dense, _contiguous(tensors.prefix), *bounds),
-            (_contiguous(tensors.alibi), _contiguous(tensors.sinks), _contiguous(seed)),
+        scoring = _contiguous(tensors.alibi), _contiguous(tensors.sinks), _contiguous(seed)
+        others = (
+            (*scoring, *captured(tensors)),
             *((None, None) if screen is None else screen(tensors)),
         )
+        if self._function_summary is not None:
+            dense = None, self._function_summary.summarise(tensors.q, *others)
+        return MaskTensors(*dense, _contiguous(tensors.prefix), *bounds), *others
+
+
+def captured(tensors: Tensors) -> tuple[Tensor | None, Tensor | None]:
+    """What the users' functions read, as kernels take it."""
+    tables, lookups = _contiguous(tensors.tables), _contiguous(tensors.lookups)
+    if lookups is not None and lookups.dtype == torch.bool:
+        return tables, lookups.view(torch.uint8)
+    return tables, lookups
 
 
 def allocate_statistics(
@@ -235,12 +263,15 @@ def score_scalars(problem: Problem) -> ScoreScalars:
     scale, tanh_scale, rescale = problem.scale, None, None
     if softcap is not None:
         scale, tanh_scale = softcap, problem.scale / softcap
+    mods = None if problem.variant.mods is None else mod_scalars(problem, scale)
+    if problem.variant.mods is not None and from_text(problem.variant.mods).score is not None:
+        scale = 1.0
     # A mask may hold the largest floats, which no other scale has room for.
-    if (mask is not None and mask.is_floating_point()) or not 1e-9 < scale < 1e9:
+    elif (mask is not None and mask.is_floating_point()) or not 1e-9 < scale < 1e9:
         scale, rescale = 1.0, scale
     alibi_stride = None
     if alibi is not None:
         alibi_stride = 0 if surely(alibi.numel() == problem.heads) else problem.heads
     rate = problem.variant.dropout
     dropout = (threshold_of(rate), boost_of(rate)) if rate > 0 else (None, None)
-    return ScoreScalars(scale, tanh_scale, rescale, alibi_stride, *dropout)
+    return ScoreScalars(scale, tanh_scale, rescale, alibi_stride, *dropout, mods)

@@ -77,7 +77,7 @@ class Functions:
             "b": self.items[:, None, None, None],
             "h": self.heads[None, :, None, None],
             "q_idx": positions[:, None, :, None],
-            "kv_idx": keys if keys.dim() == 4 else keys[None, None, None, :],
+            "kv_idx": keys if keys.dim() == 4 else keys[(None,) * (4 - keys.dim())],
         }
 
     def _run(

@@ -3,7 +3,7 @@
 import torch
 
 from heedful._backends.base import BackwardPlan, Plan, TrainingPlan
-from heedful._backends.common import split_k
+from heedful._backends.common import device_functions, split_k
 from heedful._backends.common.passes import separate_passes, width_of
 from heedful._backends.triton import (
     as_cache,
@@ -33,13 +33,10 @@ __all__ = [
 
 
 def why_not(problem: Problem) -> str | None:
-    if reason := why_no_kernel(problem):
+    if reason := why_no_kernel(problem) or device_functions.why_not(problem):
         return reason
     if problem.variant.precision is not None and (reason := eight_bit.why_not(problem)):
         return reason
-    for name in ("score_mod or mask_mod",):
-        if name in problem.rare_options:
-            return f"takes no {name}"
     gpu = gpu_of(problem)
     if problem.dtype not in DTYPES:
         return f"takes float16, bfloat16 and float32, not {problem.dtype}"

@@ -99,6 +99,8 @@ def _plan_call(
     wanted, heads, kv_heads = request.wanted, problem.heads, problem.kv_heads
     head_groups = heads // group_heads_of(problem)
     copies, with_remainder = not _is_ordinary(results.d_out), has_remainder(results.out)
+    # An entry of a table may sum millions of terms one by one.
+    table_dtype = torch.float64 if problem.dtype == torch.float32 else torch.float32
     new_result = Tensor.new_empty_strided
     new_part: Any = _unfilled if request.deterministic and head_groups > kv_heads else new_result
 
@@ -151,10 +153,12 @@ def _plan_call(
             sums = statistics.new_empty(sums_shape) if sums_width else None
             remainder = remainder if with_remainder else None
             prepare(out, remainder, d_out, d_lse, statistics, terms, sums)
-            d_q = new_result(q, *layouts.d_q) if wanted.q else None
+            d_q = new_result(q, *layouts.d_q) if wanted.q or wanted.tables else None
             d_k = new_part(q, *layouts.d_k) if wanted.k else None
             d_v = new_part(q, *layouts.d_v) if wanted.v else None
-            work = Work(seed, d_out, d_lse, terms, d_q, d_k, d_v, sums)
+            tables = tensors.tables if wanted.tables else None
+            d_tables = None if tables is None else q.new_zeros(1 + len(tables), dtype=table_dtype)
+            work = Work(seed, d_out, d_lse, terms, d_q, d_k, d_v, sums, d_tables)
             for launch in launches:
                 launch(tensors, work)
             if finish is not None:
@@ -163,12 +167,13 @@ def _plan_call(
                 d_k, d_v = add_parts(d_k, d_v)
             sinks = tensors.sinks if wanted.sinks else None
             return Gradients(
-                d_q,
+                d_q if wanted.q else None,
                 d_k,
                 d_v,
                 None if of_mask is None else of_mask(tensors, work),
                 None if of_slopes is None else of_slopes(tensors, work),
                 None if sinks is None else sinks_gradient(sinks, statistics[0], terms[0]),
+                None if d_tables is None else (d_tables[1:] + d_tables[0]).to(tables.dtype),  # type: ignore[union-attr]
             )
 
         return run

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._backends.common.device_functions import device_functions
 from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.tiling import Layout
 from heedful._runtime.gpu import allows_tf32, gpu_of
@@ -38,6 +39,7 @@ def describe(problem: Problem, layouts: Iterable[Layout]) -> dict[str, Any]:
         "BLOCK_V": power_of_two_from(problem.v_dim, MIN_BLOCK),
         "PRECISION": _precision(problem),
         "FAST_TANH": gpu_of(problem).vendor == "nvidia" and problem.dtype != torch.float32,
+        "MODS": device_functions(problem),
     }
 
 

@@ -30,7 +30,7 @@ from heedful._backends.triton.operands import (
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import is_interpreted
-from heedful._runtime.launcher import Kernel
+from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
@@ -71,7 +71,8 @@ def _plan_with(
 
         def run(tensors: Tensors, work: Work) -> None:
             extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
-            launch(*kind.inputs(tensors, work.d_out), *kind.outputs(work), work.terms, extras)
+            outputs = *kind.outputs(work), None if kind.by_keys else work.d_tables
+            launch(*kind.inputs(tensors, work.d_out), *outputs, work.terms, extras)
 
         return run
 
@@ -100,6 +101,6 @@ def _kernel() -> Kernel:
     from heedful._backends.triton.kernels.backward import portable_backward
 
     inputs = dict.fromkeys(("held", "held_v", "walked", "walked_v"), TENSOR)
-    return Kernel(
-        portable_backward, {**inputs, "d_held": RESULT, "d_held_v": RESULT, **PASS_OPERANDS}
-    )
+    sums = Operand((torch.float32, torch.float64), (1,), contiguous=True, optional=True)
+    outputs = {"d_held": RESULT, "d_held_v": RESULT, "d_tables": sums}
+    return Kernel(portable_backward, {**inputs, **outputs, **PASS_OPERANDS})

@@ -1,4 +1,4 @@
-"""From dot products to scores: scale, softcap and ALiBi.
+"""From dot products to scores: scale, softcap, a score function and ALiBi.
 
 A score is kept divided by a positive `softmax_scale`, which the softmax folds into its exponent.
 So a plain call spends no instruction on the scale.
@@ -7,6 +7,7 @@ So a plain call spends no instruction on the scale.
 import triton
 import triton.language as tl
 
+from heedful._backends.common.kernels.mods import apply_score_mod
 from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.records import ScoreScalars, ScoreTensors
 from heedful._runtime.records import joined_record
@@ -25,15 +26,19 @@ def load_slope(scoring, batch, head):
 
 
 @triton.jit
-def change_scores(products, scoring, slope, distances, columns, FAST_TANH: tl.constexpr):
-    return bias_scores(cap_scores(products, scoring, FAST_TANH), scoring, slope, distances, columns)
+def change_scores(
+    products, scoring, slope, distances, columns, FAST_TANH: tl.constexpr,
+    places=None, MODS: tl.constexpr = None,
+):  # fmt: skip
+    scores = apply_score_mod(cap_scores(products, scoring, FAST_TANH), scoring, places, MODS)
+    return bias_scores(scores, scoring, slope, distances, columns)
 
 
 @triton.jit
 def cap_scores(products, scoring, FAST_TANH: tl.constexpr):
     scores = products
     if scoring.tanh_scale is not None:
-        scores = _tanh(scores * scoring.tanh_scale, FAST_TANH)
+        scores = tanh(scores * scoring.tanh_scale, FAST_TANH)
     return scores
 
 
@@ -58,7 +63,7 @@ def bias_scores(scores, scoring, slope, distances, columns):
 
 
 @triton.jit
-def _tanh(x, FAST: tl.constexpr):
+def tanh(x, FAST: tl.constexpr):
     if FAST:
         # NVIDIA's instruction is good to 11 bits or more, which is all that 16-bit inputs carry.
         return tl.inline_asm_elementwise(

@@ -41,7 +41,7 @@ def summarise_mask(
         kind = 2 * tl.minimum(counts & 0xFFFF, 1) + tl.minimum(counts >> 16, 1)
         tl.store(pairs + 2 * block, kind)
     if listing != 0:
-        _list_blocks(pairs, blocks)
+        list_blocks(pairs, blocks)
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def _flags(tile):
 
 
 @triton.jit
-def _list_blocks(pairs, blocks):
+def list_blocks(pairs, blocks):
     """Replace the kinds, which wait in the first place of each pair, by the summary."""
     listed = 0
     for first in range(0, blocks + 1, CHUNK):

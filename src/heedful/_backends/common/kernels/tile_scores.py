@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, trim_hidden
+from heedful._backends.common.kernels.mods import Places, apply_mask_mod
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.splits import GRAIN
 from heedful._backends.common.kernels.visibility import (
@@ -41,6 +42,8 @@ class RowRules(NamedTuple):
     positions: tl.tensor
     slope: tl.tensor
     intervals: tl.tuple
+    batch: tl.tensor
+    heads: tl.tensor
 
 
 @triton.jit
@@ -82,6 +85,8 @@ def row_rules(tile, mask, scoring, rows, high, GROUP: tl.constexpr):
         row_positions(tokens, tile.sequence, mask),
         load_slope(scoring, tile.sequence.batch, heads[:, None]),
         Intervals(seen.start, tl.minimum(seen.stop, high), seen.lead_start, seen.lead_stop),
+        tile.sequence.batch,
+        heads,
     )
 
 
@@ -97,13 +102,21 @@ def load_mask_block(tile, mask, rows, key, columns, GROUP: tl.constexpr):
 
 @triton.jit
 def score_block(
-    products, key, columns, keys, rules, mask, mask_block, scoring, FAST_TANH: tl.constexpr
-):
+    products, key, columns, keys, rules, mask, mask_block, scoring, FAST_TANH: tl.constexpr,
+    MODS: tl.constexpr = None,
+):  # fmt: skip
     """`keys` comes from `share_of_keys`, and `rules` from `row_rules`."""
     distances = rules.positions - key
-    scores = change_scores(products, scoring, rules.slope, distances, columns, FAST_TANH)
+    places = None
+    if MODS is not None:
+        positions, at = rules.positions[:, None], (key + columns)[None, :]
+        places = Places(rules.batch, rules.heads[:, None], positions, at)
+    scores = change_scores(
+        products, scoring, rules.slope, distances, columns, FAST_TANH, places, MODS
+    )
     if mask.dense is not None:
         scores = apply_mask(scores, mask_block)
+    scores = apply_mask_mod(scores, scoring, places, mask, True, MODS)
     block = Block(key, key < keys.full_start, key + columns.shape[0] > keys.full_stop, False)
     return hide_invisible(scores, block, columns, rules.intervals)
 
@@ -124,7 +137,9 @@ def score_slots(products, tile, rows, slots, live, rules, mask, scoring, CONFIG:
     mask_block = load_mask_block(tile, mask, rows, zero, slots, CONFIG.group)
     edges = KeyRange(zero, zero, zero + 1, zero)  # by which every score is tested
     FAST: tl.constexpr = CONFIG.fast_tanh
-    scores = score_block(products, zero, positions, edges, rules, mask, mask_block, scoring, FAST)
+    scores = score_block(
+        products, zero, positions, edges, rules, mask, mask_block, scoring, FAST, CONFIG.mods
+    )
     return tl.where(is_seen, scores, float("-inf"))
 
 

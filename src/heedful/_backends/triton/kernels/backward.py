@@ -18,6 +18,12 @@ from heedful._backends.common.kernels.gradients import (
     score_gradients,
     zero_unseeing,
 )
+from heedful._backends.common.kernels.mods import (
+    apply_mask_mod,
+    apply_score_mod,
+    places_of,
+    through_score_mod,
+)
 from heedful._backends.common.kernels.operands import (
     advance,
     inside,
@@ -58,11 +64,11 @@ class Held(NamedTuple):
 
 @triton.jit
 def portable_backward(
-    held, held_v, walked, walked_v, d_held, d_held_v, terms, extras,
+    held, held_v, walked, walked_v, d_held, d_held_v, d_tables, terms, extras,
     tiling, strides, group_heads, scale,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
-    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr,
+    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     """By keys, a tile serves the `group_heads` query heads of its head group in turn."""
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
@@ -89,6 +95,11 @@ def portable_backward(
     own_tile = point_at(held_v, strides.held_v, batch, held_head, at, BLOCK_V, ALIGN)
     own_v = load_slices(own_tile, strides.held_v, real, V_DIM, PRECISION)
     sums, v_sums = _zeros_like(own), _zeros_like(own_v)
+    table_sums = None
+    if d_tables is not None:
+        table_sums = d_tables + 1
+        if faulty:
+            tl.store(d_tables, float("nan"))
 
     for member in range(group_heads if BY_KEYS else 1):
         head = head_group * group_heads + member
@@ -116,9 +127,11 @@ def portable_backward(
                 if BY_KEYS:
                     rows = _load_by_column(terms, lse_strides, natural, head, start, columns)
                 products = multiply_slices(own, other, PRECISION)
+                places = places_of(natural, mask, head, tokens, start + columns, BY_KEYS)
                 weights, capped = weigh(
-                    products, block, bias, rows, setting, scoring, FAST_TANH, BY_KEYS
-                )
+                    products, block, bias, rows, setting, places, mask, scoring,
+                    FAST_TANH, BY_KEYS, MODS,
+                )  # fmt: skip
                 kept = keeps(scoring, hashes, start, columns)
                 if d_held_v is not None:
                     v_sums = _add_products(v_sums, drop(weights, kept, scoring), other_v, PRECISION)
@@ -126,6 +139,9 @@ def portable_backward(
                     d_weights = multiply_slices(own_v, other_v, PRECISION)
                     deltas = along_rows(rows.delta, BY_KEYS)
                     d_scores = score_gradients(weights, d_weights, deltas, kept, scoring)
+                    d_scores = through_score_mod(
+                        d_scores, capped, scoring, places, table_sums, real, MODS
+                    )
                     sums = _add_products(
                         sums, through_cap(d_scores, capped, scoring), other, PRECISION
                     )
@@ -143,15 +159,18 @@ def portable_backward(
 
 @triton.jit
 def weigh(
-    products, block, bias, rows, held, scoring, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr
-):
+    products, block, bias, rows, held, places, mask, scoring,
+    FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr, MODS: tl.constexpr,
+):  # fmt: skip
     """A block's weights as the forward pass had them, and what `through_cap` takes."""
     columns = tl.arange(0, products.shape[1])
     capped = cap_scores(products, scoring, FAST_TANH)
-    scores = bias_scores(capped, scoring, held.slope, held.positions - block.start, columns)
+    scores = apply_score_mod(capped, scoring, places, MODS)
+    scores = bias_scores(scores, scoring, held.slope, held.positions - block.start, columns)
     if bias is not None:
         if block.reads_mask:
             scores = apply_mask(scores, bias)
+    scores = apply_mask_mod(scores, scoring, places, mask, block.reads_mask, MODS)
     scores = hide_invisible(scores, block, columns, held.intervals)
     scores -= along_rows(rows.row_max, BY_KEYS)
     gain = scoring.softmax_scale * LOG2_E

@@ -10,6 +10,7 @@ import triton.language as tl
 from heedful._backends.common.kernels.dense_mask import load_mask
 from heedful._backends.common.kernels.dropout import keeps, start_dropout
 from heedful._backends.common.kernels.gradients import held_intervals, score_gradients
+from heedful._backends.common.kernels.mods import places_of
 from heedful._backends.common.kernels.operands import load_slices, multiply_slices, point_at
 from heedful._backends.common.kernels.scores import Scoring, load_slope
 from heedful._backends.common.kernels.softmax import LOG2_E
@@ -28,7 +29,7 @@ def bias_gradient(
     q, d_out, k, v, gradient, d_lse, terms, extras, tiling, strides, shape, repeats,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
-    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
+    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, MODS: tl.constexpr,
     SUMS_ROWS: tl.constexpr, SUMS_KEYS: tl.constexpr,
     OF_SLOPES: tl.constexpr, OWN_DELTA: tl.constexpr,
 ):  # fmt: skip
@@ -73,7 +74,10 @@ def bias_gradient(
             positions, intervals = held_intervals(rows, sequence, mask, False)
             held = Held(positions, intervals, load_slope(scoring, batch, head))
             edge = Block(key, True, True, True)
-            weights, _capped = weigh(products, edge, bias, by_row, held, scoring, FAST_TANH, False)
+            at = places_of(sequence, mask, head, rows, keys, False)
+            weights, _capped = weigh(
+                products, edge, bias, by_row, held, at, mask, scoring, FAST_TANH, False, MODS
+            )
             kept = keeps(scoring, start_dropout(scoring, batch, head, rows, 0), key, columns)
             d_scores = score_gradients(weights, d_weights, by_row.delta[:, None], kept, scoring)
             if OF_SLOPES:

@@ -57,6 +57,7 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
     KEYS: tl.constexpr = CONFIG.keys
     PAGE: tl.constexpr = CONFIG.page
     FAST: tl.constexpr = CONFIG.fast_tanh
+    MODS: tl.constexpr = CONFIG.mods
     DTYPE: tl.constexpr = queries.dtype.element_ty
     # Adding the centre to the scores is cheaper than adding it to the keys, where that will do.
     LIFTS: tl.constexpr = (
@@ -86,7 +87,9 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
             entries = load_entries(source, head, k_start + low + few, None, dims, Q.width)
             exact = split_parts(entries, KEYS.per_word)
             scores = multiply(q.parts, exact)
-            scores = score_block(scores, low, few, keys, rules, mask, mask_block, scoring, FAST)
+            scores = score_block(
+                scores, low, few, keys, rules, mask, mask_block, scoring, FAST, MODS
+            )
             scores = tl.where(live[None, :], scores, float("-inf"))
             place = find_block(source, item, kv_head, k_start + low, few, live, PAGE)
             sums = add_block(sums, scores, scoring, source, place, exact, DTYPE, CONFIG)
@@ -109,7 +112,7 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
                 scores = score_slots(scores, tile, rows, slots, live, rules, mask, scoring, CONFIG)
             else:
                 scores = score_block(
-                    scores, key, columns, keys, rules, mask, mask_block, scoring, FAST
+                    scores, key, columns, keys, rules, mask, mask_block, scoring, FAST, MODS
                 )
             sums = add_block(sums, scores, scoring, source, place, block, DTYPE, CONFIG)
     return finish_sums(sums), lacks_a_page(source, item, scanned)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, summary_offset
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
+from heedful._backends.common.kernels.mods import apply_mask_mod, places_of
 from heedful._backends.common.kernels.operands import (
     advance,
     inside,
@@ -48,7 +49,7 @@ def portable_forward(
     q, k, v, out, lse, remainder, extras, codes, tiling, strides,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
-    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
+    PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
     sequence, head, first_row, faulty = locate_tile(
@@ -102,10 +103,14 @@ def portable_forward(
                 scores = multiply_slices(queries, keys, PRECISION)
             else:
                 scores = multiply_codes(codes, coded, key, columns)
-            scores = change_scores(scores, scoring, slope, positions - key, columns, FAST_TANH)
+            at = places_of(sequence, mask, head, rows, key + columns, False)
+            scores = change_scores(
+                scores, scoring, slope, positions - key, columns, FAST_TANH, at, MODS
+            )
             if mask.dense is not None:
                 if block.reads_mask:
                     scores = apply_mask(scores, tile)
+            scores = apply_mask_mod(scores, scoring, at, mask, block.reads_mask, MODS)
             scores = hide_invisible(scores, block, columns, intervals)
             exponent, decay, state = softmax_advance(scores, state, softmax_scale, HALF)
             weights = softmax_weights(scores, exponent, HALF)
