@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AutoConfig, PreTrainedModel
 from heedful.integrations.transformers import HeedfulCache
 
 Inputs = dict[str, Any]
+Floats = dict[str, Tensor]  # by their place in an output
 TOKENS = torch.randint(5, 99, (2, 12), generator=torch.Generator().manual_seed(0))
 RIGHT_PADDED = (torch.arange(12) < torch.tensor([[11], [12]])).long()
 LEFT_PADDED = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
@@ -51,30 +52,44 @@ def candidates(model: PreTrainedModel) -> Iterator[Inputs]:
         yield inputs | decoder
 
 
-def floats_in(output: Any) -> list[Tensor]:
+def floats_in(output: Any, path: str = "") -> Floats:
     if isinstance(output, Tensor):
-        return [output] if output.is_floating_point() and output.numel() else []
-    parts = list(output.values()) if isinstance(output, dict) else output
-    return [y for x in parts for y in floats_in(x)] if isinstance(parts, tuple | list) else []
+        return {path: output} if output.is_floating_point() and output.numel() else {}
+    if isinstance(output, tuple | list):
+        output = dict(enumerate(output))
+    parts = output.items() if isinstance(output, dict) else ()
+    return {x: y for name, part in parts for x, y in floats_in(part, f"{path}/{name}").items()}
 
 
-def forward(inputs: Inputs) -> Callable[[Any], list[Tensor]]:
-    def way(model: Any) -> list[Tensor]:
+def forward(inputs: Inputs) -> Callable[[Any], Floats]:
+    def way(model: Any) -> Floats:
         torch.manual_seed(0)  # some drop patches at random
         return floats_in(model(**inputs))
 
     return way
 
 
-def generation(has_our_cache: bool) -> Callable[[Any], list[Tensor]]:
-    def way(model: Any) -> list[Tensor]:
+def gradients(inputs: Inputs) -> Callable[[Any], Floats]:
+    def way(model: Any) -> Floats:
+        with torch.enable_grad():
+            output = next(iter(forward(inputs)(model).values()))
+            output.nan_to_num(0, 0, 0).sin().sum().backward()
+        # Together, since some are zero but for rounding.
+        found = [x.grad.flatten() for x in model.parameters() if x.grad is not None]
+        return {"gradients": torch.cat(found)}
+
+    return way
+
+
+def generation(has_our_cache: bool) -> Callable[[Any], Floats]:
+    def way(model: Any) -> Floats:
         is_ours = has_our_cache and model.config._attn_implementation == "heedful"
         found = model.generate(
             TOKENS, attention_mask=LEFT_PADDED, max_new_tokens=3, min_new_tokens=3,
             do_sample=False, output_logits=True, return_dict_in_generate=True,
             **({"past_key_values": HeedfulCache(model.config)} if is_ours else {}),
         )  # fmt: skip
-        return list(found.logits)
+        return floats_in(found.logits)
 
     return way
 
@@ -93,7 +108,7 @@ def first_taken(model: PreTrainedModel) -> Inputs:
     raise errors[0] if errors else ValueError("it takes none of the generic inputs")
 
 
-def outcome(ours: Any, eager: Any, way: Callable[[Any], list[Tensor]]) -> str:
+def outcome(ours: Any, eager: Any, way: Callable[[Any], Floats]) -> str:
     try:
         expected = way(eager)
     except Exception:
@@ -103,12 +118,16 @@ def outcome(ours: Any, eager: Any, way: Callable[[Any], list[Tensor]]) -> str:
     except Exception as error:
         is_refusal = "HeedfulCache" in str(error) or "keep only keys and values" in str(error)
         return "refused" if is_refusal else f"raises {summary(error)}"
-    # Detectors and masked logits hold infinities.
-    pairs = [[x.nan_to_num(0, 0, 0) for x in pair] for pair in zip(found, expected, strict=True)]
-    is_right = all(agree(*x) for x in pairs) and all(
-        x.isfinite().equal(y.isfinite()) for x, y in zip(found, expected, strict=True)
-    )
-    return "right" if is_right else "differs"
+    for path, truth in expected.items():
+        if path not in found:
+            if "attentions" in path:  # "eager" may return weights that nobody asked for
+                continue
+            return f"lacks {path}"
+        # Detectors and masked logits hold infinities.
+        finite = (x.nan_to_num(0, 0, 0) for x in (found[path], truth))
+        if not (found[path].isfinite().equal(truth.isfinite()) and agree(*finite)):
+            return f"differs in {path}"
+    return "right"
 
 
 def only_loaded(kind: str, name: str, cause: Exception) -> tuple[str, str]:
@@ -124,7 +143,7 @@ def only_loaded(kind: str, name: str, cause: Exception) -> tuple[str, str]:
     return "not built", summary(cause)
 
 
-def judge(name: str) -> tuple[str, str]:
+def judge(name: str, with_gradients: bool = False) -> tuple[str, str]:
     kind = next(x for x in ("causal", "multimodal", "base", "masked") if name in KINDS[x][1])
     if kind == "causal" and name in KINDS["base"][1] and is_encoder_decoder(name):
         kind = "base"  # which has the decoder too
@@ -139,6 +158,8 @@ def judge(name: str) -> tuple[str, str]:
     ways = {"forward": forward(inputs)}
     if "attention_mask" in inputs:
         ways["padded"] = forward(inputs | {"attention_mask": RIGHT_PADDED})
+    if with_gradients:
+        ways["gradients"] = gradients(inputs)
     if kind in ("causal", "multimodal") and "input_ids" in inputs:
         ways |= {"generate": generation(False), "HeedfulCache": generation(True)}
     attend = AttentionInterface()["heedful"]
@@ -159,8 +180,10 @@ def is_encoder_decoder(name: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="model types; by default, all")
+    parser.add_argument("--gradients", action="store_true", help="compare these too")
+    arguments = parser.parse_args()
     names = sorted({name for _, names in KINDS.values() for name in names})
-    sweep(parser.parse_args().types or names, judge)
+    sweep(arguments.types or names, lambda name: judge(name, arguments.gradients))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 # What some types need besides.
 EXTRAS: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"n_group": 1, "num_experts": 8},
+    "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0},
              "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32}},
     "dots1": {"n_shared_experts": 1},
@@ -60,6 +61,10 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "minimax_m3_vl_text": {
+        "layer_types": None, "sparse_attention_config": {"sparse_attention_freq": [1, 0] * 3},
+        "index_block_size": 2, "index_topk_blocks": 3,
+    },
     "reformer": {"axial_pos_embds_dim": [32, 32]},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},

@@ -1,7 +1,8 @@
-"""Whole models under "heedful" and under "sdpa": decoding, a padded prefill, and Whisper's encoder.
+"""Whole models under "heedful" and under "sdpa": decoding, batching, a prefill, and an encoder.
 
-The architectures are Llama-3.2-1B's and whisper-large-v3-turbo's, with random weights. Each result
-is first held to twice sdpa's error against the same model in float32.
+The architectures are Llama-3.2-1B's, whisper-large-v3-turbo's, and DeepSeek-V2-Lite's attention
+with small dense MLPs, all with random weights. Each result is first held to twice sdpa's error
+against the same model in float32, or for batching, to the tokens of `generate` in float32.
 """
 
 import argparse
@@ -23,12 +24,15 @@ from heedful.integrations.transformers import HeedfulCache, register
 
 DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16
 ROUNDS, FORWARD_ROUNDS, CHECKED_STEPS = 3, 15, 4
+PAGE = 256  # transformers' default, in tokens
 
 
 @dataclass(frozen=True)
 class Sizes:
     llama: dict[str, int]
     whisper: dict[str, int]
+    deepseek: dict[str, int]
+    requests: int
     batch: int
     context: int
     new_tokens: int
@@ -43,11 +47,19 @@ def sizes_of(tiny: bool) -> Sizes:
         names = "d_model", "encoder_ffn_dim", "encoder_layers", "encoder_attention_heads"
         return dict(zip((*names, "max_source_positions"), sizes, strict=True))
 
+    def deepseek(*sizes: int) -> dict[str, int]:
+        names = "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"
+        return llama(*sizes[4:]) | dict(zip(names, sizes[:4], strict=True))
+
     if tiny:
-        return Sizes(llama(128, 64, 1, 2, 1, 99), whisper(64, 64, 1, 2, 40), 4, 40, 8)
+        return Sizes(
+            llama(128, 64, 1, 2, 1, 99), whisper(64, 64, 1, 2, 40),
+            deepseek(32, 16, 16, 16, 64, 64, 1, 2, 2, 99), 6, 4, 40, 8,
+        )  # fmt: skip
     return Sizes(
-        llama(2048, 8192, 16, 32, 8, 128256), whisper(1280, 5120, 32, 20, 1500), 16, 8192, 200
-    )
+        llama(2048, 8192, 16, 32, 8, 128256), whisper(1280, 5120, 32, 20, 1500),
+        deepseek(512, 64, 128, 128, 2048, 1408, 27, 16, 16, 102400), 128, 16, 8192, 200,
+    )  # fmt: skip
 
 
 class Script(transformers.LogitsProcessor):
@@ -165,6 +177,69 @@ def short_decode(sizes: Sizes) -> None:
     race_decoding(build_llama(sizes), left_padded(1, 20), sizes.new_tokens, contenders)
 
 
+def latent_decode(sizes: Sizes) -> None:
+    config = transformers.DeepseekV2Config(
+        **sizes.deepseek, q_lora_rank=None, first_k_dense_replace=99, pad_token_id=0,
+        eos_token_id=None, max_position_embeddings=163840,
+    )  # fmt: skip
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+    new = sizes.new_tokens // 4 + CHECKED_STEPS
+    capacity = sizes.context + new
+    contenders = {
+        "sdpa, dynamic": ("sdpa", None),
+        "sdpa, static": ("sdpa", transformers.StaticCache(config, capacity)),
+        "heedful, dynamic": ("heedful", None),
+        "HeedfulCache": ("heedful", cache := HeedfulCache(config, capacity)),
+    }
+    race_decoding(model, left_padded(sizes.batch, sizes.context), new, contenders)
+    slots = sizes.batch * capacity * config.num_hidden_layers
+    print(f"  {cache.nbytes / slots / DTYPE.itemsize:g} cached values for each token and layer")
+
+
+def serve(model: Any, attention: str, prompts: list[list[int]], new: int) -> list[list[int]]:
+    """By continuous batching, with pages for all requests at once."""
+    model.set_attn_implementation(attention)
+    pages = sum((len(x) + new) // PAGE + 2 for x in prompts)
+    results = model.generate_batch(
+        prompts,
+        generation_config=transformers.GenerationConfig(
+            max_new_tokens=new, do_sample=False, eos_token_id=-1
+        ),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(
+            num_blocks=pages, max_batch_tokens=min(2048, sum(map(len, prompts)))
+        ),
+        progress_bar=False,
+    )
+    found = {tuple(x.prompt_ids): x.generated_tokens for x in results.values()}
+    if any(len(found.get(tuple(x), ())) != new for x in prompts):
+        raise SystemExit(f"generate_batch has failed under {attention}")
+    return [found[tuple(x)] for x in prompts]
+
+
+def batching(sizes: Sizes) -> None:
+    model, new = build_llama(sizes), sizes.new_tokens
+    lengths = torch.randint(4, sizes.context // 4, (sizes.requests,))
+    prompts = [torch.randint(3, 90, (x,)).tolist() for x in lengths]
+    wide = in_float32(model)
+    answers = serve(wide, "heedful", prompts, CHECKED_STEPS)
+    wide.set_attn_implementation("sdpa")
+    for place, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        tokens = torch.tensor([prompt], device=DEVICE)
+        alone = wide.generate(tokens, max_new_tokens=CHECKED_STEPS, do_sample=False)
+        if alone[0, len(prompt) :].tolist() != answer:
+            raise SystemExit(f"generate_batch is wrong: request {place} differs from generate's")
+    del wide
+    times: dict[str, list[float]] = {"sdpa": [], "heedful": []}
+    for _, name in itertools.product(range(ROUNDS + 1), times):  # the first round warms up
+        start = time.perf_counter()
+        serve(model, name, prompts, new)
+        times[name].append(time.perf_counter() - start)
+    rates = {name: len(prompts) * new / statistics.median(x[1:]) for name, x in times.items()}
+    for name, rate in rates.items():
+        print(f"  {name}: {rate:,.0f} tokens/s, {rate / rates['sdpa']:.2f} of sdpa's")
+
+
 def prefill(sizes: Sizes) -> None:
     tokens = left_padded(4, sizes.context)
     race_forward(build_llama(sizes), lambda x: x(tokens, tokens != 0, logits_to_keep=1).logits)
@@ -179,7 +254,8 @@ def encoder(sizes: Sizes) -> None:
 
 
 def main() -> None:
-    races = {x.__name__: x for x in (long_decode, short_decode, prefill, encoder)}
+    every = long_decode, short_decode, latent_decode, batching, prefill, encoder
+    races = {x.__name__: x for x in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=races, help="may be repeated")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to try it on a CPU")

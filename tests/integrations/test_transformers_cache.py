@@ -240,5 +240,6 @@ def test_the_benchmark_of_whole_models_runs():
     script = Path(__file__).parents[2] / "benchmarks" / "models.py"
     result = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("tokens/s") == 7
+    assert result.stdout.count("tokens/s") == 13
+    assert "48 cached values for each token and layer" in result.stdout
     assert result.stdout.count("times as fast as sdpa") == 2

@@ -243,3 +243,8 @@ def is_recording() -> bool:
         return False
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(x) for x in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
+
+
+def has_hooks(module: Any) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+    return any(len(x) > 0 for x in (*hooks, module._backward_pre_hooks))

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.generation.continuous_batching import cache, continuous_api, initialization
@@ -18,7 +19,9 @@ from heedful._spec.kv_source import Addition, Reading, Store
 from heedful._spec.options import pack, parse_variant, split_options
 from heedful.integrations.transformers._boundaries import NAMES
 from heedful.integrations.transformers._keywords import refuse_others
+from heedful.integrations.transformers._latent import Latent
 from heedful.integrations.transformers._models import NAME
+from heedful.integrations.transformers._precision import precision_of
 
 PAGED_NAME = f"paged|{NAME}"
 # In 5.17 and its like, attention has a name of its own here, and updates the cache itself.
@@ -36,24 +39,33 @@ def is_batched(keywords: dict[str, Any]) -> bool:
 
 
 def attend_to_requests(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any],
+    module: Any, query: Tensor, key: Any, value: Any, options: dict[str, Any],
     keywords: dict[str, Any],
 ) -> Tensor:  # fmt: skip
     """`query` is `[1, heads, tokens, dim]`, and the result `[1, tokens, heads, dim]`."""
     for name in _REFUSED:
         if keywords.get(name) is not None:
             raise ValueError(f"{name}: heedful cannot honour this in continuous batching")
-    window = _window_of(module)
+    window, absorbed = _window_of(module), None
+    if isinstance(key, Latent):
+        is_gathered = keywords.get("block_table") is None
+        if is_gathered and key.is_worth_absorbing(keywords["max_length_q"], key.shape[2]):
+            query, absorbed, key = key.absorb(query), key, torch.cat(key.parts, 3)
+            value = key[..., : absorbed.reading.v_dim]
+        else:
+            key, value = key.expand(*key.parts)
     if (pools := keywords.pop("cache", None)) is not None:
         key, value = _update(pools, module.layer_idx, window, key, value, keywords)
     refuse_others(module, keywords)
+    options["precision"] = precision_of(module, keywords["max_length_q"])
     options |= {"causal": True, "window": None if window is None else (window - 1, 0)}
     if keywords.get("block_table") is not None:
         q, k, v = (x.transpose(0, 2) for x in (query, key, value))
         return _attend_to_pages(q, k, v, options, keywords).permute(2, 0, 1, 3)
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     tensors, settings = pack(*split_options(q, k, v, **options), *[keywords[x] for x in NAMES])
-    return attention_ops.attention(tensors, parse_variant, settings)[0][None]
+    out = attention_ops.attention(tensors, parse_variant, settings)[0][None]
+    return out if absorbed is None else absorbed.to_values(out.transpose(1, 2)).transpose(1, 2)
 
 
 def _window_of(module: Any) -> int | None:

@@ -48,7 +48,8 @@ class HeedfulCache(Cache):
         if device is not None and capacity is None:
             raise ValueError("capacity: expected a number for a cache on Vulkan, found None")
         text, layers = config.get_text_config(decoder=True), DynamicCache(config=config).layers
-        form, first = Form(capacity, quant, device), None
+        packages = tuple(x.__module__.rpartition(".")[0] for x in type(text).__mro__)
+        form, first = Form(capacity, quant, device, packages), None
         # Mllama keeps an image's keys in these, and reads them back as tensors.
         crossing = getattr(text, "cross_attention_layers", None) or ()
         for place, theirs in enumerate(layers):
@@ -82,7 +83,8 @@ class HeedfulCache(Cache):
         if amount := int(tokens_to_remove):
             for layer in self.layers:
                 if isinstance(layer, Layer):
-                    layer.length_after(amount)  # it raises before any layer has changed
+                    # It raises before any layer has changed. Indexers know only negative crops.
+                    amount = layer.length_after(int(tokens_to_remove)) - layer.get_seq_length()
         super().crop(amount)
 
 

@@ -1,6 +1,7 @@
 """Which keys a call attends to, from each form of cache and of mask that a model may hand over."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from heedful._api.kv_cache import KVCache
+from heedful._spec.kv_source import Reading
 from heedful.integrations.transformers._keywords import window_of
 from heedful.integrations.transformers._masks import is_served_on_host
 from heedful.integrations.transformers._pattern import Pattern, PatternMask, pattern_of
@@ -24,6 +26,7 @@ class Keys(NamedTuple):
     mask: Tensor | None
     bias: Tensor | None
     cache: KVCache | None = None  # if `k` and `v` are its data
+    latent: Reading | None = None  # if `k` and `v` are the front and the tail of latent vectors
 
     @property
     def width(self) -> int:
@@ -33,7 +36,17 @@ class Keys(NamedTuple):
 
     def in_tensor(self) -> Tensor:
         """The keys, in a copy if they are a cache's."""
-        return self.k if self.cache is None else self.cache.dequantize()[0][:, :, : self.width]
+        if self.cache is not None:
+            return self.cache.dequantize()[0][:, :, : self.width]
+        return self.k if self.latent is None else self.latent.join_latent(self.k, self.v)
+
+    def expanded(self, expand: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> "Keys":
+        """From latent vectors to each head's keys and values."""
+        front, tail = self.k, self.v
+        if self.cache is not None:
+            whole, rank = self.in_tensor(), self.cache._calls.contents.reading.v_dim
+            front, tail = whole[..., :rank], whole[..., rank:]
+        return Keys(*expand(front, tail), self.pattern, self.mask, self.bias)
 
     def first(self, count: int) -> "Keys":
         """These alone, all of them live."""
@@ -53,13 +66,15 @@ class Keys(NamedTuple):
 
 
 def gather_keys(
-    query: Tensor, key: Any, value: Any, mask: Tensor | None, causal: bool,
+    query: Tensor, key: Any, value: Any, mask: Tensor | Pattern | None, causal: bool,
     keywords: dict[str, Any], shares_keys: bool,
 ) -> Keys:  # fmt: skip
     """A layer that shares another's keys may have only the last of its queries."""
     q_len, bias, pattern = query.shape[2], keywords.get("position_bias"), Pattern()
-    width = key.shape[2] if mask is None else mask.shape[-1]
-    if isinstance(mask, PatternMask):
+    width = mask.shape[-1] if isinstance(mask, Tensor) else key.shape[2]
+    if isinstance(mask, Pattern):
+        pattern, mask = mask, None
+    elif isinstance(mask, PatternMask):
         # A pattern does not broadcast as its mask would.
         fits = mask.shape[0] == query.shape[0] and mask.shape[2] == q_len
         if fits and mask.dense is None and (isinstance(key, Stored) or width == key.shape[2]):

@@ -11,6 +11,7 @@ from heedful._api.kv_cache import KVCache, Quant
 from heedful._spec import torch_private as private
 from heedful._spec.errors import CacheFullError
 from heedful.integrations.transformers._ring import Shape, copy_latest, is_ring, slots_of
+from heedful.integrations.transformers._sources import LATENT_PACKAGES
 from heedful.integrations.transformers._stored import Opaque, Stored
 
 LEAST_GROWTH = 256  # tokens
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     capacity: int | None  # None if it grows
     quant: Quant
     device: torch.device | str | None
+    packages: tuple[str, ...]  # those that define the config's class and its bases
 
 
 class Layer(CacheLayerMixin):
@@ -44,11 +46,13 @@ class Layer(CacheLayerMixin):
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.batch_size, heads, count, dim = key_states.shape
-        capacity, quant, device = self._form
+        (capacity, quant, device, packages), value_dim = self._form, value_states.shape[3]
+        # Such a model hands over the front and the tail of its latent vectors.
+        if latent := heads == 1 and any(x in LATENT_PACKAGES for x in packages):
+            dim, value_dim = dim + value_dim, dim
         self._shape = Shape(
-            heads, dim, value_states.shape[3], value_states.dtype, device or key_states.device,
-            quant,
-        )  # fmt: skip
+            heads, dim, value_dim, value_states.dtype, device or key_states.device, quant, latent
+        )
         capacity = capacity or _room_for(count)
         self._hold(self._shape.allocate(self.batch_size, capacity, self._least_slots(capacity)))
         self.is_initialized = True
@@ -75,7 +79,10 @@ class Layer(CacheLayerMixin):
         if length is not None and not unseen and not self._in_cuda_graph:
             self._make_room(length, count)
         step = self.held if count == 1 else self._with_room_for(length, count)
-        step.append(key_states, value_states)
+        if self._shape.latent:
+            step.append(torch.cat([key_states, value_states], 3))
+        else:
+            step.append(key_states, value_states)
         if step is not self.held:
             copy_latest(step, self.held)
         self._length = None if unseen or length is None else length + count

@@ -21,12 +21,13 @@ class Shape(NamedTuple):
     dtype: torch.dtype
     device: torch.device | str
     quant: Quant
+    latent: bool
 
     def allocate(self, batch: int, capacity: int, slots: int) -> KVCache:
         """With a slot for every token it is a dense cache."""
         dense = KVCache(
             batch, self.heads, min(slots, capacity), self.dim, value_dim=self.value_dim,
-            dtype=self.dtype, device=self.device, quant=self.quant,
+            dtype=self.dtype, device=self.device, quant=self.quant, latent=self.latent,
         )  # fmt: skip
         if slots >= capacity:
             return dense
