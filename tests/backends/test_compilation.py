@@ -56,6 +56,13 @@ CASES = {
         ("sm100", "triton", "bfloat16", 256, 256, "causal"),
         ("gfx1100", "triton", "float16", 128, 128, "causal"),
     ],
+    "triton-eight-bit": [
+        ("sm90", "triton", "bfloat16", 128, 128, "causal+int8"),
+        ("sm90", "triton", "bfloat16", 128, 128, "mask+fp8"),
+        ("sm89", "triton", "float16", 256, 256, "causal+fp8"),
+        ("sm80", "triton", "bfloat16", 128, 128, "causal+int8"),
+        ("sm80", "triton", "float16", 64, 64, "everything+fp8"),
+    ],
     "triton-caches": [
         ("sm90", "triton", "bfloat16", 128, 128, {"quant": "int8", "tokens": 40}),
         ("sm80", "triton", "bfloat16", 64, 64, {"quant": "fp8", "options": True}),
@@ -174,6 +181,11 @@ def test_kernels_copied_for_standalone_packages_compile(release, target, exports
 
 def assert_well_compiled(case, kernel):
     assert kernel["products"] > 0, case
+    if "+" in str(case[-1]):  # 8-bit products
+        assert any(x.startswith("I") for x in kernel["product_kinds"]), (case, kernel)
+        has_fp8 = case[-1].endswith("fp8") and case[0] != "sm80"
+        assert any(x.startswith("Q") for x in kernel["product_kinds"]) == has_fp8, (case, kernel)
+        assert kernel["spills"] <= 32 or case[-1].startswith("everything"), (case, kernel)
     if kernel["kernel"] == "hopper_decode":
         assert kernel["spills"] == 0, case
     if case[2] != "float32" and kernel["kernel"].endswith("ward"):

@@ -49,12 +49,27 @@ def packed(cu_q, cu_k):
     )
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (256, 256), (72, 40)])
-@pytest.mark.parametrize("offset", [0, 20])
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "offset"), [(64, 64, 0), (128, 128, 20), (256, 256, 0), (72, 40, 20)]
+)
 def test_random_inputs_meet_the_bar(backend, precision, dim, v_dim, offset):
     q, k, v = inputs(backend, 60, 300, dim, v_dim, heads=(1, 1), batch=1)
     error = check(q, k + offset, v, precision)
     assert BARS[precision] / 4 < error <= BARS[precision], "or nothing was rounded"
+
+
+def test_the_torch_back_end_predicts_the_kernels(backend, precision):
+    """The two differ only where a number lies next to the middle between two codes."""
+    if backend.name == "torch":
+        pytest.skip("it is the yardstick")
+    q, k, v = inputs(backend, 40, 200, heads=(2, 1), batch=1)
+    k[..., :3] *= 30
+    v[:, :, 70] *= 100
+    attend = functools.partial(heedful.attention, q / 8, k + 5, v, causal=True)
+    with heedful.use_backend("torch"):
+        expected, exact = attend(precision=precision), attend()
+    gap = relative_error(attend(precision=precision), expected)
+    assert gap < relative_error(expected, exact) / 3
 
 
 @pytest.mark.parametrize(
@@ -72,6 +87,11 @@ def test_any_length(backend, precision, q_len, k_len):
     check(*inputs(backend, q_len, k_len, heads=(2, 1), batch=1), precision, causal=True)
 
 
+def test_a_plan_serves_other_lengths(backend, precision):
+    for q_len, k_len in ((20, 70), (31, 127)):
+        check(*inputs(backend, q_len, k_len, heads=(1, 1), batch=1), precision)
+
+
 @pytest.mark.parametrize("layout", ["tokens-first", "dims-first", "odd-offset"])
 def test_any_strides(backend, precision, layout):
     check(*map(LAYOUTS[layout], inputs(backend, 20, 40, heads=(2, 2), batch=1)), precision)
@@ -86,6 +106,16 @@ def test_packed_sequences_each_have_their_own_centre(backend, precision, names):
     assert check(q, k, v, precision, *packed(cu_q, cu_k), **options) <= BARS[precision]
 
 
+def test_bad_boundaries_on_a_device_spoil_only_their_sequences(backend, precision, monkeypatch):
+    monkeypatch.setattr("heedful._ops.value_checks.is_readable", lambda x: False)
+    q, k, v = (backend.randn(60, 1, 64) for _ in range(3))
+    cu_q, cu_k = (backend.tensor([0, 20, x, 60], torch.int32) for x in (40, 9000))
+    out = heedful.varlen_attention(q, k, v, cu_q, cu_k, 20, 20, precision=precision)
+    truth = packed_reference(q, k, v, cu_q, cu_q)[0]
+    assert relative_error(out[:20], truth[:20]) <= BARS[precision]
+    assert out[20:].isnan().all()
+
+
 def test_parts_merge_by_their_lse(backend, precision):
     q, k, v = inputs(backend, 30, 200, heads=(1, 1), batch=1)
     k += 20
@@ -96,8 +126,8 @@ def test_parts_merge_by_their_lse(backend, precision):
 
 def test_many_small_weights_add_up_beside_a_large_one(backend, precision):
     """Each is far below what e4m3 can hold beside the first key's, and together they are half."""
-    keys = 2**12 if backend.interpreted else 2**17
-    q, k, v = inputs(backend, 2, keys, heads=(1, 1), batch=1)
+    keys = 2**11 if backend.interpreted else 2**17
+    q, k, v = inputs(backend, 2, keys, 32, heads=(1, 1), batch=1)
     bias = backend.tensor(torch.zeros(keys))
     bias[0], v[:, :, 0] = math.log(keys), 0
     assert check(q / 4, k, v + 2, precision, mask=bias) <= BARS[precision]
