@@ -76,6 +76,7 @@ def calls() -> dict[str, Problem]:
         "a strided head dim": call(strided=True),
         "a dense mask and every option but dropout": call(**options),
         "dropout": call(dropout=0.1),
+        "8-bit products": call(precision="int8"),
         "gradients": call(gradients=True),
         "forward-mode derivatives": replace(call(), needs_formula=True),
         **{f"a cache in {x}": cached(quant=x) for x in ("fp8", "int8", "int4")},

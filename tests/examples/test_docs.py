@@ -29,6 +29,7 @@ def examples_of(page):
         "docs/api.md",
         "docs/cache.md",
         "docs/compat.md",
+        "docs/eight-bit.md",
         "docs/export.md",
         "docs/training.md",
     ],
