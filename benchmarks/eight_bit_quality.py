@@ -104,15 +104,16 @@ def report_model(name: str, arguments: argparse.Namespace) -> bool:
     run = MODELS[name](arguments)
     exact = run()
     print(f"{name}, exact: {exact}")
-    for probe.precision, cosine in probe.lowest_cosines().items():
+    for precision, cosine in probe.lowest_cosines().items():
+        probe.precision = precision
         result = run()
         if isinstance(exact, str):
             holds, text = result == exact, "the same result" if result == exact else result
         else:
             rise = result / exact - 1
-            holds, text = rise <= MOST_RISE[probe.precision], f"perplexity {rise:+.2%}"
-        print(f"  {probe.precision}: lowest cosine of a layer {cosine:.5f}, {text}", flush=True)
-        met &= holds and cosine >= LEAST_COSINE[probe.precision]
+            holds, text = rise <= MOST_RISE[precision], f"perplexity {rise:+.2%}"
+        print(f"  {precision}: lowest cosine of a layer {cosine:.5f}, {text}", flush=True)
+        met &= holds and cosine >= LEAST_COSINE[precision]
     return met or name == "pythia"  # its extreme keys are here to show a limit
 
 
