@@ -176,3 +176,15 @@ def test_attention_modules():
     torch.testing.assert_close(own(qkv[None, :4])[0], expected[:4])
     torch.testing.assert_close(cross(qkv[None, :4, 0], qkv[None, :4, 1:])[0], expected[:4])
     assert not torch.equal(own.train()(qkv, cu_seqlens=CU, max_seqlen=9), expected)
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_rotary_in_place_compiles_whole(is_leaf):
+    def call(x):
+        return rotary.apply_rotary_emb_qkv_(x if is_leaf else x * 2, *tables, num_heads_q=2)
+
+    tables, x, results = torch.rand(2, 5, 4).unbind(), torch.randn(2, 5, 4, 16), []
+    for function in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        out = function(leaf := x.clone().requires_grad_())
+        results.append((out, leaf, torch.autograd.grad(out, leaf, x)))
+    torch.testing.assert_close(*results)

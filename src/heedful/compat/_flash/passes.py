@@ -29,9 +29,9 @@ def call_of(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], packing: Packing | None
 ) -> Call:
     """From tensors in flash-attn's layouts."""
-    qkv = [(tensor if packing else heads_first)(*x) for x in zip("qkv", (q, k, v), strict=True)]
-    scale = plain("softmax_scale", options["scale"])
-    tensors, settings = split_options(*qkv, **options | {"scale": scale, "return_lse": True})
+    ours = tensor if packing else heads_first
+    options = options | {"scale": plain("softmax_scale", options["scale"]), "return_lse": True}
+    tensors, settings = split_options(ours("q", q), ours("k", k), ours("v", v), **options)
     if packing is not None:
         tensors, settings = pack(tensors, settings, *packing)
     return tensors, parse_variant(*settings)
@@ -89,9 +89,9 @@ def backward(
     request = Request(_QKV, deterministic, merged=True)
     found = training_ops.backward(tensors, variant, results, request, forced.backend)
     gradients = []
-    for target, x in zip(targets, found[:3], strict=True):
-        assert x is not None
-        gradients.append(_theirs(x) if target is None else target.copy_(_theirs(x)))
+    for target, d_x in zip(targets, found[:3], strict=True):
+        assert d_x is not None
+        gradients.append(_theirs(d_x) if target is None else target.copy_(_theirs(d_x)))
     products = (out.to(lse.dtype) * d_out).sum(-1)
     return *gradients, products.T if q.dim() == 3 else products
 
@@ -116,9 +116,10 @@ class _WithSeed(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError("return_attn_probs with dropout has no second derivatives")
-        q, k, v, *saved = ctx.saved_tensors
+        q, k, v, seed, out, statistics, remainder = ctx.saved_tensors
         others, variant, backend, deterministic = ctx.others
-        results, request = Results(*saved, d_out, d_lse), Request(_QKV, deterministic)
+        results = Results(seed, out, statistics, remainder, d_out, d_lse)
+        request = Request(_QKV, deterministic)
         found = training_ops.backward(Tensors(q, k, v, *others), variant, results, request, backend)
         return *found[:3], None, None, None, None
 

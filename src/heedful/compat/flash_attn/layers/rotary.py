@@ -79,6 +79,9 @@ def apply_rotary_emb_kv_(
 
 def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
     """Autograd follows the write if it can. It refuses leaves and the views that `split` gives."""
+    if x.requires_grad and x.is_leaf:  # a compiler cannot catch the refusal
+        x.detach().copy_(rotated.detach())
+        return rotated
     try:
         return x.copy_(rotated)
     except RuntimeError:
