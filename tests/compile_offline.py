@@ -4,6 +4,7 @@ test_compilation.py runs this in a process of its own, once for each Triton rele
 JSON record for each compiled kernel.
 """
 
+import functools
 import json
 import re
 import sys
@@ -90,6 +91,33 @@ def call_cache(dtype, dim, v_dim, form, length):
     heedful.cached_attention(q, cache, q[:, :2], q.new_zeros(2, 2, tokens, v_dim), **given)
 
 
+def call_step(dtype, dim, v_dim, kind, length):
+    """A packed step. Its kinds are joined by dashes."""
+    kinds, zeros = kind.split("-"), functools.partial(torch.zeros, dtype=getattr(torch, dtype))
+    latent, tokens = "latent" in kinds, 40
+    q, kv_heads = zeros(length + tokens, 16, dim), 1 if latent else 2
+    form = {"quant": "int8" if "int8" in kinds else None, "page_size": 16, "latent": latent}
+    cache = heedful.KVCache(2, kv_heads, 64, dim, dtype=q.dtype, value_dim=v_dim, **form)
+    if "pool" in kinds:
+        pools = zeros(2, 8, 16, kv_heads, dim).to(torch.float8_e4m3fn).transpose(2, 3)
+        books = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 4, dtype=torch.int32)
+        cache = heedful.KVCache.wrap(*pools, *books, k_scale=1, v_scale=1, dtype=q.dtype)
+    options = {"invariant": "invariant" in kinds}
+    if "tree" in kinds:
+        options["tree"] = torch.ones(2, tokens, tokens, dtype=torch.bool)
+    if "indices" in kinds:
+        options["indices"] = torch.full((len(q), 1, 64), -1, dtype=torch.int32)
+    new = q[:, :kv_heads], None if latent else zeros(len(q), kv_heads, v_dim)
+    heedful.varlen_cached_attention(q, cache, [0, 1, tokens], tokens, *new, **options)
+
+
+def call_top_k(dtype, dim, v_dim, length):
+    q, k = (torch.zeros(1, n, length + 40, dim, dtype=getattr(torch, dtype)) for n in (64, 1))
+    q, k = (x.transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in (q, k))
+    indices = torch.zeros(1, 1, q.shape[2], 64, dtype=torch.int32)
+    heedful.attention(q, k, k[..., :v_dim], indices=indices, causal=True).sum().backward()
+
+
 def call_fbgemm(dtype, dim, length):
     q = torch.zeros(2, 1, 8, dim, dtype=getattr(torch, dtype))
     rows = torch.zeros(2, length + 1, 1, 16 + dim // 2, dtype=torch.uint8)
@@ -111,6 +139,10 @@ def call_short(dtype, dim):
 def call(dtype, dim, v_dim, kind, length):
     if isinstance(kind, dict):
         return call_cache(dtype, dim, v_dim, kind, length)
+    if kind.startswith("step"):
+        return call_step(dtype, dim, v_dim, kind, length)
+    if kind == "top-k":
+        return call_top_k(dtype, dim, v_dim, length)
     if kind == "fbgemm":
         return call_fbgemm(dtype, dim, length)
     if kind == "two-launches":

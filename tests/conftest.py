@@ -25,7 +25,7 @@ VULKAN_ADAPTER = os.environ.get("HEEDFUL_VULKAN_ADAPTER") or "software"
 # These need gradients, dropout, CUDA or a split's parts, or only test a compiler.
 NOT_FOR_VULKAN = re.compile(
     r"gradient|dropout|autograd|training|_gpu\.py|opcheck|fbgemm|compiles_once"
-    r"|test_(packed_steps|speculation|latent|indices)\.py"
+    r"|test_(packed_steps|speculation|latent|indices)\.py|test_invariance.*(with_training|quantized)"
 )
 # Every test in these folders has the mark `integration`.
 INTEGRATION = ("compat", "context_parallel", "examples", "export", "integrations", "tools")

@@ -71,6 +71,14 @@ CASES = {
         ("gfx942", "triton", "bfloat16", 128, 128, {"quant": ("int4", "fp8"), "page_size": 16}),
         ("gfx950", "triton", "bfloat16", 64, 64, "rotary"),
     ],
+    "triton-steps": [
+        ("sm90", "triton", "bfloat16", 128, 128, "step-tree-int8"),
+        ("sm90", "triton", "bfloat16", 128, 128, "step-invariant"),
+        ("sm80", "triton", "float16", 64, 64, "step-pool"),
+        ("sm90", "triton", "bfloat16", 576, 512, "step-latent-indices-int8"),
+        ("sm90", "triton", "bfloat16", 576, 512, "top-k"),
+        ("gfx942", "triton", "bfloat16", 128, 128, "top-k"),
+    ],
 }
 
 

@@ -77,3 +77,17 @@ def test_what_cannot_be_invariant_is_refused(other):
         heedful.UnsupportedError, match=f"invariant=True takes no {next(iter(other))}"
     ):
         heedful.attention(*torch.randn(3, 1, 1, 2, 8), invariant=True, **other)
+
+
+@pytest.mark.parametrize("heads", [(4, 2), (6, 2)])
+def test_a_prompt_and_its_decoding_steps(backend, heads):
+    q, k, v = inputs(backend, 40, 700, 32, heads=heads, batch=1)
+    options = {"invariant": True, "causal": True, "window": (500, 0)}
+    with skip_if_refused():
+        whole = check(q, k, v, **options)
+    cache = backend.cache(1, 2, 1000, 32, dtype=q.dtype)
+    cache.append(k[:, :, :660], v[:, :, :660])
+    for start, stop in itertools.pairwise([0, 1, 2, 39, 40]):
+        new = (x[:, :, 660 + start : 660 + stop] for x in (k, v))
+        out = heedful.cached_attention(q[:, :, start:stop], cache, *new, **options)
+        assert torch.equal(out, whole[:, :, start:stop])

@@ -91,6 +91,8 @@ def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
     if problem.dtype == torch.float32:
         return Shape(min(block_m, 32), 32, 4 if width <= 128 else 8, 2, 2, *merge)
     block_m = min(block_m, 32) if width > 256 else block_m
+    if reading.latent and width > 256:  # not measured: four warps lack the registers
+        return Shape(block_m, 32, 8, 3, 1, 4, 4)
     return Shape(block_m, min(16384 // width, 128), 4, 3, resident, *merge)
 
 

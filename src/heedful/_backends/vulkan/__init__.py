@@ -39,7 +39,7 @@ def why_not(problem: Problem) -> str | None:
     if problem.variant.dropout > 0:
         return "is for inference only, and has no dropout"
     for name in problem.rare_options:
-        if name != "invariant" or problem.cache is None:
+        if name != "invariant":
             return f"takes no {name}"
     if problem.device.type != "cpu":
         return f"takes CPU tensors, and these are on {problem.device}"

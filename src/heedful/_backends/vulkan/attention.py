@@ -115,7 +115,7 @@ class Attention:
         blocks = [min(cdiv(x.length, block), window + cdiv(x.prefix, block)) for x in piece.seqlens]
         most = max(1, *blocks)
         if self._invariant:
-            part_blocks = INVARIANT_DECODE_BLOCKS if tiles == 1 else self._most_blocks
+            part_blocks = INVARIANT_DECODE_BLOCKS
         elif self._parts:
             part_blocks = cdiv(most, self._parts)
         else:

@@ -1,7 +1,8 @@
 """Each shader's speed choices: their values, which of them are valid, and the default."""
 
 import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from heedful._backends.vulkan.device import Device
@@ -118,7 +119,12 @@ KERNELS = tuple(f"vulkan_{shader}" for shader in VALUES)
 def choose(problem: Problem, layouts: Layouts, device: Device) -> Config:
     invariant = problem.variant.invariant
     is_lone = problem.batch * problem.kv_heads <= FEW_SEQ_HEADS and not invariant
-    default = heuristic(problem.heads // problem.kv_heads * problem.q_len, layouts, device, is_lone)
+    group = problem.heads // problem.kv_heads
+    # An invariant tile holds heads of one token, so that it is the same in a prompt and in a step.
+    rows = math.gcd(group, VALUES["decode"]["rows"][-1]) if invariant else group * problem.q_len
+    default = heuristic(rows, layouts, device, is_lone)
+    if invariant:
+        default = replace(default, rows=min(default.rows, rows))
     kernel = f"vulkan_{default.shader}"
     allows = functools.partial(is_valid, layouts=layouts, device=device)
 

@@ -38,14 +38,15 @@ class Running(NamedTuple):
 def load_queries(queries, strides, tile, rows, CONFIG: tl.constexpr):
     Q: tl.constexpr = CONFIG.q
     KEYS: tl.constexpr = CONFIG.keys
+    TAIL: tl.constexpr = CONFIG.q_tail
     sequence = tile.sequence
     heads, tokens = locate_rows(tile, rows, CONFIG.group)
     place = Place(sequence.batch, heads, sequence.q_start, tokens, tokens < sequence.q_len)
     whole = load_rows(queries, strides, place, Q)
     tail = whole
-    if CONFIG.q_tail is not None:
+    if TAIL is not None:
         offset = Q.width if strides.dim is None else Q.width * strides.dim
-        tail = load_rows(queries + offset, strides, place, CONFIG.q_tail)
+        tail = load_rows(queries + offset, strides, place, TAIL)
     return Queries(whole, split_parts(whole, KEYS.per_word), tail)
 
 
@@ -98,9 +99,8 @@ def add_block(
     exponent, decay, state = softmax_advance(scores, sums.state, scoring.softmax_scale, False)
     weights = softmax_weights(scores, exponent, False)
     row_sum = sums.row_sum * decay + tl.sum(weights, 1)
-    v = keys
-    if not CONFIG.latent:
-        v = load_values(source, place, CONFIG.values)
+    VALUES: tl.constexpr = CONFIG.values
+    v = keys if CONFIG.latent else load_values(source, place, VALUES)
     # An invariant row is never split, so it may be too long for one chain of sums.
     accumulators = _accumulate(sums.accumulators, decay, weights.to(DTYPE), v, CONFIG.invariant)
     return Running(accumulators, state, row_sum)
