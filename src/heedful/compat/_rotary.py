@@ -1,5 +1,8 @@
 """Rotary embedding as flash-attn applies it."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from heedful._ops import rotary_ops
@@ -28,6 +31,8 @@ def rotate(
     x: Tensor, tables: tuple[Tensor, Tensor], firsts: Tensor, step: int, interleaved: bool
 ) -> Tensor:
     """Rotate token `t` of `[batch, heads, tokens, dim]` to position `firsts + t * step`."""
+    if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _Rotate.apply(x, *tables, firsts, step, interleaved)  # type: ignore[no-any-return]
     return rotary_ops.rotate(Rotation(x, *tables, firsts, step, interleaved))
 
 
@@ -36,3 +41,19 @@ def rotate_each(
 ) -> Tensor:
     """Rotate `[tokens, heads, dim]`, each token to a position of its own."""
     return rotate(x[:, :, None], tables, positions, 0, interleaved)[:, :, 0]
+
+
+class _Rotate(torch.autograd.Function):
+    """The gradient is the rotation back, so the kernel serves both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        rotation = Rotation(*arguments)
+        ctx.save_for_backward(rotation.cos, rotation.sin, rotation.firsts)
+        ctx.others = rotation.step, rotation.interleaved
+        return rotary_ops.rotate(rotation)
+
+    @staticmethod
+    def backward(ctx: Any, d_rotated: Tensor) -> Any:
+        cos, sin, firsts = ctx.saved_tensors
+        return rotate(d_rotated, (cos, -sin), firsts, *ctx.others), None, None, None, None, None

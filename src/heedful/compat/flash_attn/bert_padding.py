@@ -31,7 +31,7 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undoes `unpad_input`, with zeros for the padding."""
     tokens = index_put_first_axis(hidden_states, indices, batch * seqlen)
-    return tokens.unflatten(0, (batch, seqlen))
+    return torch.unflatten(tokens, 0, (batch, seqlen))
 
 
 def unpad_input(

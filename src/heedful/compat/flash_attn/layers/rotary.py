@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from heedful.compat._flash.arguments import head_counts, size, unpack
-from heedful.compat.flash_attn.ops.triton.rotary import apply_rotary
+from heedful.compat.flash_attn.ops.triton.rotary import _rotate, apply_rotary
 
 __all__ = [
     "RotaryEmbedding",
+    "apply_rotary",
     "apply_rotary_emb",
     "apply_rotary_emb_func",
     "apply_rotary_emb_kv_",
@@ -44,7 +45,7 @@ def apply_rotary_emb(
     max_seqlen: int | None = None,
 ) -> Tensor:  # fmt: skip
     """`apply_rotary` in autograd's graph."""
-    rotated: Tensor = _Rotate.apply(x, cos, sin, seqlen_offsets, cu_seqlens, interleaved, False)
+    rotated = _rotate(x, cos, sin, seqlen_offsets, cu_seqlens, interleaved, False)
     return _overwrite(x, rotated) if inplace else rotated
 
 
@@ -89,24 +90,6 @@ def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
             raise
     x.data.copy_(rotated.detach())
     return rotated
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, cos, sin, offsets, cu_seqlens, interleaved, back = arguments
-        is_tensor = isinstance(offsets, Tensor)
-        ctx.save_for_backward(cos, sin, offsets if is_tensor else None, cu_seqlens)
-        ctx.others = None if is_tensor else offsets, interleaved, back
-        rotated = apply_rotary(x, cos, sin, offsets, cu_seqlens, None, interleaved, False, back)
-        return rotated.detach()  # or autograd takes it for a view, which may not be changed
-
-    @staticmethod
-    def backward(ctx: Any, d_rotated: Tensor) -> Any:
-        (cos, sin, offsets, cu_seqlens), (offset, interleaved, back) = ctx.saved_tensors, ctx.others
-        offsets = offset if offsets is None else offsets
-        d_x = _Rotate.apply(d_rotated, cos, sin, offsets, cu_seqlens, interleaved, not back)
-        return d_x, None, None, None, None, None, None
 
 
 class RotaryEmbedding(torch.nn.Module):

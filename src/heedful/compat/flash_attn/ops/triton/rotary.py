@@ -25,7 +25,19 @@ def apply_rotary(
     `x` is `[batch, tokens, heads, dim]`, or with `cu_seqlens`, `[tokens, heads, dim]`. The tables
     are `[positions, pairs]`, and the dims past the pairs stay. `max_seqlen` is not needed.
     """
-    cos, sin = _rotary.check_tables(cos, sin, tensor("x", x), 1, prefix="")
+    rotated = _rotate(x, cos, sin, seqlen_offsets, cu_seqlens, interleaved, conjugate)
+    if not switch("inplace", inplace):
+        return rotated
+    # Callers write their own autograd functions around it, and count on an unchanged version.
+    (x if torch.compiler.is_compiling() else x.data).copy_(rotated)
+    return x
+
+
+def _rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, seqlen_offsets: int | Tensor, cu_seqlens: Tensor | None,
+    interleaved: bool, conjugate: bool,
+) -> Tensor:  # fmt: skip
+    cos, sin = (y.detach() for y in _rotary.check_tables(cos, sin, tensor("x", x), 1, prefix=""))
     tables = cos.contiguous(), (-sin if switch("conjugate", conjugate) else sin).contiguous()
     interleaved = switch("interleaved", interleaved)
     if cu_seqlens is None:
@@ -35,22 +47,16 @@ def apply_rotary(
             _rotary.check_tables(cos, sin, x, seqlen_offsets + x.shape[1], prefix="")
         elif can_check(firsts):
             check_range("seqlen_offsets", firsts, 0, len(cos) - x.shape[1])
-        rotated = _rotary.rotate(by_head, tables, firsts, 1, interleaved).transpose(1, 2)
-    else:
-        if x.dim() != 3:
-            raise ValueError(f"x: expected [tokens, heads, dim], found shape {list(x.shape)}")
-        items, offsets, inside, faulty = places_of("cu_seqlens", cu_seqlens, x)
-        positions = (_firsts(seqlen_offsets, x, faulty.shape[0])[items] + offsets) * inside
-        if can_check(positions):
-            check_range("the tokens' positions in cos", positions, 0, len(cos) - 1)
-        positions = positions.masked_fill(faulty[items], -1)  # gives NaN
-        rotated = _rotary.rotate_each(x, tables, positions, interleaved)
-        rotated = torch.where(inside[:, None, None], rotated, x)
-    if not switch("inplace", inplace):
-        return rotated
-    # Callers write their own autograd functions around it, and count on an unchanged version.
-    (x if torch.compiler.is_compiling() else x.data).copy_(rotated)
-    return x
+        return _rotary.rotate(by_head, tables, firsts, 1, interleaved).transpose(1, 2)
+    if x.dim() != 3:
+        raise ValueError(f"x: expected [tokens, heads, dim], found shape {list(x.shape)}")
+    items, offsets, inside, faulty = places_of("cu_seqlens", cu_seqlens, x)
+    positions = (_firsts(seqlen_offsets, x, faulty.shape[0])[items] + offsets) * inside
+    if can_check(positions):
+        check_range("the tokens' positions in cos", positions, 0, len(cos) - 1)
+    positions = positions.masked_fill(faulty[items], -1)  # gives NaN
+    rotated = _rotary.rotate_each(x, tables, positions, interleaved)
+    return torch.where(inside[:, None, None], rotated, x)
 
 
 def _firsts(offsets: int | Tensor, x: Tensor, batch: int) -> Tensor:
