@@ -146,9 +146,10 @@ def _is_readable(x: Tensor) -> bool:
 @contextlib.contextmanager
 def _aside(x: Tensor) -> Iterator[None]:
     """For work that is not the program's."""
-    listening.thread.is_counted = True
+    thread = listening.thread
+    was_counted, thread.is_counted = thread.is_counted, True
     try:
         with torch.no_grad(), without_autocast(x):
             yield
     finally:
-        listening.thread.is_counted = False
+        thread.is_counted = was_counted

@@ -64,11 +64,12 @@ def count(
         stream = torch.cuda.current_stream(device)
         events = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         events[0].record(stream)
-    listening.thread.is_counted, start = True, time.perf_counter()
+    thread = listening.thread
+    was_counted, thread.is_counted, start = thread.is_counted, True, time.perf_counter()
     try:
         result = call(*arguments)
     finally:
-        listening.thread.is_counted = False
+        thread.is_counted = was_counted
     seconds = 0.0 if is_gpu else time.perf_counter() - start
     if events is not None:
         events[1].record(stream)

@@ -8,7 +8,6 @@ import torch
 from heedful._backends.base import Backend
 from heedful._dispatch.choice import BACKENDS
 from heedful._dispatch.plans import MAX_PLANS, forget_plans
-from heedful._program import listening
 from heedful._program.watching import checking, layers, log
 from heedful._program.watching.samples import Call
 from heedful._runtime.shapes import is_traced
@@ -75,7 +74,7 @@ def _recorded(plan: AnyPlan, family: _Family, variant: Variant, like: Tensors) -
     kind = log.kind_of(True, family.kernel, family.text, sizes)
 
     def run(tensors: Tensors, *others: Any) -> Any:
-        if not log.open_logs or listening.thread.is_counted:
+        if not log.open_logs:
             return plan(tensors, *others)
         if role == BACKWARD:
             layer = _layers_by_address.pop(others[0].statistics.data_ptr(), "-")
