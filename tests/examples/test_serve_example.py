@@ -1,32 +1,38 @@
-"""examples/serve.py gives each request the tokens that it would get alone and with no cache."""
+"""examples/serve.py gives each request the tokens that `generate` gives it alone."""
 
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import HAS_GPU
-from torch.nn.functional import scaled_dot_product_attention
+from conftest import HAS_GPU, download, require_module
 
-import heedful
-
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serve.py"))
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 
-def test_answers_match_plain_pytorch():
-    model = EXAMPLE["Model"]().to(DEVICE)
-    sizes = [(40, 9), (1, 30), (17, 1), (3, 20), (16, 17)]
-    requests = [(torch.randint(1000, (length,)).tolist(), new) for length, new in sizes]
-    answers = EXAMPLE["serve"](model, requests, rows=2)
-    for (prompt, new), answer in zip(requests, answers, strict=True):
-        heads = model.qkv(torch.tensor(prompt + answer, device=DEVICE)).unflatten(1, (-1, 64))
-        q, k, v = heads.transpose(0, 1).split([8, 2, 2])
-        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        following = model.logits(out.transpose(0, 1).flatten(1)).argmax(1).tolist()
-        assert answer == following[-new - 1 : -1]
+@pytest.fixture(scope="module")
+def example():
+    require_module("transformers")
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serve.py"))
 
 
-def test_a_request_that_outgrows_its_row_is_an_error():
-    with pytest.raises(heedful.CacheFullError):
-        EXAMPLE["serve"](EXAMPLE["Model"]().to(DEVICE), [([1] * 250, 20)], rows=2)
+def test_requests_that_come_and_go(example):
+    name = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = example["AutoModelForCausalLM"].from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    text = "The river rises in the hills, runs north through three towns, and meets the sea at a port"
+    words = example["AutoTokenizer"].from_pretrained(name)(text).input_ids
+    requests = [example["Request"](words[:n], new) for n, new in ((20, 3), (1, 6), (17, 1), (9, 4))]
+    expected = [
+        model.generate(torch.tensor([x.prompt], device=DEVICE), max_new_tokens=x.most_new_tokens)
+        for x in requests
+    ]
+    engine = example["Engine"](model, rows=3, step_tokens=12, capacity=32, pages=4)
+    for request in requests[:3]:
+        engine.add(request)
+    engine.step()
+    engine.add(requests[3])
+    assert len(list(engine.run())) == 4
+    assert [x.prompt + x.answer for x in requests] == [x[0].tolist() for x in expected]
+    assert engine.caches[0].free_pages == 4
+    with pytest.raises(ValueError, match="at most 32 tokens"):
+        engine.add(example["Request"](words, 20))
