@@ -25,10 +25,10 @@ FORMS = {
     ),
     "f": (
         "({f} + {f})", "({f} - {x} * {f})", "({f} * torch.tanh({f}))", "({f} / {n})", "{f}.sin()",
-        "torch.sigmoid({f})", "F.softplus({f})", "F.silu({f})", "F.gelu({f})", "{f}.tanh() ** 2",
+        "torch.sigmoid({f})", "F.softplus({f})", "F.silu({f})", "F.gelu({f})", "({f}.tanh() ** 2)",
         "(-{f}.square()).exp()", "({f}.square() + 1).sqrt()", "torch.log1p({f}.square())",
         "torch.where({c}, {f}, {f})", "{f}.masked_fill({c}, {x})", "(table[h, {i} % 11] + {f})",
-        "({f} * gains[h])", "({i} % {n} * {x})", "2 ** {f}.cos()", "({f} / (2 + {f}.erf()))",
+        "({f} * gains[h])", "({i} % {n} * {x})", "(2 ** {f}.cos())", "({f} / (2 + {f}.erf()))",
         "(score * table[b, {i}.clamp(-11, 10)])",
     ),
 }  # fmt: skip

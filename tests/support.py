@@ -80,9 +80,16 @@ def packed_reference(q, k, v, cu_q, cu_k, dtype=torch.float64, **options):
             own["documents"] = own["documents"][:, :k_len]
         if "mask" in own:
             own["mask"] = torch.atleast_2d(own["mask"])[..., : max(q_len, 1), :k_len]
+        for name, place in (("score_mod", 1), ("mask_mod", 0)):
+            if own.get(name) is not None:
+                own[name] = functools.partial(_of_item, own[name], place, item)
         one, one_lse = reference(*parts, dtype=dtype, **own)
         out[rows], lse[:, rows] = one[0].transpose(0, 1), one_lse[0]
     return out, lse
+
+
+def _of_item(function, place, item, *arguments):
+    return function(*arguments[:place], arguments[place] + item, *arguments[place + 1 :])
 
 
 def check_packed(q, k, v, cu_q, cu_k, **options):

@@ -65,8 +65,8 @@ class _Replay:
         if operation == "result":
             self.results[role] = torch.as_tensor(given[0], device="cpu")
             return self.results[role]
-        if operation == "read":
-            return self._read(role, given, **named)
+        if isinstance(operation, tuple):
+            return self._read(role, given, *operation[1:])
         name = (operation if isinstance(operation, str) else operation.__name__).strip("_")
         if isinstance(operation, str):
             operation = getattr(operator if operation.startswith("__") else Tensor, operation)

@@ -58,7 +58,7 @@ class Recorder(private.DispatchMode):
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         result = self._record(function, arguments, keywords or {})
-        if not isinstance(result, Tensor) or result.numel() != 1:
+        if not isinstance(result, tuple) and (not isinstance(result, Tensor) or result.numel() != 1):
             raise UntraceableError(function.overloadpacket.__name__)
         return result
 
@@ -74,6 +74,9 @@ class Recorder(private.DispatchMode):
             self._values[arguments[0].data_ptr()] = arguments[0], self.step_of(result)
             return arguments[0]
         example = function(*arguments, **keywords)
+        if isinstance(example, tuple) and function in decompositions():
+            with self:
+                return decompositions()[function](*arguments, **keywords)
         if not isinstance(example, Tensor) or example.numel() != 1:
             raise UntraceableError("item" if name == "_local_scalar_dense" else name)
         if name in _CASTS:
