@@ -11,7 +11,6 @@ from mod_cases import random_case
 
 import heedful
 from heedful._backends.torch.mods import functions_of
-from heedful._mods.bounds import tile_tests
 from heedful._mods.tape import trace
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.reference import reference
@@ -156,12 +155,22 @@ def test_bounds_never_misjudge_a_tile(seed):
     tables, lookups, text, integers, floats = trace(None, mask_mod, q)
     variant = Variant(mods=text, mod_integers=integers, mod_floats=floats)
     own = functions_of(Tensors(q, q, q, tables=tables, lookups=lookups), variant, 0)
-    tests, size = tile_tests(own.program), draw.choice([1, 2, 5, 20])
-    rows, keys = torch.arange(-60, 140), torch.arange(200)
-    corners = own._arguments(rows[None, ::size], keys[::size])
-    corners |= {"q_last": corners["q_idx"] + size - 1, "kv_last": corners["kv_idx"] + size - 1}
-    may, must = own._run(tests.program, [tests.may_keep, tests.must_keep], corners)
+    rows, keys, size = torch.arange(-60, 140), torch.arange(200), draw.choice([1, 2, 5, 20])
+    may, must = own.bound(*((x[..., ::size], x[..., size - 1 :: size]) for x in (rows[None], keys)))
     kept = own.evaluate(own.program.keep, rows[None], keys).expand(2, 2, 200, 200)
     tiles = kept.unflatten(3, (-1, size)).unflatten(2, (-1, size))
     assert (may | ~tiles.any(5).any(3)).all()
     assert (~must | tiles.all(5).all(3)).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_calls_on_the_cpu_run_a_mask_only_where_its_bounds_are_undecided(seed):
+    _, learnt, functions = random_case(seed, "cpu", 2, 2, 700)
+    qkv = [torch.randn(2, 2, n, 4, dtype=torch.float64).requires_grad_() for n in (210, 700, 700)]
+    assert_same(qkv, {"mask_mod": functions(**learnt)["mask_mod"]})
+
+
+def test_a_long_call_on_the_cpu_shows_an_index_out_of_range():
+    q, ids = torch.randn(1, 1, 400, 4), torch.zeros(399)
+    out = heedful.attention(q, q, q, mask_mod=lambda b, h, q, kv: (q >= kv) & (ids[kv] == 0))
+    assert out.isnan().any(3).flatten().nonzero().tolist() == [[399]]

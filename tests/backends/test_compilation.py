@@ -63,6 +63,10 @@ CASES = {
         ("sm80", "triton", "bfloat16", 128, 128, "causal+int8"),
         ("sm80", "triton", "float16", 64, 64, "everything+fp8"),
     ],
+    "triton-functions": [
+        ("sm90", "triton", "bfloat16", 64, 64, "functions-training"),
+        ("sm80", "triton", "bfloat16", 64, 64, {"functions": True}),
+    ],
     "triton-caches": [
         ("sm90", "triton", "bfloat16", 128, 128, {"quant": "int8", "tokens": 40}),
         ("sm80", "triton", "bfloat16", 64, 64, {"quant": "fp8", "options": True}),

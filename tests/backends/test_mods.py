@@ -172,13 +172,16 @@ def test_integers_are_exact_past_32_bits(backend):
 
 def test_empty_tiles_are_skipped(backend, monkeypatch):
     """A value that is NaN would reach every row of a tile that read it."""
-    q, k, v = small(backend, 384, 384, batch=1, heads=(1, 1))
-    ids, summaries, summarise = backend.tensor([0] * 192 + [1] * 192), [], FunctionSummary.summarise
+    if backend.name == "torch" and backend.device != "cpu":
+        pytest.skip("torch skips tiles only on the CPU")
+    half, summaries, summarise = 192 if backend.interpreted else 768, [], FunctionSummary.summarise
+    q, k, v = small(backend, 2 * half, 2 * half, batch=1, heads=(1, 1))
+    ids = backend.tensor([0] * half + [1] * half)
     monkeypatch.setattr(
         FunctionSummary, "summarise", lambda *x: summaries.append(summarise(*x)) or summaries[-1]
     )
     v[:, :, :64] = math.nan
     out = heedful.attention(q, k, v, mask_mod=lambda b, h, q, kv: (ids[q] == ids[kv]) & (q >= kv))
-    assert out[:, :, 256:].isfinite().all()
+    assert out[:, :, half + 64 :].isfinite().all()
     if backend.interpreted:  # the last tile lists blocks 3 and 4 as full, and 5 as mixed
         assert summaries[0][0, 0, -1, 1:7:2].tolist() == [6, 8, 11]

@@ -31,6 +31,7 @@ def examples_of(page):
         "docs/compat.md",
         "docs/eight-bit.md",
         "docs/export.md",
+        "docs/rules.md",
         "docs/training.md",
     ],
 )

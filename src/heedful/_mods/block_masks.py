@@ -26,10 +26,12 @@ def as_function(block_mask: Any, q: Tensor, k: Tensor, may_keep: bool) -> Callab
         return own
     _check(block_mask, q, k)
     kinds = _kept_kinds(block_mask) if may_keep else _kinds(block_mask)
-    by_item, by_head = kinds.shape[0] > 1, kinds.shape[1] > 1
+    by_item, by_head = bool(kinds.shape[0] > 1), bool(kinds.shape[1] > 1)
+    kinds = kinds[slice(None) if by_item else 0, slice(None) if by_head else 0]
 
     def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        kind = kinds[b if by_item else 0, h if by_head else 0, q_idx // rows, kv_idx // keys]
+        planes = ((b,) if by_item else ()) + ((h,) if by_head else ())
+        kind = kinds[(*planes, q_idx // rows, kv_idx // keys)]
         return (kind == FULL) | ((kind == PARTIAL) & own(b, h, q_idx, kv_idx))
 
     return keeps

@@ -97,9 +97,11 @@ class _Replay:
         for size, index, is_repeated in zip(others[:rank], others[rank:], repeats, strict=True):
             if (kind := builder.steps[index].kind) != "int":
                 raise TypeError(f"{role}: expected integers as a tensor's indices, found a {kind}")
-            from_end = builder.apply("add", index, size)
-            index = builder.apply("where", builder.apply("lt", index, zero), from_end, index)
-            conditions += [builder.apply("le", zero, index), builder.apply("lt", index, size)]
+            if builder.steps[index].operation not in ("b", "h", "kv_idx"):  # never negative
+                from_end = builder.apply("add", index, size)
+                index = builder.apply("where", builder.apply("lt", index, zero), from_end, index)
+                conditions.append(builder.apply("le", zero, index))
+            conditions.append(builder.apply("lt", index, size))
             if not is_repeated and place is not None:
                 place = builder.apply("add", builder.apply("mul", place, size), index)
             elif not is_repeated:

@@ -53,7 +53,7 @@ class Program:
     why_no_gradient: str | None = None
 
     def needed_for(self, *results: int | None) -> list[int]:
-        return needed_for(self.steps, results)
+        return _needed_by(self, results)
 
     def uses(self, operation: str, *results: int | None) -> bool:
         return any(self.steps[x].operation == operation for x in self.needed_for(*results))
@@ -66,6 +66,11 @@ def needed_for(steps: tuple[Step, ...] | list[Step], results: Iterable[int | Non
         if place in needed:
             needed.update(steps[place].operands)
     return sorted(needed)
+
+
+@functools.lru_cache(4096)
+def _needed_by(program: Program, results: tuple[int | None, ...]) -> list[int]:
+    return needed_for(program.steps, results)
 
 
 def to_text(program: Program) -> str:

@@ -58,7 +58,9 @@ class Recorder(private.DispatchMode):
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         result = self._record(function, arguments, keywords or {})
-        if not isinstance(result, tuple) and (not isinstance(result, Tensor) or result.numel() != 1):
+        if not isinstance(result, tuple) and (
+            not isinstance(result, Tensor) or result.numel() != 1
+        ):
             raise UntraceableError(function.overloadpacket.__name__)
         return result
 

@@ -199,8 +199,8 @@ def _list_seen(rules: Rules, rows: slice, floor: float = -math.inf) -> Tensor:
         if block.shape[2] == 1 or not _any_visible(block[:1, :1, :1], 2, floor).all():
             seen[reach] &= _any_visible(block, 2, floor).any((0, 1))
     keys = seen.nonzero()[:, 0]
-    if rules.functions is not None and rules.functions.program.keep is not None:
-        return keys[rules.functions.seen_keys(rules.positions[:, rows], keys)]
+    if rules.function_tiles is not None:
+        return rules.function_tiles.seen_keys(rules.positions[:, rows], keys)
     return keys
 
 

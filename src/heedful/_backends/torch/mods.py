@@ -35,21 +35,18 @@ class Functions:
     def evaluate(self, result: int, positions: Tensor, keys: Tensor, **more: Tensor) -> Tensor:
         return self._run(self.program, [result], self._arguments(positions, keys) | more)[0]
 
-    def seen_keys(self, positions: Tensor, keys: Tensor) -> Tensor:
-        """Whether the mask function keeps each key for any of these rows."""
-        assert self.program.keep is not None
-        tests, (first, last) = tile_tests(self.program), positions.aminmax(dim=1, keepdim=True)
-        arguments = self._arguments(first, keys)
-        arguments |= {"q_last": last[:, None, :, None], "kv_last": arguments["kv_idx"]}
-        may, must = (
-            x.any((0, 1, 2)).expand(len(keys))
-            for x in self._run(tests.program, [tests.may_keep, tests.must_keep], arguments)
-        )
-        seen, undecided = must.clone(), (may & ~must).nonzero()[:, 0]
-        if len(undecided) > 0:
-            kept = self.evaluate(self.program.keep, positions, keys[undecided])
-            seen[undecided] = kept.view(torch.uint8).amax((0, 1, 2)) != 0  # quicker than `any`
-        return seen
+    def bound(self, rows: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor]) -> list[Tensor]:
+        """Whether the mask function may keep, and must keep, tiles with these firsts and lasts."""
+        tests, lasts = tile_tests(self.program), self._arguments(rows[1], keys[1])
+        corners = self._arguments(rows[0], keys[0])
+        corners |= {"q_last": lasts["q_idx"], "kv_last": lasts["kv_idx"]}
+        return self._run(tests.program, [tests.may_keep, tests.must_keep], corners)
+
+    def ask_mask(self, positions: Tensor, keys: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the mask function keeps, and where it is sound, if it can be otherwise."""
+        steps = [x for x in (self.program.keep, self.program.sound) if x is not None]
+        kept, *sound = self._run(self.program, steps, self._arguments(positions, keys))
+        return kept, sound[0] if sound else None
 
     def backpropagate_(
         self, d_scores: Tensor, scores: Tensor, positions: Tensor, keys: Tensor,

@@ -8,9 +8,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from heedful._backends.torch.function_tiles import FEWEST_SCORES, FunctionTiles
 from heedful._backends.torch.mods import Functions, functions_of
 from heedful._mods.program import from_text
 from heedful._spec import dropout
+from heedful._spec import torch_private as private
+from heedful._spec.host import is_free_to_read
 from heedful._spec.masks import cast_mask, compact_mask, depths_in, document_bounds
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import default_scale, wide_dtype
@@ -41,6 +44,7 @@ class Rules:
     lengths: Interval | None = None  # each item's real numbers of queries and keys
     allowed: Tensor | None = None  # a boolean mask beside the caller's
     indices: Tensor | None = None  # which only `chosen` applies
+    function_tiles: FunctionTiles | None = None
 
     def reach(self, rows: slice) -> slice:
         """The keys that these rows can see, as far as is known without reading a tensor."""
@@ -74,6 +78,12 @@ class Rules:
             return None
         return self.functions.evaluate(step, self.positions[:, rows], self.keys[..., keys], **more)
 
+    def _ask_mask(self, rows: slice, keys: Keys) -> tuple[Tensor | None, Tensor | None]:
+        if self.functions is None or self.functions.program.keep is None:
+            return None, None
+        asked = self.function_tiles or self.functions
+        return asked.ask_mask(self.positions[:, rows], self.keys[..., keys])
+
     def backpropagate_(
         self, d_scores: Tensor, products: Tensor, rows: slice, keys: Keys, d_tables: Tensor | None
     ) -> None:
@@ -95,7 +105,7 @@ class Rules:
             if mask is not None and mask.dtype == torch.bool:
                 allowed = mask_block(mask, rows, keys)
                 visible = allowed if visible is None else visible & allowed
-        if (kept := self._evaluate("keep", rows, keys)) is not None:
+        if (kept := self._ask_mask(rows, keys)[0]) is not None:
             visible = kept if visible is None else visible & kept
         return visible
 
@@ -108,7 +118,9 @@ class Rules:
         if self.mask is not None and self.mask.dtype != torch.bool:
             added = cast_mask(mask_block(self.mask, rows, keys), dtype)
             bias = added if bias is None else bias + added
-        if (sound := self._evaluate("sound", rows, keys)) is not None and self.functions:
+        if self.functions is None or self.functions.program.sound is None:
+            return bias
+        if (sound := self._ask_mask(rows, keys)[1]) is not None:
             bias = sound.new_zeros((), dtype=self.functions.wide) if bias is None else bias
             bias = bias.where(sound | (bias == -math.inf), math.nan)
         return bias
@@ -138,6 +150,7 @@ class Rules:
             mask=None if self.mask is None else items_of(self.mask, items),
             slopes=None if self.slopes is None else items_of(self.slopes, items),
             functions=self.functions and self.functions.of_items(items),
+            function_tiles=self.function_tiles and self.function_tiles.of_items(items),
         )
 
 
@@ -166,6 +179,11 @@ def make_rules(
     has_prefix = tensors.prefix is not None or variant.shared_prefix is not None
     bounded = variant.left is not None or variant.right is not None
     restricted = bounded or lengths is not None or tensors.documents is not None
+    functions, tiles = functions_of(tensors, variant, first_item), None
+    if functions is not None and functions.program.keep is not None and is_free_to_read(q):
+        is_in_order = lengths is None and tensors.tree is None and tensors.indices is None
+        if is_in_order and q_len * k_len >= FEWEST_SCORES and not private.is_transformed():
+            tiles = FunctionTiles(functions, corner_offset(variant, q_len, k_len), q_len, k_len)
     return Rules(
         variant,
         default_scale(q.shape[3]) if variant.scale is None else variant.scale,
@@ -179,10 +197,11 @@ def make_rules(
         None if tensors.sinks is None else tensors.sinks.to(wide),
         sliding=lengths is None and not has_prefix and allowed is None,
         hashes=_hashes(q, k_len, seed) if variant.dropout > 0 else None,
-        functions=functions_of(tensors, variant, first_item),
+        functions=functions,
         lengths=lengths,
         allowed=allowed,
         indices=tensors.indices,
+        function_tiles=tiles,
     )
 
 

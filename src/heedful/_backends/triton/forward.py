@@ -118,6 +118,9 @@ def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
         if width <= 128:
             return Config(128, 64 if width <= 64 else 32, 8, 2)
         return Config(32, 32, 8, 2) if width <= 256 else Config(16, 32, 8, 1)
+    if problem.variant.mods is not None and width <= 128:
+        # Not measured: higher tiles spill, and each stage holds a tile of what the functions read.
+        return Config(64, 64, 4, 3 if problem.tensors.tables is None else 2)
     if width <= 64:
         # Low tiles win if three on each SM are all. Only an exported kernel may go by the length.
         tiles = count_heads(problem) * count_row_tiles(problem, 64)
