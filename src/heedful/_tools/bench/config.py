@@ -96,7 +96,9 @@ def read_config(path: Path, dtype: str | None, warn: Callable[[str], None]) -> C
     common: dict[str, Any] = {"decoding": decoding, "dynamic": dynamic, "max_autotune": autotune}
     if not (forward := list(dict.fromkeys(cases()))):
         raise InputError(f"{path}: kv_size: too small for one sequence of any of these shapes")
-    peers = tuple(dict.fromkeys(["flex", *keys.many("backend", provider_name, least=0)]))
+    peers = tuple(
+        dict.fromkeys(["heedful-flex", "flex", *keys.many("backend", provider_name, least=0)])
+    )
     sections = [Section("decoding" if decoding else "forward", forward, peers, peers)]
     if backward:
         both = [replace(case, backward=True) for case in forward]

@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
+import heedful
 from heedful._api.functions import attention
 from heedful._api.sdpa import scaled_dot_product_attention
 from heedful._dispatch.choice import BACKENDS, use_backend
+from heedful._tools.bench import peers
 from heedful._tools.bench.cases import Case
 
 Call = Callable[[], Tensor]
@@ -29,6 +31,11 @@ def find_contender(name: str) -> Contender:
     if name in CONTENDERS:
         return CONTENDERS[name]
     return functools.partial(_like_sdpa, pkgutil.resolve_name(name))
+
+
+def backend_of(provider: str) -> str:
+    """The back end that a provider such as `heedful-triton` forces, or nothing."""
+    return next((x for x in BACKENDS if provider == f"heedful-{x}"), "")
 
 
 def forcing(backend: str | None) -> AbstractContextManager[None]:
@@ -76,9 +83,24 @@ def _forced(context: Callable[[], AbstractContextManager[Any]], contender: Conte
     return lambda case, q, k, v: within(context, contender(case, q, k, v))
 
 
-def _flex(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+def block_mask_of(
+    mask_mod: Callable[..., Tensor], q_len: int, k_len: int, device: torch.device
+) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
 
+    # Uncompiled, it would hold the whole mask.
+    build = torch.compile(create_block_mask) if k_len > 2**14 else create_block_mask
+    return build(mask_mod, None, None, q_len, k_len, device)
+
+
+def compiled_flex(dynamic: bool = False, max_autotune: bool = False) -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    mode = "max-autotune-no-cudagraphs" if max_autotune else None
+    return torch.compile(flex_attention, dynamic=dynamic, mode=mode)
+
+
+def _flex(case: Case, q: Tensor, k: Tensor, v: Tensor, is_ours: bool = False) -> Call:
     keeps, heads, cap, first = case.keeper(q.device), case.heads, case.softcap, case.first_position
 
     def change(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
@@ -90,14 +112,11 @@ def _flex(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
 
     blocks = None
     if case.causal:
-        sizes = (None, None, case.q_len, case.length, q.device)
-        # Uncompiled, it would hold the whole mask.
-        build = torch.compile(create_block_mask) if case.length > 2**14 else create_block_mask
-        blocks = build(lambda batch, head, row, key: keeps(row, key), *sizes)
-    mode = "max-autotune-no-cudagraphs" if case.max_autotune else None
-    compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=case.dynamic, mode=mode)
+        sizes = (case.q_len, case.length, q.device)
+        blocks = block_mask_of(lambda batch, head, row, key: keeps(row, key), *sizes)
+    flex = heedful.flex_attention if is_ours else compiled_flex(case.dynamic, case.max_autotune)
     score_mod = change if cap or case.alibi or case.has_bias else None
-    return lambda: compiled(q, k, v, score_mod, blocks, enable_gqa=True)
+    return functools.partial(flex, q, k, v, score_mod, blocks, enable_gqa=True)
 
 
 def _flash_attn(case: Case, q: Tensor, k: Tensor, v: Tensor, with_cache: bool = False) -> Call:
@@ -125,6 +144,19 @@ def _flash_attn(case: Case, q: Tensor, k: Tensor, v: Tensor, with_cache: bool = 
     bounds = (*[lengths.cumsum(0).int()] * 2, *[max(case.documents)] * 2)
     call = functools.partial(library.flash_attn_varlen_func, *packed, *bounds, **options)
     return lambda: call().unflatten(0, (case.batch, -1)).transpose(1, 2)
+
+
+def _newer_flash(provider: str, case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    if case.prefix or case.has_bias or case.as_mask or case.alibi or case.documents:
+        raise NotImplementedError(f"no masks, biases or documents are asked of {provider}")
+    tensors = [x.transpose(1, 2) for x in (q, case.live(k), case.live(v))]
+    rules = case.causal, case.window and case.window - 1, case.softcap or 0.0
+    call = functools.partial(peers.flash_attention, provider, *tensors, *rules)
+    return lambda: call().transpose(1, 2)
+
+
+def _flashmla(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    raise NotImplementedError("FlashMLA serves only the suite latent")
 
 
 def _flashinfer(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
@@ -157,7 +189,10 @@ CONTENDERS: dict[str, Contender] = {
     **{f"heedful-{x}": _forced(functools.partial(use_backend, x), _heedful) for x in BACKENDS},
     "sdpa": _sdpa,
     **{x: _forced(functools.partial(sdpa_kernel, y), _sdpa) for x, y in SDPA_BACKENDS.items()},
+    "heedful-flex": functools.partial(_flex, is_ours=True),
     "flex": _flex,
+    **{x: functools.partial(_newer_flash, x) for x in ("fa3", "fa4")},
+    "flashmla": _flashmla,
     "flash-attn": _flash_attn,
     "fakv": functools.partial(_flash_attn, with_cache=True),
     "flashinfer": _flashinfer,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heedful._dispatch.choice import use_backend
 from heedful._spec.reference import error_and_limit
-from heedful._tools.bench.contenders import Call, within
+from heedful._tools.bench.contenders import Call, backend_of, within
 from heedful._tools.bench.timing import wait_for
 from heedful._tools.bench.workloads import FORWARD_PASSES, Trial, Workload
 
@@ -62,8 +62,8 @@ class _Contest:
         return [out.detach(), *torch.autograd.grad(out, own, self._d_checked.to(precision))]
 
     def enter(self, name: str) -> Entry:
-        trial, is_ours = self._trial, name.partition("-")[0] == "heedful"
-        backend = name.removeprefix("heedful-") if is_ours and name != "heedful" else ""
+        trial, backend = self._trial, backend_of(name)
+        is_ours = name == "heedful" or bool(backend)
 
         def bind(call_of: Callable[[str], Call]) -> Call:
             call = call_of("heedful" if is_ours else name)
@@ -73,7 +73,8 @@ class _Contest:
         start = time.perf_counter()
         out = forward()
         call = self._timed_call(forward, out)
-        call()
+        if self._passes != "forward":
+            call()
         wait_for(self._device)
         first = time.perf_counter() - start
         if trial.exact_call_of is not None:

@@ -13,7 +13,7 @@ from heedful._api.kv_cache import KVCache
 from heedful._dispatch.choice import use_backend
 from heedful._dispatch.scope import forced
 from heedful._tools.bench.cases import Case, Sizes
-from heedful._tools.bench.contenders import find_contender, within
+from heedful._tools.bench.contenders import backend_of, find_contender, within
 from heedful.compat.fbgemm import gqa_attn_splitk
 
 FBGEMM = "FBGEMM's int4"
@@ -80,6 +80,12 @@ class Held(NamedTuple):
     backend: str = ""
 
 
+def scatter_pages(cache: KVCache) -> None:
+    """An empty cache then hands out its pages as in a server that has run for a while."""
+    if (pool := cache._calls.contents.pages) is not None:
+        pool.free.copy_(torch.randperm(len(pool.free)))
+
+
 def _heedful(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
     if case.quant == FBGEMM:
         return _fbgemm_rows(case, q, k, v)
@@ -90,8 +96,7 @@ def _heedful(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
         case.batch, case.kv_heads, capacity, case.dim,
         dtype=q.dtype, device=device, quant=case.quant, page_size=page, pages=pages,
     )  # fmt: skip
-    if (pool := cache._calls.contents.pages) is not None:
-        pool.free.copy_(torch.randperm(len(pool.free)))  # as in a server that has run for a while
+    scatter_pages(cache)
     cache.append(k, v, case.lengths)
     centres = cache._calls.contents.store.centres
     slots = pages * page if pages and page else case.batch * capacity
@@ -135,14 +140,14 @@ def _fbgemm_rows(case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
 
 def case_for(provider: str, case: DecodeCase) -> DecodeCase:
     """Only we have these caches, so the others get the plain case. `plain` is ours on that."""
-    return case if provider.partition("-")[0] == "heedful" else case.plain()
+    return case if provider == "heedful" or backend_of(provider) else case.plain()
 
 
 def hold(provider: str, case: DecodeCase, q: Tensor, k: Tensor, v: Tensor) -> Held:
     if provider in ("heedful", "plain"):
         return _heedful(case, q, k, v)
-    if provider.startswith("heedful-"):
-        forcing = functools.partial(use_backend, provider.removeprefix("heedful-"))
+    if backend := backend_of(provider):
+        forcing = functools.partial(use_backend, backend)
         with forcing():
             held = _heedful(case, q, k, v)
         return held._replace(attend=within(forcing, held.attend))

@@ -11,7 +11,7 @@ from heedful._api.functions import explain
 from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.bench import vulkan
 from heedful._tools.bench.cases import Case
-from heedful._tools.bench.contenders import find_contender
+from heedful._tools.bench.contenders import backend_of, find_contender
 from heedful._tools.bench.contests import Entry, workload_entries
 from heedful._tools.bench.decode import DecodeCase, Held, case_for, hold
 from heedful._tools.bench.sections import AnyCase
@@ -73,7 +73,7 @@ def _dense_entries(case: Case, device: torch.device, dtype: torch.dtype) -> Call
         room = OTHERS_GRADIENTS if case.backward and not name.startswith("heedful") else 1
         checks = [(x, room * limit) for x, limit in map(error_and_limit, found, truth, plain)]
         errors = max(checks, key=lambda x: x[0] - x[1])
-        backend = name.removeprefix("heedful-") if name.startswith("heedful-") else ""
+        backend = backend_of(name)
         if name == "heedful":
             backend = explain(q, case.live(k), case.live(v), **given).backend
         return Entry([call], first, *errors, backend, *work)

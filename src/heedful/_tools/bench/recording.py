@@ -20,7 +20,16 @@ from heedful._tools.results.files import InputError, naming, read_bytes, write_a
 from heedful._tools.results.programs import output_of
 from heedful._tools.results.records import MOST_BYTES, Key, Measurement, Setting
 
-LIBRARIES = ("torch", "triton", "flash-attn", "flashinfer-python")
+LIBRARIES = (
+    "torch",
+    "triton",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "flash-mla",
+    "vllm",
+    "flashinfer-python",
+)
 JOURNAL_FORMAT = 1
 
 

@@ -77,12 +77,9 @@ def run_job(job: Job, announce: Callable[[str], None] = lambda name: None) -> Ou
             except timing.CaptureError:
                 raise  # the others need a new process
             except Exception as error:  # a provider may be anyone's code
-                # Vulkan is expected to refuse some cases of a suite, such as the backward ones.
-                if (
-                    isinstance(error, UnsupportedError)
-                    and name == "heedful"
-                    and job.backend != "vulkan"
-                ):
+                # Vulkan is expected to refuse some cases, and any back end some workloads.
+                may_refuse = job.backend == "vulkan" or isinstance(job.case, Workload)
+                if isinstance(error, UnsupportedError) and name == "heedful" and not may_refuse:
                     raise
                 timing.wait_for(device)  # raises if it left the GPU unusable
                 outcome[name] = result_of_error(error, [str(x.message) for x in warned])

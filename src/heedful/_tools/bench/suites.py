@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from heedful._tools.bench import eight_bit, functions, latent, serving
 from heedful._tools.bench.cases import Case
 from heedful._tools.bench.decode import FBGEMM, DecodeCase
 from heedful._tools.bench.everyday import EverydayCase
@@ -48,6 +49,8 @@ _PARTLY_FULL = [
 ]
 _VARIANTS = [*_MASKS, replace(_CAUSAL, alibi=True), replace(_CAUSAL, softcap=50.0)]
 _DENSE_MASKS = [replace(case, as_mask=True) for case in _MASKS]
+_DENSE_PEERS = ("cudnn", "flash", "fa3", "fa4")
+_AHEAD = Target(("fa3", "fa4"), mean=1.05, least=0.98)
 
 
 def _against_plain(title: str, cases: list[DecodeCase]) -> Section:
@@ -104,19 +107,18 @@ BY_NAME_ONLY = {
     "everyday-random": [_drawn("forward", "forward"), _drawn("both passes", "training")],
 }
 SUITES = {
-    "everyday": _everyday(),
-    "prefill": [Section("prefill", _PREFILL, ("cudnn", "flash"))],
+    "prefill": [Section("prefill", _PREFILL, _DENSE_PEERS, targets=[_AHEAD])],
     "variants": [
         Section("variants, given as options", _VARIANTS, ("flex",)),
         Section("variants, given as dense boolean masks", _DENSE_MASKS, ("sdpa",)),
     ],
     "backward": [
-        _backward("prefill", _PREFILL, ("cudnn", "flash")),
+        replace(_backward("prefill", _PREFILL, _DENSE_PEERS), targets=[_AHEAD]),
         _backward("variants, given as options", _VARIANTS, ("flex",)),
         _backward("variants, given as dense boolean masks", _DENSE_MASKS, ("sdpa",)),
     ],
     "decode": [
-        Section("decode", _DECODE, ("cudnn", "flash")),
+        Section("decode", _DECODE, ("cudnn", "flash"), targets=[Target(("cudnn",), 1.1, 0.99)]),
         *(
             Section(
                 f"decode, {quant}, against unquantized keys",
@@ -132,6 +134,11 @@ SUITES = {
         _against_plain("speculative", [replace(case, tokens=4) for case in _DECODE]),
         _against_plain("partly full", _PARTLY_FULL),
     ],
+    "everyday": _everyday(),
+    "serving": serving.SECTIONS,
+    "latent": latent.SECTIONS,
+    "functions": functions.SECTIONS,
+    "eight-bit": eight_bit.SECTIONS,
     "whisper-small": _whisper("whisper-small", 12),
     "whisper-large-v3-turbo": _whisper("whisper-large-v3-turbo", 20),
     "voxtral-mini-3b": _model(

@@ -49,7 +49,8 @@ def make_table(title: str, rows: Sequence[tuple[Job, Outcome]], copied: float | 
     last_cells = [""] * (4 + len(rates))
     for peer in peers:
         last_cells += ["", *(_mean(_speedups(rows, peer, x)) for x in clocks)]
-    table.add_row("geometric mean", *last_cells, style="bold")
+    if peers:
+        table.add_row("geometric mean", *last_cells, style="bold")
     return table
 
 

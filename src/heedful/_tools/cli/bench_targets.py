@@ -19,8 +19,10 @@ def describe_target(target: Target, rows: Sequence[tuple[Job, Outcome]]) -> str 
         if ours := times.get("heedful"):
             rates.append((outcome["heedful"].flops or 0) / ours / 1e6)
             speedups += [min(theirs) / ours] if theirs else []
-    if not (timed := speedups if target.peers else rates):
+    if not rows:
         return None
+    if not (timed := speedups if target.peers else rates):
+        return f"Target not judged: no case has a time for {' and '.join(_sides(target))}."
     parts = [
         f"{name} {found:,.2f} ({'meets' if found >= aim else 'MISSES'} {round(aim, 2):,g})"
         for name, found, aim in _figures(target, sorted(speedups), rates)
@@ -33,6 +35,10 @@ def describe_target(target: Target, rows: Sequence[tuple[Job, Outcome]]) -> str 
         f"{len(timed)} of {len(rows)} cases",
     )
     return f"Target for an H100, {', '.join(x for x in where if x)}: {'; '.join(parts)}."
+
+
+def _sides(target: Target) -> list[str]:
+    return ["heedful", " or ".join(target.peers)] if target.peers else ["heedful"]
 
 
 def _figures(

@@ -10,6 +10,7 @@ import torch
 
 from heedful._dispatch.choice import BACKENDS
 from heedful._tools.bench.config import DTYPES, Config, provider_name, read_config
+from heedful._tools.bench.peers import is_missing
 from heedful._tools.bench.recording import key_of
 from heedful._tools.bench.run import Job
 from heedful._tools.bench.sections import Section
@@ -77,6 +78,7 @@ def make_schedule(
     schedule, seen = [], set()
     for section in config.sections:
         peers = section.gpu_peers if device.type == "cuda" else section.cpu_peers
+        peers = tuple(x for x in peers if not is_missing(x))
         providers = chosen or tuple(dict.fromkeys(("heedful", *peers)))
         jobs = []
         for case in section.cases:

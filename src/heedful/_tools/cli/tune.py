@@ -8,6 +8,7 @@ import torch
 from heedful._api.functions import explain
 from heedful._backends.vulkan.adapters import current_adapter
 from heedful._tools.bench.contenders import forcing
+from heedful._tools.bench.workloads import Workload
 from heedful._tools.cli.jobs import add_case_arguments, choose_config, device_for, make_schedule
 from heedful._tools.cli.terminal import make_console, positive_integer, positive_number, warn
 from heedful._tools.results.files import InputError
@@ -45,6 +46,7 @@ def _run(arguments: argparse.Namespace) -> int:
         for _, jobs in make_schedule(arguments, config, device, 1)
         for job in jobs
         if not (serving == "vulkan" and job.case.backward)
+        and (arguments.suite or not isinstance(job.case, Workload))
     ]
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
