@@ -1,4 +1,4 @@
-"""Seeded random calls against float64: outputs, gradients, packed sequences and caches.
+"""Seeded random calls against float64: outputs, gradients, packed sequences, caches and steps.
 
 A kind fixes whatever a kernel is compiled for, and its cases draw the rest: lengths, batch sizes
 and values. A case depends only on --seed, --per-kind, --backend, the device and its own number.
@@ -33,6 +33,8 @@ from heedful._tools.cli.jobs import device_for
 from heedful._tools.cli.terminal import positive_integer, positive_number
 
 CALLS = ("dense", "gradients", "cache", "packed", "dense", "packed gradients", "cache", "drop-in")
+CALLS += ("step",)
+ON_CACHES = ("cache", "step")
 HEADS = [(1, 1), (2, 2), (3, 1), (4, 2), (6, 2), (8, 1), (5, 5), (7, 1)]
 ALIGNED_DIMS = [8, 16, 24, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 192, 256]
 OTHER_DIMS = [1, 5, 20, 33, 100, 320]
@@ -45,6 +47,7 @@ VALUES = {
     "values with a mean": lambda q, k, v: (q, k, v + 1),
 }
 DROP_IN_TWISTS = ("float64 finfo.min", "learnt scale", "empty axis", "TF32 switch")
+RARE = ("indices", "blocks of indices", "invariant", "latent", "functions")
 MOST_SCORES = 2**24  # so that sixteen float64 references fit on one GPU
 
 
@@ -62,6 +65,7 @@ class Kind:
     deterministic: bool
     values: str | None
     twist: str | None
+    rare: str | None
 
 
 def draw_kind(backend: Backend, seed: int, number: int) -> Kind:
@@ -72,7 +76,7 @@ def draw_kind(backend: Backend, seed: int, number: int) -> Kind:
     aligned = backend.name == "hopper" or (backend.name == "best" and draw.random() < 0.5)
     # No float64: the reference would be no more exact than what it judges.
     dtypes = [torch.float16, backend.half] + [torch.float32] * (not aligned)
-    quant = draw.choice(QUANTS) if call == "cache" else None
+    quant = draw.choice(QUANTS) if call in ON_CACHES else None
     dims = ALIGNED_DIMS + OTHER_DIMS * (not aligned and not quant)
     dim = draw.choice(dims)
     layouts = [x for x in support.LAYOUTS if not (aligned and x in UNALIGNED_LAYOUTS)]
@@ -88,10 +92,11 @@ def draw_kind(backend: Backend, seed: int, number: int) -> Kind:
         tuple(options),
         draw.choice([None, None, *support.MASK_LAYOUTS]) if call in ("dense", "drop-in") else None,
         quant,
-        draw.choice([None, None, 1, 16, 64]) if call == "cache" else None,
+        draw.choice([None, None, 1, 16, 64]) if call in ON_CACHES else None,
         "gradients" in call and draw.random() < 0.3,
-        draw.choice(list(VALUES)) if draw.random() < 0.2 and call != "cache" else None,
+        draw.choice(list(VALUES)) if draw.random() < 0.2 and call not in ON_CACHES else None,
         draw.choice([None, *DROP_IN_TWISTS]) if call == "drop-in" else None,
+        draw.choice(RARE) if call != "drop-in" and draw.random() < 0.4 else None,
     )
 
 
@@ -113,7 +118,7 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
     longest = 2000 if backend.device == "cuda" else 150 if backend.interpreted else 400
     batch, q_len = draw.randint(1, 2 if backend.interpreted else 4), draw_length(draw, longest)
     k_len = q_len if draw.random() < 0.3 else draw_length(draw, longest)
-    if kind.call == "cache":
+    if kind.call in ON_CACHES:
         q_len = draw.choice([1, 1, 1, draw.randint(2, 8), q_len])
         k_len = draw_length(draw, longest * (8 if backend.device == "cuda" else 2))
     elif kind.values == "values with a mean" and draw.random() < 0.3:  # a long row's sum drifts
@@ -133,15 +138,35 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
         pairs = zip(tensors, kind.layouts, strict=True)
         return [support.LAYOUTS[layout](x) if layout else x for x, layout in pairs]
 
-    if kind.call == "cache":
+    if kind.rare == "invariant":
+        options["invariant"] = True
+    elif kind.rare == "functions":
+        options |= {"score_mod": tilt, "mask_mod": stripes}
+    elif "indices" in (kind.rare or "") and kind.call in ("dense", "gradients"):
+        size = options["index_block"] = 1 if kind.rare == "indices" else 16
+        shape = batch, draw.choice([1, kind.heads[1]]), q_len, draw.randint(1, 70 // size)
+        options["indices"] = backend.tensor(torch.randint(-1, -(-k_len // size), shape))
+
+    if kind.call in ON_CACHES:
         lengths = sizes["lengths"] = draw_lengths(draw, batch, draw.randint(1, k_len))
+        form = {"quant": kind.quant, "page_size": kind.page_size, "value_dim": kind.dims[1]}
+        if kind.rare == "latent" and not isinstance(kind.quant, tuple):
+            form |= {"latent": True, "value_dim": max(kind.dims[0] * 3 // 4, 1)}
         cache = support.filled_cache(
-            backend, lengths, k_len, kind.dims[0], kind.heads[1], kind.dtype,
-            quant=kind.quant, page_size=kind.page_size, value_dim=kind.dims[1],
-        )  # fmt: skip
+            backend, lengths, k_len, kind.dims[0], kind.heads[1], kind.dtype, **form
+        )
         counts = sizes["counts"] = draw_lengths(draw, batch, q_len) if draw.random() < 0.3 else None
         options.setdefault("causal", draw.random() < 0.7)
-        support.check_cached(inputs(batch, q_len, 1)[0], cache, counts, **options)
+        if kind.call == "cache":
+            support.check_cached(inputs(batch, q_len, 1)[0], cache, counts, **options)
+        else:
+            counts = sizes["counts"] = draw_lengths(draw, batch, q_len)
+            q = inputs(1, sum(counts) + 2, 1)[0][0].transpose(0, 1)
+            rows, bounds = draw.sample(range(batch), batch), support.boundaries(backend, counts)
+            results = heedful.varlen_cached_attention(
+                q, cache, bounds, q_len, rows=rows, return_lse=True, **options
+            )
+            support.assert_step_close(*results, q, cache, counts, rows, **options)
     elif "packed" in kind.call:
         lengths = sizes["lengths"] = [draw_lengths(draw, batch, x) for x in (q_len, k_len)]
         bounds = tuple(support.boundaries(backend, x) for x in lengths)
@@ -158,6 +183,14 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
         check_with_twist(backend, kind.twist, draw, inputs(batch, q_len, k_len), options)
     else:
         support.check(*inputs(batch, q_len, k_len), **options)
+
+
+def tilt(score, b, h, q_idx, kv_idx):
+    return score * 0.8 + torch.sin((q_idx - kv_idx) / (h + 3))
+
+
+def stripes(b, h, q_idx, kv_idx):
+    return (kv_idx // 40 + h) % 3 != 0
 
 
 def check_with_twist(backend: Backend, twist: str | None, draw: random.Random, tensors, options):

@@ -67,7 +67,9 @@ class Engine:
         dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
         form = {"dtype": model.dtype, "device": model.device, "quant": quant, "pages": pages}
         self.caches = [
-            heedful.KVCache(rows, config.num_key_value_heads, capacity, dim, page_size=PAGE_SIZE, **form)
+            heedful.KVCache(
+                rows, config.num_key_value_heads, capacity, dim, page_size=PAGE_SIZE, **form
+            )
             for _ in range(config.num_hidden_layers)
         ]
         self.waiting: deque[Request] = deque()
@@ -166,7 +168,9 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--quant", choices=["fp8", "int8", "int4"])
     arguments = parser.parse_args()
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device, dtype = (
+        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    )
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
     engine = Engine(model, quant=arguments.quant)

@@ -291,7 +291,7 @@ def filled_cache(backend, lengths, capacity, dim=64, heads=2, dtype=torch.float1
         x.fill_(math.nan if x.is_floating_point() else -1)
     k = backend.randn(len(lengths), heads, max(lengths), dim, dtype=dtype)
     v = backend.randn(*k.shape[:3], form.get("value_dim", dim), dtype=dtype)
-    cache.append(k, v, lengths)
+    cache.append(k, None if form.get("latent") else v, lengths)
     return cache
 
 
@@ -327,3 +327,18 @@ def check_cached(q, cache, counts=None, **options):
     options = {"causal": True} | options
     assert_ragged_close(out, q, *cache.dequantize(), cache.lengths.tolist(), counts, lse, **options)
     return out
+
+
+def padded(tokens, counts):
+    parts = tokens[: sum(counts)].split(counts)
+    return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True).transpose(1, 2)
+
+
+def assert_step_close(out, lse, q, cache, counts, rows, **options):
+    options = {"causal": True} | options
+    k, v = (x[rows] for x in cache.dequantize())
+    truth = padded(q, counts), k, v, cache.lengths[rows].tolist(), counts
+    assert_ragged_close(padded(out, counts), *truth, **options)
+    real = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).to(q.device)
+    true_lse = ragged_reference(*truth, **options)[1].transpose(1, 2)[real]
+    torch.testing.assert_close(lse.T[: sum(counts)].double(), true_lse, atol=2e-3, rtol=1e-4)

@@ -10,10 +10,11 @@ from conftest import skip_if_refused
 from support import (
     EVERYTHING,
     assert_ragged_close,
+    assert_step_close,
     boundaries,
     filled_cache,
     make_options,
-    ragged_reference,
+    padded,
 )
 
 import heedful
@@ -22,20 +23,6 @@ import heedful
 def step(backend, counts, dim=64, heads=(4, 2), spare=0, dtype=torch.float16):
     shapes = ((sum(counts) + spare, n, dim) for n in (heads[0], heads[1], heads[1]))
     return [backend.randn(*shape, dtype=dtype) for shape in shapes]
-
-
-def padded(tokens, counts):
-    parts = tokens[: sum(counts)].split(counts)
-    return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True).transpose(1, 2)
-
-
-def assert_step_close(out, lse, q, cache, counts, rows, **options):
-    k, v = (x[rows] for x in cache.dequantize())
-    truth = padded(q, counts), k, v, cache.lengths[rows].tolist(), counts
-    assert_ragged_close(padded(out, counts), *truth, causal=True, **options)
-    real = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
-    true_lse = ragged_reference(*truth, causal=True, **options)[1].transpose(1, 2)[real]
-    torch.testing.assert_close(lse.T[: sum(counts)].double(), true_lse, atol=2e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +59,6 @@ def test_every_option_goes_by_sequence(backend):
         out, lse = heedful.varlen_cached_attention(
             q, cache, [0, 5, 6, 46], 40, k, v, rows=rows, return_lse=True, **options
         )
-    del options["causal"]
     assert_step_close(out, lse, q, cache, counts, rows, **options)
 
 

@@ -19,7 +19,9 @@ def example():
 def test_requests_that_come_and_go(example):
     name = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = example["AutoModelForCausalLM"].from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    text = "The river rises in the hills, runs north through three towns, and meets the sea at a port"
+    text = (
+        "The river rises in the hills, runs north through three towns, and meets the sea at a port"
+    )
     words = example["AutoTokenizer"].from_pretrained(name)(text).input_ids
     requests = [example["Request"](words[:n], new) for n, new in ((20, 3), (1, 6), (17, 1), (9, 4))]
     expected = [
