@@ -31,7 +31,9 @@ def examples_of(page):
         "docs/compat.md",
         "docs/eight-bit.md",
         "docs/export.md",
+        "docs/latent.md",
         "docs/rules.md",
+        "docs/serving.md",
         "docs/training.md",
     ],
 )

@@ -210,11 +210,12 @@ class KVCache:
         kept = indices if isinstance(indices, Tensor) else _padded(indices)
         check_index("indices", kept, (batch, *(kept.shape[-1:] or (1,))), kept)
         kept = torch.nn.functional.pad(kept, (0, 1), value=-1)  # so that it has a column
+        counts = None
         if is_free_to_read(kept):
             _check_kept(starts, kept, lengths)
-        self._calls.whole(
-            self._calls.keep, starts, kept.to(lengths.device, non_blocking=True), known
-        )
+            counts = (kept >= 0).sum(1).tolist()
+        kept = kept.to(lengths.device, non_blocking=True)
+        self._calls.whole(self._calls.keep, starts, kept, known, counts or [0] * batch)
 
     def reorder(self, rows: PerRow) -> None:
         """Make row `i` what row `rows[i]` was. Rows may repeat, and then share their full pages."""

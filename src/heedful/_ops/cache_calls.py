@@ -116,9 +116,15 @@ class CacheCalls:
             cache_ops.append(self.contents.k, self.contents.v, written, *added)
         return cache_ops.attend(tensors, (step.for_attention(store), reading), settings)
 
-    def keep(self, undo: Undo, starts: Tensor, indices: Tensor, known: Known) -> None:
-        """`known` holds the lengths afterwards, or less."""
-        self._admit(undo, lambda ledger: ledger.truncated(known) if known else ledger.forgotten())
+    def keep(
+        self, undo: Undo, starts: Tensor, indices: Tensor, known: Known, least_kept: list[int]
+    ) -> None:
+        self._admit(
+            undo,
+            lambda ledger: (ledger.truncated(known) if known else ledger.forgotten()).appended(
+                least_kept
+            ),
+        )
         keep(undo, self.contents, starts, indices)
 
     def dequantize(self, _: Undo) -> Tokens:

@@ -104,6 +104,7 @@ class Config:
     # Only the portable kernel has these.
     packed: bool
     invariant: bool
+    sums_by_block: bool  # where a row that is never split is too long for one chain of sums
     index_block: int
     latent: bool
     q_tail: Layout | None  # what follows `q`, in a latent call
@@ -265,6 +266,7 @@ def describe_launch(
         overlaps=layouts.overlaps_launches(problem),
         packed=problem.is_step,
         invariant=problem.variant.invariant,
+        sums_by_block=problem.variant.invariant or (problem.is_step and _is_very_long(problem)),
         index_block=problem.variant.index_block,
         latent=reading.latent,
         q_tail=q_tail,
@@ -276,6 +278,10 @@ def describe_launch(
         q_strides, out_strides,
     )  # fmt: skip
     return config, scalars, mask
+
+
+def _is_very_long(problem: Problem) -> bool:
+    return not surely(problem.k_len <= LONGEST_CHAIN[problem.dtype])
 
 
 def _split_query(

@@ -25,8 +25,10 @@ def why_not(problem: Problem) -> str | None:
     gpu = gpu_of(problem)
     if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
         return "needs an NVIDIA GPU of compute capability 9.0"
-    for name in problem.rare_options:
-        return f"takes no {name}"
+    if problem.rare_options and problem.cache is None:
+        return f"takes no {problem.rare_options[0]}"
+    if problem.rare_options and (reason := triton.why_not(problem)):  # whose kernel serves those
+        return reason
     if problem.dtype not in DTYPES:
         return f"takes float16 and bfloat16, not {problem.dtype}"
     if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
@@ -49,12 +51,16 @@ def _why_no_gluon() -> str | None:
 
 
 def kernel_for(problem: Problem) -> str:
+    if problem.rare_options:
+        return triton.kernel_for(problem)
     if problem.trains or not split_k.suits(problem) or forward.suits_cache(problem):
         return "hopper_forward"
     return "portable_decode" if decode.space_for(problem) is None else "hopper_decode"
 
 
 def plan(problem: Problem) -> Plan:
+    if problem.rare_options:
+        return triton.plan(problem)
     if not split_k.suits(problem) or forward.suits_cache(problem):
         return forward.plan(problem)
     space = decode.space_for(problem)

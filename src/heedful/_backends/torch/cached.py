@@ -36,7 +36,7 @@ def _attend_live(
 ) -> None:
     starts, lengths, counts = live_spans(tensors.q, store, reading)
     out.zero_()
-    lse.copy_(lse.new_tensor(-math.inf) if tensors.sinks is None else tensors.sinks[:, None])
+    lse.copy_(lse.new_full((), -math.inf) if tensors.sinks is None else tensors.sinks[:, None])
     if not out.is_cpu or is_traced(out):
         _attend_unread(tensors, store, variant, reading, out, lse)
         return

@@ -101,8 +101,7 @@ def add_block(
     row_sum = sums.row_sum * decay + tl.sum(weights, 1)
     VALUES: tl.constexpr = CONFIG.values
     v = keys if CONFIG.latent else load_values(source, place, VALUES)
-    # An invariant row is never split, so it may be too long for one chain of sums.
-    accumulators = _accumulate(sums.accumulators, decay, weights.to(DTYPE), v, CONFIG.invariant)
+    accumulators = _accumulate(sums.accumulators, decay, weights.to(DTYPE), v, CONFIG.sums_by_block)
     return Running(accumulators, state, row_sum)
 
 
