@@ -92,7 +92,7 @@ def test_cached_and_in_a_packed_step(backend, form):
 @pytest.mark.parametrize("wrong", [20, -2, 2**40])
 def test_an_index_out_of_range(backend, wrong, monkeypatch):
     q, k, v = (
-        x.requires_grad_(backend.name != "vulkan") for x in inputs(backend, 3, 20, 16, batch=1)
+        x.requires_grad_() for x in inputs(backend, 3, 20, 16, batch=1)
     )
     cache, indices = filled_cache(backend, [20], 64, 16), drawn(backend, 1, 1, 3, 4, stop=20)
     indices[0, 0, 1, 2] = wrong
@@ -107,7 +107,8 @@ def test_an_index_out_of_range(backend, wrong, monkeypatch):
         ):
             call()
     monkeypatch.setattr("heedful._ops.value_checks.is_readable", lambda _: False)
-    outs = [call() for call in calls]
+    with skip_if_refused():
+        outs = [call() for call in calls]
     for x in (*outs, *torch.autograd.grad(outs[0], q, torch.ones_like(outs[0]))):
         assert x[:, :, 1].isnan().all() and not x[:, :, ::2].isnan().any()
 

@@ -98,8 +98,6 @@ def test_what_the_host_knows_raises_and_writes_nothing(backend, name):
 def test_what_only_the_device_knows_is_nan_in_those_sequences_alone(backend, name):
     edges, rows, _, faulty = BAD[name]
     cache, (q, k, v) = filled_cache(backend, [5, 6, 7, 14], 16), step(backend, [8])
-    if cache.device.type == "vulkan":
-        pytest.skip("a cache on a Vulkan device takes no packed step")
     serve = heedful.varlen_cached_attention
     if not q.is_cuda:  # where the host would read the numbers
         torch.compiler.reset()
@@ -135,8 +133,6 @@ def test_a_refused_step_is_undone(backend):
 
 @pytest.mark.parametrize("by_head", [False, True])
 def test_an_engines_fp8_pool(backend, by_head):
-    if backend.name == "vulkan":
-        pytest.skip("vulkan takes no engine's pool")
     # As vLLM lays it out: keys and values, pages, tokens, heads, dim.
     pool = backend.tensor(torch.zeros(2, 9, 16, 2, 64)).to(torch.float8_e4m3fn)
     k_scale = backend.tensor([0.011, 0.023] if by_head else 0.0137, torch.float32)
