@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from conftest import skip_if_refused
 from support import assert_close, boundaries
 from test_compat_flash_attn import rotated
 
@@ -63,7 +64,8 @@ def test_fp8_inputs_with_descales(backend, call):
         pytest.skip("Triton's interpreter has no bfloat16")
     q, (k, v) = backend.randn(2, 3, 4, 64, dtype=FP8), backend.randn(2, 2, 30, 2, 64, dtype=FP8)
     descales = backend.tensor(torch.rand(3, 2, 2) + 0.5)
-    out = call(q, k, v, **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)))
+    with skip_if_refused():
+        out = call(q, k, v, q_descale=descales[0], k_descale=descales[1], v_descale=descales[2])
     assert out.dtype == torch.bfloat16
     q, k, v = (
         x[1].double() * factors[1].repeat_interleave(x.shape[2] // 2)[:, None]
@@ -105,11 +107,12 @@ def test_appending_to_an_fp8_cache():
     check(out[1], q[1], *caches[:, 1, :7])
 
 
-@pytest.mark.parametrize("is_one_tensor", [False, True])
-def test_a_latent_cache(backend, is_one_tensor):
+def test_a_latent_cache(backend):
     latent, q, qv = (backend.randn(2, n, h, d) for n, h, d in ((20, 1, 96), (1, 4, 32), (1, 4, 64)))
-    v, k = (x if is_one_tensor else x.clone() for x in latent.split([64, 32], 3))
-    out = fa3.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=17)
+    (v, k), (new_v, new_k) = (x.split([64, 32], 3) for x in (latent, backend.randn(2, 1, 1, 96)))
+    with skip_if_refused():
+        out = fa3.flash_attn_with_kvcache(q, k, v, new_k, new_v, qv, cache_seqlens=16)
+    assert torch.equal(latent[:, 16:17], torch.cat([new_v, new_k], 3))
     check(out[1], q[1], k[1, :17], v[1, :17], qv=qv[1])
 
 
@@ -142,3 +145,22 @@ def test_refused_steps_write_nothing():
         with pytest.raises((TypeError, ValueError), match=message):
             fa3.flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **usual | options)
     assert not caches.any()
+
+
+@pytest.mark.parametrize(
+    ("q_bounds", "lengths", "faulty"),
+    [([0, 2, 9, 10], [9, 16, 3], range(2, 9)), ([0, 2, 8, 10], [9, 17, 3], range(2, 8))],
+)
+def test_a_compiled_packed_step_marks_only_the_faulty_sequence(backend, q_bounds, lengths, faulty):
+    def call(cu, lengths):
+        return fa3.flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=lengths, cu_seqlens_q=cu, max_seqlen_q=6, causal=True
+        )
+
+    q, (k, v) = backend.randn(11, 4, 64), backend.randn(2, 3, 16, 2, 64)
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, backend="eager")
+    out = compiled(*(backend.tensor(x, torch.int32) for x in (q_bounds, lengths)))
+    assert out.isnan().any((1, 2)).nonzero()[:, 0].tolist() == list(faulty)
+    check(out[:2], q[:2], k[0, :9], v[0, :9], causal=True)
+    assert not out[10].any()

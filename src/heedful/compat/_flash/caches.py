@@ -8,6 +8,7 @@ from torch import Tensor
 from heedful._backends.base import Result
 from heedful._backends.torch import packed
 from heedful._cache.store import check_range, check_values, find_faults, find_slots
+from heedful._dispatch.scope import forced
 from heedful._ops import cache_ops
 from heedful._spec.boundaries import faulty_tokens, screen_side
 from heedful._spec.cache_problem import check_cached_call, check_index, check_page_table
@@ -18,6 +19,7 @@ from heedful.compat._flash.packing import Packing, can_check, check_queries, cou
 from heedful.compat._layout import check_alike, heads_first
 
 MOST_SPLITS = 128
+MOST_PADDED = 4  # queries of a sequence
 
 
 class Names(NamedTuple):
@@ -78,14 +80,18 @@ def source_of(
 
 
 def attend(
-    q: Tensor, source: Source, options: dict[str, Any], new: tuple[Tensor, Tensor] | None = None
-) -> Result:
-    """Write `new`, and attend. Tensors are `[batch, heads, tokens, dim]`."""
+    q: Tensor, source: Source, options: dict[str, Any], new: tuple[Tensor, Tensor] | None = None,
+    longest: int = 0,
+) -> Result:  # fmt: skip
+    """Write `new`, and attend. Tensors are `[batch, heads, tokens, dim]`.
+
+    A packed step has one item, and says how long its `longest` sequence is.
+    """
     if source.store.starts is not None and source.store.page_table is not None:
         assert new is None
         source = _without_padding(source)
     tensors, settings = _call_of(q, source, options)
-    return cache_ops.attend(tensors, source[2:], settings, new and Addition(*new))
+    return cache_ops.attend(tensors, source[2:], (*settings, longest), new and Addition(*new))
 
 
 def check(q: Tensor, source: Source, options: dict[str, Any]) -> None:
@@ -119,6 +125,7 @@ def _without_padding(source: Source) -> Source:
         lengths=lengths.masked_fill(faulty, -1),
         page_table=pages * source.k.shape[2] + slots,
         counts=store.counts,
+        token_starts=store.token_starts,
     )
     return Source(k, v, store, reading._replace(added=0))
 
@@ -139,6 +146,14 @@ def _lengths_between(boundaries: Tensor, batch: int, like: Tensor) -> Tensor:
     return bounds.diff().masked_fill(faulty, -1)
 
 
+def _is_short(longest: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return longest <= MOST_PADDED
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(longest <= MOST_PADDED)
+
+
 def attend_packed(
     q: Tensor, boundaries: Tensor, longest: int, source: Source, options: dict[str, Any],
     used: Tensor | None = None,
@@ -149,6 +164,15 @@ def attend_packed(
     check_queries(q, boundaries, longest)
     bounds, faulty = screen_side(boundaries, len(q), longest)
     counts = bounds.diff()
+    # Hopper's kernels and Vulkan's take no packed step. Padding a few tokens to a batch is cheap.
+    if used is None and not _is_short(longest) and forced.backend not in ("hopper", "vulkan"):
+        store = source.store._replace(
+            lengths=source.lengths.masked_fill(faulty, -1), counts=counts, token_starts=bounds
+        )
+        out, lse = attend(
+            q.transpose(0, 1)[None], source._replace(store=store), options, None, longest
+        )
+        return out[0].transpose(0, 1).contiguous(), lse if lse is None else lse[0]
     if used is not None:
         used = check_index("seqused_q", used, counts.shape, q)
         faulty, counts = faulty | (used < 0) | (used > counts), used

@@ -8,7 +8,7 @@ from torch import Tensor
 from heedful._backends.base import Result
 from heedful._ops import cache_ops
 from heedful._spec.cache_problem import check_index
-from heedful._spec.kv_source import Addition, Store
+from heedful._spec.kv_source import Addition
 from heedful._spec.options import tensor
 from heedful._spec.problem import check_dtype, check_shape
 from heedful.compat import _rotary
@@ -58,22 +58,19 @@ def attend(inputs: Inputs, step: Step, options: dict[str, Any]) -> Result:
             raise ValueError("rotary_cos: expected new k and v with it, found None")
         moves = _moves(options, longest, source.reading.capacity)
         q = _rotated(q, "cu_seqlens_q", boundaries, step, source, moves)
-        k = _rotated(third.widened(new[0]), "cu_seqlens_k_new", step.boundaries, step, source, True)
-        new = k.to(new[0].dtype), new[1]
-    q = third.scaled_queries(inputs, q)
+        new = _rotated(new[0], "cu_seqlens_k_new", step.boundaries, step, source, True), new[1]
+    q, source = third.scaled_queries(inputs, q), _decoded(source)
     used = used if used is None else check_index("seqused_q", used, (batch,), q).contiguous()
+    if inputs.qv is not None:
+        q, source, new = torch.cat([inputs.qv, q], -1), _as_latent(source), new and new[::-1]
 
-    is_plain = all(x is None for x in (inputs.qv, boundaries, used, step.boundaries))
-    is_plain &= inputs.k.dtype != FP8 and (step.table is None or step.starts is None)
-    if new is not None and not is_plain:
+    is_one_call = all(x is None for x in (boundaries, used, step.boundaries))
+    if new is not None and not (is_one_call and (step.table is None or step.starts is None)):
         # The append is a call of its own here, so attention's checks must come before it.
-        caches.check(q.new_empty(batch, q.shape[-2], 0, q.shape[-1]), _decoded(source), options)
+        caches.check(q.new_empty(batch, q.shape[-2], 0, q.shape[-1]), source, options)
         if boundaries is not None:
             check_queries(q, boundaries, longest)
         source, new = _appended(source, new, step.boundaries), None
-    source = _decoded(source)
-    if inputs.qv is not None:
-        q, source = torch.cat([inputs.qv, q], -1), _joined(source)
     if boundaries is not None:
         out, lse = caches.attend_packed(q, boundaries, longest, source, options, used)
     else:
@@ -96,7 +93,7 @@ def _new_tokens(inputs: Inputs, step: Step, batch: int) -> Tokens | None:
     for name, x, cache in (("k", k, inputs.k), ("v", v, inputs.v)):
         check_shape(name, x, [(*tokens, *cache.shape[2:])])
         check_dtype(name, x, (cache.dtype,))
-    return k, v
+    return third.widened(k), third.widened(v)
 
 
 def _moves(options: dict[str, Any], q_len: int, capacity: int) -> bool:
@@ -125,12 +122,10 @@ def _rotated(
 def _appended(source: Source, new: Tokens, boundaries: Maybe) -> Source:
     """Write the tokens, and give the source that has them."""
     k, v, store, reading = source
-    k, v, new_k, new_v = (_as_floats(x) for x in (k, v, *new))
-    written = reading._replace(dim=k.shape[3], v_dim=v.shape[3], added=0, splits=0)
+    written, (new_k, new_v) = reading._replace(added=0, splits=0), new
     if boundaries is None:
-        cache_ops.append(
-            k, v, (store, written), Addition(*(x.transpose(1, 2) for x in (new_k, new_v)))
-        )
+        addition = Addition(new_k.transpose(1, 2), new_v.transpose(1, 2))
+        cache_ops.append(k, v, (store, written), addition)
         return source
     # Nothing says how long the longest sequence is, so each token goes as a sequence of its own.
     items, offsets, inside, faulty = places_of("cu_seqlens_k_new", boundaries, new_k)
@@ -139,9 +134,9 @@ def _appended(source: Source, new: Tokens, boundaries: Maybe) -> Source:
     caches.check_room(source._replace(store=store._replace(lengths=stops)))
     faulty = faulty | (lengths < 0) | (stops > reading.capacity)
     is_written = inside & ~faulty[items]
-    tokens = Store(
+    tokens = store._replace(
         lengths=(lengths[items] + offsets) * is_written,
-        page_table=store.page_table,
+        starts=None,
         items=items if store.items is None else store.items[items],
         counts=is_written.int(),
     )
@@ -149,34 +144,21 @@ def _appended(source: Source, new: Tokens, boundaries: Maybe) -> Source:
     return source._replace(store=store._replace(lengths=stops.masked_fill(faulty, -1)))
 
 
-def _as_floats(x: Tensor) -> Tensor:
-    """An append only moves bits, so two fp8 codes can travel as one number."""
-    return x.view(torch.float16) if x.dtype == FP8 else x
-
-
 def _decoded(source: Source) -> Source:
-    """An fp8 cache is read where it lies, as a quantized one whose scales are all 1."""
+    """An fp8 cache is read where it lies, with scales of 1."""
     k, v, store, reading = source
     if k.dtype != FP8:
         return source
-    pairs = torch.eye(1, 2, dtype=torch.bfloat16, device=k.device).expand(*k.shape[:3], 1, 2)
+    ones = torch.ones(1, dtype=torch.float32, device=k.device).expand(*k.shape[:3], 1)
     return Source(
         k.view(torch.int16),
         v.view(torch.int16),
-        store._replace(k_scales=pairs, v_scales=pairs),
-        reading._replace(k_format="fp8-with-nan", v_format="fp8-with-nan"),
+        store._replace(k_scales=ones, v_scales=ones),
+        reading._replace(k_format="fp8-static", v_format="fp8-static"),
     )
 
 
-def _joined(source: Source) -> Source:
-    """Keys with their values before them. Servers store them so, and then nothing is copied."""
+def _as_latent(source: Source) -> Source:
+    """With `qv` the values are the front of the keys, and what is called `k` is their tail."""
     k, v, store, reading = source
-    dim = reading.v_dim + reading.dim
-    is_one_row = (
-        not torch.compiler.is_compiling()
-        and k.untyped_storage() is v.untyped_storage()
-        and k.stride() == v.stride()
-        and k.storage_offset() == v.storage_offset() + v.shape[3] * v.stride(3)
-    )
-    k = v.as_strided((*v.shape[:3], dim), v.stride()) if is_one_row else torch.cat([v, k], 3)
-    return Source(k, k[..., : reading.v_dim], store, reading._replace(dim=dim))
+    return Source(v, k, store, reading._replace(dim=reading.v_dim + reading.dim, latent=True))
