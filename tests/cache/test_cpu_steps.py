@@ -92,3 +92,13 @@ def test_a_nan_key_spoils_only_its_own_sequence(form):
     k = torch.randn(2, 2, 1, 32).index_fill(0, torch.tensor(0), math.nan)
     out = heedful.cached_attention(q, cache, k, torch.ones_like(k))
     assert out[0].isnan().all() and out[1].isfinite().all()
+
+
+@pytest.mark.parametrize("quant", [None, "int4"])
+def test_packed_single_tokens_take_the_short_way(monkeypatch, quant):
+    cache = filled([30, 70, 5, 41], offset=5, page_size=16, quant=quant)
+    q, rows = torch.randn(5, 4, 32), [3, -1, 0, 1]
+    step = q, cache, [1, 2, 2, 3, 4], 8
+    long_way = heedful.varlen_cached_attention(*step, rows=rows, return_lse=True)[0]
+    monkeypatch.setattr(cached, "attend", None)
+    torch.testing.assert_close(heedful.varlen_cached_attention(*step, rows=rows), long_way)

@@ -18,6 +18,7 @@ from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import wide_dtype
 
 CPU_CHUNK_ENTRIES = 2**19
+CPU_PROMPT_ENTRIES = 2**25
 DEVICE_CHUNK_ENTRIES = 2**24
 
 Reader = Callable[[Tensor], Tensor]  # takes the numbers of tokens, [n] or [sequences, n]
@@ -105,11 +106,24 @@ def _attend_by_readers(
     elif is_traced(out):
         slots = torch.arange(rules.k_len, device=q.device)
         found = formula.attend_at_once(q, read_keys(slots), read_values(slots), rules)
+    elif _is_worth_copying(q, kv_heads, rules):
+        slots = torch.arange(rules.k_len, device=q.device)
+        cpu.attend(q.to(wide_dtype(q.dtype)), read_keys(slots), read_values(slots), rules, out, lse)
+        return
     else:
         _attend_in_chunks(q, read_keys, read_values, rules, out, lse)
         return
     out.copy_(found[0])
     lse.copy_(found[1])
+
+
+def _is_worth_copying(q: Tensor, kv_heads: int, rules: Rules) -> bool:
+    """Whether the CPU should read all the keys at once, and give them to the fused kernel."""
+    if not q.is_cpu or rules.hashes is not None or rules.allowed is not None:
+        return False
+    entries, seen = len(q) * kv_heads * rules.k_len * q.shape[3], rules.reach(slice(0, rules.q_len))
+    most = CPU_PROMPT_ENTRIES if rules.q_len >= cpu.ROWS_WORTH_GATHERING else CPU_CHUNK_ENTRIES
+    return entries <= most and 2 * (seen.stop - seen.start) > rules.k_len
 
 
 def _read_by_head(read: Reader, slots: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ A step gives up on a fault and on a number that is not finite. `cached` then ser
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -28,20 +29,59 @@ FEWEST_TOKENS = 128  # of a chunk
 def quicken(problem: Problem, general: Plan) -> Plan:
     """A plan that tries the short way first, if the call has one."""
     (store, reading), q = (problem.store, problem.reading), problem.tensors.q
-    if not q.is_cpu or is_traced(q) or problem.is_empty or problem.q_len > MOST_QUERIES:
+    if not q.is_cpu or is_traced(q) or problem.is_empty:
         return general
-    if problem.rare_options or problem.variant.dropout or reading.keeps_parts:
-        return general
-    if any(x is not None for x in store[len(HELD) :]):
+    if (
+        set(problem.rare_options) - {"packed step"}
+        or problem.variant.dropout
+        or reading.keeps_parts
+    ):
         return general
     if reading.k_format not in SERVED_FORMATS or reading.v_format not in SERVED_FORMATS:
         return general
     if any(x is not None and x.dtype != q.dtype for x in (store.k_scales, store.v_scales)):
         return general
+    if store.token_starts is not None:
+        return _quicken_packed(problem, general)
+    if problem.q_len > MOST_QUERIES or any(x is not None for x in store[len(HELD) :]):
+        return general
     step = _Step(problem)
     if step.is_dense and not step.sees_all:
         return general
     return lambda tensors, store: step.attend(tensors, store) or general(tensors, store)
+
+
+def _quicken_packed(problem: Problem, general: Plan) -> Plan:
+    """When each sequence has at most one token, the step is an ordinary one over their pages."""
+    variant, longest = problem.variant, problem.variant.max_seqlen_q
+    step = _Step(replace(problem, q_len=1, variant=variant._replace(max_seqlen_q=0)))
+    if not step.sees_all or variant.return_lse or problem.store.page_table is None or longest < 1:
+        return general
+
+    def attend(tensors: Tensors, store: Store) -> Result | None:
+        counts, items, table, lengths = store.counts, store.items, store.page_table, store.lengths
+        if counts is None or items is None or table is None or lengths is None:
+            return None
+        if store.token_starts is None or store.starts is not None:
+            return None
+        if set(counts.tolist()) - {0} != {1}:
+            return None
+        live = counts.nonzero()[:, 0]
+        rows, tokens = items[live].long(), store.token_starts[live].long()
+        if not 0 <= rows.min() <= rows.max() < table.shape[0]:
+            return None
+        own = Store(*store[: len(HELD)])._replace(
+            lengths=lengths[live],
+            page_table=table[rows],
+            centres=None if store.centres is None else store.centres[rows],
+        )
+        q = tensors.q
+        if (found := step.attend(tensors._replace(q=q[:, :, tokens].transpose(0, 2)), own)) is None:
+            return None
+        out = q.new_empty_strided(*output_layout(q, found[0].shape[3])).zero_()
+        return out.index_copy_(2, tokens, found[0].transpose(0, 2)), None
+
+    return lambda tensors, store: attend(tensors, store) or general(tensors, store)
 
 
 class _Step:
