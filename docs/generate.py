@@ -14,6 +14,7 @@ import torch
 from heedful import KVCache
 from heedful._backends import vulkan
 from heedful._dispatch.choice import BACKENDS
+from heedful._mods.tape import trace
 from heedful._runtime import gpu
 from heedful._spec.options import parse_variant, split_options
 from heedful._spec.problem import Problem, check_call
@@ -77,10 +78,14 @@ def calls() -> dict[str, Problem]:
         "a dense mask and every option but dropout": call(**options),
         "dropout": call(dropout=0.1),
         "8-bit products": call(precision="int8"),
+        "users' own functions": call(mods=trace(lambda score, *_: 2 * score, None, torch.ones(1))),
+        "`indices`": call(indices=torch.zeros(1, 1, 32, 4).int()),
+        "`invariant`": call(invariant=True),
         "gradients": call(gradients=True),
         "forward-mode derivatives": replace(call(), needs_formula=True),
         **{f"a cache in {x}": cached(quant=x) for x in ("fp8", "int8", "int4")},
         "a paged cache, in PyTorch's memory": cached(page_size=16),
+        "a latent cache": cached(latent=True, value_dim=48),
     }
 
 

@@ -60,6 +60,9 @@ def test_a_repeated_key_counts_twice_and_none_gives_zeros(backend):
     with skip_if_refused():
         out = heedful.attention(q, k, v, indices=backend.tensor([[[[9, 0, 9], [-1, -1, -1]]]]))
     torch.testing.assert_close(out[0, 0, :, 0].tolist(), [6.0, 0.0])
+    assert not heedful.attention(
+        q, k, v, indices=backend.tensor(torch.zeros(1, 1, 2, 0).int())
+    ).any()
 
 
 def test_packed(backend):
@@ -91,9 +94,7 @@ def test_cached_and_in_a_packed_step(backend, form):
 
 @pytest.mark.parametrize("wrong", [20, -2, 2**40])
 def test_an_index_out_of_range(backend, wrong, monkeypatch):
-    q, k, v = (
-        x.requires_grad_() for x in inputs(backend, 3, 20, 16, batch=1)
-    )
+    q, k, v = (x.requires_grad_() for x in inputs(backend, 3, 20, 16, batch=1))
     cache, indices = filled_cache(backend, [20], 64, 16), drawn(backend, 1, 1, 3, 4, stop=20)
     indices[0, 0, 1, 2] = wrong
     calls = (
@@ -145,3 +146,20 @@ def test_dropout_keeps_what_it_keeps_under_a_mask():
         out = heedful.attention(q, k.requires_grad_(), v, dropout=0.4, **option)
         found.append((out, *torch.autograd.grad(out.square().sum(), k)))
     torch.testing.assert_close(*found)
+
+
+def test_with_a_score_function_in_a_tree(backend):
+    def by_distance(score, b, h, q_idx, kv_idx):
+        return score - (q_idx - kv_idx) * (b + h) / 8
+
+    cache, q = filled_cache(backend, [70, 70], 80), backend.randn(2, 4, 3, 64)
+    tree = backend.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]]).bool()
+    indices = backend.tensor([69, 68, 3, 67, -1]).expand(2, 1, 3, 5)
+    with skip_if_refused():
+        out = heedful.cached_attention(q, cache, indices=indices, tree=tree, score_mod=by_distance)
+    branch = [x[:, :, [*range(68), 69]] for x in cache.dequantize()]
+    options = {"indices": backend.tensor([68, 3, 67]).expand(2, 1, 1, 3), "score_mod": by_distance}
+    truths = (
+        reference(q[:, :, 2:], *branch, dtype=x, **options)[0] for x in (torch.float64, q.dtype)
+    )
+    assert_close(out[:, :, 2:], *truths)

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from heedful._api import wrapping
+from heedful._api.kept import Kept, parse_kept
 from heedful._api.per_row import PerRow, at_most, capped, check_capacity, per_row
-from heedful._backends.torch.keep import are_sound
 from heedful._cache import formats
 from heedful._cache.contents import Contents
 from heedful._ops import resident
 from heedful._ops.cache_calls import CacheCalls, Known, Tokens
-from heedful._spec.cache_problem import check_index
 from heedful._spec.errors import UnsupportedError
-from heedful._spec.host import is_free_to_read
 from heedful._spec.kv_source import Cache, Reading
 from heedful._spec.options import FLOATS, flag, positive, tensor
 
@@ -195,7 +193,7 @@ class KVCache:
             limits = torch.full_like(self.lengths, known[0])
         self._calls.whole(self._calls.truncate, limits, known)
 
-    def keep(self, start: int | PerRow, indices: Sequence[Sequence[int]] | Tensor) -> None:
+    def keep(self, start: int | PerRow, indices: Kept) -> None:
         """Of each row's tokens from `start` on, keep those at `indices`, and close the gaps.
 
         Args:
@@ -207,15 +205,8 @@ class KVCache:
             start = start.expand(batch)
         given = start if isinstance(start, (Tensor, Sequence)) else [start] * batch
         starts, known = per_row("start", given, batch, self.capacity, lengths)
-        kept = indices if isinstance(indices, Tensor) else _padded(indices)
-        check_index("indices", kept, (batch, *(kept.shape[-1:] or (1,))), kept)
-        kept = torch.nn.functional.pad(kept, (0, 1), value=-1)  # so that it has a column
-        counts = None
-        if is_free_to_read(kept):
-            _check_kept(starts, kept, lengths)
-            counts = (kept >= 0).sum(1).tolist()
-        kept = kept.to(lengths.device, non_blocking=True)
-        self._calls.whole(self._calls.keep, starts, kept, known, counts or [0] * batch)
+        kept, counts = parse_kept(indices, starts, lengths)
+        self._calls.whole(self._calls.keep, starts, kept, known, counts)
 
     def reorder(self, rows: PerRow) -> None:
         """Make row `i` what row `rows[i]` was. Rows may repeat, and then share their full pages."""
@@ -276,22 +267,3 @@ def _as_latent(reading: Reading, quant: Quant) -> Reading:
         raise ValueError(f"quant: expected one format for a latent cache, found {quant!r}")
     # The tail holds the rotated channels, whose rounding would show in every score.
     return reading._replace(v_format=None, latent=True)
-
-
-def _padded(indices: Sequence[Sequence[int]]) -> Tensor:
-    if not isinstance(indices, Sequence) or not all(isinstance(x, Sequence) for x in indices):
-        raise TypeError(f"indices: expected a tensor or a list for each row, found {indices!r}")
-    width = max(map(len, indices), default=0) + 1
-    return torch.tensor([[*x, *[-1] * (width - len(x))] for x in indices], device="cpu")
-
-
-def _check_kept(starts: Tensor, indices: Tensor, lengths: Tensor) -> None:
-    """Of indices on the host. The lengths of a GPU's cache cannot be read, so any will do."""
-    if not lengths.is_cpu:
-        starts = indices.new_zeros(len(indices))
-        lengths = starts + torch.iinfo(torch.int32).max
-    for row in (~are_sound(starts, indices, lengths)).nonzero()[:1, 0].tolist():
-        raise ValueError(
-            f"indices: expected rising places among the tokens that row {row} holds from `start` "
-            f"on, and then -1, found {indices[row].tolist()}"
-        )

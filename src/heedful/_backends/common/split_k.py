@@ -11,6 +11,7 @@ from torch import Tensor
 
 from heedful._backends.base import Plan, Result
 from heedful._backends.common import layouts
+from heedful._backends.common.dealing import GRAIN, Dealing, Shape, deal, deal_step
 from heedful._backends.common.device_functions import DeviceFunctions, device_functions
 from heedful._backends.common.growth import SHORT_QUERY, has_family
 from heedful._backends.common.kv_source import (
@@ -34,11 +35,11 @@ from heedful._backends.common.tiling import (
     mask_scalars,
     score_scalars,
 )
-from heedful._runtime.choosing import AmdKnobs, plan_tuned
-from heedful._runtime.gpu import MAX_LENGTH, gpu_of
+from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
 from heedful._runtime.semaphores import workspace_source
-from heedful._runtime.shapes import cdiv, is_symbol, is_traced, larger, smaller, surely
+from heedful._runtime.shapes import cdiv, is_symbol, is_traced, surely
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
 from heedful._spec.kv_source import Reading, Store
@@ -46,8 +47,6 @@ from heedful._spec.masks import depths_in, document_bounds
 from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
-GRAIN = 16  # as in `_backends/common/kernels/splits.py`
-EVEN_FILL = 0.8  # the least share of the GPU that equal splits must fill
 INPUTS: Operands = {
     "q": Operand(FLOATS, (4,)),
     **SOURCE,
@@ -62,19 +61,6 @@ OPERANDS: Operands = {
     "semaphores": Operand((torch.int32,), (1,), alignment=16),
 }
 _OPTIONS = ("mask", "prefix", "documents", "alibi", "sinks", "indices", "tree", "tables", "lookups")
-
-
-@dataclass(frozen=True)
-class Shape(AmdKnobs):
-    """The choices that decide speed."""
-
-    block_m: int
-    block_n: int
-    warps: int
-    stages: int
-    resident: int  # programs on each processor
-    merge_rows: int = 4
-    merge_parts: int = 16
 
 
 @dataclass(frozen=True)
@@ -109,13 +95,6 @@ class Config:
     latent: bool
     q_tail: Layout | None  # what follows `q`, in a latent call
     mods: DeviceFunctions | None
-
-
-class Dealing(NamedTuple):
-    splits: int  # of every tile; 0 leaves it to the device
-    even_splits: int  # the most splits of a tile in an even batch; 0 if tiles do not fill the GPU
-    reach: int  # the most keys that a tile reads
-    merge_cost: float  # of one split, in steps
 
 
 class Scalars(NamedTuple):
@@ -175,10 +154,10 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     rows = shape.block_m if is_symbol(tokens) else min(group * tokens, shape.block_m)
     row_tiles = cdiv(group * tokens, shape.block_m)
     if problem.is_step:
-        programs, slots, dealing = _deal_step(problem, shape, row_tiles, rows)
+        programs, slots, dealing = deal_step(problem, shape, row_tiles, rows)
     else:
         all_tiles = problem.batch * problem.kv_heads * row_tiles
-        programs, slots, dealing = _deal(problem, reading, shape, all_tiles, rows)
+        programs, slots, dealing = deal(problem, reading, shape, all_tiles, rows)
 
     config, scalars, mask = describe_launch(problem, shape, dealing)
     out_layout = output_layout(tensors.q, problem.v_dim)
@@ -328,65 +307,6 @@ def _family_launches(
         return first.with_scalars(scalars=scalars._replace(source=source))
 
     return launch_for
-
-
-def _deal(
-    problem: Problem, reading: Reading, shape: Shape, all_tiles: int, rows: int
-) -> tuple[int, int, Dealing]:
-    """The numbers of programs and of slots for their splits, and how they share the keys."""
-    many_tiles = not surely(all_tiles == problem.batch * problem.kv_heads)
-    room = gpu_of(problem).processors * shape.resident
-    steps = (2 * room if is_symbol(all_tiles) else all_tiles) * (problem.k_len // GRAIN + GRAIN)
-    if reading.splits:
-        splits = reading.splits
-    elif problem.variant.invariant:
-        splits = 1
-    else:
-        # The GPU's own scheduler balances many tiles, whatever each one sees.
-        splits = int((many_tiles and surely(all_tiles >= 2 * room)) or surely(steps >= 2**30))
-        if splits and problem.dtype.itemsize == 2 and not is_symbol(problem.k_len):
-            splits = cdiv(problem.k_len, LONGEST_CHAIN[problem.dtype])
-    if splits:
-        slots = all_tiles * splits if splits > 1 or reading.keeps_parts else 1
-        return all_tiles * splits, slots, Dealing(splits, 0, 0, 0.0)
-
-    even_splits, reach, merge_cost = room // all_tiles, _reach(problem), rows / GRAIN
-    if is_symbol(all_tiles):
-        # The choice of one program for each tile, as arithmetic that the program does as it runs.
-        splits = smaller(all_tiles // (2 * room), 1)
-        programs = larger(room, splits * all_tiles)
-        return programs, 2 * room, Dealing(splits, even_splits, reach, merge_cost)
-
-    # Leaving a little room unused costs less than programs that straddle two equal tiles.
-    if even_splits * all_tiles < EVEN_FILL * room:
-        even_splits = 0
-    whole_tiles = cdiv(all_tiles, room)
-    fewer = cdiv(all_tiles, whole_tiles)
-    divides = not even_splits and all_tiles % whole_tiles == 0 and fewer >= EVEN_FILL * room
-    programs = fewer if divides else room
-    return programs, 2 * programs, Dealing(0, even_splits, reach, merge_cost)
-
-
-def _deal_step(
-    problem: Problem, shape: Shape, row_tiles: int, rows: int
-) -> tuple[int, int, Dealing]:
-    """As `_deal`. Only the device knows each sequence's tiles, so this goes by their most."""
-    most_tiles = problem.kv_heads * (row_tiles + smaller(problem.batch, problem.tensors.q.shape[2]))
-    if problem.variant.invariant:
-        return most_tiles, 1, Dealing(1, 0, 0, 0.0)
-    # A tile's cost is only an estimate, so it may be capped to keep the sum within 32 bits.
-    reach = smaller(_reach(problem), 2**30 // most_tiles * GRAIN)
-    programs = gpu_of(problem).processors * shape.resident
-    return programs, 2 * programs, Dealing(0, 0, reach, rows / GRAIN)
-
-
-def _reach(problem: Problem) -> int:
-    if (indices := problem.tensors.indices) is not None:
-        return smaller(indices.shape[3] * problem.variant.index_block, MAX_LENGTH)
-    left, prefixes = problem.variant.left, (problem.variant.shared_prefix, problem.tensors.prefix)
-    if left is None or any(x is not None for x in prefixes):
-        return MAX_LENGTH
-    return min(left + problem.q_len + GRAIN, MAX_LENGTH)
 
 
 def _by_head(by_tile: Tensor, config: Config, v_dim: int, softmax_scale: float) -> Tensor:

@@ -3,8 +3,8 @@
 import functools
 
 from heedful._backends.common import split_k
+from heedful._backends.common.dealing import Shape
 from heedful._backends.common.kv_source import block_of, cache_of, describe_source
-from heedful._backends.common.split_k import Shape
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel
 from heedful._runtime.tuning.space import Space

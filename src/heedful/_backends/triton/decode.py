@@ -7,8 +7,8 @@ import torch
 
 from heedful._backends.base import Plan
 from heedful._backends.common import split_k
+from heedful._backends.common.dealing import Shape
 from heedful._backends.common.kv_source import cache_of
-from heedful._backends.common.split_k import Shape
 from heedful._backends.triton import two_launches
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.tiles import can_share

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from heedful._backends.base import Plan, Result
 from heedful._backends.common import split_k
+from heedful._backends.common.dealing import Dealing, Shape
 from heedful._backends.common.kv_source import NO_STORE, cache_of
 from heedful._backends.common.layouts import INDEX
-from heedful._backends.common.split_k import INPUTS, OPERANDS, Dealing, Shape
+from heedful._backends.common.split_k import INPUTS, OPERANDS
 from heedful._backends.common.tiling import FACTORS
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch
