@@ -39,6 +39,19 @@ LEAVES = {
 }
 
 
+def every_operation(gains):
+    """Functions with each step that the kernels have."""
+
+    def score_mod(score, b, h, q, kv):
+        n, x = q - kv, score.tanh() * gains[h]
+        whole = (n << 2) % 7 + (n >> 1) // 3 + (~n ^ kv | 1).abs() % 3 + 2 ** (kv % 3) + n.int() * 2
+        rounded = (n / 4).round() + (n / 3).half() + (n / 3).bfloat16() + (n / 2).fmod(1.5)
+        smooth = x.exp2() + (2 + x).log2() + (2 + x) ** x + x.cos() + x.erf() + (2 + x).sqrt()
+        return torch.maximum(smooth / 4, -x) + (whole + rounded.long()) % 3 * 0.5 + n.bool()
+
+    return {"score_mod": score_mod, "mask_mod": lambda b, h, q, kv: (q * kv % 5 != b) == (h < 9)}
+
+
 def expression(draw, kind, depth):
     class Holes(dict):
         def __missing__(self, name):

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from support import assert_close, inputs
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention import flex_attention as flex
 
 import heedful
 from heedful._spec.reference import reference
+from heedful.export import standalone
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -120,3 +122,16 @@ def test_an_exported_program_keeps_its_functions(strict, tmp_path):
     torch.export.save(program, tmp_path / "layer.pt2")
     loaded = torch.export.load(tmp_path / "layer.pt2")
     torch.testing.assert_close(loaded.module()(*other), layer(*other))
+
+
+@pytest.mark.integration
+def test_a_standalone_program_has_its_functions_in_pytorchs_operators():
+    layer, graphs = Layer().requires_grad_(False), []
+    example = tuple(randn(*[(2, 2, 30, 8)] * 3))
+    program = standalone(torch.export.export(layer, example))
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or graph)
+    with torch.no_grad():
+        out = torch.compile(program.module(), backend=backend, fullgraph=True)(*example)
+    torch.testing.assert_close(out, layer(*example))
+    assert "aten.tanh" in graphs[0]
+    assert "ops.heedful" not in graphs[0]

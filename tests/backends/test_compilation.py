@@ -204,4 +204,6 @@ def assert_well_compiled(case, kernel):
         # ptxas puts a wait after every product when it gives up on overlapping them.
         assert kernel["waits"] < kernel["products"] / 2, (case, kernel)
         # Small changes in branching make Triton lay the softmax out badly, at a cost of 30%.
-        assert kernel["moved_scores"] == 0, (case, kernel)
+        # The terms of a table's gradient do move, to the layout of their atomics.
+        adds_to_table = case[-1] == "functions-training" and kernel["kernel"].endswith("backward")
+        assert kernel["moved_scores"] <= adds_to_table, (case, kernel)

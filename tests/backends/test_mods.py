@@ -8,7 +8,7 @@ import os
 
 import pytest
 import torch
-from mod_cases import check_functions, random_case
+from mod_cases import check_functions, every_operation, random_case
 from support import (
     boundaries,
     check,
@@ -49,6 +49,10 @@ def test_random_functions_and_their_gradients(backend, seed):
     texts, learnt, functions = random_case(seed, backend.device, 2, 2, k_len)
     print(*texts, sep="\n")
     check_functions(small(backend, q_len, k_len, dtype=dtype), functions, learnt)
+
+
+def test_every_operation_of_the_kernels(backend):
+    check_functions(small(backend, 20, 30), every_operation, {"gains": backend.tensor([0.5, 0.9])})
 
 
 def test_gradients_beside_the_other_options(backend):

@@ -130,7 +130,11 @@ class Tiling:
         strides = (self._summary.strides, self._summary.summary_strides) if self._summary else ()
         self._mask, self._scoring = mask_scalars(problem, *strides), score_scalars(problem)
         if tiles is not None:
-            fixed = {"BLOCK_M": tile_rows, "BLOCK_N": block_n, "BY_KEYS": self._by_keys}
+            fixed: dict[str, Any] = {
+                "BLOCK_M": tile_rows,
+                "BLOCK_N": block_n,
+                "BY_KEYS": self._by_keys,
+            }
             fixed |= {
                 "mask": self._mask,
                 "scalars": self._scoring,
@@ -193,8 +197,10 @@ class Tiling:
         self, tensors: Tensors, seed: Tensor | None, screen: Screen | None = None
     ) -> tuple[Any, ...]:
         mask, documents, summary = tensors.mask, tensors.documents, self._summary
-        dense = (None, None) if summary is None or mask is None else summary.summarise(mask)
-        bounds = (None, None) if documents is None else document_bounds(documents)
+        dense: tuple[Any, Any] = None, None
+        if summary is not None and mask is not None:
+            dense = summary.summarise(mask)
+        bounds: tuple[Any, Any] = (None, None) if documents is None else document_bounds(documents)
         scoring = _contiguous(tensors.alibi), _contiguous(tensors.sinks), _contiguous(seed)
         others = (
             (*scoring, *captured(tensors)),
@@ -273,5 +279,5 @@ def score_scalars(problem: Problem) -> ScoreScalars:
     if alibi is not None:
         alibi_stride = 0 if surely(alibi.numel() == problem.heads) else problem.heads
     rate = problem.variant.dropout
-    dropout = (threshold_of(rate), boost_of(rate)) if rate > 0 else (None, None)
+    dropout: tuple[Any, Any] = (threshold_of(rate), boost_of(rate)) if rate > 0 else (None, None)
     return ScoreScalars(scale, tanh_scale, rescale, alibi_stride, *dropout, mods)

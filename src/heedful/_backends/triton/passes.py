@@ -87,6 +87,8 @@ def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
     # These were measured on an H100.
     if problem.dtype == torch.float32:
         return Config(64, 32, 4 if width <= 64 else 8, 2) if width <= 128 else Config(16, 16, 4, 1)
+    if problem.tensors.tables is not None and width <= 128:
+        return Config(64, 32, 4 if width <= 64 else 8, 2)  # not measured: larger tiles spill
     if width <= 64:
         return Config(64, 64, 4, 3)
     if width <= 128:
