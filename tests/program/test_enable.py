@@ -1,6 +1,7 @@
 """Every way to PyTorch's attention under `enable()`, against the same program without it."""
 
 import contextlib
+import functools
 import itertools
 import threading
 
@@ -13,6 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as imported_early
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import heedful
 
@@ -133,7 +136,7 @@ def test_disable_leaves_pytorchs_dispatcher_as_it_was():
         "tables = lambda: [torch._C._dispatch_dump_table('aten::' + x) for x in names]\n"
         "before = tables()\n"
         "heedful.enable()\n"
-        "assert tables() != before and 'torch._dynamo' not in sys.modules\n"
+        "with heedful.watch(): assert tables() != before and 'torch._dynamo' not in sys.modules\n"
         "heedful.disable()\n"
         "assert tables() == before\n"
     )
@@ -294,6 +297,48 @@ def test_pytorchs_modules_in_eval_mode(mask, padding, mode):
         assert_same(lambda: encoder(X, mask, padding))
         assert_same(lambda: attention(X, X, X, padding, False, mask))
         assert_same(lambda: attention(X, X, X, padding, True, mask), ours=False)
+
+
+def test_a_scripted_encoder():
+    layer = nn.TransformerEncoderLayer(32, 4, 16, batch_first=True)
+    encoder = torch.jit.script(nn.TransformerEncoder(layer, 1).eval())
+    with torch.no_grad():
+        assert_same(lambda: encoder(X, None, PADDING))
+
+
+def test_selective_checkpointing_and_counting_flops():
+    def program():
+        q, saved = Q.clone().requires_grad_(), [torch.ops.heedful.attention_forward.default]
+        policy = functools.partial(create_selective_checkpoint_contexts, saved)
+        out = checkpoint(Attend(), q, K, V, use_reentrant=False, context_fn=policy)
+        return torch.autograd.grad(out, q, V)
+
+    assert_same(program)
+    with heedful.patch_sdpa(), FlopCounterMode(display=False) as counter:
+        Attend()(Q, K, V)
+    assert counter.get_total_flops() == 4 * Q.numel() * 10
+
+
+@pytest.mark.integration
+def test_inductors_caches_keep_the_two_apart():
+    for ours in (True, False, True):
+        function = compiled(Attend(), backend="inductor")
+        with heedful.patch_sdpa() if ours else contextlib.nullcontext(), heedful.watch() as seen:
+            torch.testing.assert_close(function(Q, K, V), Attend()(Q, K, V))
+        assert sum(x.calls for x in (seen.served if ours else seen.missed)) == 2
+
+
+@pytest.mark.integration
+def test_code_compiled_before_the_first_enable():
+    result = run_python(
+        "import torch, heedful\n"
+        "attend = lambda q: torch.nn.functional.scaled_dot_product_attention(q, q, q)\n"
+        "attend, q = torch.compile(attend, backend='aot_eager'), torch.ones(1, 1, 4, 8)\n"
+        "attend(q), heedful.enable()\n"
+        "with heedful.watch() as seen: attend(q)\n"
+        "assert seen.served and not seen.missed"
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def compiled(function, **options):

@@ -207,6 +207,41 @@ def test_other_dtypes_pass_the_check(dtype):
     assert_all_checked(seen)
 
 
+def test_huge_scores_are_no_fault():
+    """As in pythia-70m, whose keys have a large constant part."""
+    torch.manual_seed(0)
+    with heedful.watch(check=True) as seen:
+        for _ in range(60):
+            q, k, v = torch.randn(3, 1, 1, 30, 64)
+            heedful.attention(q[:, :, :1] + 100, k + 300, v)
+    assert_all_checked(seen)
+
+
+def test_serving_calls_pass_the_check():
+    q, k, v = inputs(CPU, 5, 40, batch=3)
+    latent = heedful.KVCache(3, 1, 64, 64, value_dim=32, latent=True, dtype=q.dtype)
+    latent.append(k[:, :1])
+    paged = heedful.KVCache(3, 2, 64, 64, dtype=q.dtype, page_size=16, quant="int8")
+    paged.append(k + torch.arange(3)[:, None, None, None], v, counts=[40, 9, 23])
+    step = q[0].transpose(0, 1), paged, boundaries(CPU, (1, 4)), 4
+    with heedful.watch(check=True) as seen:
+        for _ in range(4):
+            heedful.cached_attention(q, latent)
+            heedful.varlen_cached_attention(*step, rows=torch.tensor([2, 0]))
+            heedful.attention(q, k, v, indices=torch.randint(-1, 20, (3, 2, 5, 6)), index_block=2)
+    assert len(seen.served) == 3
+    assert_all_checked(seen)
+
+
+def test_a_cache_that_overflows_is_named():
+    cache = heedful.KVCache(2, 4, 24, 8, dtype=Q.dtype)
+    cache.append(Q, Q)
+    cache.overflowed[1] = True
+    with heedful.watch(check=True) as seen:
+        heedful.cached_attention(Q, cache)
+    assert seen.fault.endswith("in sequence 1; its cache may have overflowed")
+
+
 def spoil(model, monkeypatch, change, layers=(1, 2)):
     """Plants a fault in the kernel, for some layers."""
     fused, current = cpu.fused, []

@@ -21,11 +21,12 @@ def serve(
     pytorchs: Callable[..., Tensor] = private.pytorchs_sdpa,
 ) -> Tensor:  # fmt: skip
     call = query, key, value, attn_mask, dropout_p, is_causal
-    if is_traced(query, key, value, attn_mask):  # programs for other processes keep PyTorch's
-        return pytorchs(*call, scale=scale, enable_gqa=enable_gqa)
-    reason = verdicts.why_not_now(dropout_p)
     is_plain = type(query) is type(key) is type(value) is Tensor and not query.is_nested
     is_plain = is_plain and (attn_mask is None or type(attn_mask) is Tensor or _is_bias(attn_mask))
+    # A traced program may be meant for another process, so it keeps PyTorch's operator.
+    if private.is_recording() if is_plain else is_traced(*call[:4]):
+        return pytorchs(*call, scale=scale, enable_gqa=enable_gqa)
+    reason = verdicts.why_not_now(dropout_p)
     if reason is None and not is_plain:
         reason = subclasses.why_not(*call)
     if reason is None and min(query.dim(), value.dim()) < 2:
@@ -54,10 +55,7 @@ def in_front_of(pytorchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def is_traced(*tensors: Any) -> bool:
-    for x in tensors:
-        if isinstance(x, private.TRACED_TYPES):
-            return True
-    return private.is_recording()
+    return private.is_recording() or any(isinstance(x, private.TRACED_TYPES) for x in tensors)
 
 
 def _is_bias(mask: Any) -> bool:

@@ -18,6 +18,7 @@ from heedful._spec import eight_bit_error
 from heedful._spec.autocast import without_autocast
 from heedful._spec.gradients import Gradients, Results
 from heedful._spec.options import Tensors
+from heedful._spec.problem import default_scale
 from heedful._spec.reference import error_and_limit, reference
 
 ROWS = 16
@@ -38,13 +39,16 @@ def check(logs: list[Log], kind: Kind, layer: str, call: Call, again: Callable[[
     if call.out.numel() == 0 or call.batch == 0 or not _is_readable(call.out):
         return
     with _aside(call.out):
-        error, unchecked = None, samples.why_not(call)
-        if not call.out.isfinite().all():
-            _blame(logs, f"{layer} {_explain_nan(call)}")
-        elif unchecked is None:
-            error, fault = _compare(call)
-            if fault is not None:
-                _blame(logs, f"{layer} {fault}")
+        error, fault, unchecked = None, None, samples.why_not(call)
+        try:
+            if not call.out.isfinite().all():
+                fault = _explain_nan(call)
+            elif unchecked is None:
+                error, fault = _compare(call)
+        except torch.OutOfMemoryError:  # the program must not fail because it is watched
+            unchecked = "too little memory for a sample"
+        if fault is not None:
+            _blame(logs, f"{layer} {fault}")
         for log in logs:
             log.has_eight_bits |= call.variant.precision is not None
             if unchecked is not None:
@@ -109,13 +113,26 @@ def _judge(sample: Sample, rows: list[int], precision: str | None) -> _Verdict:
     if q.dtype == torch.float64:
         return _Verdict(relative, relative, FLOAT64_LIMIT)
     plain = reference(q, k, v, dtype=q.dtype, **options)[0]
-    return _Verdict(relative, *error_and_limit(out, truth, plain))
+    error, limit = error_and_limit(out, truth, plain)
+    return _Verdict(relative, error, limit + _rounding_of_scores(sample, rows))
+
+
+def _rounding_of_scores(sample: Sample, rows: list[int]) -> float:
+    """What one float32 rounding of the largest score can do to the output.
+
+    Where scores are huge, one such rounding decides a row's error, and plain PyTorch's is often
+    under half of ours by luck.
+    """
+    q, k, v = (x.float().nan_to_num(0, 0, 0).abs() for x in (sample.q[:, :, rows], *sample[1:3]))
+    if k.numel() == 0:
+        return 0.0
+    scale = sample.options["scale"]
+    largest = (q @ k.mT).max() * abs(default_scale(q.shape[3]) if scale is None else scale)
+    return float(torch.finfo(torch.float32).eps * largest * v.max())
 
 
 def _explain_nan(call: Call) -> str:
-    first, head = (~call.out.isfinite()).flatten(2).any(2).nonzero()[0].tolist()
-    if (boundaries := call.tensors.cu_seqlens_q) is not None:
-        first = min(max(int((boundaries <= first).sum()) - 1, 0), call.batch - 1)
+    first, head = call.find(~call.out.isfinite().all(-1, keepdim=True))
     sample = samples.take(call, first, slice(head, head + 1))
     for name, x in zip(("queries", "keys", "values"), sample, strict=False):
         if not _are_finite(x):

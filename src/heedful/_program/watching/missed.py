@@ -44,8 +44,10 @@ def _is_news(x: Tensor) -> bool:
 
 
 def _fused(operator: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    if not _is_news(arguments[0]):
+        return private.pass_on(operator, keys, *arguments, **options)
     call = functools.partial(private.pass_on, operator, keys, *arguments, **options)
-    return _count(DIRECT, arguments[0], arguments[1], call) if _is_news(arguments[0]) else call()
+    return _count(DIRECT, arguments[0], arguments[1], call)
 
 
 def _softmax(operator: Any, keys: Any, x: Tensor, dim: int, *others: Any) -> Any:

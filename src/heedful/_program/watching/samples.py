@@ -17,9 +17,21 @@ class Call(NamedTuple):
     out: Tensor
 
     @property
+    def boundaries(self) -> Tensor | None:
+        """Of packed queries."""
+        return self.tensors.cu_seqlens_q if self.cache is None else self.cache[0].token_starts
+
+    @property
     def batch(self) -> int:
-        boundaries = self.tensors.cu_seqlens_q
-        return len(self.tensors.q) if boundaries is None else len(boundaries) - 1
+        return len(self.tensors.q) if self.boundaries is None else len(self.boundaries) - 1
+
+    def find(self, places: Tensor) -> tuple[int, int]:
+        """The sequence and the head of the first true entry, in a tensor like the output."""
+        item, head, row = places.nonzero()[0, :3].tolist()
+        if self.boundaries is not None:
+            token = item if places.dim() == 3 else row
+            item = min(max(int((self.boundaries <= token).sum()) - 1, 0), self.batch - 1)
+        return item, head
 
 
 class Sample(NamedTuple):
@@ -47,13 +59,13 @@ def why_not(call: Call) -> str | None:
 def take(call: Call, item: int, heads: slice) -> Sample:
     tensors, variant = call.tensors, call.variant
     q, out, indices = (
-        _sequence(x, tensors.cu_seqlens_q, item) for x in (tensors.q, call.out, tensors.indices)
+        _sequence(x, call.boundaries, item) for x in (tensors.q, call.out, tensors.indices)
     )
     if call.cache is None:
         k, v = (_sequence(x, tensors.cu_seqlens_k, item) for x in (tensors.k, tensors.v))
     else:
         k, v, count = _read_cache(call, call.cache, item)
-        q, out = q[:, :, :count], out[:, :, :count]
+        q, out, indices = (x if x is None else x[:, :, :count] for x in (q, out, indices))
     sources = torch.arange(q.shape[1], device=q.device)[heads] // (q.shape[1] // k.shape[1])
     if indices is not None and indices.shape[1] > 1:
         indices = indices[:, sources]
@@ -81,7 +93,7 @@ def _sequence(x: Any, boundaries: Tensor | None, item: int) -> Any:
     if boundaries is None:
         return x[item : item + 1]
     start, stop = boundaries[item : item + 2].tolist()
-    return x[start:stop].transpose(0, 1)[None]
+    return x[:, :, start:stop] if x.dim() == 4 else x[start:stop].transpose(0, 1)[None]
 
 
 def _part(x: Tensor | None, *slices: slice) -> Tensor | None:
@@ -92,19 +104,14 @@ def _part(x: Tensor | None, *slices: slice) -> Tensor | None:
     return x[tuple(slice(None) if n == 1 else s for n, s in zip(x.shape, slices, strict=True))]
 
 
-def _read_cache(call: Call, cache: Cache, item: int) -> tuple[Tensor, Tensor, int | None]:
+def _read_cache(call: Call, cache: Cache, item: int) -> tuple[Tensor, Tensor, int]:
     """A sequence's live keys and values, and the number of its real queries."""
     (store, reading), (q, k, v) = cache, call.tensors.qkv
-    is_packed = q.dim() == 3
-    like = q.new_empty(call.batch, 0, 0, 0) if is_packed else q
-    start, length, count = (int(x[item]) for x in live_spans(like, store, reading))
+    start, length, count = (int(x[item]) for x in live_spans(q, store, reading))
     sequences = torch.tensor([item], device=q.device)
     tokens = torch.arange(start, start + length, device=q.device)[None]
     key_rows, value_rows = store.sides(k, v)
     key_side, value_side = reading.sides
     k = read_tokens(key_rows, *key_side, store.centres, store, sequences, tokens, q.dtype)
-    if reading.latent:
-        v = k[..., : reading.v_dim]
-    else:
-        v = read_tokens(value_rows, *value_side, None, store, sequences, tokens, q.dtype)
-    return k, v, None if is_packed else count
+    v = read_tokens(value_rows, *value_side, None, store, sequences, tokens, q.dtype)
+    return (reading.join_latent(k, v), k, count) if reading.latent else (k, v, count)
