@@ -276,6 +276,14 @@ def test_jagged_cross_attention():
     assert_same(lambda: imported_early(q, k, k).unbind())
 
 
+def test_jagged_tensors_follow_the_precision():
+    x = nested(torch.jagged)
+    heedful.enable(precision="int8")
+    with heedful.watch(check=True) as seen:
+        imported_early(x, x, x)
+    assert seen.served[0].call.endswith("packed, int8") and seen.fault is None
+
+
 def test_the_drop_in_takes_what_only_pytorch_serves():
     x = nested(torch.strided).contiguous()
     found = heedful.scaled_dot_product_attention(x, x, x)

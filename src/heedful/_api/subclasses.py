@@ -46,18 +46,17 @@ def attend(dense: Callable[..., Tensor], q: Any, k: Any, v: Any, mask: Any, *res
     if is_distributed(q):
         return attend_sharded(dense, q, k, v, mask, *rest)
     if q.is_nested:
-        return _attend_jagged(q, k, v, *rest)
+        return attend_jagged(q, k, v, *rest[:3])
     if torch.overrides.has_torch_function((q, k, v, mask)):  # which gives the result its class
         given = q, k, v, mask
-        return torch.overrides.handle_torch_function(dense, given, *given, *rest)  # type: ignore[no-any-return]
+        return torch.overrides.handle_torch_function(dense, given, *given, *rest)
     return dense(*(x if x is None else x.as_subclass(Tensor) for x in (q, k, v, mask)), *rest)
 
 
 def _has_own_functions(x: Tensor) -> bool:
     """Unless they have seen the call already, and passed it on."""
-    inherited = (
-        getattr(x.__torch_function__, "__func__", None) is Tensor.__torch_function__.__func__
-    )  # type: ignore[attr-defined]
+    kinds = type(x).__mro__
+    inherited = next(y for y in kinds if "__torch_function__" in vars(y)) is Tensor
     return not inherited and torch.overrides.has_torch_function((x,))
 
 
@@ -116,12 +115,15 @@ def _why_not_jagged(q: Any, k: Any, v: Any, mask: Any, causal: bool) -> str | No
     return None
 
 
-def _attend_jagged(
-    q: Any, k: Any, v: Any, dropout: float, causal: bool, scale: float | None, _: bool
-) -> Tensor:
+def attend_jagged(
+    q: Any, k: Any, v: Any, dropout: float, causal: bool, scale: float | None,
+    precision: str | None = None,
+) -> Tensor:  # fmt: skip
     (_, shortest, longest), (_, _, longest_k) = private.jagged_facts(q), private.jagged_facts(k)
-    packed = (x.transpose(1, 2).values() for x in (q, k, v))
-    call = split_options(*packed, causal=causal, scale=scale, dropout=dropout)
+    queries, keys, values = (x.transpose(1, 2).values() for x in (q, k, v))
+    call = split_options(
+        queries, keys, values, causal=causal, scale=scale, dropout=dropout, precision=precision
+    )
     tensors, settings = pack(*call, q.offsets(), k.offsets(), longest, longest_k)
     out, _lse = attention_ops.attention(tensors, parse_variant, settings)
     return torch.nested.nested_tensor_from_jagged(

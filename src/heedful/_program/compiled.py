@@ -4,6 +4,7 @@ The choice is made while Dynamo traces, and not in the dispatcher below it. So i
 the graph says whose attention it has, which keeps the two apart in the compiler's caches on disk.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _find_way(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Way | None:  # fmt: skip
-    tensors = [query, key, value, attn_mask]
+    tensors: list[Any] = [query, key, value, attn_mask]
     is_sharded = subclasses.is_distributed(query)
     if (
         is_sharded
@@ -65,7 +66,7 @@ def _find_way(
         tensors = [x if x is None else x.to_local() for x in tensors]
     if any(x is not None and subclasses.is_special(x) for x in tensors):
         return None
-    q, k, v, mask, *_ = autocast(Tensors(*tensors))  # type: ignore[arg-type]
+    q, k, v, mask, *_ = autocast(Tensors(*tensors))
     if verdicts.why_not_here(q, v) is not None:
         return None
     settings = dropout_p, is_causal
@@ -90,4 +91,7 @@ def _attend(
 
 
 _MULTI_HEAD = torch.nn.functional.multi_head_attention_forward
-HANDLERS = {private.SDPA: _handle_sdpa, _MULTI_HEAD: _handle_multi_head}
+HANDLERS: dict[Any, Callable[[private.DynamoCall], Any]] = {
+    private.SDPA: _handle_sdpa,
+    _MULTI_HEAD: _handle_multi_head,
+}

@@ -12,13 +12,13 @@ from heedful._api import sdpa, subclasses
 from heedful._program import listening, verdicts
 from heedful._spec import torch_private as private
 
-_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
 
 def serve(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0,
     is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
-    pytorchs: Callable[..., Tensor] = private.pytorchs_sdpa,
+    *, pytorchs: Callable[..., Tensor] = private.pytorchs_sdpa,
 ) -> Tensor:  # fmt: skip
     call = query, key, value, attn_mask, dropout_p, is_causal
     is_plain = type(query) is type(key) is type(value) is Tensor and not query.is_nested
@@ -35,6 +35,9 @@ def serve(
         try:
             if is_plain:
                 return _attend(*call, scale, enable_gqa)
+            if query.is_nested:
+                precision = verdicts.precision_for(query, key, value, None, dropout_p)
+                return subclasses.attend_jagged(*call[:3], dropout_p, is_causal, scale, precision)
             return subclasses.attend(_attend, *call, scale, enable_gqa)
         except (TypeError, ValueError) as refusal:  # PyTorch has its own answer, or its own error
             reason = f"heedful refuses {refusal}"

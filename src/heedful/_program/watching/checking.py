@@ -134,7 +134,7 @@ def _rounding_of_scores(sample: Sample, rows: list[int]) -> float:
 def _explain_nan(call: Call) -> str:
     first, head = call.find(~call.out.isfinite().all(-1, keepdim=True))
     sample = samples.take(call, first, slice(head, head + 1))
-    for name, x in zip(("queries", "keys", "values"), sample, strict=False):
+    for name, x in zip(("queries", "keys", "values"), sample[:3], strict=True):
         if not _are_finite(x):
             return f"is given a NaN or an infinity in its {name}, which an earlier step made"
     for name in ("mask", "alibi", "sinks"):

@@ -25,7 +25,7 @@ def switch(on: bool) -> None:
     if on == isinstance(BACKENDS["torch"], _Recording):
         return
     for name, backend in BACKENDS.items():
-        BACKENDS[name] = _Recording(name, backend) if on else backend.backend  # type: ignore[attr-defined,assignment]
+        BACKENDS[name] = _Recording(name, backend) if on else backend.backend  # type: ignore[attr-defined]
     forget_plans()
     layers.forget()
     _layers_by_address.clear()
@@ -96,7 +96,7 @@ def _recorded(plan: AnyPlan, family: _Family, variant: Variant, like: Tensors) -
     def resized(variant: Variant, tensors: Tensors, *others: Any) -> AnyPlan | None:
         other = plan.resized(variant, tensors, *others)  # type: ignore[attr-defined]
         grown = reading and reading._replace(capacity=tensors.k.shape[2])
-        return other and _recorded(other, family._replace(reading=grown), variant, tensors)  # type: ignore[no-any-return]
+        return other and _recorded(other, family._replace(reading=grown), variant, tensors)
 
     if hasattr(plan, "resized"):
         run.resized = resized  # type: ignore[attr-defined]
