@@ -222,6 +222,29 @@ def test_the_output_can_be_viewed_as_pytorchs_can(rank):
                 assert imported_early(q, q, v, dropout_p=dropout).stride() == expected
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+def test_on_a_gpu():
+    q = torch.randn(2, 256, 4, 64, device="cuda", dtype=torch.float16).transpose(1, 2)
+    mask = torch.rand(256, 256, device="cuda") < 0.9
+    calls = [
+        (q, q, q),
+        (q.contiguous(), q, q, mask),
+        (q.contiguous().float(), q.float(), q.float()),
+    ]
+    calls += [(q[:, :, :3], q, q, causal_lower_right(3, 256)), (q.double(),) * 3]
+    expected = [imported_early(*x) for x in calls]
+    heedful.enable()
+    with heedful.watch(check=True) as seen:
+        found = [imported_early(*x) for x in calls]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = imported_early(q, q, q)
+    graph.replay()
+    torch.testing.assert_close([*found, replayed], [*expected, expected[0]], atol=2e-3, rtol=0)
+    assert [x.stride() for x in found[:3]] == [x.stride() for x in expected[:3]]
+    assert sum(x.calls for x in seen.served) == 5 and all(x.seconds for x in seen.served)
+    assert seen.fault is None and ["float64" in x.by for x in seen.missed] == [True]
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -183,7 +183,7 @@ class DynamoCall:
         """The constant that a function gives for the arguments. What it reads is guarded."""
         return self.trace(function).as_python_constant()
 
-    def trace(self, function: Callable[..., Any], *constants: Any) -> Any:
+    def trace(self, function: Any, *constants: Any) -> Any:
         """Go on with a function of the constants and the arguments, in place of PyTorch's."""
         from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
 
