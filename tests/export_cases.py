@@ -1,5 +1,6 @@
 """Modules to export, each traced at one size and then held to float64 at others."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -166,6 +167,73 @@ def cached_case(fused, sizes, dynamic=True, batch=2, **form):
     return Case(module, inputs, axes if dynamic else None, sizes, judge_cached)
 
 
+def chosen_keys(batch, rows, keys):
+    chosen = torch.rand(batch, 1, rows, keys + 5).topk(5).indices
+    return (chosen.where(chosen < keys, -1),)
+
+
+def biased(slopes):
+    return {"score_mod": lambda score, b, h, i, j: score + slopes[h] * (j - i).abs() / 64}
+
+
+class Afresh(torch.nn.Module):
+    """Calls a function with an emptied cache."""
+
+    def __init__(self, cache, function):
+        super().__init__()
+        self.held, self.function = CacheBuffers(cache), function
+
+    def forward(self, *inputs):
+        cache = self.held.cache
+        cache.truncate(0)
+        return self.function(cache, *inputs)
+
+
+def afresh_case(function, inputs, axes, sizes, truth, batch=2, **form):
+    def module(device, dtype):
+        cache = heedful.KVCache(batch, KV_HEADS, CAPACITY, DIM, dtype=dtype, device=device, **form)
+        return Afresh(cache, function)
+
+    return Case(module, inputs, axes, sizes, judge_against(truth))
+
+
+def tree_inputs(device, dtype, old):
+    tree = (torch.rand(2, 4, 4) < 0.5).tril() | torch.eye(4, dtype=torch.bool)
+    return *tokens(device, dtype, 2, 4, 4), *tokens(device, dtype, 2, 1, old)[1:], tree.to(device)
+
+
+def attend_tree(cache, *inputs):
+    q, k, v, *old = heads_first(inputs[:5])
+    cache.append(*old)
+    return heedful.cached_attention(q, cache, k, v, tree=inputs[5], return_lse=True)
+
+
+def tree_truth(q, k, v, old_k, old_v, tree, dtype):
+    mask = torch.nn.functional.pad(tree, (old_k.shape[1], 0), value=True)[:, None]
+    whole = q, torch.cat([old_k, k], 1), torch.cat([old_v, v], 1)
+    return reference(*heads_first(whole), mask=mask, dtype=dtype)
+
+
+def attend_latent(cache, *inputs):
+    q, k = heads_first(inputs)
+    return heedful.cached_attention(q, cache, k, return_lse=True)
+
+
+def latent_truth(q, k, dtype):
+    return reference(*heads_first((q, k, k[..., : DIM // 2])), causal=True, dtype=dtype)
+
+
+def step_twice(cache, q, k, v, bounds):
+    heedful.varlen_cached_attention(q, cache, bounds, 70, k, v)
+    return heedful.varlen_cached_attention(q, cache, bounds, 70, k, v, return_lse=True)
+
+
+def step_truth(q, k, v, bounds, dtype):
+    twice = torch.cat([torch.arange(*x).repeat(2) for x in itertools.pairwise(bounds.tolist())])
+    return packed_reference(q, k[twice], v[twice], bounds, 2 * bounds, dtype=dtype, causal=True)
+
+
+NEW = {1: Dim("new", min=1, max=CAPACITY - 4)}
 QKV_AXES = {0: BATCH, 1: ROWS}, {0: BATCH, 1: KEYS}, {0: BATCH, 1: KEYS}
 SIZES = [(2, 9, 12), (1, 1, 1), (3, 70, 330), (1, 130, 65)]
 STEPS = [(0, 5), (5, 330), (335, 1), (300, 3), (0, 1), (1, CAPACITY), (1, 2)]
@@ -198,4 +266,26 @@ CASES = {
     "one-row-decode": cached_case(
         True, [(x, 8) for x in range(0, 160, 8)], dynamic=False, batch=1, quant="int4", page_size=16
     ),
-}
+    "indices": plain_case(
+        lambda x: {"indices": x, "causal": True},
+        chosen_keys,
+        (*QKV_AXES, {0: BATCH, 2: ROWS}),
+        [(2, 9, 12), (1, 1, 1), (3, 4, 330)],
+    ),
+    "tree": afresh_case(
+        attend_tree, tree_inputs, (None, None, None, NEW, NEW, None), [(9,), (1,), (330,)],
+        tree_truth,
+    ),
+    "latent": afresh_case(
+        attend_latent, lambda device, dtype, count: tokens(device, dtype, 2, count, count)[:2],
+        (NEW, NEW), [(9,), (1,), (70,)], latent_truth, value_dim=DIM // 2, latent=True,
+    ),
+    "packed-step": afresh_case(
+        step_twice, packed_inputs, (*[{0: ROWS}] * 3, None), [(4, 5, 3), (70, 0, 1)], step_truth,
+        batch=3, page_size=16,
+    ),
+}  # fmt: skip
+# Only the kernels keep this promise in a package, and only PyTorch's operations serve that function.
+INVARIANT = plain_case(lambda: {"causal": True, "invariant": True}, lambda *_: (), QKV_AXES, SIZES)
+SCORE_MOD = plain_case(biased, lambda *_: (torch.randn(HEADS),), (*QKV_AXES, None), SIZES)
+KERNEL_CASES = CASES | {"invariant": INVARIANT}

@@ -18,7 +18,7 @@ import sympy
 import torch
 import triton
 from compile_offline import PRODUCTS, machine_code, pretend
-from export_cases import CASES
+from export_cases import KERNEL_CASES
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_fx import compile_fx
@@ -114,7 +114,7 @@ def exported(case, dtype):
 
 def compile_case(name, target):
     pretend(target)
-    _, kernels = through_inductor(exported(CASES[name], torch.bfloat16), False)
+    _, kernels = through_inductor(exported(KERNEL_CASES[name], torch.bfloat16), False)
     return [x.compile() for x in kernels]
 
 
@@ -137,7 +137,7 @@ def assert_assumptions_hold(program, case):
 def prepare_case(name):
     pretend("sm80")
     gpu.describe = lambda device: INTERPRETER
-    program = exported(CASES[name], torch.float16)
+    program = exported(KERNEL_CASES[name], torch.float16)
     compiled, kernels = through_inductor(program, True)
     state = [
         (program.state_dict | program.constants)[x.target]
@@ -145,11 +145,11 @@ def prepare_case(name):
         if x.target is not None
     ]
 
-    assert_assumptions_hold(program, CASES[name])
+    assert_assumptions_hold(program, KERNEL_CASES[name])
 
     def run():
         with mock.patch.object(gpu, "describe", lambda device: None):
-            CASES[name].check(lambda *inputs: compiled(*state, *inputs), "cpu", torch.float16)
+            KERNEL_CASES[name].check(lambda *inputs: compiled(*state, *inputs), "cpu", torch.float16)
         return len(kernels)
 
     return run

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from conftest import require_module, unavailable
-from export_cases import CASES as EXPORTS
+from export_cases import KERNEL_CASES as EXPORTS
 
 # The Makefile installs the oldest and newest releases beside the one that came with PyTorch. Gluon
 # changes with every release, so that one compiles the Gluon kernels too.
