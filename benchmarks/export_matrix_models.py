@@ -1,18 +1,27 @@
 """The speech models of export_matrix.py, each as an encoder and a decoder to export."""
 
 import copy
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from export_matrix_steps import VoxtralStep, WhisperStep, cross_keys_and_values
 from torch import Tensor, nn
 from torchao import quantization
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.utils import TorchAOBaseTensor
 
-DTYPE, GROUP, RANDOM_LAYERS = torch.bfloat16, 32, 2
-WEIGHTS = ("bf16", "int4-encoder", "int4-packed")
+DTYPE, GROUP, STEPS = torch.bfloat16, 32, 32
+PARTS = "encoder", "decoder"
+# By cell, the weights of each part.
+WEIGHTS = {
+    "bf16": ("bf16", "bf16"),
+    "int4-encoder": ("int4", "bf16"),
+    "int4-packed": ("int4-packed", "int4-packed"),
+}
 
 
 class Sizes(NamedTuple):
@@ -51,19 +60,22 @@ MODELS = {
 
 
 @dataclass(frozen=True)
-class Cell:
+class Recipe:
     model: str
+    part: str
     weights: str
     device: str
-    layers: int | None = None  # at most so many in each part
+    layers: int | None = None  # at most so many
     random: bool = False
     tiny: bool = False
 
 
 class Part(NamedTuple):
-    module: nn.Module
-    inputs: list[tuple[Tensor, ...]]  # the first is traced, all are checked, the last is timed
-    dynamic: tuple[Any, ...] | None
+    whole: nn.Module  # as transformers runs it, without a cache
+    inputs: tuple[Tensor, ...]
+    # What is exported, for "heedful" or "sdpa". Its calls' results, joined, are those of `whole`.
+    module_for: Callable[[str], nn.Module]
+    calls: list[tuple[Tensor, ...]]
     weights: str  # in words
     layers: str
 
@@ -111,38 +123,44 @@ class VoxtralDecoder(nn.Module):
 
 
 @torch.no_grad()
-def build(cell: Cell) -> dict[str, Part]:
+def build(recipe: Recipe) -> Part:
     """The same in every process, so that one may compile what another checks."""
     torch.manual_seed(0)
-    sizes = MODELS[cell.model].tiny() if cell.tiny else MODELS[cell.model]
-    model = None if cell.random or cell.tiny else pretrained(sizes)
-    origin, most_layers = "pretrained", cell.layers
+    sizes = MODELS[recipe.model].tiny() if recipe.tiny else MODELS[recipe.model]
+    place, device = PARTS.index(recipe.part), recipe.device
+    full_depth = sizes.layers[place]
+    depth = min(recipe.layers or (1 if recipe.tiny else full_depth), full_depth)
+    model = None if recipe.random or recipe.tiny else pretrained(sizes)
+    origin = "random" if model is None else "pretrained"
     if model is None:
-        origin, most_layers = "random", cell.layers or (1 if cell.tiny else RANDOM_LAYERS)
-        model = randomized(sizes, most_layers, cell.device)
-    model.eval().requires_grad_(False)
+        model = randomized(sizes._replace(layers=((depth, 1), (1, depth))[place]), device)
     kinds = (
         (VoxtralEncoder, VoxtralDecoder)
         if sizes.language_model
         else (WhisperEncoder, WhisperDecoder)
     )
-    encoder, decoder = (kind(model) for kind in kinds)
-    layers = []
-    for part, whole in zip((encoder, decoder), sizes.layers, strict=True):
-        part.stack.layers = part.stack.layers[:most_layers]
-        part.to(cell.device)
-        layers.append(f"{len(part.stack.layers)} of {whole}, {origin}" + ", tiny" * cell.tiny)
-    weights = quantize(encoder, decoder, cell)
+    whole = kinds[place](model.eval().requires_grad_(False))
+    whole.stack.layers = whole.stack.layers[:depth]
+    whole.to(device)
+    # Not the decoder's head, whose weight Whisper shares with its embedding.
+    weights = quantize(whole if recipe.part == "encoder" else whole.stack, recipe)
+    labels = weights, f"{depth} of {full_depth}, {origin}" + ", tiny" * recipe.tiny
+    if recipe.part == "encoder":
+        features = (torch.rand(1, sizes.mel_bins, 2 * sizes.frames) * 2 - 1).to(device, DTYPE)
+        return Part(whole, (features,), lambda _: whole, [(features,)], *labels)
 
-    features = (torch.rand(1, sizes.mel_bins, 2 * sizes.frames) * 2 - 1).to(cell.device, DTYPE)
-    audio = encoder(features)
-    prompts = [torch.randint(sizes.vocabulary, (1, n)).to(cell.device) for n in (7, 1, 33, 128)]
-    # With a named `Dim`, export refuses Voxtral over a true guard that it cannot prove.
-    dynamic = {1: torch.export.Dim.DYNAMIC(min=1, max=447)}, None
-    return {
-        "encoder": Part(encoder, [(features,)], None, weights[0], layers[0]),
-        "decoder": Part(decoder, [(x, audio) for x in prompts], dynamic, weights[1], layers[1]),
-    }
+    tokens = torch.randint(sizes.vocabulary, (1, STEPS)).to(device)
+    if sizes.language_model:
+        embedding = whole.stack.embed_tokens.weight
+        audio = torch.randn(1, sizes.frames // 4, embedding.shape[1]).to(embedding)
+        audio, first, heard = audio * embedding.std(), audio.shape[1], ()
+        step_for = functools.partial(VoxtralStep, whole, audio=audio)
+    else:
+        audio = torch.randn(1, sizes.frames, sizes.width).to(device, DTYPE)
+        first, heard = 0, (cross_keys_and_values(whole, audio),)
+        step_for = functools.partial(WhisperStep, whole)
+    calls = [(tokens[:, [i]], tokens.new_tensor([first + i]), *heard) for i in range(STEPS)]
+    return Part(whole, (tokens, audio), step_for, calls, *labels)
 
 
 def model_class(sizes: Sizes) -> Any:
@@ -160,10 +178,10 @@ def pretrained(sizes: Sizes) -> Any:
         return None
 
 
-def randomized(sizes: Sizes, most_layers: int, device: str) -> Any:
+def randomized(sizes: Sizes, device: str) -> Any:
     with torch.device(device):
         model = model_class(sizes)._from_config(
-            configuration(sizes, most_layers), attn_implementation="sdpa", dtype=DTYPE
+            configuration(sizes), attn_implementation="sdpa", dtype=DTYPE
         )
     # With the library's small weights attention is nearly a mean, and its faults would not show.
     for name, module in model.named_modules():
@@ -172,8 +190,8 @@ def randomized(sizes: Sizes, most_layers: int, device: str) -> Any:
     return model
 
 
-def configuration(sizes: Sizes, most_layers: int) -> Any:
-    encoder_layers, decoder_layers = (min(x, most_layers) for x in sizes.layers)
+def configuration(sizes: Sizes) -> Any:
+    encoder_layers, decoder_layers = sizes.layers
     audio = {"num_mel_bins": sizes.mel_bins, "max_source_positions": sizes.frames}
     if sizes.language_model:
         audio |= {
@@ -198,31 +216,28 @@ def configuration(sizes: Sizes, most_layers: int) -> Any:
     )
 
 
-def quantize(encoder: nn.Module, decoder: nn.Module, cell: Cell) -> tuple[str, str]:
-    """Changes the linears, and says what each part's weights then are."""
-    if cell.weights == "bf16":
-        return "bf16", "bf16"
-    if cell.weights == "int4-encoder":
+def quantize(module: nn.Module, recipe: Recipe) -> str:
+    """Changes the linears, and says what they then are."""
+    if recipe.weights == "int4":
         groups = quantization.PerGroup(GROUP)
-        quantization.quantize_(encoder, quantization.IntxWeightOnlyConfig(torch.int4, groups))
-        return "int4", "bf16"
+        quantization.quantize_(module, quantization.IntxWeightOnlyConfig(torch.int4, groups))
+    if recipe.weights != "int4-packed":
+        return recipe.weights
     # By default torchao changes Inductor's settings, and float32's precision, for the process.
     settings = {
         "group_size": GROUP,
         "int4_choose_qparams_algorithm": "hqq",
         "set_inductor_config": False,
     }
-    if cell.device == "cuda":
+    if recipe.device == "cuda":
         words = "int4 tile-packed"
         config = quantization.Int4WeightOnlyConfig(
             int4_packing_format="tile_packed_to_4d", **settings
         )
     else:
         words, config = "int4 CPU-packed, no tiles", PrototypeInt4WeightOnlyConfig(**settings)
-    # Not the head, whose weight Whisper shares with its embedding.
-    for module in (encoder, decoder.stack):
-        quantization.quantize_(module, config)
-    return words, words
+    quantization.quantize_(module, config)
+    return words
 
 
 @torch.no_grad()

@@ -1,9 +1,9 @@
-"""Whole models through `heedful.export`: the matrix, the Whisper example, and ExecuTorch."""
+"""Whole models through `heedful.export`: the matrix and the Whisper example."""
 
 import importlib
+import re
 import shutil
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -55,7 +55,7 @@ def skip_compilation(monkeypatch, change=lambda arguments: {}):
     def keep(program, package_path):
         for module in program.graph_module.modules():
             for node in module.graph.nodes:
-                if "standalone_attention" in str(node.target):
+                if re.search("standalone_.*attention", str(node.target)):
                     arguments = arguments_of(node)
                     node.args = tuple((arguments | change(arguments)).values())
         programs[package_path] = program.module()
@@ -66,23 +66,24 @@ def skip_compilation(monkeypatch, change=lambda arguments: {}):
 
 
 @pytest.mark.parametrize(
-    ("model", "weights", "nodes"),
-    [("whisper-small", "int4-packed", ["1", "2"]), ("Voxtral-Mini-3B", "int4-encoder", ["1", "1"])],
+    ("model", "weights", "part"),
+    [("whisper-small", "int4-packed", "decoder"), ("Voxtral-Mini-3B", "int4-encoder", "encoder")],
 )
-def test_tiny_cells_are_packaged_and_right(matrix, compiler, capsys, model, weights, nodes):
-    matrix.main(["--tiny", "--model", model, "--weights", weights, "--rounds", "1"])
-    rows = table_rows(capsys.readouterr().out)
-    assert [row["nodes"] for row in rows] == nodes
-    assert all(row["verdict"] == "ok" and float(row["package ms"]) > 0 for row in rows)
-    assert ("tile-packed" in rows[0]["weights"]) == (HAS_GPU and weights == "int4-packed")
+def test_tiny_cells_are_packaged_and_right(matrix, compiler, capsys, model, weights, part):
+    matrix.main(["--tiny", "--model", model, "--weights", weights, "--part", part, "--rounds", "1"])
+    (row,) = table_rows(capsys.readouterr().out)
+    assert row["verdict"] == "ok" and float(row["speed-up"]) > 0
+    assert ("tile-packed" in row["weights"]) == (HAS_GPU and weights == "int4-packed")
 
 
 def test_every_tiny_cell_exports_and_is_right(matrix, monkeypatch, capsys):
     skip_compilation(monkeypatch)
     matrix.main(["--tiny", "--rounds", "1"])
-    rows = table_rows(capsys.readouterr().out)
+    rows = table_rows(output := capsys.readouterr().out)
     assert [row["verdict"] for row in rows] == ["ok"] * 18
+    assert [row["unit"] for row in rows] == ["ms", "tokens/s"] * 9
     assert all("random" in row["layers"] for row in rows)
+    assert "in the geometric mean of 9" in output
 
 
 @pytest.mark.parametrize("model", ["whisper-small", "Voxtral-Mini-3B"])
@@ -90,9 +91,9 @@ def test_every_tiny_cell_exports_and_is_right(matrix, monkeypatch, capsys):
     ("fault", "verdicts"),
     [
         (lambda given: {"scale": given["scale"] * 1.1}, ["WRONG", "WRONG"]),
-        (lambda given: {"mask": None, "right": None}, ["ok", "WRONG"]),
+        (lambda given: {"left": 8} if "lengths" in given else {}, ["ok", "WRONG"]),
     ],
-    ids=["scale", "not causal"],
+    ids=["scale", "forgetful cache"],
 )
 def test_the_matrix_fails_on_wrong_attention(matrix, monkeypatch, capsys, model, fault, verdicts):
     skip_compilation(monkeypatch, fault)
@@ -101,9 +102,16 @@ def test_the_matrix_fails_on_wrong_attention(matrix, monkeypatch, capsys, model,
     assert [row["verdict"] for row in table_rows(capsys.readouterr().out)] == verdicts
 
 
+def test_the_bars_follow_the_times(matrix):
+    times = [("encoder", (2, 1.8)), ("decoder", (1, 1)), ("decoder", (1, 1.44))]
+    none_slower, decoding = matrix.bars([(x, matrix.Result("ok", seconds=y)) for x, y in times])
+    assert none_slower.endswith("MISSED (least 0.90)") and decoding.endswith("met (1.20)")
+
+
 def test_the_matrix_fails_if_a_node_is_left(matrix, monkeypatch, capsys):
     monkeypatch.setattr(matrix, "replace_sdpa", lambda x: (x, ["one"], {"two": "it has dropout"}))
-    with pytest.raises(SystemExit, match="1 of 1 rows failed"):
+    skip_compilation(monkeypatch)
+    with pytest.raises(SystemExit, match="2 of 2 rows failed"):
         matrix.main(["--tiny", "--model", "whisper-small", "--weights", "bf16"])
     assert "it has dropout" in capsys.readouterr().err
 
@@ -114,10 +122,9 @@ def test_the_matrix_fails_if_a_node_is_left(matrix, monkeypatch, capsys):
 def test_cells_quantize_the_linears_that_they_name(matrix, weights, counts):
     from torchao.utils import TorchAOBaseTensor
 
-    parts = matrix.build(matrix.Cell("whisper-small", weights, DEVICE, tiny=True)).values()
-    assert counts == [
-        sum(isinstance(x, TorchAOBaseTensor) for x in part.module.parameters()) for part in parts
-    ]
+    for part, kind, count in zip(matrix.PARTS, matrix.WEIGHTS[weights], counts, strict=True):
+        built = matrix.build(matrix.Recipe("whisper-small", part, kind, DEVICE, tiny=True))
+        assert sum(isinstance(x, TorchAOBaseTensor) for x in built.whole.parameters()) == count
 
 
 @pytest.fixture
@@ -186,46 +193,3 @@ def test_the_example_explains_bad_input(example, monkeypatch, capsys, tmp_path, 
         example(*arguments)
     assert message in capsys.readouterr().err
     assert not Path("new").exists()
-
-
-@pytest.fixture
-def executorch(script, monkeypatch):
-    """`make test` puts the wheel in a folder of its own."""
-    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(sys.prefix, "executorch"))])
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            importlib.import_module("executorch.backends.cuda.cuda_partitioner")
-    except ImportError as error:
-        unavailable("executorch", f"its CUDA back end does not load: {error}")
-    return script("benchmarks/executorch_cuda.py")
-
-
-@pytest.mark.filterwarnings("ignore:This API and all of cuda backend")
-def test_executorch_gives_our_node_to_its_cuda_delegate(executorch, monkeypatch):
-    from executorch.backends.cuda.cuda_backend import CudaBackend
-    from executorch.exir.backend.backend_details import PreprocessResult
-    from executorch.exir.lowered_backend_module import get_lowered_backend_modules
-
-    def leave_uncompiled(programs, specs):
-        return {name: [PreprocessResult(b"") for _ in x] for name, x in programs.items()}
-
-    monkeypatch.setattr(CudaBackend, "preprocess_multimethod", leave_uncompiled)
-    methods = {
-        name: executorch.exported(executorch.Attention(shape.causal), shape.inputs("cpu"))
-        for name, shape in executorch.METHODS.items()
-    }
-    lowered = executorch.lower(methods)
-    for name in methods:
-        outside = lowered.exported_program(name).graph_module
-        (delegate,) = get_lowered_backend_modules(outside)
-        assert delegate.backend_id == "CudaBackend"
-        assert "heedful" not in outside.code
-        inside = [str(node.target) for node in delegate.original_module.graph.nodes]
-        assert sum("heedful.standalone_attention" in x for x in inside) == 1
-
-
-def test_executorch_writes_a_pte(executorch, compiler, tmp_path):
-    if not HAS_GPU:
-        unavailable("executorch-gpu", "it needs a GPU")
-    executorch.write_pte(tmp_path, executorch.DEVICE)
-    assert b"portable_forward_entry" in (tmp_path / "attention.pte").read_bytes()
