@@ -1,4 +1,4 @@
-"""On a GPU: lower heedful's attention to an ExecuTorch .pte, or race ExecuTorch's Triton SDPA."""
+"""On a GPU: lower attention to a .pte, check one with a cache, or race ExecuTorch's SDPA."""
 
 import argparse
 import functools
@@ -18,14 +18,16 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+import heedful
 from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.bench import timing
 from heedful._tools.bench.entries import L2_MULTIPLE
 from heedful._tools.bench.workloads import CHECKED_ROWS
-from heedful.export import replace_sdpa, standalone
+from heedful.export import CacheBuffers, replace_sdpa, standalone, to_executorch
 
 DEVICE, DTYPE, ROUNDS = torch.device("cuda"), torch.bfloat16, 7  # its operators take only bfloat16
 THEIR_TOLERANCE = 1e-2  # what ExecuTorch's own tests allow; heedful is held to its error rule
+STEPS, MOST_ERROR = 32, 2  # the latter in units of eager mode's error, as in export_matrix.py
 
 Inputs = tuple[Tensor, ...]
 Contender = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]  # only the call is timed
@@ -77,34 +79,65 @@ def exported(module: torch.nn.Module, inputs: Inputs) -> ExportedProgram:
     return standalone(program)
 
 
-def lower(methods: dict[str, ExportedProgram]) -> Any:
-    """Each method becomes one call of the CUDA delegate, which AOTInductor compiles."""
-    # Imported here, so that a release whose exporter needs a newer PyTorch can still be raced.
-    from executorch.backends.cuda.cuda_backend import CudaBackend
-    from executorch.backends.cuda.cuda_partitioner import CudaPartitioner
-    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-
-    partitioners = {
-        name: [CudaPartitioner([CudaBackend.generate_method_name_compile_spec(name)])]
-        for name in methods
-    }
-    return to_edge_transform_and_lower(
-        methods,
-        partitioner=partitioners,
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
-    )
+def save(program: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    program.write_tensor_data_to_file(str(path.parent))
+    path.write_bytes(program.buffer)
 
 
 def write_pte(folder: Path, device: torch.device) -> None:
+    # Imported here, so that a release whose exporter needs a newer PyTorch can still be raced.
+    from heedful._export.executorch import lower_for_gpu
+
     methods = {name: exported(Attention(x.causal), x.inputs(device)) for name, x in METHODS.items()}
-    # The wheel brings the serializer's compiler, but `pip install --target` leaves it off the PATH.
-    os.environ.setdefault("FLATC_EXECUTABLE", str(resources.files("executorch.data.bin") / "flatc"))
-    program = lower(methods).to_executorch()
-    folder.mkdir(parents=True, exist_ok=True)
-    program.write_tensor_data_to_file(str(folder))
-    (folder / "attention.pte").write_bytes(program.buffer)
+    save(lower_for_gpu(methods), folder / "attention.pte")
     for path in sorted(folder.glob("*.pt[de]")):
         print(f"{path}: {path.stat().st_size:,} bytes")
+
+
+class Step(torch.nn.Module):
+    """Nothing tells it its position, so it is right only if the runtime keeps its cache."""
+
+    def __init__(self, cache: heedful.KVCache) -> None:
+        super().__init__()
+        self.state = CacheBuffers(cache)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return heedful.cached_attention(q, self.state.cache, k, v)
+
+
+def run_as_pte(program: ExportedProgram, steps: list[Inputs]) -> list[Tensor]:
+    from executorch.runtime import Runtime
+
+    with tempfile.TemporaryDirectory() as folder:
+        save(to_executorch(program), path := Path(folder, "step.pte"))
+        weights = next(Path(folder).glob("*.ptd"), None)
+        method = Runtime.get().load_program(path, data_path=weights).load_method("forward")
+        return [method.execute([x.cpu() for x in inputs])[0] for inputs in steps]
+
+
+@torch.no_grad()
+def check_cache(device: torch.device, run: Callable[..., list[Tensor]] = run_as_pte) -> None:
+    """Fills the last slots of a cache that starts with a prompt, and then goes one step too far."""
+    _, kv_heads, _, capacity, dim, _ = shape = METHODS["decode"]
+    dtype, prompt = DTYPE if device.type == "cuda" else torch.float32, capacity - STEPS
+    q, k, v = (x.to(dtype) for x in shape._replace(queries=STEPS).inputs(device))
+    new = q, k[:, :, prompt:], v[:, :, prompt:]
+    steps = [tuple(x[:, :, [i]].contiguous() for x in new) for i in range(STEPS)]
+    cache = heedful.KVCache(1, kv_heads, capacity, dim, dtype=dtype, device=device)
+    cache.append(k[:, :, :prompt], v[:, :, :prompt])
+    *found, beyond = run(torch.export.export(Step(cache), steps[0]), [*steps, steps[0]])
+
+    truth = reference(q, k, v, causal=True)[0]
+    eager = reference(q, k, v, causal=True, dtype=DTYPE)[0]
+    error, eager_error = (
+        ((x - truth).norm() / truth.norm()).item() for x in (torch.cat(found, 2).to(device), eager)
+    )
+    print(f"{STEPS} steps: error {error:.1e}, and {eager_error:.1e} in eager bfloat16")
+    if not error <= MOST_ERROR * eager_error:
+        raise SystemExit(f"the error is more than {MOST_ERROR} times eager mode's")
+    if not beyond.isnan().all():
+        raise SystemExit("a step beyond the cache's capacity gave numbers")
 
 
 def compile_package(shape: Shape, path: str, device: torch.device) -> str:
@@ -203,6 +236,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("lower", help="write attention.pte").add_argument("folder", type=Path)
+    commands.add_parser("check", help=f"run a .pte with a cache for {STEPS} steps")
     racing = commands.add_parser("race", help="check and time both sides' kernels")
     racing.add_argument("--shape", default="", help="only those with this in their name")
     racing.add_argument("--jobs", type=int, default=4, help="packages to compile at a time")
@@ -212,8 +246,12 @@ def main() -> None:
     if importlib.util.find_spec("executorch") is None:
         parser.error("executorch is not installed")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    # The wheel brings the serializer's compiler, but `pip install --target` leaves it off the PATH.
+    os.environ.setdefault("FLATC_EXECUTABLE", str(resources.files("executorch.data.bin") / "flatc"))
     if given.command == "lower":
         write_pte(given.folder, DEVICE)
+    elif given.command == "check":
+        check_cache(DEVICE)
     elif given.jobs < 1:
         parser.error(f"--jobs: expected at least 1, found {given.jobs}")
     elif shapes := {name: x for name, x in SHAPES.items() if given.shape in name}:

@@ -26,8 +26,13 @@ import heedful
 from heedful.export import CacheBuffers, replace_sdpa, standalone, to_executorch
 
 DEFAULT_MODEL = "openai/whisper-tiny"
-DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PARTS = "encoder", "step"
+
+
+def as_input(x: Tensor, device: str, dtype: torch.dtype) -> Tensor:
+    """A package takes the strides that it was traced with on trust."""
+    return x.to(device, dtype if x.is_floating_point() else x.dtype).contiguous()
 
 
 def save_package(program: ExportedProgram, path: Path) -> None:
@@ -35,34 +40,47 @@ def save_package(program: ExportedProgram, path: Path) -> None:
 
 
 def load_package(path: Path) -> Callable[..., Tensor]:
-    return torch._inductor.aoti_load_package(str(path))
+    package = torch._inductor.aoti_load_package(str(path))
+    return lambda *inputs: package(*(as_input(x, DEVICE, FORMATS["pt2"].dtype) for x in inputs))
 
 
 def save_pte(program: ExportedProgram, path: Path) -> None:
-    path.write_bytes(to_executorch(program).buffer)
+    lowered = to_executorch(program)
+    path.write_bytes(lowered.buffer)
+    # The CUDA delegate keeps the weights in a second file, under the same name for every program.
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        lowered.write_tensor_data_to_file(scratch)
+        for weights in Path(scratch).iterdir():
+            weights.rename(path.with_suffix(".ptd"))
 
 
 def load_pte(path: Path) -> Callable[..., Tensor]:
     from executorch.runtime import Runtime
 
-    method = Runtime.get().load_program(path).load_method("forward")
-    return lambda *inputs: method.execute(inputs)[0]
+    weights = path.with_suffix(".ptd") if path.with_suffix(".ptd").exists() else None
+    method = Runtime.get().load_program(path, data_path=weights).load_method("forward")
+    dtype = FORMATS["pte"].gpu_dtype if weights else torch.float32
+    # The runtime takes and returns the host's tensors, also for a GPU's program.
+    return lambda *inputs: method.execute([as_input(x, "cpu", dtype) for x in inputs])[0]
 
 
 class Format(NamedTuple):
     suffix: str
-    device: str
-    dtype: torch.dtype
+    gpu_dtype: torch.dtype
     save: Callable[[ExportedProgram, Path], None]
     load: Callable[[Path], Callable[..., Tensor]]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.gpu_dtype if DEVICE == "cuda" else torch.float32
 
     def paths(self, folder: Path) -> list[Path]:
         return [folder / f"{part}.{self.suffix}" for part in PARTS]
 
 
 FORMATS = {
-    "pt2": Format("pt2", DEVICE, DTYPE, save_package, load_package),
-    "pte": Format("pte", "cpu", torch.float32, save_pte, load_pte),
+    "pt2": Format("pt2", torch.float16, save_package, load_package),
+    "pte": Format("pte", torch.bfloat16, save_pte, load_pte),
 }
 
 
@@ -116,7 +134,7 @@ class Step(nn.Module):
         return self.head(self.decoder.layer_norm(x))[0, 0]
 
 
-def step_inputs(token: int, position: int, device: str) -> tuple[Tensor, Tensor]:
+def step_inputs(token: int, position: int, device: str = "cpu") -> tuple[Tensor, Tensor]:
     return torch.tensor([[token]], device=device), torch.tensor([position], device=device)
 
 
@@ -127,13 +145,13 @@ def export(model_name: str, folder: Path, form: Format) -> None:
     processor = WhisperProcessor.from_pretrained(model_name)
     model = WhisperForConditionalGeneration.from_pretrained(
         model_name, attn_implementation="sdpa", dtype=form.dtype
-    ).to(form.device)
+    ).to(DEVICE)
     encoder, extractor = Encoder(model), processor.feature_extractor
     features = torch.zeros(1, extractor.feature_size, extractor.nb_max_frames)
-    features = features.to(form.device, form.dtype)
+    features = features.to(DEVICE, form.dtype)
     programs = (
         replace_sdpa(torch.export.export(encoder, (features,))).program,
-        torch.export.export(Step(model), (*step_inputs(0, 0, form.device), encoder(features))),
+        torch.export.export(Step(model), (*step_inputs(0, 0, DEVICE), encoder(features))),
     )
     # The folder appears whole or not at all.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -150,7 +168,6 @@ class Transcriber:
     """Uses nothing of heedful's."""
 
     def __init__(self, folder: Path, form: Format) -> None:
-        self.device, self.dtype = form.device, form.dtype
         self.processor = WhisperProcessor.from_pretrained(folder)
         self.settings = GenerationConfig.from_pretrained(folder)
         self.encoder, self.step = map(form.load, form.paths(folder))
@@ -161,9 +178,7 @@ class Transcriber:
         for start in range(0, len(sound), extractor.n_samples):
             piece = sound[start : start + extractor.n_samples]
             inputs = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-            # A package takes the strides that it was traced with on trust.
-            features = inputs.input_features.to(self.device, self.dtype).contiguous()
-            tokens += self.decode(self.encoder(features))
+            tokens += self.decode(self.encoder(inputs.input_features))
         return self.processor.decode(tokens, skip_special_tokens=True).strip()
 
     def decode(self, audio: Tensor) -> list[int]:
@@ -172,7 +187,7 @@ class Transcriber:
 
         def feed(token: int) -> Tensor:
             tokens.append(token)
-            logits = self.step(*step_inputs(token, len(tokens) - 1, self.device), audio)
+            logits = self.step(*step_inputs(token, len(tokens) - 1), audio)
             if logits.isnan().any():  # `argmax` would still pick a token
                 raise FloatingPointError(f"the model gave NaN at token {len(tokens)}")
             return logits

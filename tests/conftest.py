@@ -3,7 +3,10 @@ import contextlib
 import importlib.util
 import os
 import re
+import sys
+import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,6 +88,17 @@ def unavailable(what, reason):
 def require_module(name):
     if importlib.util.find_spec(name) is None:
         unavailable(name, "it is not installed")
+
+
+def import_executorch(module):
+    """`make test` puts the wheel in a folder of its own, which then stays on the path."""
+    if (folder := str(Path(sys.prefix, "executorch"))) not in sys.path:
+        sys.path.append(folder)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(f"executorch.{module}")
+    except (ImportError, OSError) as error:
+        unavailable("executorch", f"its {module} does not load: {error}")
 
 
 def download(name):

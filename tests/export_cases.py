@@ -122,13 +122,14 @@ def attend_packed(q, k, v, bounds):
 class Cached(torch.nn.Module):
     """Takes new tokens after `start` old ones."""
 
-    def __init__(self, cache, fused):
+    def __init__(self, cache, fused, truncates):
         super().__init__()
-        self.held, self.fused = CacheBuffers(cache), fused
+        self.held, self.fused, self.truncates = CacheBuffers(cache), fused, truncates
 
     def forward(self, *inputs):
         (q, k, v), cache = heads_first(inputs[:3]), self.held.cache
-        cache.truncate(inputs[3])
+        if self.truncates:
+            cache.truncate(inputs[3])
         if not self.fused:
             cache.append(k, v)
         new = (k, v) if self.fused else ()
@@ -155,10 +156,10 @@ def judge_cached(module, results, inputs):
     truth(module, (out, lse), (q, k, v))
 
 
-def cached_case(fused, sizes, dynamic=True, batch=2, **form):
+def cached_case(fused, sizes, dynamic=True, batch=2, truncates=True, **form):
     def module(device, dtype):
         cache = heedful.KVCache(batch, KV_HEADS, CAPACITY, DIM, dtype=dtype, device=device, **form)
-        return Cached(cache, fused)
+        return Cached(cache, fused, truncates)
 
     def inputs(device, dtype, start, count):
         return *tokens(device, dtype, batch, count, count), torch.tensor(start, device=device)
@@ -285,7 +286,7 @@ CASES = {
         batch=3, page_size=16,
     ),
 }  # fmt: skip
-# Only the kernels keep this promise in a package, and only PyTorch's operations serve that function.
+# In a package only the kernels serve the first, and only PyTorch's operations the second.
 INVARIANT = plain_case(lambda: {"causal": True, "invariant": True}, lambda *_: (), QKV_AXES, SIZES)
 SCORE_MOD = plain_case(biased, lambda *_: (torch.randn(HEADS),), (*QKV_AXES, None), SIZES)
 KERNEL_CASES = CASES | {"invariant": INVARIANT}

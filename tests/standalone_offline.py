@@ -149,7 +149,9 @@ def prepare_case(name):
 
     def run():
         with mock.patch.object(gpu, "describe", lambda device: None):
-            KERNEL_CASES[name].check(lambda *inputs: compiled(*state, *inputs), "cpu", torch.float16)
+            KERNEL_CASES[name].check(
+                lambda *inputs: compiled(*state, *inputs), "cpu", torch.float16
+            )
         return len(kernels)
 
     return run

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from heedful._api.kv_cache import KVCache
 from heedful._export import sdpa_nodes
-from heedful._export.graphs import autocasts, rewritten
+from heedful._export.graphs import autocasts, is_on_gpu, rewritten
 from heedful._export.traced_nodes import COMPOSITE, use_traced_op
 from heedful._ops.cache_calls import CacheCalls
 from heedful._spec.errors import UnsupportedError
@@ -21,6 +21,9 @@ __all__ = [
     "standalone",
     "to_executorch",
 ]
+
+# AOTInductor takes a buffer of one element, such as one row's length, to keep its first value.
+_FOLDS_COUNTERS = torch.__version__ < "2.15"
 
 
 class Replacement(NamedTuple):
@@ -61,7 +64,10 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
     It is saved, loaded and run without heedful, but holds each call's whole matrix of scores.
     """
-    traced = rewritten(program, lambda node, name: use_traced_op(node, name, "torch"))
+    return _expanded(rewritten(program, lambda node, name: use_traced_op(node, name, "torch")))
+
+
+def _expanded(traced: ExportedProgram) -> ExportedProgram:
     known = torch.export.default_decompositions()
     table = {op: known[op] for op in COMPOSITE}
     result: ExportedProgram = traced.run_decompositions(table, decompose_custom_triton_ops=True)
@@ -69,14 +75,21 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
 
 def to_executorch(program: ExportedProgram) -> Any:
-    """ExecuTorch's `ExecutorchProgramManager` for a program on the CPU. Its `buffer` is the `.pte`.
+    """ExecuTorch's `ExecutorchProgramManager` for a program. Its `buffer` is the `.pte`.
 
-    The program's buffers, a cache's among them, start with what they hold now.
+    A program on the CPU goes to XNNPACK. One on a GPU goes to the CUDA delegate, and also needs the
+    file of its `write_tensor_data_to_file`. Buffers, a cache's among them, start as they are now.
     """
     from heedful._export import executorch  # which is an optional dependency
 
-    rewritten(standalone(program), executorch.check_node)
-    return executorch.lower_for_cpu(decompose(program))
+    if is_on_gpu(program):
+        return executorch.lower_for_gpu({"forward": standalone(program)})
+
+    def change(node: Node, name: str) -> None:
+        use_traced_op(node, name, "torch")
+        executorch.check_for_cpu(node, name)
+
+    return executorch.lower_for_cpu(_expanded(rewritten(program, change)))
 
 
 class CacheBuffers(torch.nn.Module):
@@ -96,6 +109,10 @@ class CacheBuffers(torch.nn.Module):
     def cache(self) -> KVCache:
         """Read this in each `forward`, since export and `.to()` exchange a module's buffers."""
         named, held = {x: getattr(self, x) for x in self._buffers}, self._cache._calls.contents
+        if torch.compiler.is_exporting() and _FOLDS_COUNTERS:
+            for x in named.values():
+                if x is not None and x.numel() == 1:
+                    x.copy_(x.reshape(1).flip(0).reshape(x.shape))  # which it cannot see through
         if all(named[name] is x for name, x in held.by_name().items()):
             return self._cache
         dtype = named["k" if named["k_scales"] is None else "k_scales"].dtype

@@ -1,31 +1,20 @@
 """`heedful.compat.executorch`, against float64 and against ExecuTorch's own operators."""
 
-import importlib
 import inspect
 import math
-import sys
-import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from compat_cases import DIALOGUES, assert_matches_formula
-from conftest import skip_if_refused, unavailable
+from conftest import import_executorch, skip_if_refused
 
 from heedful.compat import executorch
 
 
 @pytest.fixture(scope="module")
 def llama():
-    """The real operators. `make test` puts the wheel in a folder of its own."""
-    sys.path.append(str(Path(sys.prefix, "executorch")))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
-    except (ImportError, OSError) as error:
-        unavailable("executorch", f"its operators do not load: {error}")
-    finally:
-        sys.path.pop()
+    """The real operators."""
+    import_executorch("extension.llm.custom_ops.custom_ops")
     return torch.ops.llama
 
 

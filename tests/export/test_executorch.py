@@ -1,13 +1,15 @@
 """Programs lowered for ExecuTorch, and run by its runtime."""
 
+import copy
 import importlib
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import download, require_module, unavailable
+from conftest import HAS_GPU, download, import_executorch, require_module, unavailable
 from export_cases import CASES, Function, cached_case
 
 import heedful
@@ -18,14 +20,9 @@ SPEECH = ROOT / "tests" / "data" / "speech.flac"
 
 
 @pytest.fixture(autouse=True)
-def runtime(monkeypatch):
-    """`make test` puts the wheel in a folder of its own."""
-    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(sys.prefix, "executorch"))])
+def runtime():
     with warnings.catch_warnings(action="ignore"):
-        try:
-            yield importlib.import_module("executorch.runtime").Runtime.get()
-        except ImportError as error:
-            unavailable("executorch", f"its runtime does not load: {error}")
+        yield import_executorch("runtime").Runtime.get()
 
 
 def load(runtime, program):
@@ -69,7 +66,7 @@ def test_caches_that_the_runtime_cannot_serve_are_refused(form):
 
 def test_other_devices_are_refused():
     program = torch.export.export(Function(torch.neg), (torch.empty(2, device="meta"),))
-    with pytest.raises(heedful.UnsupportedError, match=r"on the CPU, found \w+ on meta"):
+    with pytest.raises(heedful.UnsupportedError, match=r"a CUDA device, found \w+ on meta"):
         to_executorch(program)
 
 
@@ -101,3 +98,77 @@ def test_whisper_gives_the_tokens_of_the_eager_model(monkeypatch, capsys, tmp_pa
     for _ in range(2):  # the second time, the caches hold the first one's tokens
         tokens = transcriber.decode(transcriber.encoder(features))
         assert [*tokens, model.generation_config.eos_token_id] == eager
+
+
+@pytest.fixture
+def script(monkeypatch):
+    import_executorch("backends.cuda.cuda_partitioner")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("executorch_cuda")
+
+
+@pytest.fixture
+def delegated(script, monkeypatch):
+    """Takes a GPU's way on the CPU, as far as the module that AOTInductor would be given."""
+    from executorch.backends.aoti.aoti_backend import AotiBackend
+    from executorch.backends.cuda.cuda_backend import CudaBackend
+    from executorch.exir.backend.backend_details import PreprocessResult
+
+    class ReachedError(Exception):
+        pass
+
+    modules = []
+
+    def stop(module, inputs, options):
+        modules.append(module)
+        raise ReachedError
+
+    def leave_uncompiled(programs, specs):
+        for name, (program,) in programs.items():
+            with pytest.raises(ReachedError):
+                AotiBackend.preprocess.__func__(CudaBackend, program, *specs[name])
+        return {name: [PreprocessResult(b"")] for name in programs}
+
+    monkeypatch.setattr(torch._inductor, "aot_compile", stop)
+    monkeypatch.setattr(CudaBackend, "preprocess_multimethod", leave_uncompiled)
+    monkeypatch.setattr(CudaBackend, "get_device_name", lambda: "cpu")
+    monkeypatch.setattr(CudaBackend, "get_extra_aoti_compile_context_manager", nullcontext)
+    monkeypatch.setattr("heedful.export.is_on_gpu", lambda program: True)
+    return modules
+
+
+def test_each_method_gives_our_node_to_the_cuda_delegate(script, delegated, tmp_path):
+    script.write_pte(tmp_path, torch.device("cpu"))
+    assert b"CudaBackend" in (tmp_path / "attention.pte").read_bytes()
+    assert [x.code.count("heedful_standalone_attention_default(") for x in delegated] == [1, 1]
+
+
+def test_the_cuda_delegate_is_given_the_cache_to_keep(script, delegated):
+    def run(program, steps):
+        assert not to_executorch(program).exported_program().graph_signature.buffers
+        (module,) = delegated
+        assert "auto_functionalized" not in module.code, "Inductor cannot expand those"
+        return [module(*x)[0] for x in steps]
+
+    script.check_cache(torch.device("cpu"), run)
+
+
+def test_the_check_notices_a_runtime_that_forgets(script):
+    def run(program, steps):
+        return [copy.deepcopy(program.module())(*x) for x in steps]
+
+    with pytest.raises(SystemExit, match="more than 2 times"):
+        script.check_cache(torch.device("cpu"), run)
+
+
+def test_a_pte_with_a_cache_matches_eager_on_a_gpu(script):
+    if not HAS_GPU:
+        unavailable("executorch-gpu", "it needs a GPU")
+    script.check_cache(script.DEVICE)
+
+
+def test_a_pte_for_a_gpu_holds_our_kernels(script, tmp_path):
+    if not HAS_GPU:
+        unavailable("executorch-gpu", "it needs a GPU")
+    script.write_pte(tmp_path, script.DEVICE)
+    assert b"portable_forward_entry" in (tmp_path / "attention.pte").read_bytes()

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from conftest import HAS_GPU
-from export_cases import CASES, Function
+from export_cases import CASES, INVARIANT, SCORE_MOD, Function
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -132,11 +132,16 @@ def test_programs_serve_other_sizes_whole_and_decomposed(name):
     program = case.export(DEVICE, DTYPE)
     cached = bool(program.graph_signature.buffers)
     append = [] if case.is_functionalized else ["append"]  # which PyTorch then wraps
-    assert calls(program) == ([*append, "cached_attention"] if cached else ["attention"])
+    expected = [*append, "cached_attention"] if cached else ["attention"]
+    assert list(dict.fromkeys(calls(program))) == expected
     decomposed = decompose(program)
     assert calls(decomposed) == []
     for form in (program, standalone(program), decomposed):
         case.check(form.module(), DEVICE, DTYPE)
+
+
+def test_a_score_mod_is_spelt_out():
+    SCORE_MOD.check(decompose(SCORE_MOD.export(DEVICE, DTYPE)).module(), DEVICE, DTYPE)
 
 
 def test_weights_and_merge_decompose():
@@ -167,6 +172,10 @@ def test_what_cannot_stand_alone_is_refused():
     (q,) = randn((1, 2, 5, 8))
     with pytest.raises(heedful.UnsupportedError, match="has dropout"):
         standalone(export(lambda q: heedful.attention(q, q, q, dropout=0.5), q))
+    with pytest.raises(heedful.UnsupportedError, match="has precision='int8'"):
+        standalone(export(lambda q: heedful.attention(q, q, q, precision="int8"), q))
+    with pytest.raises(heedful.UnsupportedError, match="no invariant bits"):
+        decompose(INVARIANT.export(DEVICE, DTYPE))
     with heedful.use_backend("hopper"), pytest.raises(heedful.UnsupportedError, match="hopper"):
         standalone(export(lambda q: heedful.attention(q, q, q), q))
 

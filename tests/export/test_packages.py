@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from conftest import HAS_GPU, unavailable
-from export_cases import CASES
+from export_cases import CASES, cached_case
 
 from heedful.export import decompose, standalone
 
@@ -46,12 +46,21 @@ def test_a_decomposed_program_loads_without_heedful(tmp_path):
     run_in_fresh_process(case, tmp_path, "program", "absent")
 
 
+def check_package(case, change, heedful_is, folder):
+    if not shutil.which("g++"):
+        unavailable("g++", "AOTInductor needs it")
+    program = change(case.export(DEVICE, DTYPE))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
+    run_in_fresh_process(case, folder, "package", heedful_is)
+
+
+def test_a_package_counts_the_tokens_of_a_single_row(tmp_path):
+    case = cached_case(True, [(x, 1) for x in range(4)], dynamic=False, batch=1, truncates=False)
+    check_package(case, standalone, "absent", tmp_path)
+
+
 @pytest.mark.parametrize("name", CASES if HAS_GPU else ["options", "decomposed-cache"])
 @pytest.mark.parametrize("heedful_is", ["absent", "imported"])
 def test_packages_run_in_a_fresh_process(name, heedful_is, tmp_path):
-    if not shutil.which("g++"):
-        unavailable("g++", "AOTInductor needs it")
-    program = CASES[name].export(DEVICE, DTYPE)
-    program = standalone(program) if heedful_is == "absent" else program
-    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
-    run_in_fresh_process(CASES[name], tmp_path, "package", heedful_is)
+    change = standalone if heedful_is == "absent" else lambda program: program
+    check_package(CASES[name], change, heedful_is, tmp_path)

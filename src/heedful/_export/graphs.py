@@ -9,13 +9,23 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 
-def rewritten(program: ExportedProgram, change: Callable[[Node, str], None]) -> ExportedProgram:
-    """A copy that shares the weights, after `change` has seen each call and its full name."""
+def _check_program(program: object) -> None:
     if not isinstance(program, ExportedProgram):
         raise TypeError(
             "program: expected the ExportedProgram that torch.export.export returns, "
             f"found {type(program).__name__}"
         )
+
+
+def is_on_gpu(program: ExportedProgram) -> bool:
+    _check_program(program)
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    return any(isinstance(x, torch.Tensor) and x.is_cuda for x in values)
+
+
+def rewritten(program: ExportedProgram, change: Callable[[Node, str], None]) -> ExportedProgram:
+    """A copy that shares the weights, after `change` has seen each call and its full name."""
+    _check_program(program)
     result = copy.copy(program)
     result._graph_module = copy.deepcopy(program.graph_module)
     result._graph_signature = copy.deepcopy(program.graph_signature)

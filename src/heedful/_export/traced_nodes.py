@@ -26,6 +26,8 @@ def use_traced_op(node: Node, name: str, backend: str | None) -> None:
     given = arguments_of(node)
     if given.get("dropout"):
         raise UnsupportedError(f"node {name} has dropout: export the model in eval mode")
+    if precision := given.get("precision"):
+        raise UnsupportedError(f"node {name} has precision={precision!r}, which needs heedful")
     given["backend"] = backend or given["backend"]
     if given["backend"] == "hopper":
         raise UnsupportedError(

@@ -145,9 +145,7 @@ def _define(
     )
     traced: Any = torch.library.triton_op(f"heedful::{name}", body, mutates_args=mutated)
     traced.register_fake(fake)
-    if mutated:
-        traced.register_torch_dispatch(private.FunctionalMode, _functionalize_append)
-    return getattr(torch.ops.heedful, name).default
+    return traced
 
 
 _CALL = Tensors.__annotations__ | Variant.__annotations__
@@ -156,33 +154,39 @@ _BACKEND = {"backend": str | None}
 APPEND_PARAMETERS = cache_ops.APPENDED | _CACHE | _BACKEND
 _APPEND_BODY = _body(cache_ops.APPEND, _expand_append)
 
-# By original.
-TRACED_OPS = {
-    attention_ops.ATTENTION: _define(
-        "standalone_attention",
-        _body(attention_ops.ATTENTION, _expand_attention),
-        attention_ops.attention_fake,
-        _CALL | _BACKEND | {"deterministic": bool},
-        tuple[Tensor, Tensor],
-    ),
-    cache_ops.CACHED_ATTENTION: _define(
-        "standalone_cached_attention",
-        _body(cache_ops.CACHED_ATTENTION, _expand_cached_attention),
-        cache_ops.cached_attention_fake,
-        _CALL | _CACHE | _BACKEND,
-        tuple[Tensor, Tensor],
-    ),
-    cache_ops.APPEND: _define(
-        "standalone_append", _APPEND_BODY, _nothing, APPEND_PARAMETERS, None, cache_ops.WRITTEN
-    ),
-}
-# The append of a functional program, which returns the tensors that it would change.
-APPENDED = _define(
+_define(
+    "standalone_attention",
+    _body(attention_ops.ATTENTION, _expand_attention),
+    attention_ops.attention_fake,
+    _CALL | _BACKEND | {"deterministic": bool},
+    tuple[Tensor, Tensor],
+)
+_define(
+    "standalone_cached_attention",
+    _body(cache_ops.CACHED_ATTENTION, _expand_cached_attention),
+    cache_ops.cached_attention_fake,
+    _CALL | _CACHE | _BACKEND,
+    tuple[Tensor, Tensor],
+)
+_define(
+    "standalone_append", _APPEND_BODY, _nothing, APPEND_PARAMETERS, None, cache_ops.WRITTEN
+).register_torch_dispatch(private.FunctionalMode, _functionalize_append)
+_define(
     "standalone_appended",
     _expand_appended,
     functools.partial(_on_copies, _nothing),
     APPEND_PARAMETERS,
     list[Tensor],
 )
-flops.count(torch.ops.heedful.standalone_attention, flops.forward)
-flops.count(torch.ops.heedful.standalone_cached_attention, flops.cached)
+
+_OPS = torch.ops.heedful
+# By original.
+TRACED_OPS = {
+    attention_ops.ATTENTION: _OPS.standalone_attention.default,
+    cache_ops.CACHED_ATTENTION: _OPS.standalone_cached_attention.default,
+    cache_ops.APPEND: _OPS.standalone_append.default,
+}
+# The append of a functional program, which returns the tensors that it would change.
+APPENDED = _OPS.standalone_appended.default
+flops.count(_OPS.standalone_attention, flops.forward)
+flops.count(_OPS.standalone_cached_attention, flops.cached)
