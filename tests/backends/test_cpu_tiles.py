@@ -21,6 +21,7 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr(tiles, "_budget", lambda: entries)
 
     monkeypatch.setattr(tiles, "FEWEST_ROWS", 16)
+    monkeypatch.setattr(tiles, "FEWEST_SCORES", 0)
     monkeypatch.setattr(cpu, "SCORES_WORTH_SKIPPING", 2**12)
     monkeypatch.setattr(cpu, "BIAS_ENTRIES", 2**14)
     shrink(2**11)

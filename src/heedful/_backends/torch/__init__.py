@@ -111,7 +111,9 @@ def plan_training(problem: Problem) -> TrainingPlan:
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     variant, scale, mask = problem.variant, problem.scale, problem.tensors.mask
     mask_shape = None if mask is None else torch.Size((1,) * (4 - mask.dim()) + mask.shape)
-    is_plain = not problem.tensors.has_options and variant.dropout == 0 and request.merged
+    is_plain = not problem.tensors.has_options and variant.dropout == 0
+    is_short = problem.batch * problem.heads * problem.q_len * problem.k_len < tiles.FEWEST_SCORES
+    is_plain = is_plain and (request.merged or is_short)
     wanted = request.wanted
     causal = None
     if is_plain and problem.device.type == "cpu" and not problem.is_empty:

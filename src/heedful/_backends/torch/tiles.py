@@ -8,38 +8,22 @@ when it meets a number that is not finite, since only the formula keeps those fr
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._backends.torch import cpu, formula
 from heedful._backends.torch.rules import Rules, is_linear, items_of, mask_block
+from heedful._backends.torch.workspace import Tile, Workspace
 from heedful._runtime.shapes import is_traced
-from heedful._spec import dropout
 from heedful._spec import torch_private as private
 from heedful._spec.gradients import Gradients, Request, Results, empty_gradient
-from heedful._spec.problem import output_layout, wide_dtype
+from heedful._spec.problem import output_layout
 
 ENTRIES_PER_THREAD = 2**19  # of a tile's scores, queries and keys together
 UNDERFLOW = 750.0  # even in float64, the exponential of minus this is zero
+FEWEST_SCORES = 2**17  # of a call that repays the fixed costs of tiling
 FEWEST_ROWS = 128  # each tile passes over all its keys, and over their gradients
-
-
-class Tile(NamedTuple):
-    items: slice
-    kv_heads: slice
-    heads: slice
-    rows: slice
-    keys: slice
-    bias: Tensor | None  # minus infinity where a row does not see a key
-    unbiased: int  # it starts after so many of the keys
-
-    def of_rows(self, x: Tensor) -> Tensor:
-        return x[self.items, self.heads, self.rows]
-
-    def of_keys(self, x: Tensor) -> Tensor:
-        return x[self.items, self.kv_heads, self.keys]
 
 
 def serves(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> bool:
@@ -61,7 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tenso
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor] | None:
-    work = _Workspace(q, k, rules)
+    work = Workspace(q, k, rules)
     out = q.new_empty_strided(*output_layout(q, v.shape[3]))
     lse = q.new_full(q.shape[:3], -math.inf, dtype=work.dtype)
     for tile in _tiles(q, k, rules):
@@ -91,7 +75,7 @@ def differentiate(
     wanted = request.wanted
     if request.merged or wanted.alibi or not serves(q, k, v, rules):
         return None
-    work = _Workspace(q, k, rules)
+    work = Workspace(q, k, rules)
     d_q = empty_gradient(q) if wanted.q else None
     is_summed = len(_row_blocks(q, k, rules)) > 1
     d_k, d_v = (
@@ -229,69 +213,3 @@ def _without_leading_zeros(bias: Tensor | None) -> tuple[Tensor | None, int]:
         return bias, 0
     changed = bias.abs().amax((0, 1, 2)).nonzero()
     return (bias[..., int(changed[0]) :], int(changed[0])) if len(changed) else (None, 0)
-
-
-class _Workspace:
-    """Buffers that every tile uses again, since fresh memory costs a fault for each page.
-
-    A folded tensor is `[items * kv_heads, tokens, dim]`: a GQA group's heads count as more rows.
-    """
-
-    def __init__(self, q: Tensor, k: Tensor, rules: Rules) -> None:
-        self.dtype, self._rules = wide_dtype(q.dtype), rules
-        self.boost = dropout.boost_of(rules.variant.dropout)
-        self._group = q.shape[1] // k.shape[1]
-        self._buffers: dict[str, Tensor] = {}
-        self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
-
-    def _buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        if (view := self._views.get((name, shape))) is None:
-            size, held = math.prod(shape), self._buffers.get(name)
-            if held is None or len(held) < size:
-                # Twice as much, or a causal call would allocate for each of its tiles.
-                room = size if held is None else 2 * size
-                held = self._buffers[name] = torch.empty(
-                    room, dtype=dtype or self.dtype, device="cpu"
-                )
-                self._views.clear()
-            view = self._views[name, shape] = held[:size].view(shape)
-        return view
-
-    def fold(self, name: str, x: Tensor) -> Tensor:
-        items, heads, tokens, dim = x.shape
-        group = 1 if name in ("k", "v") else self._group
-        if x.dtype == self.dtype and items == group == x.stride(3) == 1 and x.stride(2) >= dim:
-            return x[0]
-        if x.dtype != self.dtype or not x.is_contiguous():
-            x = self._buffer(name, *x.shape).copy_(x)
-        return x.view(items * heads // group, group * tokens, dim)
-
-    def by_head(self, tile: Tile, x: Tensor) -> Tensor:
-        sizes = (part.stop - part.start for part in (tile.items, tile.heads, tile.rows))
-        return x.view(*sizes, -1)
-
-    def product(self, name: str, left: Tensor, right: Tensor, factor: float) -> Tensor:
-        out = self._buffer(name, *left.shape[:2], right.shape[2])
-        return out.baddbmm_(left, right, beta=0, alpha=factor)
-
-    def over_rows(self, by_key: Tensor, by_dim: Tensor, factor: float) -> Tensor:
-        planes, rows, keys = by_key.shape
-        if self._group == 1 or keys >= rows // self._group:
-            return self.product("keys", by_key.mT, by_dim, factor)
-        # With few keys BLAS sums all the rows in one chain, which loses bits that float32 shows.
-        by_key, by_dim = (x.view(planes * self._group, -1, x.shape[2]) for x in (by_key, by_dim))
-        return self.product("keys", by_key.mT, by_dim, factor).unflatten(0, (planes, -1)).sum(1)
-
-    def scores(self, tile: Tile, queries: Tensor, keys: Tensor) -> Tensor:
-        scores = self.product("scores", queries, keys.mT, self._rules.scale)
-        if tile.bias is not None:
-            self.by_head(tile, scores)[..., tile.unbiased :].add_(tile.bias)
-        return scores
-
-    def kept(self, tile: Tile) -> Tensor:
-        """One where dropout keeps a weight, and zero elsewhere."""
-        assert self._rules.hashes is not None
-        of_rows, of_keys = self._rules.hashes
-        of_rows, of_keys = tile.of_rows(of_rows), of_keys[tile.items, tile.heads, tile.keys]
-        kept = dropout.keeps(of_rows, of_keys, self._rules.variant.dropout)
-        return self._buffer("kept", *kept.shape).copy_(kept.view(torch.uint8))

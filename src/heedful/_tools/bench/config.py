@@ -17,7 +17,7 @@ import yaml
 
 from heedful._tools.bench.cases import Case
 from heedful._tools.bench.contenders import CONTENDERS
-from heedful._tools.bench.suites import Section
+from heedful._tools.bench.sections import Section
 from heedful._tools.results.files import InputError, read_bytes
 from heedful._tools.results.records import PROVIDER_ALIASES
 

@@ -149,9 +149,9 @@ def _flash_attn(case: Case, q: Tensor, k: Tensor, v: Tensor, with_cache: bool = 
 def _newer_flash(provider: str, case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
     if case.prefix or case.has_bias or case.as_mask or case.alibi or case.documents:
         raise NotImplementedError(f"no masks, biases or documents are asked of {provider}")
-    tensors = [x.transpose(1, 2) for x in (q, case.live(k), case.live(v))]
+    q, k, v = (x.transpose(1, 2) for x in (q, case.live(k), case.live(v)))
     rules = case.causal, case.window and case.window - 1, case.softcap or 0.0
-    call = functools.partial(peers.flash_attention, provider, *tensors, *rules)
+    call = functools.partial(peers.flash_attention, provider, q, k, v, *rules)
     return lambda: call().transpose(1, 2)
 
 

@@ -103,7 +103,7 @@ def _load(provider: str) -> tuple[Any, bool]:
     """Its module, or else vLLM's operators, and whether it is those."""
     if provider not in _loaded:
         if not _has_module(provider) and (binary := _vllm_binary(provider)):
-            torch.ops.load_library(str(binary))  # type: ignore[no-untyped-call]
+            torch.ops.load_library(str(binary))
             _loaded[provider] = getattr(torch.ops, _IN_VLLM[provider][1]), True
         else:
             _loaded[provider] = importlib.import_module(_MODULES[provider]), False

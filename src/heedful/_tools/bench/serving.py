@@ -145,7 +145,7 @@ class ServingCase(Workload):
 def scattered_table(lengths: Sequence[int], page_size: int, device: torch.device) -> Tensor:
     """A page table that uses every page of a pool once, in random order."""
     counts = [-(-length // page_size) for length in lengths]
-    pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)  # type: ignore[no-untyped-call]
+    pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
     return pad_sequence(list(pages), batch_first=True).to(device)
 
 

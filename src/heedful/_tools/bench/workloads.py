@@ -68,7 +68,7 @@ class Workload(Sizes, ABC):
 
 def spread(size: int, count: int, device: torch.device) -> Tensor:
     """At most `count` evenly spaced indices, with the first and the last."""
-    return torch.linspace(0, size - 1, count, device=device).long().unique()
+    return torch.linspace(0, size - 1, min(count, size), device=device).round().long()
 
 
 def sample_of(q: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
