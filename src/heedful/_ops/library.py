@@ -14,7 +14,7 @@ from heedful._spec.problem import wide_dtype
 
 _TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[misc]
-_TYPES |= {Sequence[int]: "SymInt[]", Sequence[float]: "float[]"}  # type: ignore[misc]
+_TYPES |= {Sequence[int]: "SymInt[]", Sequence[float]: "float[]"}
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("heedful", "DEF")
@@ -63,7 +63,7 @@ def unflatten(arguments: Sequence[Any], *records: Any) -> list[Any]:
 def _hashable(variant: Variant) -> Variant:
     """An operator's body gets lists for sequences."""
     *others, integers, floats = variant
-    return Variant(*others, tuple(integers), tuple(floats))  # type: ignore[arg-type]
+    return Variant._make((*others, tuple(integers), tuple(floats)))  # type: ignore[arg-type]
 
 
 def as_pair(result: Result) -> tuple[Tensor, Tensor]:

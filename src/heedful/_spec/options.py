@@ -237,8 +237,8 @@ def pack(
     """The same call, over packed sequences."""
     boundaries = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
     longest = count("max_seqlen_q", max_seqlen_q), count("max_seqlen_k", max_seqlen_k)
-    at = _BOUNDARIES
-    return Tensors(*tensors[:at], *boundaries, *tensors[at + 2 :]), (*settings, *longest)
+    packed = tensors[:_BOUNDARIES] + boundaries + tensors[_BOUNDARIES + 2 :]
+    return Tensors._make(packed), (*settings, *longest)
 
 
 def check_are_tensors(tensors: Tensors) -> None:

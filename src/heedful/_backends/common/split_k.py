@@ -327,10 +327,12 @@ def options_of(
         for x in (tensors.prefix, tensors.alibi, tensors.sinks)
     )
     dense = None if mask is None or tensors.mask is None else mask.of(tensors.mask)
-    bounds = (None, None) if tensors.documents is None else document_bounds(tensors.documents)
+    starts, stops = (
+        (None, None) if tensors.documents is None else document_bounds(tensors.documents)
+    )
     indices = None if tensors.indices is None else tensors.indices.contiguous()
     tree = None if tensors.tree is None else tensors.tree.expand(batch, -1, -1).contiguous()
     depths = None if tree is None else depths_in(tree)
-    return MaskTensors(dense, None, prefix, *bounds, indices, tree, depths), ScoreTensors(
+    return MaskTensors(dense, None, prefix, starts, stops, indices, tree, depths), ScoreTensors(
         alibi, sinks, None, *captured(tensors)
     )

@@ -58,9 +58,9 @@ def _add_choice(
     d_lse = None if results.d_lse is None else choice.fold(results.d_lse[:, :, rows])
     statistics = torch.stack([choice.fold(x[:, :, rows]) for x in results.statistics])
     own = Results(None, out, statistics, None, d_out, d_lse)
-    gathered = (choice.gather(chosen.gather_from(x)) for x in (k, v))
+    keys, values = (choice.gather(chosen.gather_from(x)) for x in (k, v))
     scores = torch.Size((*q.shape[:3], own_rules.k_len))
-    found = differentiate(q, *gathered, own_rules, own, request, scores, sums.tables)
+    found = differentiate(q, keys, values, own_rules, own, request, scores, sums.tables)
     if sums.q is not None and found.q is not None:
         sums.q[:, :, rows] = choice.spoil(choice.unfold(found.q[:, :, 0]))
     if rules.k_len == 0:

@@ -68,7 +68,7 @@ def _real_rows(store: Store, items: slice, count: int, x: Tensor) -> Tensor:
         return x[items, :, :count]
     first, sequences = int(store.token_starts[items.start]), items.stop - items.start
     rows = x[0, :, first : first + sequences * count]
-    return rows.unflatten(1, (sequences, count)).transpose(0, 1)
+    return torch.unflatten(rows, 1, (sequences, count)).transpose(0, 1)
 
 
 def _attend_unread(
@@ -99,8 +99,8 @@ def _attend_by_readers(
     lse: Tensor,
 ) -> None:  # fmt: skip
     if rules.indices is not None:
-        gathers = (functools.partial(_read_by_head, x) for x in (read_keys, read_values))
-        found = chosen.attend_over(q, *gathers, kv_heads, rules)
+        keys, values = (functools.partial(_read_by_head, x) for x in (read_keys, read_values))
+        found = chosen.attend_over(q, keys, values, kv_heads, rules)
     elif rules.variant.invariant:
         found = invariant.attend_over(q, read_keys, read_values, out.shape[3], rules)
     elif is_traced(out):

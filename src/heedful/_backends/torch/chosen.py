@@ -56,7 +56,7 @@ class Choice:
     def unfold(self, x: Tensor) -> Tensor:
         """From `[batch * rows, heads, ...]` to `[batch, heads, rows, ...]`."""
         batch, _, rows, _ = self.slots.shape
-        return x.unflatten(0, (batch, rows)).transpose(1, 2)
+        return torch.unflatten(x, 0, (batch, rows)).transpose(1, 2)
 
     def gather(self, read: Gather) -> Tensor:
         """`[batch * rows, kv_heads, n, dim]`, with zeros where no key is named."""

@@ -24,8 +24,8 @@ Reader = Callable[[Tensor], Tensor]  # from `[n]` slots to `[1, kv_heads, n, dim
 def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
     found = []
     for one in formula.split_rows(slice(0, len(q)), 1):
-        readers = (functools.partial(x[one].index_select, 2) for x in (k, v))
-        found.append(attend_over(q[one], *readers, v.shape[3], rules.of_items(one)))
+        keys, values = (functools.partial(x[one].index_select, 2) for x in (k, v))
+        found.append(attend_over(q[one], keys, values, v.shape[3], rules.of_items(one)))
     outs, lses = zip(*found, strict=True)
     return torch.cat(outs), torch.cat(lses)
 

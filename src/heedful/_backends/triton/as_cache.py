@@ -59,6 +59,7 @@ def plan_training(problem: Problem) -> TrainingPlan:
 
     def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor, None]:
         out, lse = attend(tensors)
+        assert lse is not None
         return out, statistics_of(lse), None
 
     return run
