@@ -138,7 +138,7 @@ def round_weights(weights: Tensor) -> Tensor:
     keys, block = weights.shape[-1], WEIGHT_BLOCK
     blocks = torch.nn.functional.pad(weights, (0, -keys % block)).unflatten(-1, (-1, block))
     peaks = blocks.amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
-    rounded = _to_e4m3(blocks * (LARGEST_E4M3 / peaks)) * (peaks / LARGEST_E4M3)
+    rounded: Tensor = _to_e4m3(blocks * (LARGEST_E4M3 / peaks)) * (peaks / LARGEST_E4M3)
     return torch.flatten(rounded, -2)[..., :keys]
 
 
