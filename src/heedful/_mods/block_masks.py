@@ -66,8 +66,11 @@ def _kept_kinds(block_mask: Any) -> Tensor:
     if any(x.is_inference() for x in lists):  # these do not count their changes
         return _kinds(block_mask)
     stream = torch.cuda.current_stream(lists[0].device) if lists[0].is_cuda else None
-    state = [(id(x), x._version) for x in lists], block_mask.BLOCK_SIZE, block_mask.shape, stream
-    state = *state, torch.is_inference_mode_enabled()
+    versions, sizes = (
+        [(id(x), x._version) for x in lists],
+        (block_mask.BLOCK_SIZE, block_mask.shape),
+    )
+    state = versions, sizes, stream, torch.is_inference_mode_enabled()
     known = _known.get(block_mask)
     if known is None or known[0] != state:
         known = _known[block_mask] = state, lists, _kinds(block_mask)  # the lists keep their ids
@@ -80,7 +83,7 @@ def _kinds(block_mask: Any) -> Tensor:
     size = block_mask.BLOCK_SIZE[1]
     width = (block_mask.shape[-1] + size - 1) // size
     # The last column takes the entries that name no block.
-    kinds = indices.new_full((*indices.shape[:-1], width + 1), EMPTY, dtype=torch.int8)
+    kinds: Tensor = indices.new_full((*indices.shape[:-1], width + 1), EMPTY, dtype=torch.int8)
     for kind, count, listed in ((PARTIAL, counts, indices), (FULL, full_counts, full_indices)):
         if count is not None:
             is_live = torch.arange(listed.shape[-1], device=listed.device) < count[..., None]

@@ -120,7 +120,7 @@ class Tape:
             if kind is int or kind is float:
                 return kind.__name__, x
             is_whole = isinstance(x, (Integral, torch.SymInt))
-            return self._spell(int(x) if is_whole else float(x), name, lifts)  # type: ignore[call-overload]
+            return self._spell(int(x) if is_whole else float(x), name, lifts)  # type: ignore[arg-type]
         if isinstance(x, (list, tuple)) and all(isinstance(item, int) for item in x):
             return "tuple", tuple(x)
         self.refuse(f"{name} of a {kind.__name__}")

@@ -145,7 +145,7 @@ def _gradient_lines(program: Program, bound: int) -> list[str]:
 
 
 def _lines(program: Program, usual: int, *results: int | None) -> list[str]:
-    lines, bounds, follow_score = [], dict[int, int](), set()
+    lines, bounds, follow_score = [], dict[int, int](), set[int]()
     for place in program.needed_for(*results):
         step = program.steps[place]
         if step.operation in ("score", "d_result") or follow_score.intersection(step.operands):
