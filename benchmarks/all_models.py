@@ -1,8 +1,8 @@
 """Every model type of transformers that can be built tiny, under "heedful" against "eager".
 
 A type is right if its outputs agree, with padding and without, and a language model's generation
-too. It is unserved if they agree and it never calls heedful. One that runs on none of the generic
-inputs here is only loaded. Anything else fails.
+too. It is unserved if they agree and it never calls heedful. Where "sdpa" and "eager" disagree, it
+may be as "sdpa". One that runs on none of the generic inputs is only loaded. Anything else fails.
 """
 
 import argparse
@@ -21,6 +21,8 @@ from heedful.integrations.transformers import HeedfulCache
 
 Inputs = dict[str, Any]
 Floats = dict[str, Tensor]  # by their place in an output
+REFUSALS_OF_A_CACHE = "HeedfulCache", "keep only keys and values", "not used by the model"
+SOUND = {"right", "refused", "not served by eager"}
 TOKENS = torch.randint(5, 99, (2, 12), generator=torch.Generator().manual_seed(0))
 RIGHT_PADDED = (torch.arange(12) < torch.tensor([[11], [12]])).long()
 LEFT_PADDED = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
@@ -65,6 +67,17 @@ def forward(inputs: Inputs) -> Callable[[Any], Floats]:
     def way(model: Any) -> Floats:
         torch.manual_seed(0)  # some drop patches at random
         return floats_in(model(**inputs))
+
+    return way
+
+
+def padded(inputs: Inputs) -> Callable[[Any], Floats]:
+    """Under "eager", padding that sees no key averages all values, and so is left out."""
+
+    def way(model: Any) -> Floats:
+        found = forward(inputs | {"attention_mask": RIGHT_PADDED})(model)
+        real = RIGHT_PADDED.bool()
+        return {path: x[real] if x.shape[:2] == real.shape else x for path, x in found.items()}
 
     return way
 
@@ -116,7 +129,7 @@ def outcome(ours: Any, eager: Any, way: Callable[[Any], Floats]) -> str:
     try:
         found = way(ours)
     except Exception as error:
-        is_refusal = "HeedfulCache" in str(error) or "keep only keys and values" in str(error)
+        is_refusal = any(x in str(error) for x in REFUSALS_OF_A_CACHE)
         return "refused" if is_refusal else f"raises {summary(error)}"
     for path, truth in expected.items():
         if path not in found:
@@ -157,7 +170,7 @@ def judge(name: str, with_gradients: bool = False) -> tuple[str, str]:
         return "fails", f"loading raises {summary(error)}"
     ways = {"forward": forward(inputs)}
     if "attention_mask" in inputs:
-        ways["padded"] = forward(inputs | {"attention_mask": RIGHT_PADDED})
+        ways["padded"] = padded(inputs)
     if with_gradients:
         ways["gradients"] = gradients(inputs)
     if kind in ("causal", "multimodal") and "input_ids" in inputs:
@@ -166,9 +179,15 @@ def judge(name: str, with_gradients: bool = False) -> tuple[str, str]:
     AttentionInterface.register("heedful", counted := Mock(side_effect=attend))
     outcomes = {title: outcome(ours, eager, way) for title, way in ways.items()}
     AttentionInterface.register("heedful", attend)
-    is_right = set(outcomes.values()) <= {"right", "refused", "not served by eager"}
     grounds = "; ".join(f"{title}: {x}" for title, x in outcomes.items() if x != "right")
-    return ("right" if counted.called else "unserved") if is_right else "fails", grounds
+    if set(outcomes.values()) <= SOUND:
+        return "right" if counted.called else "unserved", grounds
+    if eager._supports_sdpa:
+        sdpa = twin_of(eager, kind, name, changes, "sdpa")
+        doubted = (ways[title] for title, x in outcomes.items() if x not in SOUND)
+        if all(outcome(ours, sdpa, way) == "right" for way in doubted):
+            return "as sdpa", grounds
+    return "fails", grounds
 
 
 def is_encoder_decoder(name: str) -> bool:

@@ -34,13 +34,13 @@ SIZES = {
     "intermediate_size_mlp ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size",
     16: "head_dim d_head d_kv v_head_dim kv_lora_rank q_lora_rank global_head_dim swa_head_dim "
     "qk_head_dim linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input "
-    "mamba_d_head mamba_head_dim index_head_dim o_lora_rank kv_channels",
+    "linear_head_dim mamba_d_head mamba_head_dim index_head_dim o_lora_rank kv_channels",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size ssm_state_size "
     "mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads "
     "decoder_attention_heads encoder_attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads "
-    "sliding_window attention_chunk_size local_attention index_topk index_n_heads",
+    "linear_num_heads sliding_window attention_chunk_size local_attention index_topk index_n_heads",
     2: "num_experts_per_tok moe_topk moe_k top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups",
     0: "num_kv_shared_layers",
@@ -56,7 +56,11 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0},
              "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32}},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"head_dim": 16, "per_layer_config": {}},
     "falcon_h1": {"mamba_d_ssm": 128},
+    "glm5_next_text": {"index_kpool": 2, "qk_rope_head_dim": 0, "head_dim": 0},
+    "hy_v4_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4,
+                                          "mrope_section": [2, 1, 1]}},
     "kimi_linear": {"num_experts_per_token": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "mamba2": {"num_heads": 8},
@@ -65,6 +69,9 @@ EXTRAS: dict[str, dict[str, Any]] = {
         "layer_types": None, "sparse_attention_config": {"sparse_attention_freq": [1, 0] * 3},
         "index_block_size": 2, "index_topk_blocks": 3,
     },
+    **{f"qwen4{x}_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+                          "indexer_budget": 4, "indexer_compress_ratio": 2}
+       for x in ("", "_exp", "_moe")},
     "reformer": {"axial_pos_embds_dim": [32, 32]},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
@@ -86,6 +93,7 @@ def shrunk(config: PreTrainedConfig, depth: int | None, keep: str) -> dict[str, 
     for name, value in config.to_dict().items():
         if isinstance(part := vars(config).get(name), PreTrainedConfig):
             changes[name] = {"model_type": part.model_type} | shrunk(part, depth, keep)
+            changes[name] |= EXTRAS.get(part.model_type, {})
         elif name in TINY and name != keep and (value is None or type(value) is int):
             if (
                 value is not None
@@ -143,11 +151,17 @@ def tiny_eager(
     raise errors[0]
 
 
-def twin_of(eager: PreTrainedModel, kind: str, name: str, changes: dict[str, Any]) -> Any:
-    """Under "heedful", with the same weights."""
-    ours = one(kind, name, changes, "heedful")
-    ours.load_state_dict(eager.state_dict())
-    return ours
+def twin_of(
+    eager: PreTrainedModel,
+    kind: str,
+    name: str,
+    changes: dict[str, Any],
+    attention: str = "heedful",
+) -> Any:
+    """With the same weights."""
+    twin = one(kind, name, changes, attention)
+    twin.load_state_dict(eager.state_dict())
+    return twin
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:

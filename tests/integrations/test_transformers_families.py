@@ -37,6 +37,13 @@ def test_models_that_choose_a_class_of_layer_by_name(transformers, name, sizes):
     assert_close(*(x(**inputs).last_hidden_state for x in models))
 
 
+def test_layers_that_are_causal_by_their_mask_alone(transformers):
+    text = SIZES | {"eos_token_id": 2}
+    models = pair(transformers.AutoModel, "aimv2", text_config=text, vision_config=VISION)
+    ones = torch.ones_like(TOKENS)
+    assert_close(*(x.text_model(TOKENS, ones).last_hidden_state for x in models))
+
+
 def test_mllama_keeps_an_image_beside_a_heedful_cache(transformers):
     text = SIZES | {"num_hidden_layers": 3, "num_key_value_heads": 2, "cross_attention_layers": [1]}
     text |= {"bos_token_id": 1}

@@ -10,6 +10,8 @@ import torch
 from transformers import PreTrainedModel
 
 NAME = "heedful"
+# They claim to support `sdpa`, under which they are causal only if there is padding.
+_CAUSAL_BY_MASK_ALONE = frozenset({"aimv2_text_model"})
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -30,6 +32,8 @@ def _masks_known_to(config_class: type) -> str:
     calls_us = any("ALL_ATTENTION_FUNCTIONS" in x for x in sources)
     if not calls_us and any(map(tables_in, sources)):
         return "eager"  # they have warned when they were built
+    if getattr(config_class, "model_type", None) in _CAUSAL_BY_MASK_ALONE:
+        return "flash"
     if all(x._supports_sdpa for x in models):
         return "sdpa"
     if all(x._supports_sdpa or x._supports_flash_attn for x in models):
