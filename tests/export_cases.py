@@ -271,7 +271,7 @@ CASES = {
         lambda x: {"indices": x, "causal": True},
         chosen_keys,
         (*QKV_AXES, {0: BATCH, 2: ROWS}),
-        [(2, 9, 12), (1, 1, 1), (3, 4, 330)],
+        [(2, 3, 12), (1, 1, 1), (1, 5, 330)],
     ),
     "tree": afresh_case(
         attend_tree, tree_inputs, (None, None, None, NEW, NEW, None), [(9,), (1,), (330,)],
@@ -287,6 +287,8 @@ CASES = {
     ),
 }  # fmt: skip
 # In a package only the kernels serve the first, and only PyTorch's operations the second.
-INVARIANT = plain_case(lambda: {"causal": True, "invariant": True}, lambda *_: (), QKV_AXES, SIZES)
+INVARIANT = plain_case(
+    lambda: {"causal": True, "invariant": True}, lambda *_: (), QKV_AXES, [*SIZES[:2], (1, 40, 150)]
+)
 SCORE_MOD = plain_case(biased, lambda *_: (torch.randn(HEADS),), (*QKV_AXES, None), SIZES)
 KERNEL_CASES = CASES | {"invariant": INVARIANT}
