@@ -174,7 +174,10 @@ def chosen_keys(batch, rows, keys):
 
 
 def biased(slopes):
-    return {"score_mod": lambda score, b, h, i, j: score + slopes[h] * (j - i).abs() / 64}
+    return {
+        "score_mod": lambda score, b, h, i, j: score + slopes[h] * (j - i).abs() / 64,
+        "mask_mod": lambda b, h, i, j: (i + j) % 3 != 1,
+    }
 
 
 class Afresh(torch.nn.Module):
