@@ -12,7 +12,8 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from heedful._api.kv_cache import Quant, check_capacity
+from heedful._api.kv_cache import Quant
+from heedful._api.per_row import check_capacity
 from heedful._cache.formats import parse_quant
 from heedful._ops.resident import is_vulkan
 from heedful.integrations.transformers._layer import Form, Layer
@@ -88,7 +89,7 @@ class HeedfulCache(Cache):
         super().crop(amount)
 
 
-class _InPlaceOfDynamic(Layer, DynamicLayer):  # type: ignore[misc]
+class _InPlaceOfDynamic(Layer, DynamicLayer):
     """Comes between a subclass of `DynamicLayer` and that class, and so holds its keys."""
 
 
