@@ -28,12 +28,14 @@ CASES = {
     "hopper-segments": ("hopper", 64, "segments"),
     "hopper-decode": ("hopper", 128, {}),
     "hopper-decode-paged": ("hopper", 128, {"page_size": 16}),
+    **{f"hopper-decode-{x}": ("hopper", 128, {"quant": x}) for x in ("fp8", "int8", "int4")},
     "hopper-decode-options": ("hopper", 128, {"tokens": 4, "options": True}),
     "hopper-prompt": ("hopper", 128, {"tokens": 1024}),
     "triton-training": ("triton", 64, "causal-training"),
     "triton-mask": ("triton", 64, "mask-training"),
     "triton-options": ("triton", 64, "options-training"),
     "triton-decode": ("triton", 128, {}),
+    "triton-decode-int8": ("triton", 128, {"quant": "int8", "page_size": 16}),
 }
 
 

@@ -63,7 +63,7 @@ def unflatten(arguments: Sequence[Any], *records: Any) -> list[Any]:
 def _hashable(variant: Variant) -> Variant:
     """An operator's body gets lists for sequences."""
     *others, integers, floats = variant
-    return Variant._make((*others, tuple(integers), tuple(floats)))  # type: ignore[arg-type]
+    return Variant._make((*others, tuple(integers), tuple(floats)))
 
 
 def as_pair(result: Result) -> tuple[Tensor, Tensor]:

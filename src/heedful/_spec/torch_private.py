@@ -35,6 +35,7 @@ disable_dynamo = _disable_dynamo
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 softmax_backward = torch._softmax_backward_data
+assume: Any = torch._check
 spin_gpu: Any = torch.cuda._sleep
 disabled_torch_function = torch._C._disabled_torch_function_impl
 below_autograd = torch._C._AutoDispatchBelowAutograd

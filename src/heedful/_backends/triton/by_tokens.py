@@ -54,6 +54,7 @@ class Config:
     index_block: int
     precision: str
     fast_tanh: bool
+    mods: None = None  # `why_not` refuses users' functions
 
 
 class Packing(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._spec import torch_private as private
 from heedful._spec.options import count, tensor
 
 _PLAIN = (int, float, bool, type(None))
@@ -32,7 +33,7 @@ def size(name: str, value: Any) -> int:
     """Compiled code may have read it from a tensor, and then checks its sign when it runs."""
     value = plain(name, value)
     if torch.compiler.is_compiling() and isinstance(value, (int, torch.SymInt)):
-        torch._check(value >= 0)
+        private.assume(value >= 0)
     return count(name, value)
 
 
@@ -66,7 +67,7 @@ def _side(given: Any) -> Any:
         return None
     if not guard_or_false(side >= 0):  # its sign is known only when the program runs
         side = torch.sym_max(side, torch.sym_min(-side, 1) * _NO_SIDE)
-        torch._check(side >= 0)
+        private.assume(side >= 0)
     return side
 
 
