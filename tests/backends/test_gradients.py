@@ -104,6 +104,18 @@ def test_broadcast_masks(backend, layout):
     check_gradients(q, k, v, with_lse=True, mask=MASK_LAYOUTS[layout](mask), sinks=backend.randn(2))
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "shared"),
+    [(11, 3, (1, 3)), (3, 5, (3, 1)), (2, 7, ()), (1100, 3, (1, 3)), (2, 700, ())],
+    ids=str,
+)
+def test_a_bias_shared_by_many_windows(backend, batch, heads, shared):
+    if backend.interpreted and batch * heads > 100:
+        pytest.skip("the interpreter has one processor, which the smaller cases fill")
+    tensors = inputs(backend, 9, 9, 32, heads=(heads, heads), batch=batch)
+    check_gradients(*tensors, mask=backend.randn(*shared, 9, 9))
+
+
 @pytest.mark.parametrize("wanted", ["q", "k", "v", "qv", "qk", "mask", "sinks"])
 def test_only_what_is_asked_for(backend, wanted):
     q, k, v = inputs(backend, 50, 60, heads=(2, 1), batch=1)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,10 +21,13 @@ from heedful._backends.triton.operands import (
 )
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
+from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import cdiv
 from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem
+
+PROGRAMS_PER_PROCESSOR = 8  # a program waits for each of its loads, so several share a processor
 
 BiasPlan = Callable[[Tensors, Work], Tensor]
 
@@ -55,12 +58,14 @@ def _plan_with(
     scores = (problem.batch, problem.heads, problem.q_len, problem.k_len)
     shape = (*scores[:3], 1) if of_slopes or mask is None else (1, 1, 1, 1, *mask.shape)[-4:]
     sums_rows, sums_keys = shape[2] < scores[2], shape[3] < scores[3]
+
+    def tiles_of(shape: Sequence[int]) -> ScoreAxes:
+        return ScoreAxes(*shape[:2], cdiv(shape[2], config.block_m), cdiv(shape[3], config.block_n))
+
     # A result that is linear in length keeps its items and heads apart, which makes more programs.
-    in_parts = of_slopes or sums_rows or sums_keys
-    shape = (*scores[:2], *shape[2:]) if in_parts else shape
-    tiles, all_tiles = (
-        [*x[:2], cdiv(x[2], config.block_m), cdiv(x[3], config.block_n)] for x in (shape, scores)
-    )
+    is_linear = of_slopes or sums_rows or sums_keys
+    planes = scores[:2] if is_linear else _planes_that_fill(problem, tiles_of(shape))
+    in_parts, shape = is_linear or planes != shape[:2], (*planes, *shape[2:])
     tiling = Tiling(problem, config.block_m, config.block_n, training=True, padded=True)
     inputs, gather = (layouts.q, layouts.k, layouts.v, layouts.d_out), tiling.gatherer(extent)
     arguments = describe(problem, inputs)
@@ -68,17 +73,16 @@ def _plan_with(
         "tiling": tiling.scalars(extent),
         "strides": InputStrides._make(strides_in(arguments["ALIGN"], x) for x in inputs),
         "shape": ScoreAxes(*shape),
-        "repeats": ScoreAxes._make(
-            whole // own for whole, own in zip(all_tiles, tiles, strict=True)
-        ),
+        "all_tiles": tiles_of(scores),
         "BLOCK_V": slice_width(problem, problem.v_dim),
         "SUMS_ROWS": sums_rows,
         "SUMS_KEYS": sums_keys or of_slopes,
         "OF_SLOPES": of_slopes,
         "OWN_DELTA": of_slopes and not merged,
     }
+    programs = math.prod(tiles_of(shape))
     launch = Launch(
-        _kernel(), problem.device, math.prod(tiles), arguments | config.constants, config.options
+        _kernel(), problem.device, programs, arguments | config.constants, config.options
     )
 
     def run(tensors: Tensors, work: Work) -> Tensor:
@@ -92,6 +96,17 @@ def _plan_with(
         return gradient.sum_to_size(source.shape).to(source.dtype)
 
     return run
+
+
+def _planes_that_fill(problem: Problem, tiles: ScoreAxes) -> tuple[int, int]:
+    """The items and heads to keep apart, as partial sums, where a mask's own tiles are too few.
+
+    Swin shares three tiles among thousands of windows.
+    """
+    wanted = PROGRAMS_PER_PROCESSOR * gpu_of(problem).processors
+    in_plane = tiles.row * tiles.key
+    items = min(max(wanted // (tiles.head * in_plane), tiles.batch), problem.batch)
+    return items, min(max(wanted // (items * in_plane), tiles.head), problem.heads)
 
 
 @functools.cache

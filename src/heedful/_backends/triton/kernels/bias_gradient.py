@@ -1,7 +1,7 @@
 """The gradient of an additive mask or of ALiBi's slopes: the scores' own, summed along some axes.
 
 A program owns one tile of the result, and visits every tile of scores that adds to it. So there
-are no atomics, and nothing larger than the result is held.
+are no atomics, and the scores' gradient is never held whole.
 """
 
 import triton
@@ -26,14 +26,15 @@ Axes = record(ScoreAxes)
 
 @triton.jit
 def bias_gradient(
-    q, d_out, k, v, gradient, d_lse, terms, extras, tiling, strides, shape, repeats,
+    q, d_out, k, v, gradient, d_lse, terms, extras, tiling, strides, shape, all_tiles,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, MODS: tl.constexpr,
     SUMS_ROWS: tl.constexpr, SUMS_KEYS: tl.constexpr,
     OF_SLOPES: tl.constexpr, OWN_DELTA: tl.constexpr,
 ):  # fmt: skip
-    """`gradient` is contiguous, of `shape`. `repeats` counts the tiles to sum along each axis.
+    """`gradient` is contiguous, of `shape`. Where the scores have more tiles than it does along an
+    axis, its own take them in turn.
 
     `delta` comes from the rounded output, and a slope's gradient multiplies its error by the
     row's mean distance. `OWN_DELTA` takes that out again, since a row's score gradients and its
@@ -44,12 +45,19 @@ def bias_gradient(
     boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
     tiles = Axes(shape.batch, shape.head, tl.cdiv(shape.row, BLOCK_M), tl.cdiv(shape.key, BLOCK_N))
     origin = _unravel(tl.program_id(0), tiles)
+    repeats = Axes(
+        tl.cdiv(all_tiles.batch - origin.batch, tiles.batch),
+        tl.cdiv(all_tiles.head - origin.head, tiles.head),
+        all_tiles.row // tiles.row,
+        all_tiles.key // tiles.key,
+    )
     columns = tl.arange(0, BLOCK_N)
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     reach, surplus = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for visit in range(repeats.batch * repeats.head * repeats.row * repeats.key):
         shift = _unravel(visit, repeats)
-        batch, head = origin.batch + shift.batch, origin.head + shift.head
+        batch = origin.batch + shift.batch * tiles.batch
+        head = origin.head + shift.head * tiles.head
         block = origin.key + shift.key
         first_row, key = (origin.row + shift.row) * BLOCK_M, block * BLOCK_N
         sequence, faulty = sequence_at(batch, sizes, *boundaries)
