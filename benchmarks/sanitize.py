@@ -36,7 +36,7 @@ KERNELS = {
     "hopper_forward", "hopper_backward", "hopper_decode",
     "portable_forward", "portable_backward", "portable_decode",
     "attend_part", "merge_parts", "bias_gradient", "summarise_mask",
-    "screen_boundaries", "join_segment",
+    "screen_boundaries", "join_segment", "screen_step", "gather_books", "copy_dense",
     "prepare_rows", "finish_rows", "add_span_rows", "reserve_slots", "write_rows", "rotate_rows",
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
@@ -89,6 +89,14 @@ def cached(backend: Backend, tokens: int, dim: int, names: tuple[str, ...], **fo
     heedful.cached_attention(q, cache, k, v, **options)
 
 
+def packed_step(backend: Backend) -> None:
+    """One row is named twice, and one is out of range."""
+    cache = support.filled_cache(backend, [700, 0, 77, 5], 800, quant="int8", page_size=16)
+    q, k, v = (backend.randn(150, heads, 64) for heads in (8, 2, 2))
+    bounds, rows = backend.tensor([2, 3, 103, 110, 120, 140]), backend.tensor([0, 1, 2, 2, 9])
+    heedful.varlen_cached_attention(q, cache, bounds, 100, k, v, rows=rows)
+
+
 def foreign_caches(backend: Backend) -> None:
     """FBGEMM's int4 rows, and flash-attn's cache with both kinds of rotation."""
     lengths = backend.tensor([699, 5], torch.int32)
@@ -129,6 +137,10 @@ ON_BOTH = {
     "segments": in_segments,
     "cache": functools.partial(cached, tokens=1, dim=128, names=()),
     "int4 pages": functools.partial(cached, tokens=4, dim=64, names=(), quant="int4", page_size=16),
+    "long chunk": functools.partial(
+        cached, tokens=400, dim=128, names=(), quant="int4", page_size=16
+    ),
+    "packed step": packed_step,
     "fp8 and int8, every option": functools.partial(
         cached, tokens=21, dim=128, names=support.EVERYTHING, quant=("fp8", "int8")
     ),

@@ -26,6 +26,7 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, {"quant": "int4"}),
         ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
         ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
+        ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700, "quant": "int4", "page_size": 16}),
         ("sm90", "hopper", "bfloat16", 128, 128, "fbgemm"),
     ],
     "hopper-training": [
@@ -74,6 +75,7 @@ CASES = {
         ("sm75", "triton", "float16", 64, 64, {"quant": "fp8"}),
         ("gfx942", "triton", "bfloat16", 128, 128, {"quant": ("int4", "fp8"), "page_size": 16}),
         ("gfx950", "triton", "bfloat16", 64, 64, "rotary"),
+        ("gfx942", "triton", "float16", 72, 64, {"quant": "int8", "tokens": 300}),
     ],
     "triton-steps": [
         ("sm90", "triton", "bfloat16", 128, 128, "step-tree-int8"),

@@ -175,10 +175,11 @@ def test_random_bad_numbers_give_nan_and_touch_nothing_else(backend, page, index
         assert (keys != before).any(3).sum() == 2 * taken
 
 
-def test_long_chunks_with_bad_lengths(backend):
+@pytest.mark.parametrize("form", FORMS, ids=["dense", "paged"])
+def test_long_chunks_with_bad_lengths(backend, form):
     if backend.device != "cuda":
         pytest.skip("needs a GPU, where they take the prefill kernel")
-    cache = filled_cache(backend, [900, 500, 400, 1000, 700], 1000, 128)
+    cache = filled_cache(backend, [900, 500, 400, 1000, 700], 1000, 128, **form)
     q, k, v = inputs(backend, 300, 1, 128, heads=(12, 2), batch=5)
     before = check_cached(q, cache)
     cache.append(k, v, backend.tensor([0, 0, 0, 1, 0]))
@@ -186,6 +187,17 @@ def test_long_chunks_with_bad_lengths(backend):
     out, lse = heedful.cached_attention(q, cache, return_lse=True)
     assert nan_rows(out, lse) == [False, True, True, True, False]
     assert torch.equal(out[::4], before[::4])
+
+
+def test_a_long_chunk_over_a_row_that_lost_a_token_or_a_page(backend):
+    tokens, heads = (64, 16) if backend.device == "cpu" else (256, 32)
+    cache = filled_cache(backend, [tokens] * 3, tokens, 16, 1, quant="int8", page_size=4)
+    q, k, v = inputs(backend, tokens, 1, 16, heads=(heads, 1), batch=3)
+    before = heedful.cached_attention(q, cache)
+    unseen(backend, cache.append)(k, v, backend.tensor([1, 0, 0]))
+    cache._calls.contents.store.page_table[1, 0] = -1
+    out = unseen(backend, heedful.cached_attention)(q, cache)
+    assert nan_rows(out) == [True, True, False] and torch.equal(out[2], before[2])
 
 
 def test_a_missing_page_anywhere_in_a_long_row(backend):

@@ -51,6 +51,23 @@ def test_head_dims(backend, dim, value_dim, quant):
         check_cached(backend.randn(2, 3, 1, dim), cache)
 
 
+@pytest.mark.parametrize(
+    ("dim", "form"),
+    [(64, {"page_size": 16}), (128, {"quant": "int4", "page_size": 4}), (64, {"quant": "fp8"}),
+     (80, {"quant": (None, "int8"), "value_dim": 48})],
+    ids=str,
+)  # fmt: skip
+def test_long_chunks_over_pages_and_codes(backend, dim, form):
+    on_gpu = backend.device == "cuda"
+    lengths, tokens = ([900, 0, 131, 1000], 300) if on_gpu else ([90, 0], 64)
+    cache = filled_cache(backend, lengths, max(lengths), dim, 1, **form)
+    q = backend.randn(len(lengths), 16, tokens, dim)
+    check_cached(q, cache)
+    if on_gpu:
+        names = ["prefix", "alibi-by-item", "softcap", "sinks"]
+        check_cached(q, cache, **make_options(names, backend, 4, 16, tokens, 1000))
+
+
 @pytest.mark.parametrize("page_size", [1, 4, 256])
 def test_page_sizes(backend, page_size):
     cache = filled_cache(backend, [13, 600], 601, page_size=page_size)

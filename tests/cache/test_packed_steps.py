@@ -18,6 +18,9 @@ from support import (
 )
 
 import heedful
+from heedful._api.functions import split_cached
+from heedful._ops import cache_ops
+from heedful._spec.steps import screen_step
 
 
 def step(backend, counts, dim=64, heads=(4, 2), spare=0, dtype=torch.float16):
@@ -150,3 +153,36 @@ def test_an_engines_fp8_pool(backend, by_head):
     cache.append(k[:2, :, None] * math.nan, v[:2, :, None], [1, 0])
     out = heedful.cached_attention(q[:2, :, None], cache)
     assert out[0].isnan().all() and not out[1].isnan().any()
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True)
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_kernels_screen_random_bad_steps_as_pytorch_does(backend, index):
+    """On the CPU the host would raise first, so no public call takes these to the interpreter."""
+    draw, limits = random.Random(str(index)), torch.iinfo(index)
+    for batch, row_count in [(1, 1), (1100, 1200), *[(7, 9)] * 12]:
+        cache = filled_cache(backend, [draw.randint(1, 3) for _ in range(row_count)], 4, 16, 1)
+        cache.overflowed[-1] = True
+        edges = list(itertools.accumulate(draw.choices([0, 1, 1, 2, 4], k=batch + 1)))
+        tokens, rows = edges[-1] + 2, draw.sample(range(row_count), batch)
+        for numbers in draw.choices([edges, rows, []] if batch < 10 else [rows], k=3):
+            if numbers:
+                wrong = [-1, limits.min, limits.max, tokens + 1, row_count, *numbers[:5]]
+                numbers[draw.randrange(len(numbers))] = draw.choice(wrong)
+        given = backend.tensor(edges, index), backend.tensor(rows, index)
+        (store, _), longest = cache._calls.cache, draw.choice([3, 4, 4, 2**40])
+        q = backend.randn(1, 1, tokens, 16)
+        tensors, settings = split_cached("step", q, cache, False, {"causal": True})
+        ours = cache_ops.screen(tensors, cache._calls.cache, (*settings, longest), *given)
+        rule = screen_step(*given, tokens, longest, row_count)
+        assert type(ours) is not type(rule)
+        for name in ("counts", "token_starts", "owners"):
+            assert getattr(ours.for_append(store), name).equal(
+                getattr(rule.for_append(store), name)
+            )
+        found, expected = ours.for_attention(store), rule.for_attention(store)
+        assert found.token_starts.equal(expected.token_starts)
+        assert found.lengths.equal(expected.lengths) and found.counts.equal(expected.counts)
+        busy = expected.counts > 0
+        assert found.overflowed[busy].equal(expected.overflowed[busy])
+        assert found.items[expected.lengths > 0].equal(expected.items[expected.lengths > 0])

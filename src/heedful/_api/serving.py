@@ -12,7 +12,7 @@ from heedful._api.per_row import PerRow, per_row, signed
 from heedful._runtime.gpu import MAX_LENGTH
 from heedful._spec.options import Options, count, tensor
 from heedful._spec.problem import check_indices, check_side
-from heedful._spec.steps import counts_by_row, screen_step
+from heedful._spec.steps import counts_by_row
 
 
 def varlen_cached_attention(
@@ -77,10 +77,9 @@ def varlen_cached_attention(
         check_side("q", edges, tokens, longest)
         known = None if named is None else counts_by_row(edges, named, len(lengths))
 
-    step = screen_step(given, rows, tokens, longest, len(lengths))
     settings = *settings, longest
     tensors = tensors._replace(q=_as_item(tensors.q), indices=indices, tree=tree)
-    out, lse = calls.whole(calls.attend_step, tensors, step, settings, new, known)
+    out, lse = calls.whole(calls.attend_step, tensors, given, rows, settings, new, known)
     out = out[0].transpose(0, 1)
     return out if lse is None else (out, lse[0])
 

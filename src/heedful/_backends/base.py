@@ -13,8 +13,10 @@ from heedful._spec.gradients import Gradients, Request, Results
 from heedful._spec.kv_source import Addition, Store
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
+from heedful._spec.steps import Step
 
 AppendPlan = Callable[[Tensor, Tensor, Store, Addition], None]
+StepPlan = Callable[[Tensor, Tensor], Step]  # takes the boundaries and the rows as they were given
 Result = tuple[Tensor, Tensor | None]
 Plan = Callable[..., Result]  # takes `Tensors`, and over a cache also its `Store`
 # Also takes dropout's seed, and returns the output, the statistics and any remainder.
@@ -35,6 +37,9 @@ class Backend(Protocol):
     def plan(self, problem: Problem, /) -> Plan: ...
 
     def plan_append(self, problem: Problem, new: Addition, /) -> AppendPlan: ...
+
+    def plan_step(self, problem: Problem, row_count: int, /) -> StepPlan:
+        """The screening that comes before a packed step over a cache of so many rows."""
 
     def plan_training(self, problem: Problem, /) -> TrainingPlan: ...
 

@@ -21,7 +21,6 @@ from heedful._spec.cache_problem import check_cached_call
 from heedful._spec.kv_source import Addition, Cache
 from heedful._spec.options import Settings, Tensors, Variant
 from heedful._spec.problem import Problem
-from heedful._spec.steps import Step
 
 T = TypeVar("T")
 Known = list[int] | None  # a number for each row, if the host has them
@@ -105,13 +104,14 @@ class CacheCalls:
         cache_ops.append(k, v, cache, *self._add(undo, new, cache, known), self._layout)
 
     def attend_step(
-        self, undo: Undo, tensors: Tensors, step: Step, settings: Settings, new: Tokens | None,
-        known: Known,
+        self, undo: Undo, tensors: Tensors, boundaries: Tensor, rows: Tensor, settings: Settings,
+        new: Tokens | None, known: Known,
     ) -> Result:  # fmt: skip
         """The tokens of all sequences lie in one item. `known` counts them by row."""
         store, reading = self.cache
+        step = cache_ops.screen(tensors, self.cache, settings, boundaries, rows)
         if new is not None:
-            written = step.for_append(store, new[0].shape[2]), reading
+            written = step.for_append(store), reading
             added = self._add(undo, new, written, known)
             cache_ops.append(self.contents.k, self.contents.v, written, *added)
         return cache_ops.attend(tensors, (step.for_attention(store), reading), settings)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from heedful._backends.base import Plan, Result
+from heedful._backends.base import Plan, Result, StepPlan
 from heedful._cache.overlap import check_apart
 from heedful._cache.store import check_values
 from heedful._cache.turns import turns_of
@@ -20,6 +20,7 @@ from heedful._spec.cache_problem import check_addition, check_cached_call
 from heedful._spec.kv_source import HELD, Addition, Cache, Reading, Store
 from heedful._spec.options import Settings, Tensors, Variant, parse_variant
 from heedful._spec.problem import DEBUG, lse_shape, output_layout, wide_dtype
+from heedful._spec.steps import Step, screen_step
 
 T = TypeVar("T")
 # Runs once a call is known to be valid, so that a refused one writes nothing. It is told whether
@@ -47,7 +48,7 @@ def attend(
             q, _, _, *options = tensors
             signed = (q, *options, store.counts, *((new.k, new.v) if new else ()))
         call = parse_variant, settings, backend, layout
-        if plan := plans.find(_plan_step, (call, reading), signed, tensors, cache, new, call):
+        if plan := plans.find(_plan_call, (call, reading), signed, tensors, cache, new, call):
             return plan(tensors, store, new, before)  # type: ignore[no-any-return]
     variant = parse_variant(*settings)
     check_cached_call(tensors, variant, cache)
@@ -74,7 +75,31 @@ def append(
     APPEND(k, v, new.k, new.v, new.free, new.free_count, *store, *reading, backend)
 
 
-def _plan_step(
+def screen(tensors: Tensors, cache: Cache, settings: Settings, given: Tensor, rows: Tensor) -> Step:
+    """A packed step's boundaries and rows. Its settings end with its longest sequence."""
+    (store, _), backend = cache, forced.backend
+    assert store.lengths is not None
+    sizes = tensors.q.shape[2], settings[-1], store.lengths.shape[0]
+    if not is_watched():
+        signed = (*tensors, given, rows, store.lengths, store.overflowed)
+        call = tensors, cache, settings, backend, (given, rows, *sizes)
+        if plan := plans.find(_plan_screen, (settings, backend, cache[1]), signed, *call):
+            return plan(given, rows)  # type: ignore[no-any-return]
+    return screen_step(given, rows, *sizes)
+
+
+def _plan_screen(
+    _: plans.Keep, tensors: Tensors, cache: Cache, settings: Settings, backend: str | None,
+    step: tuple[Any, ...],
+) -> StepPlan:  # fmt: skip
+    """By the back end that will attend."""
+    (store, reading), row_count = cache, step[-1]
+    screened = screen_step(*step).for_attention(store), reading
+    problem = check_cached_call(tensors, parse_variant(*settings), screened)
+    return backend_for(problem, backend).plan_step(problem, row_count)
+
+
+def _plan_call(
     keep: plans.Keep, tensors: Tensors, cache: Cache, new: Addition | None, call: tuple[Any, ...]
 ) -> Plan:
     (parse, settings, backend, layout), (store, reading) = call, cache
@@ -87,7 +112,7 @@ def _plan_step(
         return backend_for(problem, backend).plan(problem)
 
     if reading.capacity == tensors.k.shape[2] and not any(x.requires_grad for x in tensors.qkv):
-        facts = _plan_step, backend, is_direct, reading._replace(capacity=0)
+        facts = _plan_call, backend, is_direct, reading._replace(capacity=0)
         attend = plans.of_family(keep, facts, plan_anew, variant, tensors, store=store)
     else:
         attend = plan_anew()
@@ -163,7 +188,7 @@ def _cached_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, variant, *cache, backend = unflatten(arguments, Tensors, Variant, Store, Reading)
     (store, reading), call = cache, (Variant, variant, backend, None)
     given = tensors, (store, reading), None, call
-    plan = plans.require(_plan_step, (call, reading), tensors + store, *given)
+    plan = plans.require(_plan_call, (call, reading), tensors + store, *given)
     return as_pair(_in_turn(store, plan, tensors, store))
 
 

@@ -5,7 +5,7 @@ names that row too. A sequence without tokens is idle, and its row may be anythi
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,15 +14,25 @@ from heedful._spec.boundaries import by_token, screen_side
 from heedful._spec.kv_source import Store
 
 
-class Step(NamedTuple):
+class Step(Protocol):
+    """A screened step, as it tells its two calls about a cache."""
+
+    def for_append(self, store: Store) -> Store:
+        """Its sequences are the cache's rows. That of a faulty sequence loses its tokens."""
+
+    def for_attention(self, store: Store) -> Store:
+        """After any append. A faulty or idle sequence has no keys."""
+
+
+class ScreenedStep(NamedTuple):
     boundaries: Tensor  # [batch + 1], rising within the tokens
     rows: Tensor  # [batch]; one past the cache's last row where a sequence has none
     faulty: Tensor
+    tokens: int
 
-    def for_append(self, store: Store, tokens: int) -> Store:
-        """Its sequences are the cache's rows. That of a faulty sequence loses its tokens."""
+    def for_append(self, store: Store) -> Store:
         assert store.lengths is not None
-        boundaries, rows, faulty = self
+        boundaries, rows, faulty, tokens = self
         zeros = rows.new_zeros(store.lengths.shape[0] + 1)
         counts = zeros.index_put((rows,), boundaries.diff().masked_fill(faulty, -1))
         starts = zeros.index_put((rows,), boundaries[:-1].masked_fill(faulty, 0))
@@ -30,7 +40,6 @@ class Step(NamedTuple):
         return store._replace(counts=counts[:-1], token_starts=starts[:-1], owners=owners)
 
     def for_attention(self, store: Store) -> Store:
-        """After any append. A faulty or idle sequence has no keys."""
         assert store.lengths is not None and store.overflowed is not None
         items = self.rows.clamp(max=store.lengths.shape[0] - 1)
         return store._replace(
@@ -49,7 +58,8 @@ def screen_step(given: Tensor, rows: Tensor, tokens: int, longest: int, row_coun
     has_row = is_active & (rows >= 0) & (rows < row_count)
     rows = torch.where(has_row, rows.long(), row_count)
     uses = rows.new_zeros(row_count + 1).index_add(0, rows, torch.ones_like(rows))
-    return Step(boundaries, rows, faulty | (is_active & (~has_row | (uses[rows] > 1))))
+    faulty = faulty | (is_active & (~has_row | (uses[rows] > 1)))
+    return ScreenedStep(boundaries, rows, faulty, tokens)
 
 
 def counts_by_row(boundaries: Sequence[int], rows: Sequence[int], row_count: int) -> list[int]:

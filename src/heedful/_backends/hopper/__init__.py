@@ -9,12 +9,20 @@ from heedful._backends.common import split_k
 from heedful._backends.hopper import decode, forward
 from heedful._backends.hopper.backward import plan as plan_backward
 from heedful._backends.hopper.forward import DTYPES
-from heedful._backends.triton import plan_append
+from heedful._backends.triton import dense_copy, plan_append, plan_step
 from heedful._runtime.descriptors import VECTOR, is_describable
 from heedful._runtime.gpu import gpu_of, why_no_kernel
 from heedful._spec.problem import Problem
 
-__all__ = ["kernel_for", "plan", "plan_append", "plan_backward", "plan_training", "why_not"]
+__all__ = [
+    "kernel_for",
+    "plan",
+    "plan_append",
+    "plan_backward",
+    "plan_step",
+    "plan_training",
+    "why_not",
+]
 
 MAX_DIM = 256
 
@@ -53,7 +61,8 @@ def _why_no_gluon() -> str | None:
 def kernel_for(problem: Problem) -> str:
     if problem.rare_options:
         return triton.kernel_for(problem)
-    if problem.trains or not split_k.suits(problem) or forward.suits_cache(problem):
+    is_long = not split_k.suits(problem) or forward.suits_cache(problem)
+    if problem.trains or is_long or forward.suits_copy(problem):
         return "hopper_forward"
     return "portable_decode" if decode.space_for(problem) is None else "hopper_decode"
 
@@ -63,6 +72,8 @@ def plan(problem: Problem) -> Plan:
         return triton.plan(problem)
     if not split_k.suits(problem) or forward.suits_cache(problem):
         return forward.plan(problem)
+    if forward.suits_copy(problem):
+        return dense_copy.plan(problem, forward.plan)
     space = decode.space_for(problem)
     return triton.plan(problem) if space is None else split_k.plan(problem, space, decode.kernel())
 

@@ -22,6 +22,7 @@ from heedful._backends.common.tiling import (
     count_row_tiles,
     strides_in,
 )
+from heedful._backends.triton import dense_copy
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
 from heedful._runtime.gpu import gpu_of
@@ -175,21 +176,33 @@ def suits_cache(problem: Problem) -> bool:
         return False
     store, reading = problem.cache
     q, k, v = problem.tensors.q, problem.tensors.k, problem.tensors.v
-    rows = 2 * WARPGROUP_ROWS
-    # It is twice as fast as the split-K kernel, so half of the SMs are enough.
-    tiles = count_heads(problem) * count_row_tiles(problem, rows)
-    busy = min(problem.q_len, problem.k_len) >= rows and 2 * tiles >= gpu_of(problem).processors
     others = store._replace(lengths=None, overflowed=None)
     only_lengths = store.lengths is not None and all(x is None for x in others)
-    if not (busy and only_lengths) or reading.splits:
+    if not (_is_kept_busy(problem) and only_lengths) or reading.splits:
         return False
     distance = _row_distance(k)
     evenly_spaced = len(k) == 1 or all(x.stride(0) == distance * x.stride(2) for x in (k, v))
     return (
         evenly_spaced
-        and all(is_describable(x) and x.stride(2) > 0 for x in (q, k, v))
+        and all(map(_is_readable, (q, k, v)))
         and problem.batch * distance + problem.k_len < 2**31
     )
+
+
+def suits_copy(problem: Problem) -> bool:
+    """`suits_cache`, for a dense copy of the cache."""
+    return dense_copy.suits(problem) and _is_kept_busy(problem) and _is_readable(problem.tensors.q)
+
+
+def _is_kept_busy(problem: Problem) -> bool:
+    rows = 2 * WARPGROUP_ROWS
+    # It is twice as fast as the split-K kernel, so half of the SMs are enough.
+    tiles = count_heads(problem) * count_row_tiles(problem, rows)
+    return min(problem.q_len, problem.k_len) >= rows and 2 * tiles >= gpu_of(problem).processors
+
+
+def _is_readable(x: Tensor) -> bool:
+    return is_describable(x) and x.stride(2) > 0
 
 
 def _row_distance(x: Tensor) -> int:

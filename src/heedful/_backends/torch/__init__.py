@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from heedful._backends.base import AppendPlan, BackwardPlan, Plan, Result, TrainingPlan
+from heedful._backends.base import AppendPlan, BackwardPlan, Plan, Result, StepPlan, TrainingPlan
 from heedful._backends.torch import (
     append,
     backward,
@@ -36,6 +36,7 @@ from heedful._spec.kv_source import Addition, Reading, Store
 from heedful._spec.masks import compact_mask
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, has_tokens_first, lse_shape, output_layout, wide_dtype
+from heedful._spec.steps import screen_step
 
 
 def why_not(problem: Problem) -> str | None:
@@ -54,6 +55,11 @@ def kernel_for(problem: Problem) -> str:
 
 def plan_append(problem: Problem, new: Addition) -> AppendPlan:
     return functools.partial(append.append, reading=problem.reading)
+
+
+def plan_step(problem: Problem, row_count: int) -> StepPlan:
+    tokens, longest = problem.tensors.q.shape[2], problem.q_len
+    return functools.partial(screen_step, tokens=tokens, longest=longest, row_count=row_count)
 
 
 def plan(problem: Problem) -> Plan:

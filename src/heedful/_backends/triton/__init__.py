@@ -10,6 +10,7 @@ from heedful._backends.triton import (
     backward,
     by_tokens,
     decode,
+    dense_copy,
     eight_bit,
     forward,
     passes,
@@ -17,6 +18,7 @@ from heedful._backends.triton import (
 from heedful._backends.triton.append import plan as plan_append
 from heedful._backends.triton.decode import MAX_DIM
 from heedful._backends.triton.operands import DTYPES
+from heedful._backends.triton.steps import plan as plan_step
 from heedful._runtime.gpu import allows_tf32, gpu_of, why_no_kernel
 from heedful._spec.gradients import Request, Results
 from heedful._spec.problem import Problem
@@ -27,6 +29,7 @@ __all__ = [
     "plan",
     "plan_append",
     "plan_backward",
+    "plan_step",
     "plan_training",
     "why_not",
 ]
@@ -80,6 +83,8 @@ def kernel_for(problem: Problem) -> str:
 def plan(problem: Problem) -> Plan:
     if as_cache.suits(problem):
         return as_cache.plan(problem)
+    if any(name for name, _ in problem.reading.sides) and dense_copy.suits(problem):
+        return dense_copy.plan(problem, decode.plan)
     return decode.plan(problem) if _splits_keys(problem) else forward.plan(problem)
 
 

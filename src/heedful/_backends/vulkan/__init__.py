@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 
 from heedful._backends.base import Plan
-from heedful._backends.torch import plan_append  # a cache in CPU tensors is written where it lies
+from heedful._backends.torch import plan_append, plan_step  # for a cache in CPU tensors
 from heedful._backends.vulkan import configs
 from heedful._backends.vulkan.adapters import chosen, current_adapter, find_adapters
 from heedful._backends.vulkan.attention import why_not_numbers
@@ -24,6 +24,7 @@ __all__ = [
     "plan",
     "plan_append",
     "plan_backward",
+    "plan_step",
     "plan_training",
     "why_not",
 ]

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.centres import load_entries
 from heedful._backends.common.kernels.dequantize import join_parts, split_parts
 from heedful._backends.common.kernels.partials import Sums
 from heedful._backends.common.kernels.softmax import softmax_advance, softmax_start, softmax_weights
 from heedful._backends.common.kernels.stored import Place
 from heedful._backends.common.kernels.tile_scores import locate_rows
-from heedful._backends.triton.kernels.loading import are_centred, load_keys, load_rows, load_values
+from heedful._backends.triton.kernels.loading import load_rows, load_values
 from heedful._runtime.records import record
 
 # Sums of float32 products over more dims than this lose bits that results show.
@@ -62,22 +61,6 @@ def start_sums(rows, CONFIG: tl.constexpr):
 @triton.jit
 def finish_sums(sums):
     return Sums(join_parts(sums.accumulators), sums.state.row_max, sums.row_sum)
-
-
-@triton.jit
-def load_restored(source, tile, slots, place, CONFIG: tl.constexpr):
-    """Keys with their centres, for slots in any order."""
-    KEYS: tl.constexpr = CONFIG.keys
-    Q: tl.constexpr = CONFIG.q
-    keys = load_keys(source, place, KEYS)
-    if source.centres is not None:
-        head, wanted = tile.item * CONFIG.kv_heads + tile.kv_head, are_centred(source, place, KEYS)
-        entries = load_entries(source, head, slots, wanted, tl.arange(0, Q.block), Q.width)
-        centres, restored = split_parts(entries.to(tl.float32), KEYS.per_word), ()
-        for part in tl.static_range(len(keys)):
-            restored += ((keys[part].to(tl.float32) + centres[part]).to(keys[part].dtype),)
-        keys = restored
-    return keys
 
 
 @triton.jit

@@ -23,12 +23,11 @@ from heedful._backends.triton.kernels.blocks import (
     add_block,
     finish_sums,
     load_queries,
-    load_restored,
     multiply,
     multiply_whole,
     start_sums,
 )
-from heedful._backends.triton.kernels.loading import are_centred, load_keys
+from heedful._backends.triton.kernels.loading import are_centred, load_keys, load_restored
 
 TRIM_SCORES = tl.constexpr(4096)
 
@@ -74,9 +73,9 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
     scanned = scan_pages(source, item, low, high, tl.arange(0, PAGE_SCAN), PAGE)
     rules = row_rules(tile, mask, scoring, rows, high, CONFIG.group)
 
-    sums = start_sums(rows, CONFIG)
+    sums, head = start_sums(rows, CONFIG), item * CONFIG.kv_heads + kv_head
     if LIFTS:
-        head, dims = item * CONFIG.kv_heads + kv_head, tl.arange(0, Q.block)
+        dims = tl.arange(0, Q.block)
         centre = load_entries(source, head, tl.full([1], EXACT_KEYS, tl.int32), None, dims, Q.width)
         lift = tl.sum(q.whole.to(tl.float32) * centre.to(tl.float32), 1, keep_dims=True)
         exact_stop = tl.minimum(-k_start + EXACT_KEYS, high)
@@ -105,7 +104,7 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
                 scores = multiply(q.parts, block)
                 scores += tl.where(are_centred(source, place, KEYS)[None, :], lift, 0.0)
             else:
-                block = load_restored(source, tile, k_start + key + columns, place, CONFIG)
+                block = load_restored(source, head, k_start + key + columns, place, KEYS, Q.width)
                 scores = multiply_whole(q, block, source, place, CONFIG)
             if mask.tree is not None and key + N > tile.sequence.k_len - tile.sequence.q_len:
                 slots = tl.minimum(key + columns, high - 1)
@@ -122,9 +121,12 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
 def attend_chosen(queries, q_strides, source, mask, scoring, tile, share, CONFIG: tl.constexpr):
     """Each token has keys of its own, so a tile's tokens take turns."""
     N: tl.constexpr = CONFIG.block_n
+    Q: tl.constexpr = CONFIG.q
+    KEYS: tl.constexpr = CONFIG.keys
     PAGE: tl.constexpr = CONFIG.page
     DTYPE: tl.constexpr = queries.dtype.element_ty
     sequence, item, kv_head = tile.sequence, tile.item, tile.kv_head
+    head = item * CONFIG.kv_heads + kv_head
     rows, columns = tl.arange(0, CONFIG.block_m), tl.arange(0, N)
     _heads, tokens = locate_rows(tile, rows, CONFIG.group)
 
@@ -145,7 +147,7 @@ def attend_chosen(queries, q_strides, source, mask, scoring, tile, share, CONFIG
             )
             wrong |= is_wrong | lacks_pages(source, item, slots, live, PAGE)
             place = find_block(source, item, kv_head, sequence.k_start, slots, live, PAGE)
-            block = load_restored(source, tile, sequence.k_start + slots, place, CONFIG)
+            block = load_restored(source, head, sequence.k_start + slots, place, KEYS, Q.width)
             scores = multiply_whole(q, block, source, place, CONFIG)
             scores = score_slots(scores, tile, rows, slots, live, rules, mask, scoring, CONFIG)
             scores = tl.where((tokens == token)[:, None], scores, float("-inf"))

@@ -3,13 +3,29 @@
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.dequantize import dequantize, scale_and_shift
+from heedful._backends.common.kernels.centres import load_entries
+from heedful._backends.common.kernels.dequantize import dequantize, scale_and_shift, split_parts
 from heedful._backends.common.kernels.stored import row_pointers, row_tile
 
 
 @triton.jit
 def load_keys(source, place, FORM: tl.constexpr):
     return _load_side(source.k, source.k_scales, source.k_offsets, source.k_strides, place, FORM)
+
+
+@triton.jit
+def load_restored(source, head, slots, place, FORM: tl.constexpr, DIM: tl.constexpr):
+    """Keys with their centres, for slots in any order. `head` counts through all items."""
+    DATA: tl.constexpr = FORM.data
+    keys = load_keys(source, place, FORM)
+    if source.centres is not None:
+        dims = tl.arange(0, DATA.block * FORM.per_word)
+        entries = load_entries(source, head, slots, are_centred(source, place, FORM), dims, DIM)
+        centres, restored = split_parts(entries.to(tl.float32), FORM.per_word), ()
+        for part in tl.static_range(len(keys)):
+            restored += ((keys[part].to(tl.float32) + centres[part]).to(keys[part].dtype),)
+        keys = restored
+    return keys
 
 
 @triton.jit
