@@ -99,7 +99,12 @@ def answer(backend: str, target: str, problem: Problem) -> str:
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(x)} |\n" for x in (header, ["---"] * len(header), *rows))
+    """Rows that have the same answers are joined into one."""
+    names: dict[tuple[str, ...], list[str]] = {}
+    for name, *answers in rows:
+        names.setdefault(tuple(answers), []).append(name)
+    joined = [["; ".join(alike), *answers] for answers, alike in names.items()]
+    return "".join(f"| {' | '.join(x)} |\n" for x in (header, ["---"] * len(header), *joined))
 
 
 def support_page() -> str:
