@@ -26,9 +26,9 @@ from compile_offline import GPUS  # noqa: E402
 
 SUPPORT_HEAD = """# Support
 
-`python docs/generate.py` writes this page by asking each back end about each call, as
-`heedful.explain` does. It says what is accepted. [Back ends](backends.md#what-has-run-where) says
-what has run, and [Vulkan](vulkan.md) has an adapter's limits on size.
+`python docs/generate.py` writes this page by asking each back end which calls it accepts.
+`heedful.explain` gives the reason for a refusal. [Back ends](backends.md) has their limits, and
+says what has run where.
 
 ## By call
 
@@ -95,7 +95,7 @@ def answer(backend: str, target: str, problem: Problem) -> str:
         mock.patch.object(gpu, "has_triton", lambda: True),
         mock.patch.object(vulkan, "_check_adapter"),
     ):
-        return BACKENDS[backend].why_not(problem) or "yes"
+        return "no" if BACKENDS[backend].why_not(problem) else "yes"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
