@@ -60,7 +60,8 @@ def _plan_with(
     sums_rows, sums_keys = shape[2] < scores[2], shape[3] < scores[3]
 
     def tiles_of(shape: Sequence[int]) -> ScoreAxes:
-        return ScoreAxes(*shape[:2], cdiv(shape[2], config.block_m), cdiv(shape[3], config.block_n))
+        batch, heads, rows, keys = shape
+        return ScoreAxes(batch, heads, cdiv(rows, config.block_m), cdiv(keys, config.block_n))
 
     # A result that is linear in length keeps its items and heads apart, which makes more programs.
     is_linear = of_slopes or sums_rows or sums_keys

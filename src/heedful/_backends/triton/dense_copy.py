@@ -81,7 +81,7 @@ def plan(problem: Problem, plan_dense: Callable[[Problem], Plan]) -> Plan:
     def run(tensors: Tensors, store: Store) -> Result:
         dense, books = allocate(tensors)
         copy(tensors.k, tensors.v, store, dense.k, dense.v, books.lengths)
-        return attend(dense, books)  # type: ignore[no-any-return]
+        return attend(dense, books)
 
     return run
 
