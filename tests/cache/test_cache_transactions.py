@@ -40,7 +40,7 @@ def is_alike(first, second):
 
 
 @contextlib.contextmanager
-def interrupted(after):
+def interrupted(after, within="heedful"):
     """Ctrl-C, once so many of the library's lines have run. Yields the lines that did."""
     lines = itertools.count()
 
@@ -54,7 +54,7 @@ def interrupted(after):
         if frame.f_code.co_name == "whole" or "lock" in frame.f_code.co_names:
             return None
         name = frame.f_globals.get("__name__", "")
-        return trace if name.startswith("heedful") and ".kernels." not in name else None
+        return trace if name.startswith(within) and ".kernels." not in name else None
 
     previous = sys.gettrace()
     sys.settrace(enter)
@@ -85,6 +85,24 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was(backend, form, change):
     assert places > 0
     CHANGES[change](cache, *tensors)
     assert is_alike(state(cache), state(whole))
+
+
+@pytest.mark.parametrize("module", ["read_back", "work", "device"])
+def test_a_vulkan_device_survives_an_interrupt_at_any_line(backend, module, monkeypatch):
+    if backend.name != "vulkan":
+        pytest.skip("only vulkan maps buffers")
+    # Without the spinning, each line has the same place in every run.
+    monkeypatch.setattr("heedful._backends.vulkan.read_back.SPIN_SECONDS", -1)
+    cache, within = filled_cache(backend, [14, 3], 24), f"heedful._backends.vulkan.{module}"
+    first, second = (inputs(backend, 1, 1)[0] for _ in range(2))
+    truth = check_cached(second, cache)
+    with interrupted(-1, within) as lines:
+        heedful.cached_attention(first, cache)
+    assert (count := next(lines))
+    for line in range(count):
+        with contextlib.suppress(KeyboardInterrupt), interrupted(line, within):
+            heedful.cached_attention(first, cache)
+        assert torch.equal(heedful.cached_attention(second, cache), truth), line
 
 
 @pytest.mark.parametrize("is_watched", [False, True])

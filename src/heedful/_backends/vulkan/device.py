@@ -72,8 +72,8 @@ class Device:
         old = self.shared.get(name)
         if old is None or old.size < size:
             rounded = max(size, min(1 << (size - 1).bit_length(), self.limits.piece_bytes))
+            self.generation += 1  # first, so that no interrupt leaves a bind group on the old one
             self.shared[name] = self.gpu.create_buffer(size=rounded, usage=SHARED_USAGES[name])
-            self.generation += 1
             if old is not None:
                 old.destroy()  # stale bind groups would keep it alive
         return self.shared[name]

@@ -81,5 +81,8 @@ class Work:
     def finish(self, result_bytes: int) -> Tensor:
         """Submit, wait, and return so much of the results, as float32."""
         self.submit(result_bytes)
-        found = self.device.reader.read(self.device.shared["read_back"], result_bytes)
+        # An interrupt drops the buffer: wgpu ends the process if a mapped one is submitted.
+        read_back = self.device.shared.pop("read_back")
+        found = self.device.reader.read(read_back, result_bytes)
+        self.device.shared["read_back"] = read_back
         return torch.frombuffer(found, dtype=torch.float32)
