@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from conftest import skip_if_refused
@@ -10,6 +11,16 @@ from support import boundaries, check, check_gradients, inputs
 import heedful
 
 LENGTH = 300
+
+
+@pytest.fixture(autouse=True)
+def _products_in_one_order(monkeypatch):
+    """For Triton's interpreter. On some CPUs, NumPy's BLAS sums a row by its place in the tile."""
+
+    def matmul(a, b, dtype):
+        return np.multiply(a[..., None], b[..., None, :, :], dtype=dtype, order="C").sum(-2)
+
+    monkeypatch.setattr(np, "matmul", matmul)
 
 
 def options_named(backend, name):
