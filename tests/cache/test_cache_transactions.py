@@ -98,7 +98,8 @@ def test_a_vulkan_device_survives_an_interrupt_at_any_line(backend, module, monk
     truth = check_cached(second, cache)
     with interrupted(-1, within) as lines:
         heedful.cached_attention(first, cache)
-    assert (count := next(lines))
+    count = next(lines)
+    assert count > 0
     for line in range(count):
         with contextlib.suppress(KeyboardInterrupt), interrupted(line, within):
             heedful.cached_attention(first, cache)

@@ -29,7 +29,7 @@ class Reader:
             ),
         )
         fields = {"mode": native.lib.WGPUCallbackMode_AllowProcessEvents}
-        self._request = native.ffi.new(
+        self._request: Any = native.ffi.new(
             "WGPUBufferMapCallbackInfo *", fields | {"callback": self._callback}
         )
 
