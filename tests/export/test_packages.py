@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from conftest import HAS_GPU, unavailable
-from export_cases import CASES, cached_case
+from export_cases import CASES, SCORE_MOD, cached_case
 
 from heedful.export import decompose, standalone
 
@@ -64,3 +64,7 @@ def test_a_package_counts_the_tokens_of_a_single_row(tmp_path):
 def test_packages_run_in_a_fresh_process(name, heedful_is, tmp_path):
     change = standalone if heedful_is == "absent" else lambda program: program
     check_package(CASES[name], change, heedful_is, tmp_path)
+
+
+def test_a_package_keeps_a_score_mod(tmp_path):
+    check_package(SCORE_MOD, lambda program: program, "imported", tmp_path)

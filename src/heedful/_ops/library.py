@@ -14,7 +14,8 @@ from heedful._spec.problem import wide_dtype
 
 _TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[misc]
-_TYPES |= {Sequence[int]: "SymInt[]", Sequence[float]: "float[]"}
+# AOTInductor passes None for an empty list.
+_TYPES |= {Sequence[int]: "SymInt[]?", Sequence[float]: "float[]?"}
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("heedful", "DEF")
@@ -61,9 +62,9 @@ def unflatten(arguments: Sequence[Any], *records: Any) -> list[Any]:
 
 
 def _hashable(variant: Variant) -> Variant:
-    """An operator's body gets lists for sequences."""
+    """An operator's body gets lists, or None, for sequences."""
     *others, integers, floats = variant
-    return Variant._make((*others, tuple(integers), tuple(floats)))
+    return Variant._make((*others, tuple(integers or ()), tuple(floats or ())))
 
 
 def as_pair(result: Result) -> tuple[Tensor, Tensor]:
