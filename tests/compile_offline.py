@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 import heedful
 from heedful._backends.common import segments
 from heedful._backends.triton import two_launches
+from heedful._ops import value_checks
 from heedful._runtime import gpu, launcher
 from heedful._tools.search.compiling import AbsentDriver, dump_cubin, resources_of
 from heedful.compat.fbgemm import gqa_attn_splitk
@@ -49,6 +50,7 @@ def pretend(name):
     amd = name.startswith("gfx")
     target = GPUTarget("hip" if amd else "cuda", name if amd else int(name[2:]), GPUS[name].wave)
     gpu.describe = lambda device: GPUS[name]
+    value_checks.is_readable = lambda x: False  # no kernel runs, so none has written its results
     triton.runtime.driver.set_active(AbsentDriver(target))
     heedful._dispatch.plans.forget_plans()
 
