@@ -83,3 +83,14 @@ def test_bad_input():
         cache.append(torch.randn(1, 1, 2, 32))
     with pytest.raises(ValueError, match="value_dim: expected at most"):
         heedful.KVCache(1, 1, 8, 24, value_dim=32, latent=True)
+
+
+def test_a_cache_made_in_compiled_code_can_leave_it():
+    def prefill(k):
+        cache = heedful.KVCache(1, 1, 8, 48, value_dim=32, latent=True)
+        cache.append(k)
+        return cache
+
+    k = torch.randn(1, 1, 8, 48)
+    cache = torch.compile(prefill, backend="aot_eager", fullgraph=True)(k)
+    assert torch.equal(cache.dequantize()[0], k)

@@ -14,7 +14,7 @@ from heedful._cache.contents import Contents
 from heedful._ops import resident
 from heedful._ops.cache_calls import CacheCalls, Known, Tokens
 from heedful._spec.errors import UnsupportedError
-from heedful._spec.kv_source import Cache, Reading
+from heedful._spec.kv_source import Cache, Reading, rebuilt
 from heedful._spec.options import FLOATS, flag, positive, tensor
 
 Quant = str | tuple[str | None, str | None] | None
@@ -266,4 +266,4 @@ def _as_latent(reading: Reading, quant: Quant) -> Reading:
     if isinstance(quant, (tuple, list)):
         raise ValueError(f"quant: expected one format for a latent cache, found {quant!r}")
     # The tail holds the rotated channels, whose rounding would show in every score.
-    return reading._replace(v_format=None, latent=True)
+    return rebuilt(Reading, reading, v_format=None, latent=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 from heedful._api.per_row import PerRow, check_capacity, per_row
 from heedful._cache.contents import Contents
 from heedful._spec.cache_problem import check_index, check_page_table
-from heedful._spec.kv_source import Reading, Rows, is_front_of
+from heedful._spec.kv_source import Reading, Rows, is_front_of, rebuilt
 from heedful._spec.options import FLOATS, number, positive, tensor
 from heedful._spec.problem import check_device, check_dtype, check_shape
 
@@ -57,7 +57,7 @@ def wrap(
             raise ValueError("v_scale: expected None, since v is the front of k and shares k_scale")
         keys = _fp8_rows("k", k, scales[0])
         values = _fp8_rows("v", v, scales[0 if reading.latent else 1])
-    reading = reading._replace(k_format="fp8-static", v_format="fp8-static")
+    reading = rebuilt(Reading, reading, k_format="fp8-static", v_format="fp8-static")
     return Contents.around(keys, values, lengths, reading, dtype, page_table), dtype, known
 
 

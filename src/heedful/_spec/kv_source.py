@@ -1,9 +1,12 @@
 """Where a call's keys and values lie, as flat records that an operator can take."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 class Rows(NamedTuple):
@@ -95,6 +98,11 @@ class Addition(NamedTuple):
 RECEIPT_COLUMNS = 4
 VOID, WAS_SOUND, HAD_OVERFLOWED = range(3)
 Cache = tuple[Store, Reading]
+
+
+def rebuilt(kind: Callable[..., Record], record: NamedTuple, **changes: Any) -> Record:
+    """`_replace` for records that a cache keeps: its result cannot leave torch 2.11's Dynamo."""
+    return kind(**record._asdict() | changes)
 
 
 def is_front_of(v: Tensor, k: Tensor) -> bool:
