@@ -266,4 +266,4 @@ def _as_latent(reading: Reading, quant: Quant) -> Reading:
     if isinstance(quant, (tuple, list)):
         raise ValueError(f"quant: expected one format for a latent cache, found {quant!r}")
     # The tail holds the rotated channels, whose rounding would show in every score.
-    return rebuilt(Reading, reading, v_format=None, latent=True)
+    return rebuilt(reading, v_format=None, latent=True)

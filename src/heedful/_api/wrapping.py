@@ -57,7 +57,7 @@ def wrap(
             raise ValueError("v_scale: expected None, since v is the front of k and shares k_scale")
         keys = _fp8_rows("k", k, scales[0])
         values = _fp8_rows("v", v, scales[0 if reading.latent else 1])
-    reading = rebuilt(Reading, reading, k_format="fp8-static", v_format="fp8-static")
+    reading = rebuilt(reading, k_format="fp8-static", v_format="fp8-static")
     return Contents.around(keys, values, lengths, reading, dtype, page_table), dtype, known
 
 

@@ -100,8 +100,9 @@ VOID, WAS_SOUND, HAD_OVERFLOWED = range(3)
 Cache = tuple[Store, Reading]
 
 
-def rebuilt(kind: Callable[..., Record], record: NamedTuple, **changes: Any) -> Record:
+def rebuilt(record: Record, **changes: Any) -> Record:
     """`_replace` for records that a cache keeps: its result cannot leave torch 2.11's Dynamo."""
+    kind: Callable[..., Record] = type(record)
     return kind(**record._asdict() | changes)
 
 

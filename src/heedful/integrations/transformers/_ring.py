@@ -9,9 +9,8 @@ from typing import NamedTuple
 import torch
 
 from heedful._api.kv_cache import KVCache, Quant
-from heedful._cache.contents import Contents
 from heedful._ops.cache_calls import CacheCalls
-from heedful._spec.kv_source import Reading, Store, rebuilt
+from heedful._spec.kv_source import rebuilt
 
 
 class Shape(NamedTuple):
@@ -37,9 +36,9 @@ class Shape(NamedTuple):
         with torch.inference_mode(False):
             rows = torch.arange(batch, dtype=torch.int32, device=self.device)
             table = rows[:, None].repeat(1, -(-capacity // slots))
-        store = rebuilt(Store, contents.store, page_table=table)
-        reading = rebuilt(Reading, contents.reading, capacity=capacity)
-        contents = rebuilt(Contents, contents, store=store, reading=reading)
+        store = rebuilt(contents.store, page_table=table)
+        reading = rebuilt(contents.reading, capacity=capacity)
+        contents = rebuilt(contents, store=store, reading=reading)
         return KVCache._of(CacheCalls(contents, self.dtype, is_own=True))
 
 
