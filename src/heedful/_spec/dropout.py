@@ -12,6 +12,8 @@ from heedful._spec.recomputed_seed import fresh_seed, may_be_recomputed, repeata
 # The multipliers of Chris Wellons's lowbias32, as int32.
 FIRST_MULTIPLIER = 0x7FEB352D
 SECOND_MULTIPLIER = 0x846CA68B - 2**32
+# The bits of a token that differ between one thread's scores in NVIDIA's tensor-core layouts.
+FINE_BITS = 0b111001
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -30,18 +32,21 @@ def boost_of(probability: float) -> float:
 
 
 def token_hashes(seed: Tensor, side: int, batch: int, heads: int, length: int) -> Tensor:
-    """[batch, heads, length], of the rows (side 0) or the keys (side 1)."""
+    """[batch, heads, length], of the rows (side 0) or the keys (side 1). They are odd.
+
+    The fine bits have a factor of their own, which is a constant in a kernel's code.
+    """
     items, by_head, tokens = (
         torch.arange(size, dtype=torch.int32, device=seed.device) for size in (batch, heads, length)
     )
     salts = _mix(_mix(seed[side] ^ items)[:, None] + by_head)
-    return _mix((salts[:, :, None] + tokens) * 2 + side)
+    coarse = _mix((salts[:, :, None] + (tokens & ~FINE_BITS)) * 2 + side)
+    return (coarse | 1) * (_mix((tokens & FINE_BITS) * 2 + side + 2) | 1)
 
 
 def keeps(row_hashes: Tensor, key_hashes: Tensor, probability: float) -> Tensor:
-    # Both are well mixed already, and only the high bits decide, so half a mix is enough.
-    x = (row_hashes[..., None] ^ key_hashes[..., None, :]) * FIRST_MULTIPLIER
-    return _fold(x, 15) * SECOND_MULTIPLIER >= threshold_of(probability)
+    # The high bits of such a product are a universal hash, and only those decide.
+    return row_hashes[..., None] * key_hashes[..., None, :] >= threshold_of(probability)
 
 
 def _mix(x: Tensor) -> Tensor:

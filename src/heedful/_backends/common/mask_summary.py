@@ -60,16 +60,52 @@ class MaskView:
         return mask.view(torch.uint8) if mask.dtype == torch.bool and not self._traced else mask
 
 
-class MaskSummary:
-    """Summarises the masks of one signature, or their transposes, in [tile_rows, block_n] tiles."""
+def is_key_mask(problem: Problem) -> bool:
+    """Whether the call has a mask that all rows share, such as padding."""
+    mask = problem.tensors.mask
+    if mask is None or surely(problem.q_len == 1):
+        return False
+    _, _, rows, keys = compact_mask(mask).shape
+    return surely(rows == 1) and surely(keys == problem.k_len)
 
-    def __init__(self, problem: Problem, tile_rows: int, block_n: int, by_keys: bool) -> None:
-        self._view = MaskView(problem)
-        self.strides = self._view.strides
+
+def is_worth_summarising(problem: Problem) -> bool:
+    """Not a bias with an entry for every score, which takes as long to read as attention does."""
+    assert problem.tensors.mask is not None
+    mask = compact_mask(problem.tensors.mask)
+    is_whole = surely(mask.shape[0] == problem.batch) and surely(mask.shape[1] > 1)
+    return not (is_whole and mask.is_floating_point()) or is_key_mask(problem)
+
+
+def _skips_faint(problem: Problem) -> bool:
+    """See `kernels.summary`. float16's least number is not beyond the reach of scores."""
+    tensors, variant = problem.tensors, problem.variant
+    rules = variant.left, variant.right, variant.mods, tensors.documents, tensors.cu_seqlens_q
+    assert tensors.mask is not None
+    is_wide = tensors.mask.dtype in (torch.bfloat16, torch.float32, torch.float64)
+    return is_wide and all(x is None for x in rules) and problem.cache is None
+
+
+class MaskSummary:
+    """Summarises the masks of one signature, or their transposes, in [tile_rows, block_n] tiles.
+
+    A key mask has None for the stride of its rows. Unless `wanted`, the summary is None.
+    """
+
+    def __init__(
+        self, problem: Problem, tile_rows: int, block_n: int, by_keys: bool, wanted: bool = True
+    ) -> None:
+        self._view, of_keys = MaskView(problem), is_key_mask(problem)
+        self.strides = self._view.strides._replace(row=None) if of_keys else self._view.strides  # type: ignore[arg-type]
+        self.summary_strides: MaskStrides | None = None
+        if not (wanted and is_worth_summarising(problem)):
+            return
         batch, heads, rows, keys = self._view.shape
         height, length = (keys, problem.q_len) if by_keys else (rows, problem.k_len)
         row_tiles, blocks = cdiv(height, tile_rows), cdiv(length, block_n)
-        width = 2 * (blocks + 1)
+        # The kernel counts a tile's rows in 8 bits.
+        skips_faint = _skips_faint(problem) and (of_keys or max(tile_rows, block_n) < 256)
+        width = (3 if skips_faint and not of_keys else 2) * (blocks + 1)
         # Inductor would take an axis that has one entry in its example to have one always.
         allocated = larger(row_tiles, 2) if is_symbol(row_tiles) else row_tiles
         self._summary_shape = (batch, heads, allocated, width)
@@ -81,16 +117,23 @@ class MaskSummary:
             "BLOCK_M": tile_rows,
             "BLOCK_N": block_n,
             "BY_KEYS": by_keys,
+            "SKIPS_FAINT": skips_faint,
             "OVERLAPS": overlaps_launches(problem),
         }
         gpu, tile_rows_in_all = gpu_of(problem), batch * heads * row_tiles
+        self._run: Callable[[Tensor, Tensor], None]
+        if of_keys:
+            options = launch_options(problem, 4)
+            self._run = Launch(_keys_kernel(), problem.device, tile_rows_in_all, arguments, options)
+            return
+        reads_other_rows = skips_faint and by_keys
         # Left alone, the compiler takes so many that too few loads are in flight.
         registers = {"maxnreg": 64} if gpu.vendor == "nvidia" else {}
 
         def plan_with(config: Config) -> Callable[[Tensor, Tensor], None]:
             passes = [(1, blocks, 1)]
-            if config.span:
-                passes = [(cdiv(blocks, config.span), config.span, 0), (1, 0, 1)]
+            if span := config.span or int(reads_other_rows):
+                passes = [(cdiv(blocks, span), span, 0), (1, 0, 1)]
             launches = [
                 Launch(
                     summary_kernel(),
@@ -120,8 +163,10 @@ class MaskSummary:
         space = Space([best], values, [{"span": 4, "warps": 4}, {"span": 1, "warps": 2}])
         self._run = plan_tuned("summarise_mask", problem, space, plan_with, describe)
 
-    def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor | None]:
         mask = self._view.of(mask)
+        if self.summary_strides is None:
+            return mask, None
         summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
         self._run(mask, summary)
         return mask, summary
@@ -132,3 +177,10 @@ def summary_kernel() -> Kernel:
     from heedful._backends.common.kernels.summary import summarise_mask
 
     return Kernel(summarise_mask, {"mask": MASK, "summary": SUMMARY})
+
+
+@functools.cache
+def _keys_kernel() -> Kernel:
+    from heedful._backends.common.kernels.summary import summarise_keys
+
+    return Kernel(summarise_keys, {"mask": MASK, "summary": SUMMARY})

@@ -23,6 +23,7 @@ from heedful._spec.problem import Problem, output_layout
 
 STATISTICS = Operand((torch.float32,), (3, 4), contiguous=True)
 D_LSE = Operand((torch.float32,), (2, 3), contiguous=True, optional=True)
+D_Q_SUMS = Operand((torch.float32,), (3, 4), alignment=16, contiguous=True, optional=True)
 PASS_OPERANDS: Operands = {"terms": STATISTICS, "extras": EXTRAS}
 # Sharing a group out costs a pass over partial sums. Long walks earn that back sooner, since
 # their tiles otherwise drift apart and miss each other's rows in L2. Measured on an H100.

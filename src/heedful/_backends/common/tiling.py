@@ -9,7 +9,7 @@ from torch import Tensor
 from heedful._backends.common.boundaries import Screen, plan_screen
 from heedful._backends.common.device_functions import device_functions, mod_scalars
 from heedful._backends.common.function_summary import FunctionSummary, shape_of_summary
-from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary
+from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary, is_worth_summarising
 from heedful._backends.common.records import (
     Extras,
     MaskScalars,
@@ -87,8 +87,8 @@ def count_heads(problem: Problem) -> int:
 
 def tiles_are_equal(problem: Problem) -> bool:
     unbounded = problem.variant.left is None and problem.variant.right is None
-    plain = problem.tensors.mask is None and problem.tensors.documents is None
-    plain = plain and problem.variant.mods is None
+    plain = problem.tensors.mask is None or not is_worth_summarising(problem)
+    plain = plain and problem.tensors.documents is None and problem.variant.mods is None
     return unbounded and plain and not problem.packed and problem.cache is None
 
 
@@ -98,11 +98,13 @@ class Tiling:
     In `training`, the statistics take the place of `lse`. With `group_heads`, the tiles are of
     keys, each serves so many query heads, and keys and queries change places throughout.
     A launch that is `padded` has tiles only up to packed sequences' stated maximum lengths.
+    Unless it `summarises` a dense mask, every block reads that.
     """
 
     def __init__(
         self, problem: Problem, tile_rows: int, block_n: int, training: bool = False,
         group_heads: int | None = None, padded: bool = False, segment: Segment | None = None,
+        summarises: bool = True,
     ) -> None:  # fmt: skip
         tensors, variant, gpu = problem.tensors, problem.variant, gpu_of(problem)
         self.are_equal = tiles_are_equal(problem)
@@ -122,7 +124,7 @@ class Tiling:
         self._summary = self._screen = self._function_summary = None
         tiles = shape_of_summary(problem, tile_rows, block_n, self._by_keys)
         if tensors.mask is not None:
-            self._summary = MaskSummary(problem, tile_rows, block_n, self._by_keys)
+            self._summary = MaskSummary(problem, tile_rows, block_n, self._by_keys, summarises)
         if problem.packed:
             # These two options are sized by the stated maximum lengths, and must not be overrun.
             padded = padded or tensors.mask is not None or tensors.documents is not None
@@ -150,7 +152,7 @@ class Tiling:
         return _row_tiles(packed, batch, tokens, tile_rows), self._heads * (1 if packed else batch)
 
     def scalars(self, extent: Extent, tile_rows: int | None = None) -> TilingScalars:
-        """Without a dense mask, the tiles may be of another height."""
+        """Without a summary for each row of tiles, the tiles may be of another height."""
         batch, q_len, k_len, q_tokens, k_tokens = extent
         tile_rows = tile_rows or self._tile_rows
         (row_tiles, heads), band = self.count_tiles(extent, tile_rows), 1

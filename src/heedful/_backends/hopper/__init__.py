@@ -9,7 +9,7 @@ from heedful._backends.common import split_k
 from heedful._backends.hopper import decode, forward
 from heedful._backends.hopper.backward import plan as plan_backward
 from heedful._backends.hopper.forward import DTYPES
-from heedful._backends.triton import dense_copy, plan_append, plan_step
+from heedful._backends.triton import as_cache, dense_copy, plan_append, plan_step
 from heedful._runtime.descriptors import VECTOR, is_describable
 from heedful._runtime.gpu import gpu_of, why_no_kernel
 from heedful._spec.problem import Problem
@@ -39,12 +39,18 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if problem.dtype not in DTYPES:
         return f"takes float16 and bfloat16, not {problem.dtype}"
-    if any(dim > MAX_DIM or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
-        return f"takes head dims that are multiples of {VECTOR}, up to {MAX_DIM}"
+    most = forward.MOST_DIM if _suits_wide(problem) else MAX_DIM
+    if any(dim > most or dim % VECTOR for dim in (problem.dim, problem.v_dim)):
+        return f"takes head dims that are multiples of {VECTOR}, up to {most}"
     for name, x in zip("qkv", problem.tensors.qkv, strict=True):
         if problem.cache is None and not problem.is_empty and not is_describable(x):
             return f"needs contiguous rows that start at multiples of 16 bytes, which {name} lacks"
     return _why_no_gluon()
+
+
+def _suits_wide(problem: Problem) -> bool:
+    is_long = problem.trains or problem.request is not None or not split_k.suits(problem)
+    return is_long and forward.suits_wide(problem) and not as_cache.is_latent(problem)
 
 
 @functools.cache

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import torch
 
+from heedful._backends import triton
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common import segments
+from heedful._backends.common.mask_summary import is_key_mask
 from heedful._backends.common.passes import (
+    D_Q_SUMS,
     PASS_OPERANDS,
     Layouts,
     Pass,
@@ -22,8 +25,10 @@ from heedful._backends.common.passes import (
 from heedful._backends.common.records import Segment, Strides
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
 from heedful._backends.common.tiling import NO_EXTRAS, Layout, Tiling, score_scalars
-from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
-from heedful._backends.triton import backward
+from heedful._backends.hopper import bias_tiles
+from heedful._backends.hopper.bias_tiles import BiasTiles
+from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS, swizzle_of
+from heedful._backends.triton import backward, short_rows, wide_backward
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor
 from heedful._runtime.gpu import gpu_of
@@ -37,6 +42,7 @@ from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 TILE = 2 * WARPGROUP_ROWS
+MOST_SUMMED = 320
 
 
 class OutputStrides(NamedTuple):
@@ -65,11 +71,16 @@ class Config:
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     wanted, width = request.wanted, width_of(problem)
-    passes, sums_width = separate_passes(wanted, width), 0
+    is_short = short_rows.suits_backward(problem, results, request)
+    if width > 256 or is_short or wide_backward.suits(problem, request):
+        return triton.plan_backward(problem, results, request)
+    # Without their padding, dK and dV may fit in the registers together.
+    fit_together = problem.dim + problem.v_dim <= MOST_SUMMED and problem.tensors.mask is None
+    passes, sums_width = separate_passes(wanted, min(width, 128) if fit_together else width), 0
     if width < 256 and wanted.q and wanted.k and not request.deterministic:
         # Five products where separate passes take seven, but dQ adds up in no fixed order.
         passes, sums_width = [Pass(True, True, wanted.v, True)], width
-    return backward.plan(problem, results, request, passes, _plan_pass, sums_width)
+    return backward.plan(problem, results, request, passes, _plan_pass, sums_width, True)
 
 
 def _plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
@@ -103,11 +114,14 @@ def _plan_pass_with(
         {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
     )
     # Of the tensor that they are made from, resized descriptors keep only the rank and the dtype.
-    widths = config.block_d, config.block_v
-    blocks = [Descriptor(q, rows, width) for rows in (TILE, config.block_n) for width in widths]
+    forms = (config.block_d, swizzle_of(problem.dim)), (config.block_v, swizzle_of(problem.v_dim))
+    blocks = [Descriptor(q, rows, *form) for rows in (TILE, config.block_n) for form in forms]
     if kind.adds_d_queries:
         sums = torch.empty(q.shape, dtype=torch.float32, device="meta")
         blocks.append(Descriptor(sums, WARPGROUP_ROWS, WARPGROUP_ROWS))
+    bias = None
+    if bias_tiles.suits(problem) and kind.adds_d_queries:
+        bias = BiasTiles(problem, config.block_n, WARPGROUP_ROWS)
     get_counter = counter_source(problem)
 
     def fit(extent: Extent, layouts: Layouts) -> PassPlan:
@@ -118,6 +132,7 @@ def _plan_pass_with(
         if kind.adds_d_queries:
             inputs.append(_sums_layout(layouts.q, config.block_d))
         descriptors = [x.resized(*layout) for x, layout in zip(blocks, inputs, strict=True)]
+        descriptors += [bias.descriptor] if bias else []
         strides = OutputStrides(
             shared_strides_in(VECTOR, d_held), shared_strides_in(VECTOR, d_held_v)
         )
@@ -128,10 +143,11 @@ def _plan_pass_with(
 
         def run(tensors: Tensors, work: Work) -> None:
             counter = get_counter(tensors.q) if counting else tensors.q  # unused then
+            biases = bias and bias.of(tensors)
             extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
             launch(
-                *kind.inputs(tensors, work.d_out), work.d_q_sums, *kind.outputs(work), counter,
-                work.terms, extras,
+                *kind.inputs(tensors, work.d_out), work.d_q_sums, biases, *kind.outputs(work),
+                counter, work.terms, extras,
             )  # fmt: skip
 
         return run
@@ -151,13 +167,17 @@ def _sums_layout(queries: Layout, width: int) -> Layout:
 
 def _choose_config(problem: Problem, kind: Pass) -> Config:
     width, masked = width_of(problem), problem.tensors.mask is not None
+    masked = masked and not is_key_mask(problem)
     # The two warpgroups' halves of dQ are 64 by 64: its rows at width 64, and its columns at 128.
     block_d = width if kind.adds_d_queries else power_of_two_from(problem.dim, 64)
+    block_v = power_of_two_from(problem.v_dim, 64)
     block_n = 128 if width == 64 or (width == 128 and not kind.by_keys and not masked) else 64
     if width == 256 and masked:
         block_n = 32
     # Measured on an H100. A tile of a dense mask, or capped scores, leave no registers for it.
     early = kind.sums and not masked and score_scalars(problem).tanh_scale is None
+    has_bias = bias_tiles.suits(problem) and kind.adds_d_queries
+    is_crowded = (block_d + block_v == 512 and kind.sums and not masked) or (width == 64 and has_bias)
     return Config(
         by_keys=kind.by_keys,
         needs_d_scores=kind.sums,
@@ -165,12 +185,12 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         adds_d_queries=kind.adds_d_queries,
         block_n=block_n,
         block_d=block_d,
-        block_v=power_of_two_from(problem.v_dim, 64),
+        block_v=block_v,
         dim=problem.dim,
         v_dim=problem.v_dim,
         stages=2,
-        v_stages=1 if width == 256 and kind.sums and not masked else 2,
-        d_weights_early=early and not (width == 128 and kind.adds_d_queries),
+        v_stages=1 if is_crowded else 2,
+        d_weights_early=early and not (width == 128 and kind.adds_d_queries) and not (width == 256 and kind.sums_v),
         sums_v_early=width > 64 or not kind.sums,
     )
 
@@ -184,7 +204,8 @@ def _kernel() -> Kernel:
         hopper_backward,
         {
             **dict.fromkeys(inputs, Operand(DTYPES, (3, 4), alignment=16)),
-            "d_q_sums": Operand((torch.float32,), (3, 4), 16, contiguous=True, optional=True),
+            "d_q_sums": D_Q_SUMS,
+            "bias": bias_tiles.OPERAND,
             **dict.fromkeys(("d_held", "d_held_v"), Operand(DTYPES, (3, 4), 16, optional=True)),
             "counter": COUNTER,
             **PASS_OPERANDS,

@@ -11,6 +11,7 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import FLAGS
+from heedful._backends.common.mask_summary import is_key_mask, is_worth_summarising
 from heedful._backends.common.records import Segment
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
 from heedful._backends.common.tiling import (
@@ -22,13 +23,15 @@ from heedful._backends.common.tiling import (
     count_row_tiles,
     strides_in,
 )
+from heedful._backends.hopper import bias_tiles
+from heedful._backends.hopper.bias_tiles import BiasTiles
 from heedful._backends.triton import dense_copy
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.semaphores import counter_source
-from heedful._runtime.shapes import power_of_two_from
+from heedful._runtime.shapes import cdiv, power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._runtime.tuning.space import Space
 from heedful._spec.options import Tensors
@@ -37,6 +40,8 @@ from heedful._spec.problem import Problem, output_layout
 DTYPES = (torch.float16, torch.bfloat16)
 COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
 WARPGROUP_ROWS = 64
+MOST_DIM = 512
+MOST_SUMMED = 256  # dims of the output. A launch serves half of wider values.
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
 STEP_COST = {2: 0.74, 3: 1.0}
 # The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
@@ -44,8 +49,9 @@ WINDOW_OVERHANG = {2: 128, 3: 320}
 _VALUES = {
     "warpgroups": (2, 3),
     "active": (0, 2, 3),
-    "block_n": (64, 128),
+    "block_n": (32, 64, 128),
     "stages": (2, 3, 4),
+    "query_stages": (1, 2),
     "scores_during_pv": (0, 1),
     "queries_in_registers": (0, 1),
 }
@@ -69,6 +75,8 @@ class Config:
     stages: int
     scores_during_pv: bool  # whether masking and row maxima overlap the warpgroup's own PV product
     queries_in_registers: bool
+    query_stages: int = 1  # with two, short walks do not wait for their queries
+    bias_stages: int = 0  # or 0 if TMA does not bring the mask
     active: int = 0  # warpgroups, or 0 to go by an estimate. This one is not compiled in.
 
 
@@ -78,11 +86,8 @@ def plan(problem: Problem, training: bool = False) -> ForwardPlan:
 
 def _plan(problem: Problem, training: bool) -> ForwardPlan:
     def allows(config: Config) -> bool:
-        # A mask's summary has no tiles of 192 rows.
-        fits_mask = config.warpgroups == 2 or problem.tensors.mask is None
-        # At these head dims the kernel slices Q, which it can only do in shared memory.
-        fits_dim = not (config.queries_in_registers and 128 < problem.dim <= 192)
-        return fits_mask and fits_dim and config.active <= config.warpgroups
+        fits_mask = config.warpgroups == 2 or _allows_tall_tiles(problem)
+        return fits_mask and config.active <= config.warpgroups
 
     def is_promising(config: Config) -> bool:
         sums = (config.block_v + config.block_n) // 2
@@ -91,10 +96,11 @@ def _plan(problem: Problem, training: bool) -> ForwardPlan:
         return sums <= 96
 
     seeds = [{"block_n": 64, "warpgroups": x, "queries_in_registers": 0} for x in (2, 3)]
+    values = _VALUES | ({"bias_stages": (0, 1, 2)} if bias_tiles.suits(problem) else {})
     return plan_tuned(
         "hopper_forward",
         problem,
-        Space([_choose_config(problem)], _VALUES, [*seeds, {"active": 3}], allows, is_promising),
+        Space([_choose_config(problem)], values, [*seeds, {"active": 3}], allows, is_promising),
         functools.partial(segments.plan_forward, _plan_with, problem, training),
         lambda: describe_attention(problem),
     )
@@ -115,12 +121,14 @@ def _plan_with(
         {"cache": cache, "CONFIG": replace(config, active=0)},
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
     )
-    q_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_d)
-    k_blocks = Descriptor(tensors.k, config.block_n, config.block_d)
-    v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
+    q_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_d, swizzle_of(problem.dim))
+    k_blocks = Descriptor(tensors.k, config.block_n, config.block_d, swizzle_of(problem.dim))
+    v_blocks = Descriptor(tensors.v, config.block_n, config.block_v, swizzle_of(config.v_dim))
+    bias = BiasTiles(problem, WARPGROUP_ROWS, config.block_n) if config.bias_stages else None
     left, right = problem.variant.left, problem.variant.right
     window = None if left is None or right is None else left + right
     fixed_active = config.active or (2 if config.warpgroups == 2 else None)
+    v_dim, rest = problem.v_dim, problem.v_dim - config.v_dim
     tokens_first, get_counter = problem.tokens_first, counter_source(problem)
 
     def estimate_time(extent: Extent, active: int) -> float:
@@ -140,11 +148,12 @@ def _plan_with(
         scalars = tiling.scalars(extent, active * WARPGROUP_ROWS)
         tiles = scalars.order.tiles
         counting = tiles > processors and not tiling.are_equal
-        out_shape, out_strides = layout = output_layout(q, config.v_dim, None, tokens_first)
-        k_layout, v_layout = (k.shape, k.stride()), (v.shape, v.stride())
+        out_shape, out_strides = layout = output_layout(q, v_dim, None, tokens_first)
+        k_layout, v_layout = (k.shape, k.stride()), ((*v.shape[:-1], config.v_dim), v.stride())
         keys = k_blocks.resized(*k_layout)
         values = keys if k_layout == v_layout else v_blocks.resized(*v_layout)
-        descriptors = q_blocks.resized(q.shape, q.stride()), keys, values
+        descriptors = [q_blocks.resized(q.shape, q.stride()), keys, values]
+        descriptors += [bias.descriptor] if bias else []
         launch = launches.sized(
             min(tiles, processors), descriptors,
             tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),
@@ -159,15 +168,32 @@ def _plan_with(
             if lse_shape is not None:
                 lse, remainder = allocate_statistics(out, lse_shape, training)
             counter = get_counter(q) if counting else out  # unused then, so any pointer will do
+            biases = bias and bias.of(tensors)
             extras = NO_EXTRAS if gather is None else gather(tensors, None if cache else extra)
             if cache:  # its lengths stand for the keys' boundaries
                 overflowed, extras = extra.overflowed, (*extras[:-1], extra.lengths)
-            launch(q, tensors.k, tensors.v, out, counter, overflowed, lse, remainder, extras)
+            results = out, counter, overflowed, lse, remainder
+            launch(q, tensors.k, tensors.v, biases, *results, extras)
+            if rest:
+                other, left_over = out[..., rest:], None if remainder is None else remainder[..., rest:]
+                results = other, counter, overflowed, lse, left_over
+                launch(q, tensors.k, tensors.v[..., rest:], biases, *results, extras)
             return (out, lse, remainder) if training else (out, lse)
 
         return run
 
     return fitted(fit, extent_of(problem), tensors)
+
+
+def suits_wide(problem: Problem) -> bool:
+    """Whether it serves a call with a head dim past 256, whose buffers fill the shared memory."""
+    has_tile = problem.tensors.mask is not None and not is_key_mask(problem)
+    return problem.cache is None and not has_tile and max(problem.dim, problem.v_dim) <= MOST_DIM
+
+
+def swizzle_of(dim: int) -> int:
+    """In bytes. The narrower one lets products skip more padding; see `kernels.pieces`."""
+    return 64 if dim <= 32 or 64 < dim <= 96 or 128 < dim <= 160 else 128
 
 
 def suits_cache(problem: Problem) -> bool:
@@ -216,22 +242,34 @@ def _as_packed(x: Tensor) -> Tensor:
     return x.as_strided((tokens, heads, dim), (x.stride(2), x.stride(1), 1))
 
 
+def _allows_tall_tiles(problem: Problem) -> bool:
+    """A mask's summary has no tiles of 192 rows."""
+    return problem.tensors.mask is None or is_key_mask(problem) or not is_worth_summarising(problem)
+
+
 def _choose_config(problem: Problem) -> Config:
-    block_d, block_v = power_of_two_from(problem.dim, 64), power_of_two_from(problem.v_dim, 64)
-    width = max(block_d, block_v)
+    v_dim = problem.v_dim
+    if v_dim > MOST_SUMMED:  # the halves may overlap
+        v_dim = cdiv(v_dim, 2 * VECTOR) * VECTOR
+    block_d, block_v = power_of_two_from(problem.dim, 32), power_of_two_from(v_dim, 32)
+    width = max(block_d, block_v, 64)
     # A tile of a dense mask, or dropout, takes the registers that each of these choices would use.
-    roomy = problem.tensors.mask is None and problem.variant.dropout == 0
+    has_bias = bias_tiles.suits(problem)
+    has_tile = not (problem.tensors.mask is None or is_key_mask(problem) or has_bias)
+    roomy = not has_tile
     return Config(
         # At head dim 64 the softmax takes longer than the products, so more warps share it.
-        warpgroups=3 if width == 64 and roomy else 2,
-        block_n=64 if width == 256 else 128,
+        warpgroups=3 if width == 64 and roomy and _allows_tall_tiles(problem) else 2,
+        block_n=min(2**14 // width, 128),
         block_d=block_d,
         block_v=block_v,
         dim=problem.dim,
-        v_dim=problem.v_dim,
+        v_dim=v_dim,
         stages=2,
         scores_during_pv=roomy or width == 64,
         queries_in_registers=width == 128 and roomy,
+        query_stages=2 if width == 64 else 1,
+        bias_stages=(2 if width == 64 else 1) if has_bias else 0,
     )
 
 
@@ -239,7 +277,8 @@ def _choose_config(problem: Problem) -> Config:
 def _kernel() -> Kernel:
     from heedful._backends.hopper.kernels.forward import hopper_forward
 
-    operands = dict.fromkeys(("q", "k", "v", "out"), Operand(DTYPES, (3, 4), alignment=16))
+    tensor = Operand(DTYPES, (3, 4), alignment=16)
+    operands = {"q": tensor, "k": tensor, "v": tensor, "bias": bias_tiles.OPERAND, "out": tensor}
     return Kernel(
         hopper_forward, {**operands, "counter": COUNTER, "overflowed": FLAGS, **COMMON_OPERANDS}
     )

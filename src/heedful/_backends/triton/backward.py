@@ -13,6 +13,7 @@ from heedful._backends.common.growth import lasting_signature
 from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.passes import (
     D_LSE,
+    D_Q_SUMS,
     STATISTICS,
     Layouts,
     Pass,
@@ -30,7 +31,7 @@ from heedful._backends.triton import bias_gradient, group_sums, rows
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
-from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.launcher import Kernel
 from heedful._runtime.shapes import axis_strides, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._spec.gradients import (
@@ -58,7 +59,7 @@ class RowStepStrides(NamedTuple):
 
 def plan(
     problem: Problem, results: Results, request: Request, passes: list[Pass],
-    plan_pass: PassPlanner, sums_width: int = 0,
+    plan_pass: PassPlanner, sums_width: int = 0, interleaved: bool = False,
 ) -> BackwardPlan:  # fmt: skip
     """`sums_width` is that of dQ's float32 sums, if a pass adds to them."""
     group_heads = plan_head_groups(problem)
@@ -83,7 +84,7 @@ def plan(
             _read_as(statistics), _read_as(d_lse), _read_as(seed),
         )  # fmt: skip
 
-    plan_call = functools.partial(_plan_call, request, passes, plan_pass, sums_width)
+    plan_call = functools.partial(_plan_call, request, passes, plan_pass, sums_width, interleaved)
     return resizable(problem, plan_call, results, choices=choices)
 
 
@@ -94,11 +95,11 @@ def _read_as(x: Tensor | None) -> Hashable:
 
 def _plan_call(
     request: Request, passes: list[Pass], plan_pass: PassPlanner, sums_width: int,
-    problem: Problem, results: Results,
+    interleaved: bool, problem: Problem, results: Results,
 ) -> BackwardPlan:  # fmt: skip
     wanted, heads, kv_heads = request.wanted, problem.heads, problem.kv_heads
     head_groups = heads // group_heads_of(problem)
-    copies, with_remainder = not _is_ordinary(results.d_out), has_remainder(results.out)
+    copies, with_remainder = not is_ordinary(results.d_out), has_remainder(results.out)
     # An entry of a table may sum millions of terms one by one.
     table_dtype = torch.float64 if problem.dtype == torch.float32 else torch.float32
     new_result = Tensor.new_empty_strided
@@ -109,7 +110,7 @@ def _plan_call(
         q, k, v, d_out = tensors.q, tensors.k, tensors.v, results.d_out
         layouts = Layouts(
             layout_of(q), layout_of(k), layout_of(v),
-            _contiguous_layout(d_out.shape) if copies else layout_of(d_out),
+            contiguous_layout(d_out.shape) if copies else layout_of(d_out),
             gradient_layout(q, heads), gradient_layout(k, head_groups),
             gradient_layout(v, head_groups),
         )  # fmt: skip
@@ -120,6 +121,7 @@ def _plan_call(
 
     layouts, by_row = layouts_of(problem.tensors, results)
     fixed = describe(problem, by_row) | {"scale": problem.scale, "SUMS_WIDTH": sums_width}
+    fixed["INTERLEAVED"] = interleaved
 
     def row_sizes(q: Tensor, by_row: list[Layout]) -> tuple[tuple[int, ...], RowStepStrides]:
         return lse_shape(q), RowStepStrides(*[shared_strides_in(fixed["ALIGN"], x) for x in by_row])
@@ -203,14 +205,14 @@ def _unfilled(like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Ten
     return like.new_empty(0).set_(storage, 0, shape, strides)
 
 
-def _is_ordinary(d_out: Tensor) -> bool:
+def is_ordinary(d_out: Tensor) -> bool:
     """The gradient of a sum, for one, is a single value expanded, which no kernel reads well."""
     vector = math.gcd(16 // d_out.itemsize, d_out.shape[-1])
     aligned = all(x % vector == 0 for x in axis_strides(*layout_of(d_out)))
     return aligned and d_out.stride(-1) == 1 and d_out.data_ptr() % 16 == 0
 
 
-def _contiguous_layout(shape: tuple[int, ...]) -> Layout:
+def contiguous_layout(shape: tuple[int, ...]) -> Layout:
     return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -236,10 +238,9 @@ def _plan_rows(
 def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._backends.common.kernels.by_row import finish_rows, prepare_rows
 
-    sums = Operand((torch.float32,), (3, 4), alignment=16, contiguous=True, optional=True)
     given = {"out": TENSOR, "remainder": REMAINDER, "d_out": TENSOR, "d_lse": D_LSE}
     by_row = {"statistics": STATISTICS, "terms": STATISTICS}
     return (
-        Kernel(prepare_rows, {**given, **by_row, "d_q_sums": sums}),
-        Kernel(finish_rows, {"d_q_sums": sums, "terms": STATISTICS, "d_q": TENSOR}),
+        Kernel(prepare_rows, {**given, **by_row, "d_q_sums": D_Q_SUMS}),
+        Kernel(finish_rows, {"d_q_sums": D_Q_SUMS, "terms": STATISTICS, "d_q": TENSOR}),
     )

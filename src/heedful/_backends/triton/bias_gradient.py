@@ -67,7 +67,8 @@ def _plan_with(
     is_linear = of_slopes or sums_rows or sums_keys
     planes = scores[:2] if is_linear else _planes_that_fill(problem, tiles_of(shape))
     in_parts, shape = is_linear or planes != shape[:2], (*planes, *shape[2:])
-    tiling = Tiling(problem, config.block_m, config.block_n, training=True, padded=True)
+    tile = config.block_m, config.block_n
+    tiling = Tiling(problem, *tile, training=True, padded=True, summarises=False)
     inputs, gather = (layouts.q, layouts.k, layouts.v, layouts.d_out), tiling.gatherer(extent)
     arguments = describe(problem, inputs)
     arguments |= {

@@ -33,6 +33,9 @@ from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
 
+KNOBS: dict = {}
+
+
 class ForwardStrides(NamedTuple):
     q: Strides
     k: Strides
@@ -71,7 +74,8 @@ def _plan(problem: Problem, training: bool) -> ForwardPlan:
 def _plan_with(
     problem: Problem, training: bool, segment: Segment | None, config: Config
 ) -> ForwardPlan:
-    tiling = Tiling(problem, config.block_m, config.block_n, training, segment=segment)
+    tile = config.block_m, config.block_n
+    tiling = Tiling(problem, *tile, training, segment=segment, summarises=not KNOBS)
     v_dim, tokens_first = problem.v_dim, problem.tokens_first
 
     def layouts_of(tensors: Tensors) -> tuple[Layout, ...]:

@@ -35,7 +35,7 @@ class SumStrides(NamedTuple):
 def plan(problem: Problem, layouts: Layouts, head_groups: int) -> SumsPlan | None:
     """A plan is given dK and dV with a head for each head group. Only GQA needs one."""
     heads, gpu = problem.kv_heads, gpu_of(problem)
-    if heads == problem.heads:
+    if heads == problem.heads == head_groups:
         return None
 
     def layouts_of(tensors: Tensors, parts: Layouts) -> tuple[Layout, ...]:
@@ -45,6 +45,7 @@ def plan(problem: Problem, layouts: Layouts, head_groups: int) -> SumsPlan | Non
     columns = power_of_two_from(max(problem.dim, problem.v_dim), MIN_BLOCK)
     fixed = describe(problem, layouts_of(problem.tensors, layouts))
     fixed["parts"] = head_groups // heads
+    new = functools.partial(Tensor.new_empty_strided, dtype=problem.dtype)
 
     def plan_with(config: rows.Config) -> SumsPlan:
         fit_launch = rows.plan_over(_kernel(), problem, fixed, config, turns=2)
@@ -58,8 +59,8 @@ def plan(problem: Problem, layouts: Layouts, head_groups: int) -> SumsPlan | Non
                 if head_groups == heads:
                     launch.prepare((k_parts, v_parts) * 2)  # so a shorter call compiles nothing
                     return k_parts, v_parts
-                d_k = None if k_parts is None else k_parts.new_empty_strided(*k_layout)
-                d_v = None if v_parts is None else v_parts.new_empty_strided(*v_layout)
+                d_k = None if k_parts is None else new(k_parts, *k_layout)
+                d_v = None if v_parts is None else new(v_parts, *v_layout)
                 launch(k_parts, v_parts, d_k, d_v)
                 return d_k, d_v
 

@@ -7,6 +7,7 @@ import torch
 from heedful._backends.common import segments
 from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.passes import (
+    D_Q_SUMS,
     PASS_OPERANDS,
     Layouts,
     Pass,
@@ -34,6 +35,9 @@ from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
+
+
+KNOBS: dict = {}
 
 
 def plan(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
@@ -72,6 +76,7 @@ def _plan_with(
         def run(tensors: Tensors, work: Work) -> None:
             extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
             outputs = *kind.outputs(work), None if kind.by_keys else work.d_tables
+            outputs += (work.d_q_sums,)
             launch(*kind.inputs(tensors, work.d_out), *outputs, work.terms, extras)
 
         return run
@@ -104,5 +109,5 @@ def _kernel() -> Kernel:
 
     inputs = dict.fromkeys(("held", "held_v", "walked", "walked_v"), TENSOR)
     sums = Operand((torch.float32, torch.float64), (1,), contiguous=True, optional=True)
-    outputs = {"d_held": RESULT, "d_held_v": RESULT, "d_tables": sums}
+    outputs = {"d_held": RESULT, "d_held_v": RESULT, "d_tables": sums, "d_q_sums": D_Q_SUMS}
     return Kernel(portable_backward, {**inputs, **outputs, **PASS_OPERANDS})

@@ -55,15 +55,16 @@ def prepare_rows(
 def finish_rows(
     d_q_sums, terms, d_q, sizes, strides, scale,
     DIM: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, SUMS_WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Turn the float32 sums that the Hopper kernel leaves into dQ."""
+    """Turn the float32 sums into dQ. The Hopper kernel leaves their columns `INTERLEAVED`."""
     batch, head, rows, flat, real = locate_rows(sizes, ROWS)
     wait_for_previous_kernel(OVERLAPS)
     sums = tl.load(_sums_at(d_q_sums, flat, SUMS_WIDTH), real[:, None])
     sums = zero_unseeing(sums, tl.load(terms + 2 * sizes.all_rows + flat, real))
     results = point_at(d_q, strides.d_q, batch, head, rows, SUMS_WIDTH, ALIGN)
-    result = interleave_columns((sums * scale).to(d_q.dtype.element_ty))
+    result = (sums * scale).to(d_q.dtype.element_ty)
+    result = interleave_columns(result) if INTERLEAVED else result
     tl.store(results, result, inside(results, real, DIM))
 
 

@@ -24,7 +24,41 @@ def summary_offset(mask, sequence, head, row_tile):
 
 @triton.jit
 def load_mask(mask, sequence, head, rows, first_key, columns):
-    """Load one tile. Rows past the end repeat the last one, and keys past the end read as zero."""
+    """Load one tile. Rows past the end repeat the last one, and keys past the end read as zero.
+
+    A key mask's tile has one row.
+    """
+    if mask.dense_strides.row is None:
+        return load_key_mask(mask, sequence, head, first_key, columns)[None, :]
+    else:
+        return _load_rows(mask, sequence, head, rows, first_key, columns)
+
+
+@triton.jit
+def blank_mask(mask, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """In place of a tile that is not read."""
+    HEIGHT: tl.constexpr = 1 if mask.dense_strides.row is None else ROWS
+    return tl.zeros([HEIGHT, KEYS], mask.dense.dtype.element_ty)
+
+
+@triton.jit
+def load_key_mask(mask, sequence, head, first_key, columns):
+    places = key_mask_at(mask, sequence, head, first_key, columns)
+    return tl.load(places, columns < sequence.k_len - first_key, other=0)
+
+
+@triton.jit
+def key_mask_at(mask, sequence, head, first_key, columns):
+    strides = mask.dense_strides
+    start = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
+    if strides.key is None:
+        return mask.dense + (start + first_key) + columns
+    else:
+        return mask.dense + start + (first_key + columns).to(tl.int64) * strides.key
+
+
+@triton.jit
+def _load_rows(mask, sequence, head, rows, first_key, columns):
     dense, strides = mask.dense, mask.dense_strides
     starts = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
     starts += tl.minimum(rows, sequence.q_len - 1).to(tl.int64) * strides.row

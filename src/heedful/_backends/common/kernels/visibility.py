@@ -186,7 +186,7 @@ def walk_step(step, walk, mask, summary_at, BLOCK_N: tl.constexpr):
     if mask.prefixes is not None or mask.prefix is not None:
         in_lead = step < walk.lead_steps
         block = tl.where(in_lead, walk.lead_first_block + step, block - walk.lead_steps)
-    reads_mask = False
+    reads_mask = mask.dense is not None
     if mask.summary is not None:
         entry = tl.load(mask.summary + summary_at + 2 * block + 1)
         block = entry >> 1

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
+from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.remainder import remainder_of, undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores, load_slope
@@ -20,6 +20,8 @@ from heedful._backends.common.kernels.softmax import (
 from heedful._backends.common.kernels.statistics import store_statistics
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
+from heedful._backends.hopper.kernels.mask_feed import add_bias
+from heedful._backends.hopper.kernels.pieces import cut, finish_sums, start_dots, start_sums, tail_of
 from heedful._backends.hopper.kernels.ring import Ring
 from heedful._backends.hopper.kernels.schedule import FAULTY, NO_MORE_TILES, Mailbox, block_at
 from heedful._backends.hopper.kernels.warpgroup import (
@@ -47,6 +49,7 @@ class Feed(NamedTuple):
     k: Ring
     v: Ring
     active: gl.tensor  # warpgroups
+    bias: Ring | None = None  # a dense mask's tiles, if TMA brings them
 
 
 @record
@@ -76,6 +79,7 @@ def attend_tiles(feed, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.co
     out, remainder, strides = outputs.out, outputs.remainder, outputs.strides
     DTYPE: gl.constexpr = out.dtype.element_ty
     V: gl.constexpr = CONFIG.block_v
+    WIDE: gl.constexpr = CONFIG.block_d < 512  # or the buffers leave no shared memory
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.block_n))
     if active > PART:
         if active == PART + 1:
@@ -106,8 +110,8 @@ def attend_tiles(feed, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.co
             rounded = result if remainder is None else round_in_pairs(result, DTYPE)
             if remainder is not None:  # first, or at head dim 256 the registers spill
                 rest = remainder_of(result, rounded)
-                store_rows(remainder, strides, sequence, head, first_row, rest, CONFIG.v_dim, True)
-            store_rows(out, strides, sequence, head, first_row, rounded, CONFIG.v_dim, True)
+                store_rows(remainder, strides, sequence, head, first_row, rest, CONFIG.v_dim, WIDE)
+            store_rows(out, strides, sequence, head, first_row, rounded, CONFIG.v_dim, WIDE)
             if outputs.lse is not None:
                 store_statistics(
                     outputs.lse, outputs.lse_strides, sequence, head, rows, row_lse, state, factor
@@ -128,22 +132,24 @@ def _walk(
     sequence, head = work.sequence, work.head
     N: gl.constexpr = CONFIG.block_n
     DTYPE: gl.constexpr = keys.buffers.dtype
+    TAIL: gl.constexpr = tail_of(CONFIG.dim, keys.buffers.type)
+    V_TAIL: gl.constexpr = tail_of(CONFIG.v_dim, values.buffers.type)
     slope = load_slope(scoring, sequence.batch, head)
     positions, intervals = row_positions(rows, sequence, mask), visible_keys(rows, sequence, mask)
     held = Rows(sequence, head, work.first_row + PART * ROWS, positions, intervals, slope)
     hashes = start_dropout(scoring, sequence.batch, head, rows, 0)
 
     block = block_at(0, work, mask, N)
+    q = cut(queries.wait(query_item), TAIL)
     if CONFIG.queries_in_registers:
-        q = queries.wait(query_item).load(gl.DotOperandLayout(0, product_layout(N), 2))
-    else:
-        q = queries.wait(query_item)
-    products = warpgroup_mma_wait(0, deps=[_start_qk(q, keys.wait(item), CONFIG.dim)])
+        q = _load_queries(q, N)
+    products = warpgroup_mma_wait(0, deps=[start_dots(q, cut(keys.wait(item), TAIL))])
     keys.release(item)
     if CONFIG.queries_in_registers:
         queries.release(query_item)
+    bias_item = item * CONFIG.warpgroups + PART
     scores, exponent, decay, state = _score(
-        products, softmax_start(rows), block, held, mask, scoring
+        products, softmax_start(rows), block, held, mask, scoring, feed.bias, bias_item
     )
     weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
@@ -151,22 +157,27 @@ def _walk(
 
     for step in range(1, work.walk.steps):
         block = block_at(step, work, mask, N)
+        bias_item = (item + 1) * CONFIG.warpgroups + PART
         operand = unpack(pairs, DTYPE, accumulator)
         k = keys.wait(item + 1)
         await_turn(PART)
-        qk = _start_qk(q, k, CONFIG.dim)
-        pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
+        qk = start_dots(q, cut(k, TAIL))
+        pv = start_sums(operand, cut(values.wait(item), V_TAIL), accumulator)
         pass_turn(PART, feed.active)
-        products = warpgroup_mma_wait(1, deps=[qk])
+        products = warpgroup_mma_wait(len(pv), deps=[qk])
         if CONFIG.scores_during_pv:
-            scores, exponent, decay, state = _score(products, state, block, held, mask, scoring)
+            scores, exponent, decay, state = _score(
+                products, state, block, held, mask, scoring, feed.bias, bias_item
+            )
             # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
-        accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
+        accumulator = finish_sums(pv, operand, 0)
         keys.release(item + 1)
         values.release(item)
         if not CONFIG.scores_during_pv:
-            scores, exponent, decay, state = _score(products, state, block, held, mask, scoring)
+            scores, exponent, decay, state = _score(
+                products, state, block, held, mask, scoring, feed.bias, bias_item
+            )
         weights = softmax_weights(scores, exponent, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
         pairs = pack(_drop(weights, scoring, hashes, block.start), DTYPE)
@@ -176,29 +187,23 @@ def _walk(
     if not CONFIG.queries_in_registers:
         queries.release(query_item)
     operand = unpack(pairs, DTYPE, accumulator)
-    pv = warpgroup_mma(operand, values.wait(item), accumulator, is_async=True)
+    pv = start_sums(operand, cut(values.wait(item), V_TAIL), accumulator)
     row_sum = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
-    accumulator, operand = warpgroup_mma_wait(0, deps=[pv, operand])
+    accumulator = finish_sums(pv, operand, 0)
     values.release(item)
     return accumulator, row_sum, state
 
 
 @gluon.jit
-def _start_qk(q, k, DIM: gl.constexpr):
-    N: gl.constexpr = k.shape[0]
-    qk = gl.zeros([ROWS, N], gl.float32, product_layout(N))
-    if DIM > 128 and DIM <= 192:
-        # The buffers are 256 wide, but their last quarter is padding.
-        for third in gl.static_range(3):
-            q_part, k_part = q.slice(64 * third, 64, dim=1), k.slice(64 * third, 64, dim=1)
-            qk = warpgroup_mma(q_part, k_part.permute((1, 0)), qk, use_acc=third > 0, is_async=True)
-    else:
-        qk = warpgroup_mma(q, k.permute((1, 0)), qk, use_acc=False, is_async=True)
-    return qk
+def _load_queries(pieces, N: gl.constexpr):
+    operands = ()
+    for piece in gl.static_range(len(pieces)):
+        operands += (pieces[piece].load(gl.DotOperandLayout(0, product_layout(N), 2)),)
+    return operands
 
 
 @gluon.jit
-def _score(products, state, block, held, mask, scoring):
+def _score(products, state, block, held, mask, scoring, bias, bias_item):
     """Return the block's scores, and what `softmax_advance` makes of them."""
     LAYOUT: gl.constexpr = products.type.layout
     N: gl.constexpr = products.shape[1]
@@ -206,8 +211,14 @@ def _score(products, state, block, held, mask, scoring):
     scores = change_scores(
         products, scoring, held.slope, held.positions - block.start, columns, True
     )
-    if mask.dense is not None:
-        if block.reads_mask:
+    if bias is not None:
+        scores = add_bias(scores, bias, bias_item, block, False)
+    elif mask.dense is not None:
+        if mask.dense_strides.row is None:
+            if block.reads_mask:
+                entries = load_key_mask(mask, held.sequence, held.head, block.start, columns)
+                scores = apply_mask(scores, entries[None, :])
+        elif block.reads_mask:
             VECTORS: gl.constexpr = vector_layout(LAYOUT, mask.dense.dtype.element_ty)
             rows = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
             keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))

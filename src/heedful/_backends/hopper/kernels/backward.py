@@ -13,6 +13,7 @@ from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.visibility import Mask
 from heedful._backends.hopper.kernels.d_queries import make_exchange
 from heedful._backends.hopper.kernels.differentiate import Feed, Given, Outputs, differentiate_tiles
+from heedful._backends.hopper.kernels.mask_feed import load_bias
 from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.row_feed import feed_rows, make_row_buffers
 from heedful._backends.hopper.kernels.schedule import (
@@ -22,11 +23,12 @@ from heedful._backends.hopper.kernels.schedule import (
     make_mailbox,
     schedule_tiles,
 )
+from heedful._backends.hopper.kernels.warpgroup import ROWS
 
 
 @gluon.jit
 def hopper_backward(
-    held, held_v, walked, walked_v, d_q_sums, d_held, d_held_v, counter, terms, extras,
+    held, held_v, walked, walked_v, d_q_sums, bias, d_held, d_held_v, counter, terms, extras,
     tiling, strides, counting, group_heads, scale, CONFIG: gl.constexpr,
 ):  # fmt: skip
     BY_KEYS: gl.constexpr = CONFIG.by_keys
@@ -42,6 +44,7 @@ def hopper_backward(
         make_ring(held_v, 1, 2, 2) if CONFIG.needs_d_scores else None,
         make_row_buffers(CONFIG.stages, N),
         group_heads,
+        None if bias is None else make_ring(bias, 2, 1, 1),
     )
     exchange = None if d_q_sums is None else make_exchange(walked.dtype, d_q_sums, N)
     fence_async_shared()  # TMA must see the barriers initialised
@@ -57,7 +60,7 @@ def hopper_backward(
             [
                 (differentiate_tiles, (feed, given, outputs, 0, CONFIG)),
                 (differentiate_tiles, (feed, given, outputs, 1, CONFIG)),
-                (_load_tiles, (feed, mask, held, walked, walked_v, held_v, group, CONFIG)),
+                (_load_tiles, (feed, mask, held, walked, walked_v, held_v, bias, group, CONFIG)),
                 (schedule_tiles, (mailbox, queue, mask, N, True)),
                 (feed_rows, (feed, mask, terms, tiling.lse_strides, scoring.softmax_scale, N)),
             ],
@@ -69,7 +72,7 @@ def hopper_backward(
             [
                 (differentiate_tiles, (feed, given, outputs, 0, CONFIG)),
                 (differentiate_tiles, (feed, given, outputs, 1, CONFIG)),
-                (_load_tiles, (feed, mask, held, walked, walked_v, held_v, group, CONFIG)),
+                (_load_tiles, (feed, mask, held, walked, walked_v, held_v, bias, group, CONFIG)),
                 (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],
             [4, 1, 1],
@@ -78,7 +81,7 @@ def hopper_backward(
 
 
 @gluon.jit
-def _load_tiles(feed, mask, held, walked, walked_v, held_v, group, CONFIG: gl.constexpr):
+def _load_tiles(feed, mask, held, walked, walked_v, held_v, bias, group, CONFIG: gl.constexpr):
     mailbox, group_heads = feed.mailbox, feed.group_heads
     done = 0
     held_item = 0
@@ -105,6 +108,11 @@ def _load_tiles(feed, mask, held, walked, walked_v, held_v, group, CONFIG: gl.co
                         feed.held_v.load(held_item, held_v, held_at)
                     feed.held.load(held_item, held, held_at)
                     held_item += 1
+                if bias is not None:
+                    for part in gl.static_range(2):
+                        first = work.first_row + part * ROWS
+                        corner = work.sequence.batch, head, block.start, first
+                        load_bias(feed.bias, item * 2 + part, bias, corner, block)
                 item += 1
         done += 1
         work = mailbox.read(done)

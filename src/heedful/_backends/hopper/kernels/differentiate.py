@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
+from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.gradients import (
     held_intervals,
@@ -17,7 +17,7 @@ from heedful._backends.common.kernels.gradients import (
 from heedful._backends.common.kernels.scores import bias_scores, cap_scores, load_slope, through_cap
 from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.statistics import load_terms
-from heedful._backends.common.kernels.tiles import nan_if
+from heedful._backends.common.kernels.tiles import nan_if, transposed
 from heedful._backends.common.kernels.visibility import hide_invisible
 from heedful._backends.hopper.kernels.d_queries import (
     Target,
@@ -26,6 +26,8 @@ from heedful._backends.hopper.kernels.d_queries import (
     write_d_scores,
 )
 from heedful._backends.hopper.kernels.lanes import row_layout
+from heedful._backends.hopper.kernels.mask_feed import add_bias
+from heedful._backends.hopper.kernels.pieces import cut, finish_sums, start_dots, start_sums, tail_of
 from heedful._backends.hopper.kernels.ring import Ring, as_matrix
 from heedful._backends.hopper.kernels.row_feed import (
     DELTA,
@@ -57,6 +59,7 @@ class Feed(NamedTuple):
     held_v: Ring | None
     rows: RowBuffers
     group_heads: gl.tensor  # the query heads that a tile serves in turn
+    bias: Ring | None  # a dense mask's tiles, if TMA brings them
 
 
 @record
@@ -90,6 +93,7 @@ class Held(NamedTuple):
     slope: Any
     hashes: Any
     terms: Any  # None by keys
+    key_mask: Any  # by keys, its entries for them
 
 
 @gluon.jit
@@ -153,7 +157,12 @@ def _walk(
     for head in range(work.head * feed.group_heads, (work.head + 1) * feed.group_heads):
         slope = load_slope(scoring, sequence.batch, head)
         hashes = start_dropout(scoring, sequence.batch, head, tokens, BY_KEYS)
-        held = Held(sequence, head, first, positions, intervals, slope, hashes, terms)
+        key_mask = None
+        if BY_KEYS and given.mask.dense is not None:
+            if given.mask.dense_strides.row is None:
+                own = gl.arange(0, ROWS, tokens.type.layout)
+                key_mask = load_key_mask(given.mask, transposed(sequence), head, first, own)
+        held = Held(sequence, head, first, positions, intervals, slope, hashes, terms, key_mask)
         for step in range(work.walk.steps):
             block = block_at(step, work, given.mask, N)
             late = Target(sequence, late_head, late_row)
@@ -187,14 +196,19 @@ def _step(
     scoring = given.scoring
     DTYPE: gl.constexpr = feed.held.buffers.dtype
     SUMS_V_EARLY: gl.constexpr = CONFIG.sums_v and CONFIG.sums_v_early
+    TAIL: gl.constexpr = tail_of(CONFIG.dim, feed.walked.buffers.type)
+    V_TAIL: gl.constexpr = tail_of(CONFIG.v_dim, feed.walked_v.buffers.type)
+    # Each piece of a product counts as one that is pending.
+    PIECES: gl.constexpr = 2 if TAIL else 1
+    V_PIECES: gl.constexpr = 2 if V_TAIL else 1
     slot = feed.walked.slot(item)
 
     walked = feed.walked.wait(item)
-    products = _start_products(_held(feed.held, item), walked, PART)
+    products = _start_products(_held(feed.held, item), walked, PART, TAIL)
     if CONFIG.d_weights_early:
-        d_weights = _start_products(_held(feed.held_v, item), feed.walked_v.wait(item), PART)
-    products = warpgroup_mma_wait(1 if CONFIG.d_weights_early else 0, deps=[products])
-    weights, capped = _weigh(products, block, held, given, feed.rows, slot, CONFIG.by_keys)
+        d_weights = _start_products(_held(feed.held_v, item), feed.walked_v.wait(item), PART, V_TAIL)
+    products = warpgroup_mma_wait(V_PIECES if CONFIG.d_weights_early else 0, deps=[products])
+    weights, capped = _weigh(products, block, held, given, feed, item, PART, CONFIG.by_keys)
     columns = gl.arange(0, CONFIG.block_n, gl.SliceLayout(0, weights.type.layout))
     kept = keeps(scoring, held.hashes, block.start, columns)
     if SUMS_V_EARLY:
@@ -202,12 +216,12 @@ def _step(
     # Its branch also stops ptxas from moving the wait for `d_weights` above the exponentials.
     walked_v = feed.walked_v.wait(item)
     if CONFIG.needs_d_scores and not CONFIG.d_weights_early:
-        d_weights = _start_products(_held(feed.held_v, item), walked_v, PART)
+        d_weights = _start_products(_held(feed.held_v, item), walked_v, PART, V_TAIL)
     if SUMS_V_EARLY:
-        v_sums = warpgroup_mma(shares, walked_v, v_sums, is_async=True)
+        v_started = start_sums(shares, cut(walked_v, V_TAIL), v_sums)
 
     if CONFIG.needs_d_scores:
-        d_weights = warpgroup_mma_wait(1 if SUMS_V_EARLY else 0, deps=[d_weights])
+        d_weights = warpgroup_mma_wait(V_PIECES if SUMS_V_EARLY else 0, deps=[d_weights])
         if not CONFIG.sums_v:
             feed.walked_v.release(item)
         if CONFIG.by_keys:
@@ -218,20 +232,18 @@ def _step(
         d_scores = _operand(through_cap(d_scores, capped, scoring), DTYPE, sums)
         if CONFIG.sums_v and not SUMS_V_EARLY:
             shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
-            v_sums = warpgroup_mma(shares, walked_v, v_sums, is_async=True)
+            v_started = start_sums(shares, cut(walked_v, V_TAIL), v_sums)
         if CONFIG.adds_d_queries:
             share = start_share(exchange, item, _held(feed.held, item), PART)
             write_d_scores(exchange, item, d_scores, PART)
-        sums = warpgroup_mma(d_scores, walked, sums, is_async=True)
+        started = start_sums(d_scores, cut(walked, TAIL), sums)
     if CONFIG.sums_v:
-        v_sums, shares = warpgroup_mma_wait(
-            1 if CONFIG.needs_d_scores else 0, deps=[v_sums, shares]
-        )
+        v_sums = finish_sums(v_started, shares, PIECES if CONFIG.needs_d_scores else 0)
         feed.walked_v.release(item)
     if CONFIG.adds_d_queries:
-        add_share(exchange, item, warpgroup_mma_wait(1, deps=[share]), late, PART, True)
+        add_share(exchange, item, warpgroup_mma_wait(PIECES, deps=[share]), late, PART, True)
     if CONFIG.needs_d_scores:
-        sums, d_scores = warpgroup_mma_wait(0, deps=[sums, d_scores])
+        sums = finish_sums(started, d_scores, 0)
     feed.walked.release(item)
     return sums, v_sums
 
@@ -249,11 +261,8 @@ def _held(ring, item):
 
 
 @gluon.jit
-def _start_products(held, walked, PART: gl.constexpr):
-    N: gl.constexpr = walked.shape[0]
-    zeros = gl.zeros([ROWS, N], gl.float32, product_layout(N))
-    own = held.slice(PART * ROWS, ROWS)
-    return warpgroup_mma(own, walked.permute((1, 0)), zeros, use_acc=False, is_async=True)
+def _start_products(held, walked, PART: gl.constexpr, TAIL: gl.constexpr):
+    return start_dots(cut(held.slice(PART * ROWS, ROWS), TAIL), cut(walked, TAIL))
 
 
 @gluon.jit
@@ -262,14 +271,24 @@ def _operand(matrix, DTYPE: gl.constexpr, accumulator):
 
 
 @gluon.jit
-def _weigh(products, block, held, given, row_buffers, slot, BY_KEYS: gl.constexpr):
+def _weigh(products, block, held, given, feed, item, PART: gl.constexpr, BY_KEYS: gl.constexpr):
     """A block's weights as the forward pass had them, and what `through_cap` takes."""
     mask, scoring = given.mask, given.scoring
+    row_buffers, slot = feed.rows, feed.walked.slot(item)
     columns = gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
     capped = cap_scores(products, scoring, True)
     scores = bias_scores(capped, scoring, held.slope, held.positions - block.start, columns)
-    if mask.dense is not None:
-        if block.reads_mask:
+    if feed.bias is not None:
+        scores = add_bias(scores, feed.bias, item * 2 + PART, block, BY_KEYS)
+    elif mask.dense is not None:
+        if mask.dense_strides.row is None:
+            if block.reads_mask:
+                if BY_KEYS:
+                    scores = apply_mask(scores, held.key_mask[:, None])
+                else:
+                    entries = load_key_mask(mask, held.sequence, held.head, block.start, columns)
+                    scores = apply_mask(scores, entries[None, :])
+        elif block.reads_mask:
             tile = _load_mask(mask, held, block.start, products.shape[1], BY_KEYS)
             scores = apply_mask(scores, gl.convert_layout(tile, products.type.layout))
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.visibility import Mask
 from heedful._backends.hopper.kernels.attend import Feed, Outputs, attend_tiles
+from heedful._backends.hopper.kernels.mask_feed import load_bias, prefetch_key_mask
 from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.schedule import (
     NO_MORE_TILES,
@@ -25,7 +26,7 @@ from heedful._backends.hopper.kernels.warpgroup import ROWS
 
 @gluon.jit
 def hopper_forward(
-    q, k, v, out, counter, overflowed, lse, remainder, extras,
+    q, k, v, bias, out, counter, overflowed, lse, remainder, extras,
     tiling, out_strides, counting, cache, CONFIG: gl.constexpr,
 ):  # fmt: skip
     GROUPS: gl.constexpr = CONFIG.warpgroups
@@ -35,10 +36,11 @@ def hopper_forward(
     mailbox = make_mailbox(active + 1, GROUPS + 1)
     feed = Feed(
         mailbox,
-        make_ring(q, GROUPS, 1, 1),
+        make_ring(q, GROUPS * CONFIG.query_stages, 1, 1),
         make_ring(k, CONFIG.stages, active, GROUPS),
         make_ring(v, CONFIG.stages, active, GROUPS),
         active,
+        None if bias is None else make_ring(bias, GROUPS * CONFIG.bias_stages, 1, 1),
     )
     fence_async_shared()  # TMA must see the barriers initialised
 
@@ -52,7 +54,7 @@ def hopper_forward(
             [
                 (attend_tiles, (feed, mask, scoring, outputs, 0, CONFIG)),
                 (attend_tiles, (feed, mask, scoring, outputs, 1, CONFIG)),
-                (_load_tiles, (feed, mask, q, k, v, tiling.sizes.group, CONFIG)),
+                (_load_tiles, (feed, mask, q, k, v, bias, tiling.sizes.group, CONFIG)),
                 (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],
             [4, 1, 1],
@@ -64,7 +66,7 @@ def hopper_forward(
                 (attend_tiles, (feed, mask, scoring, outputs, 0, CONFIG)),
                 (attend_tiles, (feed, mask, scoring, outputs, 1, CONFIG)),
                 (attend_tiles, (feed, mask, scoring, outputs, 2, CONFIG)),
-                (_load_tiles, (feed, mask, q, k, v, tiling.sizes.group, CONFIG)),
+                (_load_tiles, (feed, mask, q, k, v, bias, tiling.sizes.group, CONFIG)),
                 (schedule_tiles, (mailbox, queue, mask, N, False)),
             ],
             [4, 4, 1, 1],
@@ -73,7 +75,7 @@ def hopper_forward(
 
 
 @gluon.jit
-def _load_tiles(feed, mask, q, k, v, group, CONFIG: gl.constexpr):
+def _load_tiles(feed, mask, q, k, v, bias, group, CONFIG: gl.constexpr):
     mailbox = feed.mailbox
     done = 0
     query_item = 0
@@ -95,6 +97,11 @@ def _load_tiles(feed, mask, q, k, v, group, CONFIG: gl.constexpr):
                     row = work.first_row + part * ROWS
                     feed.q.load(query_item + part, q, rows_at(q, work.sequence, work.head, row))
                 query_item += CONFIG.warpgroups
+            if bias is not None:
+                for part in range(feed.active):
+                    corner = work.sequence.batch, work.head, work.first_row + part * ROWS, block.start
+                    load_bias(feed.bias, item * CONFIG.warpgroups + part, bias, corner, block)
+            prefetch_key_mask(mask, work, block, CONFIG.block_n)
             feed.v.load(item, v, at)
             item += 1
         done += 1

@@ -1,7 +1,7 @@
 """A backward pass in plain Triton: one program for each held tile.
 
 `common.kernels.gradients` explains the passes. Each writes only its own tile, so its bits never
-vary.
+vary, unless a pass by keys also adds its shares to the sums of dQ.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, summary_offset
+from heedful._backends.common.kernels.dense_mask import apply_mask, blank_mask, load_mask, summary_offset
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.gradients import (
     along_rows,
@@ -64,7 +64,7 @@ class Held(NamedTuple):
 
 @triton.jit
 def portable_backward(
-    held, held_v, walked, walked_v, d_held, d_held_v, d_tables, terms, extras,
+    held, held_v, walked, walked_v, d_held, d_held_v, d_tables, d_q_sums, terms, extras,
     tiling, strides, group_heads, scale,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
@@ -94,7 +94,7 @@ def portable_backward(
     own = load_slices(own_tile, strides.held, real, DIM, PRECISION)
     own_tile = point_at(held_v, strides.held_v, batch, held_head, at, BLOCK_V, ALIGN)
     own_v = load_slices(own_tile, strides.held_v, real, V_DIM, PRECISION)
-    sums, v_sums = _zeros_like(own), _zeros_like(own_v)
+    sums, v_sums = zero_slices(own), zero_slices(own_v)
     table_sums = None
     if d_tables is not None:
         table_sums = d_tables + 1
@@ -125,7 +125,7 @@ def portable_backward(
                 other_v = advance(v_tile, strides.walked_v, start, ALIGN)
                 other_v = load_slices(other_v, strides.walked_v, in_range, V_DIM, PRECISION)
                 if BY_KEYS:
-                    rows = _load_by_column(terms, lse_strides, natural, head, start, columns)
+                    rows = load_by_column(terms, lse_strides, natural, head, start, columns)
                 products = multiply_slices(own, other, PRECISION)
                 places = places_of(natural, mask, head, tokens, start + columns, BY_KEYS)
                 weights, capped = weigh(
@@ -134,7 +134,7 @@ def portable_backward(
                 )  # fmt: skip
                 kept = keeps(scoring, hashes, start, columns)
                 if d_held_v is not None:
-                    v_sums = _add_products(v_sums, drop(weights, kept, scoring), other_v, PRECISION)
+                    v_sums = add_products(v_sums, drop(weights, kept, scoring), other_v, PRECISION)
                 if d_held is not None:
                     d_weights = multiply_slices(own_v, other_v, PRECISION)
                     deltas = along_rows(rows.delta, BY_KEYS)
@@ -142,19 +142,21 @@ def portable_backward(
                     d_scores = through_score_mod(
                         d_scores, capped, scoring, places, table_sums, real, MODS
                     )
-                    sums = _add_products(
-                        sums, through_cap(d_scores, capped, scoring), other, PRECISION
-                    )
+                    d_scores = through_cap(d_scores, capped, scoring)
+                    sums = add_products(sums, d_scores, other, PRECISION)
+                    if d_q_sums is not None:
+                        flat = row_offsets(lse_strides, natural, head, start + columns)
+                        _add_d_queries(d_q_sums, flat, in_range, d_scores, own, DIM, PRECISION)
 
     if d_held is not None:
         results = point_at(d_held, strides.d_held, batch, head_group, at, BLOCK_D, ALIGN)
         log_sum = None
         if not BY_KEYS:
             log_sum = load_terms(terms, lse_strides, natural, head_group, tokens).log_sum
-        _store_slices(results, sums, nan_if(faulty, scale), log_sum, real, DIM)
+        store_slices(results, sums, nan_if(faulty, scale), log_sum, real, DIM)
     if d_held_v is not None:
         results = point_at(d_held_v, strides.d_held_v, batch, head_group, at, BLOCK_V, ALIGN)
-        _store_slices(results, v_sums, nan_if(faulty, boost(1.0, scoring)), None, real, V_DIM)
+        store_slices(results, v_sums, nan_if(faulty, boost(1.0, scoring)), None, real, V_DIM)
 
 
 @triton.jit
@@ -178,7 +180,21 @@ def weigh(
 
 
 @triton.jit
-def _load_by_column(terms, strides, sequence, head, first, rows):
+def _add_d_queries(
+    d_q_sums, flat, real, d_scores, keys, DIM: tl.constexpr, PRECISION: tl.constexpr
+):
+    SLICE: tl.constexpr = keys[0].shape[1]
+    WIDTH: tl.constexpr = max(triton.next_power_of_2(DIM), 64)
+    left = round_for(d_scores.to(keys[0].dtype), PRECISION).T
+    tile = d_q_sums + flat[:, None] * WIDTH + tl.arange(0, SLICE)[None, :]
+    for index in tl.static_range(len(keys)):
+        share = tl.dot(left, keys[index], input_precision=PRECISION)
+        wanted = inside(tile, real, (DIM + 3) // 4 * 4 - index * SLICE)
+        tl.atomic_add(tile + index * SLICE, share, wanted, sem="relaxed")
+
+
+@triton.jit
+def load_by_column(terms, strides, sequence, head, first, rows):
     """`load_terms` as one tile. As vectors, every thread would copy all that it reads."""
     starts = terms + tl.minimum(tl.arange(0, 4), 2)[None, :] * strides.plane
     starts += row_offsets(strides, sequence, head, first)
@@ -196,7 +212,7 @@ def _load_bias(
 ):  # fmt: skip
     """Call it before the product, or Triton lays the softmax out like this load."""
     tokens, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-    tile = tl.zeros([BLOCK_M, BLOCK_N], mask.dense.dtype.element_ty)
+    tile = blank_mask(mask, BLOCK_N, BLOCK_M).T if BY_KEYS else blank_mask(mask, BLOCK_M, BLOCK_N)
     if block.reads_mask:
         if BY_KEYS:
             tile = load_mask(mask, sequence, head, block.start + columns, first, tokens).T
@@ -206,7 +222,7 @@ def _load_bias(
 
 
 @triton.jit
-def _zeros_like(slices):
+def zero_slices(slices):
     zeros = ()
     for index in tl.static_range(len(slices)):
         zeros += (tl.zeros(slices[index].shape, tl.float32),)
@@ -214,7 +230,7 @@ def _zeros_like(slices):
 
 
 @triton.jit
-def _add_products(sums, left, slices, PRECISION: tl.constexpr):
+def add_products(sums, left, slices, PRECISION: tl.constexpr):
     left = round_for(left.to(slices[0].dtype), PRECISION)
     results = ()
     for index in tl.static_range(len(slices)):
@@ -228,7 +244,7 @@ def _add_products(sums, left, slices, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _store_slices(tile, sums, factor, log_sum, token_in_range, DIM: tl.constexpr):
+def store_slices(tile, sums, factor, log_sum, token_in_range, DIM: tl.constexpr):
     WIDTH: tl.constexpr = tile.shape[1]
     for index in tl.static_range(len(sums)):
         real = inside(tile, token_in_range, DIM - index * WIDTH)

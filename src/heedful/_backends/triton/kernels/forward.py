@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, summary_offset
+from heedful._backends.common.kernels.dense_mask import apply_mask, blank_mask, load_mask, summary_offset
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.mods import apply_mask_mod, places_of
 from heedful._backends.common.kernels.operands import (
@@ -93,7 +93,7 @@ def portable_forward(
             key = block.start
             if mask.dense is not None:
                 # Loaded before the product, or Triton lays the softmax out like this load.
-                tile = tl.zeros([BLOCK_M, BLOCK_N], mask.dense.dtype.element_ty)
+                tile = blank_mask(mask, BLOCK_M, BLOCK_N)
                 if block.reads_mask:
                     tile = load_mask(mask, sequence, head, rows, key, columns)
             in_range = columns < sequence.k_len - key

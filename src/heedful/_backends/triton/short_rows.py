@@ -1,0 +1,158 @@
+"""Plans for many rows of few keys, which memory bounds: small tiles, and one backward launch."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heedful._backends.base import BackwardPlan
+from heedful._backends.common.layouts import MIN_BLOCK, launch_options, overlaps_launches
+from heedful._backends.common.mask_summary import MaskView
+from heedful._backends.common.passes import STATISTICS, Layouts, gradient_layout
+from heedful._backends.common.records import Strides
+from heedful._backends.common.resizing import extent_of
+from heedful._backends.common.tiling import EXTRAS, NO_EXTRAS, Tiling, strides_in
+from heedful._backends.triton import group_sums
+from heedful._backends.triton.backward import contiguous_layout, is_ordinary
+from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
+from heedful._spec.gradients import Gradients, Request, Results
+from heedful._spec.options import FLOATS, Tensors
+from heedful._spec.problem import Problem
+
+MOST_KEYS = 128
+KNOBS: dict = {}
+
+
+class ShortStrides(NamedTuple):
+    q: Strides
+    k: Strides
+    v: Strides
+    d_out: Strides
+    d_q: Strides
+    d_k: Strides
+    d_v: Strides
+
+
+class Shares(NamedTuple):
+    runs: int  # programs that share the items of a head
+    parts: int  # programs that share the rows of a KV head
+
+
+@dataclass(frozen=True)
+class Tile:
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    by_keys: bool  # whether the scores are transposed
+    programs: int  # for each processor
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernel is compiled for."""
+
+    block_m: int
+    block_n: int
+    block_d: int
+    block_v: int
+    dim: int
+    v_dim: int
+    align: int
+    precision: str
+    fast_tanh: bool
+    overlaps: bool
+    by_keys: bool
+    cuts_below: bool
+    walks_items: bool
+    shares_mask: bool  # between items
+
+
+def suits_backward(problem: Problem, results: Results, request: Request) -> bool:
+    return bool(KNOBS)
+
+
+def _choose_tile(problem: Problem) -> Tile:
+    return Tile(*KNOBS["tile"])
+
+
+def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    tensors, wanted, tile = problem.tensors, request.wanted, _choose_tile(problem)
+    q, k, v = tensors.qkv
+    batch, heads, kv_heads = problem.batch, problem.heads, problem.kv_heads
+    steps = cdiv(problem.q_len, tile.block_m) * heads // kv_heads
+    programs = tile.programs * gpu_of(problem).processors
+    if steps == 1:
+        shares = Shares(cdiv(batch, cdiv(batch * heads, programs)), 1)
+    else:
+        shares = Shares(batch, min(max(programs // (batch * kv_heads), 1), steps))
+    shares_mask = steps == 1 and tensors.mask is not None and MaskView(problem).shape[0] == 1
+
+    copies, lanes = not is_ordinary(results.d_out), kv_heads * shares.parts
+    layouts = Layouts(
+        layout_of(q), layout_of(k), layout_of(v),
+        contiguous_layout(results.d_out.shape) if copies else layout_of(results.d_out),
+        gradient_layout(q, heads), gradient_layout(k, lanes), gradient_layout(v, lanes),
+    )  # fmt: skip
+    facts, variant = describe(problem, layouts), problem.variant
+    has_floor = variant.left is not None or tensors.documents is not None
+    config = Config(
+        tile.block_m, tile.block_n, facts["BLOCK_D"], slice_width(problem, problem.v_dim),
+        problem.dim, problem.v_dim, facts["ALIGN"], KNOBS.get("precision", facts["PRECISION"]), facts["FAST_TANH"],
+        overlaps_launches(problem), tile.by_keys,
+        has_floor or (tile.by_keys and variant.right is not None), steps == 1, shares_mask,
+    )  # fmt: skip
+    tiling = Tiling(problem, tile.block_m, tile.block_n, training=True, summarises=False)
+    extent = extent_of(problem)
+    arguments = {
+        "tiling": tiling.scalars(extent),
+        "strides": ShortStrides._make(strides_in(config.align, x) for x in layouts),
+        "shares": shares,
+        "scale": problem.scale,
+        "CONFIG": config,
+    }
+    options = launch_options(problem, tile.warps) | {"num_stages": tile.stages} | KNOBS.get("options", {})
+    launch = Launch(_kernel(), problem.device, shares.runs * lanes, arguments, options)
+    gather = tiling.gatherer(extent)
+    add_parts = group_sums.plan(problem, layouts, lanes) if shares.parts > 1 else None
+    part_dtype = problem.dtype if add_parts is None else torch.float32
+    mask_shape = shares.runs if shares_mask else batch, heads, problem.q_len, problem.k_len
+
+    def run(tensors: Tensors, results: Results) -> Gradients:
+        q, mask, d_out = tensors.q, tensors.mask, results.d_out
+        d_out = d_out.clone(memory_format=torch.contiguous_format) if copies else d_out
+        d_q = q.new_empty_strided(*layouts.d_q)
+        d_k: Tensor | None = q.new_empty_strided(*layouts.d_k, dtype=part_dtype)
+        d_v: Tensor | None = q.new_empty_strided(*layouts.d_v, dtype=part_dtype)
+        d_mask = None
+        if wanted.mask and mask is not None:
+            is_whole = mask.shape == mask_shape and mask.dtype != torch.float64
+            d_mask = q.new_empty(mask_shape, dtype=mask.dtype if is_whole else torch.float32)
+        extras = NO_EXTRAS if gather is None else gather(tensors, results.seed)
+        statistics = results.statistics.contiguous()
+        launch(q, tensors.k, tensors.v, d_out, d_q, d_k, d_v, d_mask, statistics, extras)
+        if add_parts is not None:
+            d_k, d_v = add_parts(d_k, d_v)
+        if d_mask is not None and mask is not None:
+            d_mask = d_mask.sum_to_size(mask.shape).to(mask.dtype)
+        return Gradients(
+            d_q if wanted.q else None, d_k if wanted.k else None, d_v if wanted.v else None, d_mask
+        )
+
+    return run
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._backends.triton.kernels.short_backward import short_backward
+
+    tensors = dict.fromkeys(("q", "k", "v", "d_out", "d_q", "d_k", "d_v"), TENSOR)
+    d_mask = Operand(FLOATS, (4,), contiguous=True, optional=True)
+    return Kernel(
+        short_backward, {**tensors, "d_mask": d_mask, "statistics": STATISTICS, "extras": EXTRAS}
+    )
