@@ -123,7 +123,7 @@ def test_bad_functions(qkv, mask_mod, error, message):
 
 def test_an_operation_that_kernels_lack_is_left_to_torch():
     pytest.importorskip("triton")
-    q = torch.randn(1, 1, 4, 16)
+    q = torch.randn(1, 1, 4, 16, device="cuda" if torch.cuda.is_available() else "cpu")
     found = heedful.explain(q, q, q, score_mod=lambda score, b, h, q, kv: score.atan())
     assert found.backend == "torch"
     assert found.reasons["triton"] == "takes no atan in a score_mod or mask_mod"

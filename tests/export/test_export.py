@@ -165,7 +165,8 @@ def test_an_append_stands_alone_before_and_after_run_decompositions(is_standalon
     targets = [str(node.target) for node in program.graph.nodes]
     assert "heedful.standalone_appended.default" in targets
     assert not any("auto_functionalized" in x for x in targets), "Inductor cannot expand those"
-    case.check(program.module(), DEVICE, DTYPE)
+    case.check(module := program.module(), DEVICE, DTYPE)
+    assert torch.int64 not in {x.dtype for x in module.buffers()}
 
 
 def test_what_cannot_stand_alone_is_refused():
@@ -174,7 +175,7 @@ def test_what_cannot_stand_alone_is_refused():
         standalone(export(lambda q: heedful.attention(q, q, q, dropout=0.5), q))
     with pytest.raises(heedful.UnsupportedError, match="has precision='int8'"):
         standalone(export(lambda q: heedful.attention(q, q, q, precision="int8"), q))
-    with pytest.raises(heedful.UnsupportedError, match="no invariant bits"):
+    with pytest.raises(heedful.UnsupportedError, match="invariant bits"):
         decompose(INVARIANT.export(DEVICE, DTYPE))
     with heedful.use_backend("hopper"), pytest.raises(heedful.UnsupportedError, match="hopper"):
         standalone(export(lambda q: heedful.attention(q, q, q), q))

@@ -241,7 +241,9 @@ def test_on_a_gpu():
     graph.replay()
     torch.testing.assert_close([*found, replayed], [*expected, expected[0]], atol=2e-3, rtol=0)
     assert [x.stride() for x in found[:3]] == [x.stride() for x in expected[:3]]
-    assert sum(x.calls for x in seen.served) == 5 and all(x.seconds for x in seen.served)
+    *timed, captured = seen.served
+    assert sum(x.calls for x in timed) == 4 and all(x.seconds for x in timed)
+    assert (captured.calls, captured.seconds) == (1, None)
     assert seen.fault is None and ["float64" in x.by for x in seen.missed] == [True]
 
 

@@ -62,10 +62,10 @@ class Pages(NamedTuple):
 
         refused = wants & ~gets
         last = torch.where(gets, target, last).masked_fill(refused | (last == pages), -1)
-        table.copy_(
-            torch.where(is_full, table, torch.where(places == whole[:, None], last[:, None], -1))
-        )
+        # An exported `copy_` may give its target the source's dtype.
+        partial = torch.where(places == whole[:, None], last[:, None], -1)
+        table.copy_(torch.where(is_full, table, partial.int()))
         lengths -= lengths % page_size * refused
         overflowed |= refused
-        free.copy_(free_first)
-        free_count.copy_(available - gets.sum())
+        free.copy_(free_first.int())
+        free_count.copy_((available - gets.sum()).int())

@@ -154,8 +154,14 @@ def _or_ours(is_flash: Callable[..., bool]) -> Callable[..., bool]:
 def _with_page_tables(ensure: Callable[..., None]) -> Callable[..., None]:
     """The cache itself still declines them for sliding and latent layers."""
 
-    def ensure_unless_ours(config: Any, *args: Any, **kwargs: Any) -> None:
+    def ensure_unless_ours(config: Any, cb_config: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_ours(config):
-            ensure(config, *args, **kwargs)
+            ensure(config, cb_config, *args, **kwargs)
+        elif cb_config.use_cuda_graph is None and _has_experts(config):
+            cb_config.use_cuda_graph = False  # as under sdpa: routing may wait for the device
 
     return ensure_unless_ours
+
+
+def _has_experts(config: Any) -> bool:
+    return any(size for name, size in vars(config).items() if name.endswith("_experts"))

@@ -137,8 +137,9 @@ def score_slots(products, tile, rows, slots, live, rules, mask, scoring, CONFIG:
     mask_block = load_mask_block(tile, mask, rows, zero, slots, CONFIG.group)
     edges = KeyRange(zero, zero, zero + 1, zero)  # by which every score is tested
     FAST: tl.constexpr = CONFIG.fast_tanh
+    MODS: tl.constexpr = CONFIG.mods
     scores = score_block(
-        products, zero, positions, edges, rules, mask, mask_block, scoring, FAST, CONFIG.mods
+        products, zero, positions, edges, rules, mask, mask_block, scoring, FAST, MODS
     )
     return tl.where(is_seen, scores, float("-inf"))
 
