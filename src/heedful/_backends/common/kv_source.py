@@ -123,10 +123,12 @@ def _describe_side(rows: Rows, name: str | None, block: int, gpu: Gpu) -> tuple[
         (None, None) if rows.offsets is None else describe_tensor(rows.offsets, entries)
     )
     paired = gpu.vendor == "nvidia" and gpu.capability >= (8, 0) and rows.scales.itemsize == 2
+    if form.nan_codes:
+        paired &= rows.scales.dtype == torch.float16 and not (form.fnuz or form.is_static)
     return (
         Form(
             data, scales, offsets, form.code, form.per_word, form.offset_unit, form.nan_codes,
-            form.fnuz, use_ptx=paired and not form.nan_codes, is_static=form.is_static,
+            form.fnuz, use_ptx=paired, is_static=form.is_static,
         ),
         SideStrides(data_strides, scale_strides, offset_strides),
     )  # fmt: skip

@@ -71,7 +71,7 @@ def join_parts(parts):
 @triton.jit
 def _part(words, scale, shift, PART: tl.constexpr, FORM: tl.constexpr):
     if FORM.use_ptx:
-        PTX: tl.constexpr = _paired_ptx(FORM.code, PART, scale.dtype == tl.bfloat16)
+        PTX: tl.constexpr = _paired_ptx(FORM.code, PART, scale.dtype == tl.bfloat16, FORM.nan_codes)
         operands = [words, scale, shift]
         return tl.inline_asm_elementwise(PTX, "=r,r,r,r", operands, scale.dtype, True, 2)
     else:
@@ -92,7 +92,7 @@ def _part(words, scale, shift, PART: tl.constexpr, FORM: tl.constexpr):
 
 
 @triton.constexpr_function
-def _paired_ptx(code, part, bfloat16):
+def _paired_ptx(code, part, bfloat16, nan_codes):
     """Two values for each instruction, with no conversions: those run at a quarter of the rate.
 
     Bits that are put below the exponent of `base` add their integer value to it.
@@ -119,9 +119,12 @@ def _paired_ptx(code, part, bfloat16):
         ]
     else:
         gap, rebias = (4, 0x7B80) if bfloat16 else (1, 0x5C00)
+        # Only NaN's code carries into the one bit of float16's exponent that is still clear.
+        keep_nan = f"add.u32 z, x, {both(0x80)}; lop3.b32 x, z, {both(0x4000)}, x, 0xea"
         steps = [
             f"shl.b32 y, $1, {8 - 8 * part}; shr.b32 x, y, {gap}",
             f"and.b32 x, x, {both(0x7F00 >> gap)}; lop3.b32 x, y, {both(0x8000)}, x, 0xea",
+            *([keep_nan] if nan_codes else []),
             f"mov.b32 y, {both(rebias)}; mov.b32 z, {both(0x8000)}; {fma} x, x, y, z",
         ]
     return f"{{.reg .b32 x, y, z; {'; '.join(steps)}; {fma} $0, x, $2, $3;}}"
