@@ -100,6 +100,7 @@ class Launch:
         self._profiler_hooks = knobs.runtime.launch_enter_hook
         self._binary: Any = None
         self._entry: Entry | None = None  # from the first call on
+        self._plain: tuple[Any, ...] | None = None  # the values as the entry takes them
 
     def __call__(self, *tensors: Any) -> None:
         index = self._index
@@ -109,27 +110,25 @@ class Launch:
             with torch.cuda.device(self.device):
                 self(*tensors)
         else:
-            entry = (
-                self._with_hooks if getattr(self._profiler_hooks, "calls", True) else self._entry
-            )
+            if (values := self._plain) is None:
+                values = self._plain = _without_names(self._values)
+            hooked = getattr(self._profiler_hooks, "calls", True)
+            entry, stream = self._with_hooks if hooked else self._entry, current_stream(index)
             try:
-                entry(
-                    self.programs, current_stream(index), self._descriptors, self._values, *tensors
-                )
+                entry(self.programs, stream, self._descriptors, values, *tensors)
             except RuntimeError as error:
                 if "invalid device context" not in str(error):
                     raise
                 # A new thread has no CUDA context to encode descriptors in until it makes a call.
                 torch.cuda.current_stream().query()
-                entry(
-                    self.programs, current_stream(index), self._descriptors, self._values, *tensors
-                )
+                entry(self.programs, stream, self._descriptors, values, *tensors)
 
     def with_scalars(self, **scalars: Any) -> Self:
         """The same binary with other values, which must have the same types and fit them."""
         launch = object.__new__(type(self))  # quicker than `copy.copy`
         launch.__dict__ = self.__dict__.copy()
         launch._values = tuple(map(scalars.get, self._names, self._values))
+        launch._plain = None
         return launch
 
     def resized(self, programs: int, descriptors: Sequence[Descriptor], **scalars: Any) -> Self:
@@ -292,6 +291,11 @@ def check_fit(binary: Any, target: gpu.Gpu) -> None:
             raise DoesNotFitError(
                 f"kernel {binary.name} needs {needed:,} {what}, and the device has {most:,}"
             )
+
+
+def _without_names(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Triton's launcher takes several times as long to read a named record."""
+    return tuple([_without_names(x) if isinstance(x, tuple) else x for x in values])
 
 
 def _as_declared(operand: Any, x: Any) -> Any:

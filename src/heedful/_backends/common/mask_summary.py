@@ -12,6 +12,7 @@ from heedful._backends.common.records import MaskSizes, MaskStrides
 from heedful._runtime.choosing import AmdKnobs, plan_tuned, vendor_values
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import axis_strides, cdiv, is_symbol, is_traced, larger, surely
 from heedful._runtime.tuning.keys import bucket, describe_mask
 from heedful._runtime.tuning.space import Space
@@ -122,7 +123,7 @@ class MaskSummary:
 
     def summarise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
         mask = self._view.of(mask)
-        summary = mask.new_empty(self._summary_shape, dtype=torch.int32)
+        summary = empty(mask, torch.int32, self._summary_shape)
         self._run(mask, summary)
         return mask, summary
 

@@ -38,6 +38,7 @@ from heedful._backends.common.tiling import (
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
+from heedful._runtime.memory import empty
 from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import cdiv, is_symbol, is_traced, surely
 from heedful._runtime.tuning.keys import describe_attention
@@ -185,7 +186,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
         q, k, v = tensors.q, tensors.k, tensors.v
-        out = q.new_empty_strided(*out_layout)
+        out = empty(q, q.dtype, *out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
         if is_step:
             _fill_idle_rows(out, lse, tensors.sinks)

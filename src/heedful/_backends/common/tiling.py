@@ -28,10 +28,11 @@ from heedful._backends.common.resizing import Extent, extent_of
 from heedful._mods.program import from_text
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
 from heedful._runtime.launcher import Operand, Operands
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import axis_strides, cdiv, is_traced, larger, surely
 from heedful._runtime.wide import Wide
 from heedful._spec.dropout import boost_of, threshold_of
-from heedful._spec.gradients import PLANES, empty_remainder, has_remainder
+from heedful._spec.gradients import PLANES, has_remainder
 from heedful._spec.masks import document_bounds
 from heedful._spec.options import FLOATS, INTEGERS, Tensors
 from heedful._spec.problem import Problem
@@ -220,11 +221,12 @@ def captured(tensors: Tensors) -> tuple[Tensor | None, Tensor | None]:
 
 
 def allocate_statistics(
-    out: Tensor, lse_shape: tuple[int, ...], training: bool
-) -> tuple[Tensor, Tensor | None]:
+    out: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]], lse_shape: tuple[int, ...],
+    training: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """`lse` or the statistics, and the output's remainder."""
-    remainder = empty_remainder(out) if training and has_remainder(out) else None
-    return out.new_empty(lse_shape, dtype=torch.float32), remainder
+    remainder = empty(out, torch.int8, *layout) if training and has_remainder(out) else None
+    return empty(out, torch.float32, lse_shape), remainder
 
 
 def _contiguous(x: Tensor | None) -> Tensor | None:

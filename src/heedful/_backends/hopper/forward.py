@@ -27,6 +27,7 @@ from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.semaphores import counter_source
 from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
@@ -140,7 +141,7 @@ def _plan_with(
         scalars = tiling.scalars(extent, active * WARPGROUP_ROWS)
         tiles = scalars.order.tiles
         counting = tiles > processors and not tiling.are_equal
-        out_shape, out_strides = layout = output_layout(q, config.v_dim, None, tokens_first)
+        layout = output_layout(q, config.v_dim, None, tokens_first)
         k_layout, v_layout = (k.shape, k.stride()), (v.shape, v.stride())
         keys = k_blocks.resized(*k_layout)
         values = keys if k_layout == v_layout else v_blocks.resized(*v_layout)
@@ -154,10 +155,10 @@ def _plan_with(
         def run(tensors: Tensors, extra: Any = None) -> tuple[Tensor | None, ...]:
             """`extra` is a cache's store, or dropout's seed."""
             q = tensors.q
-            out = q.new_empty_strided(out_shape, out_strides)
+            out = empty(q, q.dtype, *layout)
             lse = remainder = overflowed = None
             if lse_shape is not None:
-                lse, remainder = allocate_statistics(out, lse_shape, training)
+                lse, remainder = allocate_statistics(out, layout, lse_shape, training)
             counter = get_counter(q) if counting else out  # unused then, so any pointer will do
             extras = NO_EXTRAS if gather is None else gather(tensors, None if cache else extra)
             if cache:  # its lengths stand for the keys' boundaries

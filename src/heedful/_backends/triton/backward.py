@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import axis_strides, power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._spec.gradients import (
@@ -96,13 +97,11 @@ def _plan_call(
     request: Request, passes: list[Pass], plan_pass: PassPlanner, sums_width: int,
     problem: Problem, results: Results,
 ) -> BackwardPlan:  # fmt: skip
-    wanted, heads, kv_heads = request.wanted, problem.heads, problem.kv_heads
+    wanted, heads = request.wanted, problem.heads
     head_groups = heads // group_heads_of(problem)
     copies, with_remainder = not _is_ordinary(results.d_out), has_remainder(results.out)
     # An entry of a table may sum millions of terms one by one.
     table_dtype = torch.float64 if problem.dtype == torch.float32 else torch.float32
-    new_result = Tensor.new_empty_strided
-    new_part: Any = _unfilled if request.deterministic and head_groups > kv_heads else new_result
 
     def layouts_of(tensors: Tensors, results: Results) -> tuple[Layouts, list[Layout]]:
         """Those of the passes, and those of `RowStepStrides`."""
@@ -138,7 +137,7 @@ def _plan_call(
         layouts: Layouts, row_shape: tuple[int, ...], prepare: Any, finish: Any,
         launches: list[PassPlan], add_parts: Any,
     ) -> BackwardPlan:  # fmt: skip
-        sums_shape = (*row_shape, sums_width)
+        terms_shape, sums_shape = (PLANES, *row_shape), (*row_shape, sums_width)
 
         def run(tensors: Tensors, results: Results) -> Gradients:
             q = tensors.q
@@ -146,16 +145,13 @@ def _plan_call(
             d_out = d_out.clone(memory_format=torch.contiguous_format) if copies else d_out
             d_lse = None if d_lse is None else d_lse.contiguous()
             statistics = statistics.contiguous()
-            if request.deterministic:
-                terms = _unfilled(statistics, statistics.shape, statistics.stride())
-            else:
-                terms = torch.empty_like(statistics)
-            sums = statistics.new_empty(sums_shape) if sums_width else None
+            terms = empty(q, torch.float32, terms_shape)
+            sums = empty(q, torch.float32, sums_shape) if sums_width else None
             remainder = remainder if with_remainder else None
             prepare(out, remainder, d_out, d_lse, statistics, terms, sums)
-            d_q = new_result(q, *layouts.d_q) if wanted.q or wanted.tables else None
-            d_k = new_part(q, *layouts.d_k) if wanted.k else None
-            d_v = new_part(q, *layouts.d_v) if wanted.v else None
+            d_q = empty(q, q.dtype, *layouts.d_q) if wanted.q or wanted.tables else None
+            d_k = empty(q, q.dtype, *layouts.d_k) if wanted.k else None
+            d_v = empty(q, q.dtype, *layouts.d_v) if wanted.v else None
             tables = tensors.tables if wanted.tables else None
             d_tables = None if tables is None else q.new_zeros(1 + len(tables), dtype=table_dtype)
             work = Work(seed, d_out, d_lse, terms, d_q, d_k, d_v, sums, d_tables)
@@ -195,12 +191,6 @@ def _plan_call(
     if of_mask is None and of_slopes is None:
         first.refit = refit  # type: ignore[attr-defined]
     return first
-
-
-def _unfilled(like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """For a dense layout. In deterministic mode, `empty` spends a launch on filling it with NaN."""
-    storage = torch.UntypedStorage(math.prod(shape) * like.itemsize, device=like.device)
-    return like.new_empty(0).set_(storage, 0, shape, strides)
 
 
 def _is_ordinary(d_out: Tensor) -> bool:

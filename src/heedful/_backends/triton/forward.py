@@ -28,6 +28,7 @@ from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import Gpu, gpu_of
 from heedful._runtime.launcher import Kernel
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import is_traced, power_of_two_from, surely
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
@@ -87,15 +88,15 @@ def _plan_with(
         scalars, layouts = tiling.scalars(extent), layouts_of(tensors)
         strides = ForwardStrides(*[strides_in(constants["ALIGN"], x) for x in layouts])
         launch = launches.sized(scalars.order.tiles, (), tiling=scalars, strides=strides)
-        *_, (out_shape, out_strides) = layouts
+        *_, layout = layouts
         lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
         round_inputs = None if rounding is None else rounding.fit(extent, scalars, strides)
 
         def run(tensors: Tensors, seed: Tensor | None = None) -> tuple[Tensor | None, ...]:
-            out = tensors.q.new_empty_strided(out_shape, out_strides)
+            out = empty(tensors.q, tensors.q.dtype, *layout)
             lse = remainder = None
             if lse_shape is not None:
-                lse, remainder = allocate_statistics(out, lse_shape, training)
+                lse, remainder = allocate_statistics(out, layout, lse_shape, training)
             extras = NO_EXTRAS if gather is None else gather(tensors, seed)
             if round_inputs is None:
                 launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, extras)
