@@ -120,7 +120,7 @@ def _functions(text: str, is_wide: bool, is_backward: bool) -> DeviceFunctions:
         parameters = f"{_PLACES}, score, d_result, counts, d_tables"
         d_score = _define("score_mod_backward", parameters, *_gradient_lines(program, bound))
     if program.keep is not None:
-        sound = "tl.full((), 1, tl.int1)" if program.sound is None else f"x{program.sound}"
+        sound = "tl.cast(1, tl.int1)" if program.sound is None else f"x{program.sound}"
         lines = _lines(program, bound, program.keep, program.sound)
         mask = _define("mask_mod", _PLACES, *lines, f"return x{program.keep}, {sound}")
         tests, may, must = tile_tests(program)
@@ -201,7 +201,7 @@ def _expression(step: Step, operands: list[str], dtype: str, follows_score: bool
         return f"tl.cast(scoring.mods.{numbers}[{value:d}], {dtype})"
     if name == "constant":
         spelt = f"float('{_in_float32(value)}')" if step.kind == "float" else int(value)
-        return f"tl.full((), {spelt}, {dtype})"
+        return f"tl.cast({spelt}, {dtype})"
     if name == "cast":
         return _FORMS["ne"].format(operands[0], 0) if step.kind == "bool" else operands[0]
     if name == "pow" and step.kind == "int":

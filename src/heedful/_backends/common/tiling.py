@@ -59,6 +59,7 @@ _SUMMARISED = {"scores": SCORE_TENSORS, "cu_seqlens_q": OPTION_INDEX, "cu_seqlen
 _NO_MASK, _NO_SCORING = (None,) * len(MASK_TENSORS), (None,) * len(SCORE_TENSORS)
 NO_EXTRAS = (_NO_MASK, _NO_SCORING, None, None)
 _ONE = Wide(1)
+SHORT_WALK = 256
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
 Gather = Callable[[Tensors, Tensor | None], tuple[Any, ...]]  # `extras`, given dropout's seed
@@ -151,6 +152,12 @@ class Tiling:
         batch, packed = extent.batch, self._packed
         tokens = extent.k_tokens if self._by_keys else extent.q_tokens
         return _row_tiles(packed, batch, tokens, tile_rows), self._heads * (1 if packed else batch)
+
+    def needs_counter(self, extent: Extent, tiles: int) -> bool:
+        """Whether a persistent kernel draws its tiles. That would take longer than a short walk."""
+        walked = extent.q_len if self._by_keys else extent.k_len
+        is_short = walked <= SHORT_WALK and not self._packed
+        return tiles > self._processors and not (self.are_equal or is_short)
 
     def scalars(self, extent: Extent, tile_rows: int | None = None) -> TilingScalars:
         """Without a summary for each row of tiles, the tiles may be of another height."""

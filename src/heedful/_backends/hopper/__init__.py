@@ -33,7 +33,7 @@ def why_not(problem: Problem) -> str | None:
     gpu = gpu_of(problem)
     if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
         return "needs an NVIDIA GPU of compute capability 9.0"
-    if problem.rare_options and problem.cache is None:
+    if problem.rare_options and problem.cache is None and not _takes_functions(problem):
         return f"takes no {problem.rare_options[0]}"
     if problem.rare_options and (reason := triton.why_not(problem)):  # whose kernel serves those
         return reason
@@ -48,9 +48,17 @@ def why_not(problem: Problem) -> str | None:
     return _why_no_gluon()
 
 
+def _is_long(problem: Problem) -> bool:
+    return problem.trains or problem.request is not None or not split_k.suits(problem)
+
+
+def _takes_functions(problem: Problem) -> bool:
+    only_those = problem.variant.mods is not None and len(problem.rare_options) == 1
+    return only_those and problem.cache is None and _is_long(problem)
+
+
 def _suits_wide(problem: Problem) -> bool:
-    is_long = problem.trains or problem.request is not None or not split_k.suits(problem)
-    return is_long and forward.suits_wide(problem) and not as_cache.is_latent(problem)
+    return _is_long(problem) and forward.suits_wide(problem) and not as_cache.is_latent(problem)
 
 
 @functools.cache
@@ -65,7 +73,7 @@ def _why_no_gluon() -> str | None:
 
 
 def kernel_for(problem: Problem) -> str:
-    if problem.rare_options:
+    if problem.rare_options and not _takes_functions(problem):
         return triton.kernel_for(problem)
     is_long = not split_k.suits(problem) or forward.suits_cache(problem)
     if problem.trains or is_long or forward.suits_copy(problem):
@@ -74,7 +82,7 @@ def kernel_for(problem: Problem) -> str:
 
 
 def plan(problem: Problem) -> Plan:
-    if problem.rare_options:
+    if problem.rare_options and not _takes_functions(problem):
         return triton.plan(problem)
     if not split_k.suits(problem) or forward.suits_cache(problem):
         return forward.plan(problem)

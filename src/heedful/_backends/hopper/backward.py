@@ -9,6 +9,7 @@ import torch
 from heedful._backends import triton
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common import segments
+from heedful._backends.common.device_functions import DeviceFunctions, device_functions
 from heedful._backends.common.mask_summary import is_key_mask
 from heedful._backends.common.passes import (
     D_Q_SUMS,
@@ -67,12 +68,13 @@ class Config:
     v_stages: int
     d_weights_early: bool  # whether dO times V runs beside the exponentials
     sums_v_early: bool  # whether the product into dV runs beside the scores' gradients
+    mods: DeviceFunctions | None
 
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     wanted, width = request.wanted, width_of(problem)
     is_short = short_rows.suits_backward(problem, results, request)
-    if width > 256 or is_short or wide_backward.suits(problem, request):
+    if width > 256 or wanted.tables or is_short or wide_backward.suits(problem, request):
         return triton.plan_backward(problem, results, request)
     # Without their padding, dK and dV may fit in the registers together.
     fit_together = problem.dim + problem.v_dim <= MOST_SUMMED and problem.tensors.mask is None
@@ -127,7 +129,7 @@ def _plan_pass_with(
     def fit(extent: Extent, layouts: Layouts) -> PassPlan:
         scalars, gather = tiling.scalars(extent), tiling.gatherer(extent)
         tiles = scalars.order.tiles
-        counting = tiles > processors and not tiling.are_equal
+        counting = tiling.needs_counter(extent, tiles)
         *inputs, d_held, d_held_v = kind.layouts(layouts)
         if kind.adds_d_queries:
             inputs.append(_sums_layout(layouts.q, config.block_d))
@@ -176,6 +178,7 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         block_n = 32
     # Measured on an H100. A tile of a dense mask, or capped scores, leave no registers for it.
     early = kind.sums and not masked and score_scalars(problem).tanh_scale is None
+    early = early and problem.variant.mods is None
     has_bias = bias_tiles.suits(problem) and kind.adds_d_queries
     is_crowded = (block_d + block_v == 512 and kind.sums and not masked) or (width == 64 and has_bias)
     return Config(
@@ -192,6 +195,7 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         v_stages=1 if is_crowded else 2,
         d_weights_early=early and not (width == 128 and kind.adds_d_queries) and not (width == 256 and kind.sums_v),
         sums_v_early=width > 64 or not kind.sums,
+        mods=device_functions(problem),
     )
 
 

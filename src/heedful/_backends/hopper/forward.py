@@ -10,6 +10,7 @@ from torch import Tensor
 
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common import segments
+from heedful._backends.common.device_functions import DeviceFunctions, device_functions
 from heedful._backends.common.layouts import FLAGS
 from heedful._backends.common.mask_summary import is_key_mask, is_worth_summarising
 from heedful._backends.common.records import Segment
@@ -78,6 +79,7 @@ class Config:
     queries_in_registers: bool
     query_stages: int = 1  # with two, short walks do not wait for their queries
     bias_stages: int = 0  # or 0 if TMA does not bring the mask
+    mods: DeviceFunctions | None = None
     active: int = 0  # warpgroups, or 0 to go by an estimate. This one is not compiled in.
 
 
@@ -148,7 +150,7 @@ def _plan_with(
         active = fixed_active or (3 if estimate_time(extent, 3) < estimate_time(extent, 2) else 2)
         scalars = tiling.scalars(extent, active * WARPGROUP_ROWS)
         tiles = scalars.order.tiles
-        counting = tiles > processors and not tiling.are_equal
+        counting = tiling.needs_counter(extent, tiles)
         layout = output_layout(q, v_dim, None, tokens_first)
         k_layout, v_layout = (k.shape, k.stride()), ((*v.shape[:-1], config.v_dim), v.stride())
         keys = k_blocks.resized(*k_layout)
@@ -245,6 +247,8 @@ def _as_packed(x: Tensor) -> Tensor:
 
 def _allows_tall_tiles(problem: Problem) -> bool:
     """A mask's summary has no tiles of 192 rows."""
+    if problem.variant.mods is not None:
+        return False
     return problem.tensors.mask is None or is_key_mask(problem) or not is_worth_summarising(problem)
 
 
@@ -257,7 +261,7 @@ def _choose_config(problem: Problem) -> Config:
     # A tile of a dense mask, or dropout, takes the registers that each of these choices would use.
     has_bias = bias_tiles.suits(problem)
     has_tile = not (problem.tensors.mask is None or is_key_mask(problem) or has_bias)
-    roomy = not has_tile
+    roomy = not has_tile and problem.tensors.tables is None
     return Config(
         # At head dim 64 the softmax takes longer than the products, so more warps share it.
         warpgroups=3 if width == 64 and roomy and _allows_tall_tiles(problem) else 2,
@@ -271,6 +275,7 @@ def _choose_config(problem: Problem) -> Config:
         queries_in_registers=width == 128 and roomy,
         query_stages=2 if width == 64 else 1,
         bias_stages=(2 if width == 64 else 1) if has_bias else 0,
+        mods=device_functions(problem),
     )
 
 

@@ -19,6 +19,7 @@ from heedful._backends.triton.backward import contiguous_layout, is_ordinary
 from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._spec.gradients import Gradients, Request, Results
 from heedful._spec.options import FLOATS, Tensors
@@ -126,13 +127,13 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
     def run(tensors: Tensors, results: Results) -> Gradients:
         q, mask, d_out = tensors.q, tensors.mask, results.d_out
         d_out = d_out.clone(memory_format=torch.contiguous_format) if copies else d_out
-        d_q = q.new_empty_strided(*layouts.d_q)
-        d_k: Tensor | None = q.new_empty_strided(*layouts.d_k, dtype=part_dtype)
-        d_v: Tensor | None = q.new_empty_strided(*layouts.d_v, dtype=part_dtype)
+        d_q = empty(q, q.dtype, *layouts.d_q)
+        d_k: Tensor | None = empty(q, part_dtype, *layouts.d_k)
+        d_v: Tensor | None = empty(q, part_dtype, *layouts.d_v)
         d_mask = None
         if wanted.mask and mask is not None:
             is_whole = mask.shape == mask_shape and mask.dtype != torch.float64
-            d_mask = q.new_empty(mask_shape, dtype=mask.dtype if is_whole else torch.float32)
+            d_mask = empty(q, mask.dtype if is_whole else torch.float32, mask_shape)
         extras = NO_EXTRAS if gather is None else gather(tensors, results.seed)
         statistics = results.statistics.contiguous()
         launch(q, tensors.k, tensors.v, d_out, d_q, d_k, d_v, d_mask, statistics, extras)

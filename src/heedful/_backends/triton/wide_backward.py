@@ -24,6 +24,7 @@ from heedful._backends.triton.bias_gradient import InputStrides
 from heedful._backends.triton.operands import DTYPES, TENSOR, describe
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._spec.dropout import boost_of
 from heedful._spec.gradients import Request
@@ -112,7 +113,7 @@ def plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
 
     def run(tensors: Tensors, work: Work) -> None:
         q, k, v = tensors.qkv
-        weights, d_scores = q.new_empty(entries), q.new_empty(entries)
+        weights, d_scores = empty(q, q.dtype, (entries,)), empty(q, q.dtype, (entries,))
         given = work.terms, NO_EXTRAS if gather is None else gather(tensors, work.seed)
         by_keys = [x for x in (work.d_k, work.d_v) if x is not None] if cuts_rows else []
         totals = [torch.zeros_like(x, dtype=torch.float32) for x in by_keys]

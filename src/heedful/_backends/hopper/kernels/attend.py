@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
+from heedful._backends.common.kernels.mods import Places, apply_mask_mod
 from heedful._backends.common.kernels.remainder import remainder_of, undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.softmax import (
@@ -149,7 +150,7 @@ def _walk(
         queries.release(query_item)
     bias_item = item * CONFIG.warpgroups + PART
     scores, exponent, decay, state = _score(
-        products, softmax_start(rows), block, held, mask, scoring, feed.bias, bias_item
+        products, softmax_start(rows), block, held, mask, scoring, feed.bias, bias_item, CONFIG
     )
     weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
@@ -167,7 +168,7 @@ def _walk(
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         if CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(
-                products, state, block, held, mask, scoring, feed.bias, bias_item
+                products, state, block, held, mask, scoring, feed.bias, bias_item, CONFIG
             )
             # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
@@ -176,7 +177,7 @@ def _walk(
         values.release(item)
         if not CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(
-                products, state, block, held, mask, scoring, feed.bias, bias_item
+                products, state, block, held, mask, scoring, feed.bias, bias_item, CONFIG
             )
         weights = softmax_weights(scores, exponent, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
@@ -203,14 +204,18 @@ def _load_queries(pieces, N: gl.constexpr):
 
 
 @gluon.jit
-def _score(products, state, block, held, mask, scoring, bias, bias_item):
+def _score(products, state, block, held, mask, scoring, bias, bias_item, CONFIG: gl.constexpr):
     """Return the block's scores, and what `softmax_advance` makes of them."""
     LAYOUT: gl.constexpr = products.type.layout
     N: gl.constexpr = products.shape[1]
     columns = gl.arange(0, N, gl.SliceLayout(0, LAYOUT))
-    scores = change_scores(
-        products, scoring, held.slope, held.positions - block.start, columns, True
-    )
+    MODS: gl.constexpr = None if scoring.mods is None else CONFIG.mods
+    places = None
+    if MODS is not None:
+        keys = (block.start + columns)[None, :]
+        places = Places(held.sequence.batch, held.head, held.positions[:, None], keys)
+    distances = held.positions - block.start
+    scores = change_scores(products, scoring, held.slope, distances, columns, True, places, MODS)
     if bias is not None:
         scores = add_bias(scores, bias, bias_item, block, False)
     elif mask.dense is not None:
@@ -224,6 +229,7 @@ def _score(products, state, block, held, mask, scoring, bias, bias_item):
             keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
             tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
             scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
+    scores = apply_mask_mod(scores, scoring, places, mask, block.reads_mask, MODS)
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
         scores = hide_invisible(scores, block, columns, held.intervals)
     exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)

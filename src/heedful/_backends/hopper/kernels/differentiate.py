@@ -14,6 +14,7 @@ from heedful._backends.common.kernels.gradients import (
     score_gradients,
     zero_unseeing,
 )
+from heedful._backends.common.kernels.mods import apply_mask_mod, apply_score_mod, places_of, through_score_mod
 from heedful._backends.common.kernels.scores import bias_scores, cap_scores, load_slope, through_cap
 from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.statistics import load_terms
@@ -201,6 +202,7 @@ def _step(
     # Each piece of a product counts as one that is pending.
     PIECES: gl.constexpr = 2 if TAIL else 1
     V_PIECES: gl.constexpr = 2 if V_TAIL else 1
+    MODS: gl.constexpr = CONFIG.mods
     slot = feed.walked.slot(item)
 
     walked = feed.walked.wait(item)
@@ -208,8 +210,11 @@ def _step(
     if CONFIG.d_weights_early:
         d_weights = _start_products(_held(feed.held_v, item), feed.walked_v.wait(item), PART, V_TAIL)
     products = warpgroup_mma_wait(V_PIECES if CONFIG.d_weights_early else 0, deps=[products])
-    weights, capped = _weigh(products, block, held, given, feed, item, PART, CONFIG.by_keys)
-    columns = gl.arange(0, CONFIG.block_n, gl.SliceLayout(0, weights.type.layout))
+    columns = gl.arange(0, CONFIG.block_n, gl.SliceLayout(0, products.type.layout))
+    tokens = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
+    natural = rows_first(held.sequence, CONFIG.by_keys)
+    places = places_of(natural, given.mask, held.head, tokens, block.start + columns, CONFIG.by_keys)
+    weights, capped = _weigh(products, block, held, places, given, feed, item, PART, CONFIG)
     kept = keeps(scoring, held.hashes, block.start, columns)
     if SUMS_V_EARLY:
         shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
@@ -229,6 +234,8 @@ def _step(
         else:
             delta = held.terms.delta[:, None]
         d_scores = score_gradients(weights, d_weights, delta, kept, scoring)
+        real = tokens < held.sequence.q_len
+        d_scores = through_score_mod(d_scores, capped, scoring, places, None, real, MODS)
         d_scores = _operand(through_cap(d_scores, capped, scoring), DTYPE, sums)
         if CONFIG.sums_v and not SUMS_V_EARLY:
             shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
@@ -271,13 +278,16 @@ def _operand(matrix, DTYPE: gl.constexpr, accumulator):
 
 
 @gluon.jit
-def _weigh(products, block, held, given, feed, item, PART: gl.constexpr, BY_KEYS: gl.constexpr):
+def _weigh(products, block, held, places, given, feed, item, PART: gl.constexpr, CONFIG: gl.constexpr):
     """A block's weights as the forward pass had them, and what `through_cap` takes."""
+    BY_KEYS: gl.constexpr = CONFIG.by_keys
+    MODS: gl.constexpr = CONFIG.mods
     mask, scoring = given.mask, given.scoring
     row_buffers, slot = feed.rows, feed.walked.slot(item)
     columns = gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
     capped = cap_scores(products, scoring, True)
-    scores = bias_scores(capped, scoring, held.slope, held.positions - block.start, columns)
+    scores = apply_score_mod(capped, scoring, places, MODS)
+    scores = bias_scores(scores, scoring, held.slope, held.positions - block.start, columns)
     if feed.bias is not None:
         scores = add_bias(scores, feed.bias, item * 2 + PART, block, BY_KEYS)
     elif mask.dense is not None:
@@ -291,6 +301,7 @@ def _weigh(products, block, held, given, feed, item, PART: gl.constexpr, BY_KEYS
         elif block.reads_mask:
             tile = _load_mask(mask, held, block.start, products.shape[1], BY_KEYS)
             scores = apply_mask(scores, gl.convert_layout(tile, products.type.layout))
+    scores = apply_mask_mod(scores, scoring, places, mask, block.reads_mask, MODS)
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
         scores = hide_invisible(scores, block, columns, held.intervals)
     if BY_KEYS:
