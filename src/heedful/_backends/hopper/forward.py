@@ -49,7 +49,7 @@ STEP_COST = {2: 0.74, 3: 1.0}
 # The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
 WINDOW_OVERHANG = {2: 128, 3: 320}
 _VALUES = {
-    "warpgroups": (2, 3),
+    "warpgroups": (1, 2, 3),
     "active": (0, 2, 3),
     "block_n": (32, 64, 128),
     "stages": (2, 3, 4),
@@ -89,7 +89,7 @@ def plan(problem: Problem, training: bool = False) -> ForwardPlan:
 
 def _plan(problem: Problem, training: bool) -> ForwardPlan:
     def allows(config: Config) -> bool:
-        fits_mask = config.warpgroups == 2 or _allows_tall_tiles(problem)
+        fits_mask = config.warpgroups < 3 or _allows_tall_tiles(problem)
         return fits_mask and config.active <= config.warpgroups
 
     def is_promising(config: Config) -> bool:
@@ -113,7 +113,12 @@ def _plan_with(
     problem: Problem, training: bool, segment: Segment | None, config: Config
 ) -> ForwardPlan:
     tensors, processors = problem.tensors, gpu_of(problem).processors
-    tiling = Tiling(problem, 2 * WARPGROUP_ROWS, config.block_n, training, segment=segment)
+    summarises = config.warpgroups > 1 or is_key_mask(problem)
+    tile = 2 * WARPGROUP_ROWS, config.block_n
+    tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises)
+    registers = {1: 128 if config.block_n + config.block_v > 128 else 80, 2: 168, 3: 128}[config.warpgroups]
+    if config.warpgroups == 1:
+        processors *= 256 // registers
     cache = None
     if problem.cache is not None:
         cache = CacheRows(_row_distance(tensors.k), problem.reading.added)
@@ -122,7 +127,7 @@ def _plan_with(
         _kernel(),
         problem.device,
         {"cache": cache, "CONFIG": replace(config, active=0)},
-        {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
+        {"num_warps": 4, "maxnreg": registers, "launch_pdl": True},
     )
     q_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_d, swizzle_of(problem.dim))
     k_blocks = Descriptor(tensors.k, config.block_n, config.block_d, swizzle_of(problem.dim))
@@ -130,7 +135,7 @@ def _plan_with(
     bias = BiasTiles(problem, WARPGROUP_ROWS, config.block_n) if config.bias_stages else None
     left, right = problem.variant.left, problem.variant.right
     window = None if left is None or right is None else left + right
-    fixed_active = config.active or (2 if config.warpgroups == 2 else None)
+    fixed_active = config.active or (config.warpgroups if config.warpgroups < 3 else None)
     v_dim, rest = problem.v_dim, problem.v_dim - config.v_dim
     tokens_first, get_counter = problem.tokens_first, counter_source(problem)
 
@@ -196,7 +201,7 @@ def suits_wide(problem: Problem) -> bool:
 
 def swizzle_of(dim: int) -> int:
     """In bytes. The narrower one lets products skip more padding; see `kernels.pieces`."""
-    return 64 if dim <= 32 or 64 < dim <= 96 or 128 < dim <= 160 else 128
+    return 64 if dim <= 32 else 128
 
 
 def suits_cache(problem: Problem) -> bool:

@@ -83,7 +83,7 @@ def attend_tiles(feed, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.co
     WIDE: gl.constexpr = CONFIG.block_d < 512  # or the buffers leave no shared memory
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(CONFIG.block_n))
     if active > PART:
-        if active == PART + 1:
+        if CONFIG.warpgroups > 1 and active == PART + 1:
             pass_turn(PART, active)
         done = 0
         query_item = PART
@@ -119,7 +119,7 @@ def attend_tiles(feed, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.co
                 )
             done += 1
             work = mailbox.read(done)
-        if PART == 0:
+        if CONFIG.warpgroups > 1 and PART == 0:
             await_turn(PART)  # leaves no arrival pending
 
 
@@ -161,10 +161,12 @@ def _walk(
         bias_item = (item + 1) * CONFIG.warpgroups + PART
         operand = unpack(pairs, DTYPE, accumulator)
         k = keys.wait(item + 1)
-        await_turn(PART)
+        if CONFIG.warpgroups > 1:
+            await_turn(PART)
         qk = start_dots(q, cut(k, TAIL))
         pv = start_sums(operand, cut(values.wait(item), V_TAIL), accumulator)
-        pass_turn(PART, feed.active)
+        if CONFIG.warpgroups > 1:
+            pass_turn(PART, feed.active)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         if CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(

@@ -49,7 +49,17 @@ def hopper_forward(
     queue = Queue(counter, counting, tiling.sizes, tiling.order, *boundaries, cache, overflowed)
     outputs = Outputs(out, remainder, out_strides, lse, tiling.lse_strides)
     # The last list shares out the registers. The first partition gets what is left.
-    if GROUPS == 2:
+    if GROUPS == 1:
+        gl.warp_specialize(
+            [
+                (attend_tiles, (feed, mask, scoring, outputs, 0, CONFIG)),
+                (_load_tiles, (feed, mask, q, k, v, bias, tiling.sizes.group, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, N, False)),
+            ],
+            [1, 1],
+            [24, 24],
+        )
+    elif GROUPS == 2:
         gl.warp_specialize(
             [
                 (attend_tiles, (feed, mask, scoring, outputs, 0, CONFIG)),

@@ -14,8 +14,8 @@ from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
 @gluon.constexpr_function
 def tail_of(dim, buffers):
     """The width of the second piece, or 0 for one piece."""
-    half, step = buffers.shape[-1] // 2, buffers.layout.swizzle_byte_width // 2
-    return next((x for x in (step, 2 * step) if 0 < dim - half <= x < half), 0)
+    half = buffers.shape[-1] // 2
+    return next((x for x in (16, 32, 64) if half >= 64 and 0 < dim - half <= x < half), 0)
 
 
 @gluon.jit
@@ -46,7 +46,7 @@ def start_sums(operand, pieces, accumulator):
         return (warpgroup_mma(operand, pieces[0], accumulator, is_async=True),)
     else:
         front, tail = _halves(accumulator)
-        for _ in gl.static_range(2):
+        for _ in gl.static_range(4):
             if tail.shape[1] > pieces[1].shape[1]:
                 tail, _padding = _halves(tail)
         return _start_sum(operand, pieces[0], front), _start_sum(operand, pieces[1], tail)
@@ -59,7 +59,7 @@ def finish_sums(started, operand, PENDING: gl.constexpr):
         accumulator, operand = warpgroup_mma_wait(PENDING, deps=[started[0], operand])
     else:
         front, tail, operand = warpgroup_mma_wait(PENDING, deps=[started[0], started[1], operand])
-        for _ in gl.static_range(2):
+        for _ in gl.static_range(4):
             if tail.shape[1] < front.shape[1]:
                 tail = _beside(tail, gl.zeros_like(tail))
         accumulator = _beside(front, tail)
