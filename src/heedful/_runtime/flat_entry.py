@@ -18,6 +18,7 @@ from torch import Tensor
 from heedful._runtime.shapes import is_symbol
 from heedful._runtime.wide import Wide, WideSymbol
 from heedful._spec.errors import UnsupportedError
+from heedful._spec.torch_private import remember_analyses_of
 
 
 def trace_launch(
@@ -88,4 +89,6 @@ def _define(source: str, function: Any, kinds: tuple[tuple[Any, str], ...]) -> A
     names = {"__name__": __name__, "tl": triton.language, "constants": constants, name: function}
     names |= {spelt: record(kind) for kind, spelt in kinds}
     exec(compile(source, path, "exec"), names)
-    return triton.jit(names[f"{name}_entry"])
+    entry = triton.jit(names[f"{name}_entry"])
+    remember_analyses_of(entry)
+    return entry

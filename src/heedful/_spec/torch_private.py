@@ -4,6 +4,7 @@ They stand here so that a new release has one file to break. Functions are bound
 saves each call the lookups.
 """
 
+import copy
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -250,3 +251,35 @@ def is_recording() -> bool:
 def has_hooks(module: Any) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
     return any(len(x) > 0 for x in (*hooks, module._backward_pre_hooks))
+
+
+def remember_analyses_of(kernel: Any) -> None:
+    """To learn what a Triton kernel writes, tracers generate its code four times for each launch.
+
+    That is most of the time that a deep model takes to compile.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap as tracer
+
+    if not _analyses:
+        for name in ("identify_accessed_tensors", "identify_mutated_tensors"):  # by release
+            if hasattr(tracer, name):
+                setattr(tracer, name, _remembering(getattr(tracer, name)))
+    _analyses[kernel.fn] = {}
+
+
+_analyses: dict[Callable[..., Any], dict[Any, Any]] = {}  # by the kernel's Python function
+
+
+def _remembering(analyse: Callable[..., Any]) -> Callable[..., Any]:
+    def kind_of(x: Any) -> Any:
+        return x if type(x) is int else (type(x), getattr(x, "dtype", None))
+
+    def remembered(kernel: Any, arguments: dict[str, Any], *others: Any) -> Any:
+        # A launch with options has its kernel wrapped in an autotuner.
+        if (known := _analyses.get(getattr(kernel, "base_fn", kernel.fn))) is None:
+            return analyse(kernel, arguments, *others)
+        if (key := tuple((name, kind_of(x)) for name, x in arguments.items())) not in known:
+            known[key] = analyse(kernel, arguments, *others)
+        return copy.deepcopy(known[key])
+
+    return remembered
