@@ -109,6 +109,8 @@ def call_step(dtype, dim, v_dim, kind, length):
         options["tree"] = torch.ones(2, tokens, tokens, dtype=torch.bool)
     if "indices" in kinds:
         options["indices"] = torch.full((len(q), 1, 64), -1, dtype=torch.int32)
+    if "functions" in kinds:
+        options["score_mod"] = functions(length)["score_mod"]
     new = q[:, :kv_heads], None if latent else zeros(len(q), kv_heads, v_dim)
     heedful.varlen_cached_attention(q, cache, [0, 1, tokens], tokens, *new, **options)
 

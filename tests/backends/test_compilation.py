@@ -79,6 +79,7 @@ CASES = {
     ],
     "triton-steps": [
         ("sm90", "triton", "bfloat16", 128, 128, "step-tree-int8"),
+        ("sm90", "triton", "float16", 64, 64, "step-tree-functions"),
         ("sm90", "triton", "bfloat16", 128, 128, "step-invariant"),
         ("sm80", "triton", "float16", 64, 64, "step-pool"),
         ("sm90", "triton", "bfloat16", 576, 512, "step-latent-indices-int8"),

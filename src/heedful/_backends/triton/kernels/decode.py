@@ -106,7 +106,7 @@ def attend_tile(queries, q_strides, source, mask, scoring, tile, share, CONFIG: 
             else:
                 block = load_restored(source, head, k_start + key + columns, place, KEYS, Q.width)
                 scores = multiply_whole(q, block, source, place, CONFIG)
-            if mask.tree is not None and key + N > tile.sequence.k_len - tile.sequence.q_len:
+            if mask.tree is not None:  # in every block: Triton 3.6 cannot pipeline such a branch
                 slots = tl.minimum(key + columns, high - 1)
                 scores = score_slots(scores, tile, rows, slots, live, rules, mask, scoring, CONFIG)
             else:
