@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from heedful._backends.common.resizing import Extent, extent_of
 from heedful._backends.common.tiling import EXTRAS, Layout, strides_in
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Operand, Operands
-from heedful._runtime.shapes import cdiv, power_of_two_from
+from heedful._runtime.shapes import axis_strides, cdiv, power_of_two_from
 from heedful._spec.gradients import Wanted
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
@@ -148,3 +149,14 @@ def plan_head_groups(problem: Problem) -> Callable[[Extent], int]:
 
 def gradient_layout(x: Tensor, heads: int) -> Layout:
     return output_layout(x, x.shape[-1], heads)
+
+
+def is_ordinary(d_out: Tensor) -> bool:
+    """The gradient of a sum, for one, is a single value expanded, which no kernel reads well."""
+    vector = math.gcd(16 // d_out.itemsize, d_out.shape[-1])
+    aligned = all(x % vector == 0 for x in axis_strides(d_out.shape, d_out.stride()))
+    return aligned and d_out.stride(-1) == 1 and d_out.data_ptr() % 16 == 0
+
+
+def contiguous_layout(shape: tuple[int, ...]) -> Layout:
+    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -231,10 +231,10 @@ def captured(tensors: Tensors) -> tuple[Tensor | None, Tensor | None]:
 
 def allocate_statistics(
     out: Tensor, layout: tuple[tuple[int, ...], tuple[int, ...]], lse_shape: tuple[int, ...],
-    training: bool,
+    keeps_remainder: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """`lse` or the statistics, and the output's remainder."""
-    remainder = empty(out, torch.int8, *layout) if training and has_remainder(out) else None
+    remainder = empty(out, torch.int8, *layout) if keeps_remainder and has_remainder(out) else None
     return empty(out, torch.float32, lse_shape), remainder
 
 

@@ -53,8 +53,7 @@ def _is_long(problem: Problem) -> bool:
 
 
 def _takes_functions(problem: Problem) -> bool:
-    only_those = problem.variant.mods is not None and len(problem.rare_options) == 1
-    return only_those and problem.cache is None and _is_long(problem)
+    return len(problem.rare_options) == 1 and _is_long(problem) and forward.suits_functions(problem)
 
 
 def _suits_wide(problem: Problem) -> bool:
@@ -77,7 +76,7 @@ def kernel_for(problem: Problem) -> str:
         return triton.kernel_for(problem)
     is_long = not split_k.suits(problem) or forward.suits_cache(problem)
     if problem.trains or is_long or forward.suits_copy(problem):
-        return "hopper_forward"
+        return forward.kernel_for(problem)
     return "portable_decode" if decode.space_for(problem) is None else "hopper_decode"
 
 

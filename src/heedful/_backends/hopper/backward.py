@@ -28,8 +28,8 @@ from heedful._backends.common.resizing import Extent, Launches, extent_of, fitte
 from heedful._backends.common.tiling import NO_EXTRAS, Layout, Tiling, score_scalars
 from heedful._backends.hopper import bias_tiles
 from heedful._backends.hopper.bias_tiles import BiasTiles
-from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS, swizzle_of
-from heedful._backends.triton import backward, short_rows, wide_backward
+from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
+from heedful._backends.triton import backward
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor
 from heedful._runtime.gpu import gpu_of
@@ -73,16 +73,22 @@ class Config:
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     wanted, width = request.wanted, width_of(problem)
-    is_short = short_rows.suits_backward(problem, results, request)
-    if width > 256 or wanted.tables or is_short or wide_backward.suits(problem, request):
+    if width > 256 or wanted.tables:
         return triton.plan_backward(problem, results, request)
     # Without their padding, dK and dV may fit in the registers together.
-    fit_together = problem.dim + problem.v_dim <= MOST_SUMMED and problem.tensors.mask is None
+    fit_together = sum(map(_summed_width, (problem.dim, problem.v_dim))) <= MOST_SUMMED
+    fit_together = fit_together and problem.tensors.mask is None
     passes, sums_width = separate_passes(wanted, min(width, 128) if fit_together else width), 0
     if width < 256 and wanted.q and wanted.k and not request.deterministic:
         # Five products where separate passes take seven, but dQ adds up in no fixed order.
         passes, sums_width = [Pass(True, True, wanted.v, True)], width
     return backward.plan(problem, results, request, passes, _plan_pass, sums_width, True)
+
+
+def _summed_width(dim: int) -> int:
+    """As `kernels.pieces` cuts it."""
+    half = power_of_two_from(dim, 64) // 2
+    return half + power_of_two_from(max(dim - half, 1), 16)
 
 
 def _plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
@@ -116,8 +122,8 @@ def _plan_pass_with(
         {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
     )
     # Of the tensor that they are made from, resized descriptors keep only the rank and the dtype.
-    forms = (config.block_d, swizzle_of(problem.dim)), (config.block_v, swizzle_of(problem.v_dim))
-    blocks = [Descriptor(q, rows, *form) for rows in (TILE, config.block_n) for form in forms]
+    widths = config.block_d, config.block_v
+    blocks = [Descriptor(q, rows, width) for rows in (TILE, config.block_n) for width in widths]
     if kind.adds_d_queries:
         sums = torch.empty(q.shape, dtype=torch.float32, device="meta")
         blocks.append(Descriptor(sums, WARPGROUP_ROWS, WARPGROUP_ROWS))
@@ -180,7 +186,9 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
     early = kind.sums and not masked and score_scalars(problem).tanh_scale is None
     early = early and problem.variant.mods is None
     has_bias = bias_tiles.suits(problem) and kind.adds_d_queries
-    is_crowded = (block_d + block_v == 512 and kind.sums and not masked) or (width == 64 and has_bias)
+    is_crowded = block_d + block_v == 512 and kind.sums and not masked
+    is_crowded = is_crowded or (width == 64 and has_bias)  # either fills the shared memory
+    has_most_sums = kind.adds_d_queries if width == 128 else width == 256 and kind.sums_v
     return Config(
         by_keys=kind.by_keys,
         needs_d_scores=kind.sums,
@@ -193,7 +201,7 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         v_dim=problem.v_dim,
         stages=2,
         v_stages=1 if is_crowded else 2,
-        d_weights_early=early and not (width == 128 and kind.adds_d_queries) and not (width == 256 and kind.sums_v),
+        d_weights_early=early and not has_most_sums,
         sums_v_early=width > 64 or not kind.sums,
         mods=device_functions(problem),
     )

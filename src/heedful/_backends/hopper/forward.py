@@ -18,15 +18,19 @@ from heedful._backends.common.resizing import Extent, Launches, extent_of, fitte
 from heedful._backends.common.tiling import (
     COMMON_OPERANDS,
     NO_EXTRAS,
+    SHORT_WALK,
     Tiling,
     allocate_statistics,
     count_heads,
     count_row_tiles,
+    score_scalars,
     strides_in,
 )
 from heedful._backends.hopper import bias_tiles
 from heedful._backends.hopper.bias_tiles import BiasTiles
-from heedful._backends.triton import dense_copy
+from heedful._backends.triton import decode, dense_copy, short_rows
+from heedful._backends.triton import forward as portable
+from heedful._mods.program import from_text
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
 from heedful._runtime.gpu import gpu_of
@@ -34,20 +38,27 @@ from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.memory import empty
 from heedful._runtime.semaphores import counter_source
 from heedful._runtime.shapes import cdiv, power_of_two_from
-from heedful._runtime.tuning.keys import describe_attention
+from heedful._runtime.tuning.keys import bucket, describe_attention
 from heedful._runtime.tuning.space import Space
+from heedful._spec.masks import compact_mask
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
 DTYPES = (torch.float16, torch.bfloat16)
 COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
 WARPGROUP_ROWS = 64
+LEAST_SPLIT_KEYS = 2048
+LEAST_KEYS_OF_FEW_ROWS = 512
+LONGEST_SHORT_WALK = 1024
 MOST_DIM = 512
 MOST_SUMMED = 256  # dims of the output. A launch serves half of wider values.
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
 STEP_COST = {2: 0.74, 3: 1.0}
 # The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
 WINDOW_OVERHANG = {2: 128, 3: 320}
+MOST_FUNCTION_COST = 100  # in instructions, roughly
+_COSTS = dict.fromkeys(("floor_divide", "remainder", "tanh", "log", "log2", "sqrt", "div"), 12)
+_COSTS |= dict.fromkeys(("pow", "fmod", "sin", "cos", "erf"), 50)
 _VALUES = {
     "warpgroups": (1, 2, 3),
     "active": (0, 2, 3),
@@ -88,13 +99,20 @@ def plan(problem: Problem, training: bool = False) -> ForwardPlan:
 
 
 def _plan(problem: Problem, training: bool) -> ForwardPlan:
+    if short_rows.suits_forward(problem):
+        return portable.plan_one(problem, training)
+    if _splits_keys(problem) and not training:
+        return decode.plan(problem)
+
     def allows(config: Config) -> bool:
         fits_mask = config.warpgroups < 3 or _allows_tall_tiles(problem)
+        if config.warpgroups == 1 and problem.variant.mods is not None:
+            return False  # a function's summary has tiles of 128 rows
         return fits_mask and config.active <= config.warpgroups
 
     def is_promising(config: Config) -> bool:
         sums = (config.block_v + config.block_n) // 2
-        if config.warpgroups == 2:
+        if config.warpgroups < 3:
             return config.active == 0 and sums <= 160
         return sums <= 96
 
@@ -116,7 +134,9 @@ def _plan_with(
     summarises = config.warpgroups > 1 or is_key_mask(problem)
     tile = 2 * WARPGROUP_ROWS, config.block_n
     tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises)
-    registers = {1: 128 if config.block_n + config.block_v > 128 else 80, 2: 168, 3: 128}[config.warpgroups]
+    registers = 168 if config.warpgroups == 2 else 128
+    if config.warpgroups == 1 and config.block_n + config.block_v <= 128:
+        registers = 80
     if config.warpgroups == 1:
         processors *= 256 // registers
     cache = None
@@ -129,13 +149,14 @@ def _plan_with(
         {"cache": cache, "CONFIG": replace(config, active=0)},
         {"num_warps": 4, "maxnreg": registers, "launch_pdl": True},
     )
-    q_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_d, swizzle_of(problem.dim))
-    k_blocks = Descriptor(tensors.k, config.block_n, config.block_d, swizzle_of(problem.dim))
-    v_blocks = Descriptor(tensors.v, config.block_n, config.block_v, swizzle_of(config.v_dim))
+    q_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_d)
+    k_blocks = Descriptor(tensors.k, config.block_n, config.block_d)
+    v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
     bias = BiasTiles(problem, WARPGROUP_ROWS, config.block_n) if config.bias_stages else None
     left, right = problem.variant.left, problem.variant.right
     window = None if left is None or right is None else left + right
     fixed_active = config.active or (config.warpgroups if config.warpgroups < 3 else None)
+    keeps_remainder = training and short_rows.needs_remainder(problem)
     v_dim, rest = problem.v_dim, problem.v_dim - config.v_dim
     tokens_first, get_counter = problem.tokens_first, counter_source(problem)
 
@@ -174,7 +195,7 @@ def _plan_with(
             out = empty(q, q.dtype, *layout)
             lse = remainder = overflowed = None
             if lse_shape is not None:
-                lse, remainder = allocate_statistics(out, layout, lse_shape, training)
+                lse, remainder = allocate_statistics(out, layout, lse_shape, keeps_remainder)
             counter = get_counter(q) if counting else out  # unused then, so any pointer will do
             biases = bias and bias.of(tensors)
             extras = NO_EXTRAS if gather is None else gather(tensors, None if cache else extra)
@@ -183,8 +204,8 @@ def _plan_with(
             results = out, counter, overflowed, lse, remainder
             launch(q, tensors.k, tensors.v, biases, *results, extras)
             if rest:
-                other, left_over = out[..., rest:], None if remainder is None else remainder[..., rest:]
-                results = other, counter, overflowed, lse, left_over
+                other = None if remainder is None else remainder[..., rest:]
+                results = out[..., rest:], counter, overflowed, lse, other
                 launch(q, tensors.k, tensors.v[..., rest:], biases, *results, extras)
             return (out, lse, remainder) if training else (out, lse)
 
@@ -193,15 +214,36 @@ def _plan_with(
     return fitted(fit, extent_of(problem), tensors)
 
 
+def suits_functions(problem: Problem) -> bool:
+    """Each function is compiled for 256 scores of a thread, which for a long one takes minutes."""
+    if problem.variant.mods is None or problem.cache is not None:
+        return False
+    program = from_text(problem.variant.mods)
+    steps = (program.steps[x] for x in program.needed_for(program.score, program.keep))
+    return sum(_COSTS.get(x.operation, 1) for x in steps if x.operands) <= MOST_FUNCTION_COST
+
+
+def kernel_for(problem: Problem) -> str:
+    if short_rows.suits_forward(problem):
+        return "portable_forward"
+    return "portable_decode" if _splits_keys(problem) and not problem.trains else "hopper_forward"
+
+
+def _splits_keys(problem: Problem) -> bool:
+    """Few queries on many keys, whose tiles would leave processors idle."""
+    variant, q_len, k_len = problem.variant, bucket(problem.q_len), bucket(problem.k_len)
+    if problem.packed or problem.cache is not None or variant.left is not None:
+        return False
+    sees_only_first_keys = variant.top_left and variant.right is not None
+    if q_len > 2 * WARPGROUP_ROWS or k_len < LEAST_SPLIT_KEYS or sees_only_first_keys:
+        return False
+    return bucket(problem.batch) * problem.heads <= gpu_of(problem).processors * 3 // 4
+
+
 def suits_wide(problem: Problem) -> bool:
     """Whether it serves a call with a head dim past 256, whose buffers fill the shared memory."""
     has_tile = problem.tensors.mask is not None and not is_key_mask(problem)
     return problem.cache is None and not has_tile and max(problem.dim, problem.v_dim) <= MOST_DIM
-
-
-def swizzle_of(dim: int) -> int:
-    """In bytes. The narrower one lets products skip more padding; see `kernels.pieces`."""
-    return 64 if dim <= 32 else 128
 
 
 def suits_cache(problem: Problem) -> bool:
@@ -263,11 +305,11 @@ def _choose_config(problem: Problem) -> Config:
         v_dim = cdiv(v_dim, 2 * VECTOR) * VECTOR
     block_d, block_v = power_of_two_from(problem.dim, 32), power_of_two_from(v_dim, 32)
     width = max(block_d, block_v, 64)
-    # A tile of a dense mask, or dropout, takes the registers that each of these choices would use.
     has_bias = bias_tiles.suits(problem)
+    # A tile that the warpgroups load takes the registers that each of these choices would use.
     has_tile = not (problem.tensors.mask is None or is_key_mask(problem) or has_bias)
     roomy = not has_tile and problem.tensors.tables is None
-    return Config(
+    config = Config(
         # At head dim 64 the softmax takes longer than the products, so more warps share it.
         warpgroups=3 if width == 64 and roomy and _allows_tall_tiles(problem) else 2,
         block_n=min(2**14 // width, 128),
@@ -282,6 +324,32 @@ def _choose_config(problem: Problem) -> Config:
         bias_stages=(2 if width == 64 else 1) if has_bias else 0,
         mods=device_functions(problem),
     )
+    if width <= 128 and _has_few_rows(problem):
+        return replace(config, warpgroups=1, stages=3 if problem.tensors.mask is None else 2)
+    if width <= 128 and _has_short_walks(problem, width):
+        block_n, bias_stages = 2**13 // width, int(has_bias)
+        return replace(config, warpgroups=1, block_n=block_n, bias_stages=bias_stages)
+    if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
+        return replace(config, warpgroups=2)  # three would spill
+    return config
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    q_len, k_len = bucket(problem.q_len), bucket(problem.k_len)
+    is_plain = not (problem.packed or problem.rare_options) and problem.cache is None
+    return is_plain and q_len <= WARPGROUP_ROWS and k_len >= LEAST_KEYS_OF_FEW_ROWS
+
+
+def _has_short_walks(problem: Problem, width: int) -> bool:
+    """Then a tile's start and end count, and two programs on an SM hide each other's.
+
+    They also share their code, which for two warpgroups of one program outgrows its cache.
+    """
+    mask = problem.tensors.mask
+    # Such a program has no summary, which a bias hardly misses.
+    is_pattern = mask is not None and not is_key_mask(problem) and compact_mask(mask).shape[1] == 1
+    most = SHORT_WALK if is_pattern or width > 64 else LONGEST_SHORT_WALK
+    return short_rows.is_many(problem) and problem.k_len <= most
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import torch
 
 from heedful._backends.base import BackwardPlan, Plan, TrainingPlan
 from heedful._backends.common import device_functions, split_k
-from heedful._backends.common.passes import Pass, separate_passes, width_of
+from heedful._backends.common.passes import separate_passes, width_of
 from heedful._backends.triton import (
     as_cache,
     backward,
@@ -14,15 +14,12 @@ from heedful._backends.triton import (
     eight_bit,
     forward,
     passes,
-    short_rows,
-    wide_backward,
 )
 from heedful._backends.triton.append import plan as plan_append
 from heedful._backends.triton.decode import MAX_DIM
 from heedful._backends.triton.operands import DTYPES
 from heedful._backends.triton.steps import plan as plan_step
 from heedful._runtime.gpu import allows_tf32, gpu_of, why_no_kernel
-from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.gradients import Request, Results
 from heedful._spec.problem import Problem
 
@@ -104,12 +101,5 @@ def plan_training(problem: Problem) -> TrainingPlan:
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     if by_tokens.suits(problem):
         return by_tokens.plan(problem, results, request)
-    if short_rows.suits_backward(problem, results, request):
-        return short_rows.plan_backward(problem, results, request)
-    if wide_backward.suits(problem, request):
-        return backward.plan(problem, results, request, wide_backward.PASSES, wide_backward.plan_pass)
-    if passes.KNOBS:
-        kinds, width = [Pass(True, True, request.wanted.v, True)], power_of_two_from(problem.dim, 64)
-        return backward.plan(problem, results, request, kinds, passes.plan, width)
     kinds = separate_passes(request.wanted, width_of(problem))
     return backward.plan(problem, results, request, kinds, passes.plan)

@@ -1,7 +1,6 @@
 """A whole backward call on either kernel back end: its passes, and the small steps around them."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -19,21 +18,24 @@ from heedful._backends.common.passes import (
     Pass,
     PassPlan,
     Work,
+    contiguous_layout,
     gradient_layout,
     group_heads_of,
+    is_ordinary,
     plan_head_groups,
     shared_strides_in,
 )
 from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import Extent, fitted, refitted, resizable
 from heedful._backends.common.tiling import REMAINDER, Layout
-from heedful._backends.triton import bias_gradient, group_sums, rows
+from heedful._backends.triton import bias_gradient, group_sums, rows, short_rows, wide_backward
+from heedful._backends.triton import passes as portable_passes
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel
 from heedful._runtime.memory import empty
-from heedful._runtime.shapes import axis_strides, power_of_two_from
+from heedful._runtime.shapes import power_of_two_from
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._spec.gradients import (
     PLANES,
@@ -98,6 +100,12 @@ def _plan_call(
     request: Request, passes: list[Pass], plan_pass: PassPlanner, sums_width: int,
     interleaved: bool, problem: Problem, results: Results,
 ) -> BackwardPlan:  # fmt: skip
+    if short_rows.suits_backward(problem) and results.d_lse is None and not request.merged:
+        return short_rows.plan_backward(problem, results, request.wanted)
+    if wide_backward.suits(problem):
+        passes, plan_pass, sums_width = wide_backward.PASSES, wide_backward.plan_pass, 0
+    elif sums_width and portable_passes.has_few_rows(problem):
+        plan_pass, interleaved = portable_passes.plan, False
     wanted, heads = request.wanted, problem.heads
     head_groups = heads // group_heads_of(problem)
     copies, with_remainder = not is_ordinary(results.d_out), has_remainder(results.out)
@@ -193,17 +201,6 @@ def _plan_call(
     if of_mask is None and of_slopes is None:
         first.refit = refit  # type: ignore[attr-defined]
     return first
-
-
-def is_ordinary(d_out: Tensor) -> bool:
-    """The gradient of a sum, for one, is a single value expanded, which no kernel reads well."""
-    vector = math.gcd(16 // d_out.itemsize, d_out.shape[-1])
-    aligned = all(x % vector == 0 for x in axis_strides(*layout_of(d_out)))
-    return aligned and d_out.stride(-1) == 1 and d_out.data_ptr() % 16 == 0
-
-
-def contiguous_layout(shape: tuple[int, ...]) -> Layout:
-    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _plan_rows(

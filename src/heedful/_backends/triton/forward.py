@@ -21,7 +21,7 @@ from heedful._backends.common.tiling import (
     count_row_tiles,
     strides_in,
 )
-from heedful._backends.triton import eight_bit
+from heedful._backends.triton import eight_bit, short_rows
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import TENSOR, describe, describe_products, layout_of
 from heedful._backends.triton.tiles import Config, space_around
@@ -34,9 +34,6 @@ from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
 
-KNOBS: dict = {}
-
-
 class ForwardStrides(NamedTuple):
     q: Strides
     k: Strides
@@ -47,7 +44,7 @@ class ForwardStrides(NamedTuple):
 def plan(problem: Problem, training: bool = False) -> ForwardPlan:
     if problem.variant.precision is not None:
         return resizable(problem, _plan_eight_bit, choices=eight_bit.resizing_choices)
-    return resizable(problem, functools.partial(_plan, training=training))
+    return resizable(problem, functools.partial(plan_one, training=training))
 
 
 def _plan_eight_bit(problem: Problem) -> ForwardPlan:
@@ -60,7 +57,8 @@ def _plan_eight_bit(problem: Problem) -> ForwardPlan:
     )
 
 
-def _plan(problem: Problem, training: bool) -> ForwardPlan:
+def plan_one(problem: Problem, training: bool) -> ForwardPlan:
+    """For lengths within the same powers of two."""
     widths = [power_of_two_from(dim, MIN_BLOCK) for dim in (problem.dim, problem.v_dim)]
     best = _best_config(gpu_of(problem), problem, max(widths))
     return plan_tuned(
@@ -75,9 +73,10 @@ def _plan(problem: Problem, training: bool) -> ForwardPlan:
 def _plan_with(
     problem: Problem, training: bool, segment: Segment | None, config: Config
 ) -> ForwardPlan:
-    tile = config.block_m, config.block_n
-    tiling = Tiling(problem, *tile, training, segment=segment, summarises=not KNOBS)
+    tile, summarises = (config.block_m, config.block_n), not short_rows.suits_forward(problem)
+    tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises)
     v_dim, tokens_first = problem.v_dim, problem.tokens_first
+    keeps_remainder = training and short_rows.needs_remainder(problem)
 
     def layouts_of(tensors: Tensors) -> tuple[Layout, ...]:
         out = output_layout(tensors.q, v_dim, None, tokens_first)
@@ -100,7 +99,7 @@ def _plan_with(
             out = empty(tensors.q, tensors.q.dtype, *layout)
             lse = remainder = None
             if lse_shape is not None:
-                lse, remainder = allocate_statistics(out, layout, lse_shape, training)
+                lse, remainder = allocate_statistics(out, layout, lse_shape, keeps_remainder)
             extras = NO_EXTRAS if gather is None else gather(tensors, seed)
             if round_inputs is None:
                 launch(tensors.q, tensors.k, tensors.v, out, lse, remainder, extras)
@@ -116,10 +115,14 @@ def _plan_with(
 def _best_config(gpu: Gpu, problem: Problem, width: int) -> Config:
     if tile := hinted_tile(problem, "forward", width):
         return Config(*tile)
+    if short_rows.suits_forward(problem):
+        return short_rows.forward_tile(problem)
     if gpu.vendor == "interpreter":
         return Config(64, 64, 4, 1)
     # These were measured on an H100.
     if problem.dtype == torch.float32:
+        if width == 128 and not is_traced(problem.tensors.q):
+            return Config(128, 64, 8, 1)
         if width <= 128:
             return Config(128, 64 if width <= 64 else 32, 8, 2)
         return Config(32, 32, 8, 2) if width <= 256 else Config(16, 32, 8, 1)

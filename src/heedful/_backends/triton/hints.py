@@ -55,10 +55,16 @@ _TF32 = _SCALAR | {
 
 def hinted_tile(problem: Problem, kernel: str, width: int) -> Tile | None:
     """None on Hopper and in the interpreter, which each kernel has its own rules for."""
-    gpu = gpu_of(problem)
-    if gpu.vendor == "interpreter" or (gpu.vendor, gpu.capability) == ("nvidia", (9, 0)):
+    if is_measured(problem):
         return None
-    return _family_of(gpu, problem.dtype == torch.float32)[kernel][max(width.bit_length() - 7, 0)]
+    family = _family_of(gpu_of(problem), problem.dtype == torch.float32)
+    return family[kernel][max(width.bit_length() - 7, 0)]
+
+
+def is_measured(problem: Problem) -> bool:
+    """Hopper, and the interpreter that tests what runs there."""
+    gpu = gpu_of(problem)
+    return gpu.vendor == "interpreter" or (gpu.vendor, gpu.capability) == ("nvidia", (9, 0))
 
 
 def _family_of(gpu: Gpu, float32: bool) -> dict[str, list[Tile]]:

@@ -11,7 +11,7 @@ from heedful._backends.common.layouts import MIN_BLOCK
 from heedful._backends.common.tiling import Layout
 from heedful._runtime.gpu import allows_tf32, gpu_of
 from heedful._runtime.launcher import Operand
-from heedful._runtime.shapes import alignment, axis_strides, power_of_two_from
+from heedful._runtime.shapes import alignment, axis_strides, is_traced, power_of_two_from
 from heedful._runtime.tuning.keys import describe_attention
 from heedful._spec.problem import Problem
 
@@ -61,5 +61,8 @@ def _precision(problem: Problem) -> str:
     gpu = gpu_of(problem)
     if problem.dtype != torch.float32 or gpu.vendor != "nvidia" or gpu.capability < (8, 0):
         return "ieee"
+    if problem.variant.follows_tf32 and allows_tf32():
+        return "tf32"
     # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
-    return "tf32" if problem.variant.follows_tf32 and allows_tf32() else "tf32x3"
+    # So do six of bfloat16, whose operands Hopper reads in either order.
+    return "bf16x6" if gpu.capability == (9, 0) and not is_traced(problem.tensors.q) else "tf32x3"

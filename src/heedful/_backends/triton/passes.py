@@ -16,6 +16,7 @@ from heedful._backends.common.passes import (
     Work,
     group_heads_of,
     shared_strides_in,
+    width_of,
 )
 from heedful._backends.common.records import Segment
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
@@ -33,11 +34,18 @@ from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import is_interpreted
 from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import power_of_two_from
+from heedful._runtime.tuning.keys import bucket
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
+FEW_ROWS = 16
+LEAST_KEYS = 512  # beside so few rows; a smaller call keeps to the kernels that serve every length
 
-KNOBS: dict = {}
+
+def has_few_rows(problem: Problem) -> bool:
+    """Whether this kernel's low blocks of rows beat Hopper's, in a pass that also sums dQ."""
+    is_plain = not (problem.packed or problem.rare_options)
+    return is_plain and problem.q_len <= FEW_ROWS and bucket(problem.k_len) >= LEAST_KEYS
 
 
 def plan(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
@@ -59,6 +67,7 @@ def _plan_with(
     group_heads = group_heads_of(problem) if kind.by_keys else None
     tiling = Tiling(problem, config.block_m, config.block_n, True, group_heads, segment=segment)
     fixed = describe(problem, kind.layouts(layouts)) | {
+        "SUMS_WIDTH": width_of(problem),
         "group_heads": group_heads or 1,
         "scale": problem.scale,
         "BLOCK_V": slice_width(problem, problem.v_dim),
@@ -90,6 +99,8 @@ def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
     if is_interpreted(problem):
         return Config(64, 64, 4, 1)
     # These were measured on an H100.
+    if kind.adds_d_queries:
+        return Config(64, FEW_ROWS, 4, 1)
     if problem.dtype == torch.float32:
         return Config(64, 32, 4 if width <= 64 else 8, 2) if width <= 128 else Config(16, 16, 4, 1)
     if problem.tensors.tables is not None and width <= 128:

@@ -1,7 +1,7 @@
 """Plans for many rows of few keys, which memory bounds: small tiles, and one backward launch."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,22 +10,35 @@ from torch import Tensor
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common.layouts import MIN_BLOCK, launch_options, overlaps_launches
 from heedful._backends.common.mask_summary import MaskView
-from heedful._backends.common.passes import STATISTICS, Layouts, gradient_layout
+from heedful._backends.common.passes import (
+    STATISTICS,
+    Layouts,
+    contiguous_layout,
+    gradient_layout,
+    is_ordinary,
+    width_of,
+)
 from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import extent_of
-from heedful._backends.common.tiling import EXTRAS, NO_EXTRAS, Tiling, strides_in
-from heedful._backends.triton import group_sums
-from heedful._backends.triton.backward import contiguous_layout, is_ordinary
+from heedful._backends.common.tiling import EXTRAS, NO_EXTRAS, Layout, Tiling, strides_in
+from heedful._backends.triton import group_sums, tiles
+from heedful._backends.triton.hints import is_measured
 from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
+from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
-from heedful._spec.gradients import Gradients, Request, Results
+from heedful._runtime.tuning.keys import bucket
+from heedful._runtime.tuning.space import Space
+from heedful._spec.gradients import Gradients, Results, Wanted
 from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem
 
 MOST_KEYS = 128
+MOST_FORWARD_KEYS = 64
+MOST_DIM = 128
+LEAST_ROWS = 2**13  # a smaller call keeps to the kernels that serve every length
 KNOBS: dict = {}
 
 
@@ -50,7 +63,6 @@ class Tile:
     block_n: int
     warps: int
     stages: int
-    by_keys: bool  # whether the scores are transposed
     programs: int  # for each processor
 
 
@@ -68,22 +80,66 @@ class Config:
     precision: str
     fast_tanh: bool
     overlaps: bool
-    by_keys: bool
     cuts_below: bool
     walks_items: bool
     shares_mask: bool  # between items
 
 
-def suits_backward(problem: Problem, results: Results, request: Request) -> bool:
-    return bool(KNOBS)
+def suits_forward(problem: Problem) -> bool:
+    """Whether the portable kernel serves it best, in a tile that holds all the keys."""
+    return is_many(problem) and problem.k_len <= MOST_FORWARD_KEYS
+
+
+def suits_backward(problem: Problem) -> bool:
+    tensors = problem.tensors
+    if tensors.alibi is not None or tensors.sinks is not None or problem.variant.return_lse:
+        return False  # their gradients take `delta`
+    most_keys = MOST_KEYS if problem.dtype.itemsize == 2 else MOST_KEYS // 2
+    return is_many(problem) and problem.k_len <= most_keys and width_of(problem) <= MOST_DIM
+
+
+def needs_remainder(problem: Problem) -> bool:
+    """The short backward pass does not read the output. An operator returns one anyway."""
+    return problem.through_operator or not suits_backward(problem)
+
+
+def is_many(problem: Problem) -> bool:
+    """It goes by powers of two, as the plans of a family do."""
+    if not is_measured(problem) or is_traced(problem.tensors.q):
+        return False
+    if problem.packed or problem.cache is not None or problem.rare_options:
+        return False
+    rows = bucket(problem.batch) * problem.heads * max(bucket(problem.q_len), MOST_KEYS)
+    return rows >= LEAST_ROWS and width_of(problem) <= 256
+
+
+def forward_tile(problem: Problem) -> tiles.Config:
+    rows, keys = (power_of_two_from(x, MIN_BLOCK) for x in (problem.q_len, problem.k_len))
+    rows = min(rows, 64)
+    return tiles.Config(rows, keys, rows // MIN_BLOCK, 1)
 
 
 def _choose_tile(problem: Problem) -> Tile:
-    return Tile(*KNOBS["tile"])
+    if KNOBS:
+        return Tile(*KNOBS["tile"])
+    keys = power_of_two_from(problem.k_len, MIN_BLOCK)
+    warps = keys // MIN_BLOCK
+    programs = 16 // warps if warps < 4 else 8 // warps
+    is_roomy = problem.dtype.itemsize == 2 and (keys < MOST_KEYS or width_of(problem) == 64)
+    return Tile(keys, keys, warps, 2 if is_roomy else 1, programs)
 
 
-def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
-    tensors, wanted, tile = problem.tensors, request.wanted, _choose_tile(problem)
+def plan_backward(problem: Problem, results: Results, wanted: Wanted) -> BackwardPlan:
+    best = _choose_tile(problem)
+    space = Space([best, replace(best, stages=1), replace(best, block_m=32, stages=1)], {})
+    d_out = layout_of(results.d_out) if is_ordinary(results.d_out) else None
+    plan_with = functools.partial(_plan_with, problem, d_out, wanted)
+    return plan_tuned("short_backward", problem, space, plan_with, lambda: None)
+
+
+def _plan_with(problem: Problem, d_out: Layout | None, wanted: Wanted, tile: Tile) -> BackwardPlan:
+    """Without a layout, dO is copied."""
+    tensors = problem.tensors
     q, k, v = tensors.qkv
     batch, heads, kv_heads = problem.batch, problem.heads, problem.kv_heads
     steps = cdiv(problem.q_len, tile.block_m) * heads // kv_heads
@@ -94,19 +150,18 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
         shares = Shares(batch, min(max(programs // (batch * kv_heads), 1), steps))
     shares_mask = steps == 1 and tensors.mask is not None and MaskView(problem).shape[0] == 1
 
-    copies, lanes = not is_ordinary(results.d_out), kv_heads * shares.parts
+    copies, lanes = d_out is None, kv_heads * shares.parts
     layouts = Layouts(
         layout_of(q), layout_of(k), layout_of(v),
-        contiguous_layout(results.d_out.shape) if copies else layout_of(results.d_out),
+        d_out or contiguous_layout((*q.shape[:3], problem.v_dim)),
         gradient_layout(q, heads), gradient_layout(k, lanes), gradient_layout(v, lanes),
     )  # fmt: skip
     facts, variant = describe(problem, layouts), problem.variant
     has_floor = variant.left is not None or tensors.documents is not None
     config = Config(
         tile.block_m, tile.block_n, facts["BLOCK_D"], slice_width(problem, problem.v_dim),
-        problem.dim, problem.v_dim, facts["ALIGN"], KNOBS.get("precision", facts["PRECISION"]), facts["FAST_TANH"],
-        overlaps_launches(problem), tile.by_keys,
-        has_floor or (tile.by_keys and variant.right is not None), steps == 1, shares_mask,
+        problem.dim, problem.v_dim, facts["ALIGN"], facts["PRECISION"], facts["FAST_TANH"],
+        overlaps_launches(problem), has_floor, steps == 1, shares_mask,
     )  # fmt: skip
     tiling = Tiling(problem, tile.block_m, tile.block_n, training=True, summarises=False)
     extent = extent_of(problem)
@@ -117,7 +172,7 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
         "scale": problem.scale,
         "CONFIG": config,
     }
-    options = launch_options(problem, tile.warps) | {"num_stages": tile.stages} | KNOBS.get("options", {})
+    options = launch_options(problem, tile.warps) | {"num_stages": tile.stages}
     launch = Launch(_kernel(), problem.device, shares.runs * lanes, arguments, options)
     gather = tiling.gatherer(extent)
     add_parts = group_sums.plan(problem, layouts, lanes) if shares.parts > 1 else None

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.passes import (
     PASS_OPERANDS,
     Layouts,
@@ -20,21 +21,35 @@ from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import Launches, extent_of
 from heedful._backends.common.segments import LONGEST_CHAIN
 from heedful._backends.common.tiling import NO_EXTRAS, Tiling, strides_in
+from heedful._backends.triton import short_rows
 from heedful._backends.triton.bias_gradient import InputStrides
+from heedful._backends.triton.hints import is_measured
 from heedful._backends.triton.operands import DTYPES, TENSOR, describe
+from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
+from heedful._runtime.tuning.keys import bucket
+from heedful._runtime.tuning.space import Space
 from heedful._spec.dropout import boost_of
-from heedful._spec.gradients import Request
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 PASSES = [Pass(True, True, True, True)]
-TILE = 128
 CHUNK_BYTES = 2**28  # of the weights, and again of the gradients
+MOST_FLOAT32_KEYS = 4096  # with more, a chunk has too few rows to fill the processors
+LEAST_HEADS = 16  # a smaller call keeps to the kernels that serve every length
 KNOBS: dict = {}
+
+
+@dataclass(frozen=True)
+class Config:
+    tile: int  # rows, and keys
+    width: int  # dims of a gradient's tile
+    step: int  # terms of a sum at a time
+    warps: int
+    stages: int
 
 
 class Chunk(NamedTuple):
@@ -52,40 +67,65 @@ class ProductStrides(NamedTuple):
     result: Strides
 
 
-def suits(problem: Problem, request: Request) -> bool:
-    tensors, variant, gpu = problem.tensors, problem.variant, gpu_of(problem)
-    is_measured = (gpu.vendor, gpu.capability) == ("nvidia", (9, 0))
-    if not (is_measured or gpu.vendor == "interpreter") or is_traced(tensors.q):
-        return False
+def suits(problem: Problem) -> bool:
+    """It goes by powers of two, as the plans of a family do."""
+    tensors, width, is_half = problem.tensors, width_of(problem), problem.dtype.itemsize == 2
     # With these, the rows that see a tile of keys are not one run.
-    others = tensors.cu_seqlens_q, tensors.documents, tensors.prefix, variant.shared_prefix
-    if any(x is not None for x in (*others, variant.mods)):
+    others = tensors.cu_seqlens_q, tensors.documents, tensors.prefix, problem.variant.shared_prefix
+    if not is_measured(problem) or problem.rare_options or any(x is not None for x in others):
         return False
-    is_short = max(problem.k_len, problem.q_len * group_heads_of(problem)) <= LONGEST_CHAIN[problem.dtype]
-    return bool(KNOBS) and is_short
+    keys, rows = bucket(problem.k_len), bucket(problem.q_len) * group_heads_of(problem)
+    if max(keys, rows) > LONGEST_CHAIN[problem.dtype] or is_traced(tensors.q):
+        return False
+    if width > 256:
+        return True
+    if not is_half:  # whose products take so long that memory does not count
+        is_wide = min(problem.dim, problem.v_dim) > 32
+        return is_wide and keys <= MOST_FLOAT32_KEYS and short_rows.is_many(problem)
+    return width == 256 and _is_small(problem)
+
+
+def _is_small(problem: Problem) -> bool:
+    """Whether a fused pass, with its tiles of 128 keys, would leave most processors idle."""
+    heads = bucket(problem.batch) * problem.heads
+    tiles = heads * cdiv(bucket(problem.k_len), 128)
+    return heads >= LEAST_HEADS and 2 * tiles <= gpu_of(problem).processors
+
+
+def _choose_config(problem: Problem) -> Config:
+    """Measured on an H200."""
+    if KNOBS:
+        return Config(*KNOBS["config"])
+    if problem.dtype.itemsize == 4:
+        return Config(128, 128, 32, 8, 3)
+    return Config(128, 256, 64, 8, 4) if width_of(problem) > 256 else Config(64, 64, 64, 4, 3)
 
 
 def plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
-    tile = KNOBS.get("tile", TILE)
+    best = _choose_config(problem)
+    space = Space([best, replace(best, stages=1)], {})
+    plan_with = functools.partial(_plan_with, problem, layouts)
+    return plan_tuned("wide_backward", problem, space, plan_with, lambda: None)
+
+
+def _plan_with(problem: Problem, layouts: Layouts, config: Config) -> PassPlan:
+    tile = config.tile
     group_heads, extent = group_heads_of(problem), extent_of(problem)
     tiling = Tiling(problem, tile, tile, training=True, summarises=False)
     fixed = describe(problem, layouts) | {"tiling": tiling.scalars(extent), "TILE": tile}
-    fixed["PRECISION"] = KNOBS.get("precision", fixed["PRECISION"])
+    fixed |= {"STEP": config.step, "OVERLAPS": overlaps_launches(problem)}
     align, gather = fixed["ALIGN"], tiling.gatherer(extent)
     chunks = list(_cut(problem, group_heads, tile))
 
-    def launches_of(kernel: Kernel, options: Any, **arguments: Any) -> Launches:
-        step, warps, stages = options[:3]
-        return Launches(
-            kernel, problem.device, fixed | arguments | {"STEP": step},
-            {"num_warps": warps, "num_stages": stages},
-        )  # fmt: skip
+    def launches_of(kernel: Kernel, **arguments: Any) -> Launches:
+        options = launch_options(problem, config.warps) | {"num_stages": config.stages}
+        return Launches(kernel, problem.device, fixed | arguments, options)
 
     def plan_product(factors: Any, result: Any, scale: float, by_keys: bool) -> list[Launch]:
         dim, heads = result[0][-1], group_heads if by_keys else 1
-        width = min(power_of_two_from(dim, 16), KNOBS["product"][3])
+        width = min(power_of_two_from(dim, 16), config.width)
         launches = launches_of(
-            _kernels()[1], KNOBS["product"],
+            _kernels()[1],
             strides=ProductStrides(strides_in(align, factors), strides_in(align, result)),
             group_heads=heads, scale=scale, DIM=dim, WIDTH=width, BY_KEYS=by_keys,
         )  # fmt: skip
@@ -99,7 +139,7 @@ def plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
 
     inputs = layouts.q, layouts.k, layouts.v, layouts.d_out
     strides = InputStrides._make(strides_in(align, x) for x in inputs)
-    writing = launches_of(_kernels()[0], KNOBS["scores"], strides=strides)
+    writing = launches_of(_kernels()[0], strides=strides)
     steps = zip(
         [writing.sized(x.planes * x.row_tiles * x.key_tiles, (), chunk=x) for x in chunks],
         plan_product(layouts.k, layouts.d_q, problem.scale, False),
@@ -156,7 +196,9 @@ def _kernels() -> tuple[Kernel, Kernel]:
 
     scores = Operand(DTYPES, (1,), alignment=16, contiguous=True)
     inputs = dict.fromkeys(("q", "d_out", "k", "v"), TENSOR)
+    written = {"weights_out": scores, "d_scores_out": scores}
+    product = {"scores": scores, "factors": TENSOR, "result": TENSOR}
     return (
-        Kernel(write_scores, {**inputs, "weights_out": scores, "d_scores_out": scores, **PASS_OPERANDS}),
-        Kernel(multiply_scores, {"scores": scores, "factors": TENSOR, "result": TENSOR, **PASS_OPERANDS}),
+        Kernel(write_scores, {**inputs, **written, **PASS_OPERANDS}),
+        Kernel(multiply_scores, {**product, **PASS_OPERANDS}),
     )

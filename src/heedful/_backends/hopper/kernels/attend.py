@@ -22,7 +22,13 @@ from heedful._backends.common.kernels.statistics import store_statistics
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
 from heedful._backends.hopper.kernels.mask_feed import add_bias
-from heedful._backends.hopper.kernels.pieces import cut, finish_sums, start_dots, start_sums, tail_of
+from heedful._backends.hopper.kernels.pieces import (
+    cut,
+    finish_sums,
+    start_dots,
+    start_sums,
+    tail_of,
+)
 from heedful._backends.hopper.kernels.ring import Ring
 from heedful._backends.hopper.kernels.schedule import FAULTY, NO_MORE_TILES, Mailbox, block_at
 from heedful._backends.hopper.kernels.warpgroup import (
@@ -126,9 +132,12 @@ def attend_tiles(feed, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.co
 @gluon.jit
 def _walk(
     feed, mask, scoring, work, rows, query_item, item, accumulator,
-    PART: gl.constexpr, CONFIG: gl.constexpr,
+    PART: gl.constexpr, CONFIG: gl.constexpr, HIDE: gl.constexpr = None,
 ):  # fmt: skip
-    """Each step starts its block's QK product together with the previous block's PV product."""
+    """Each step starts its block's QK product together with the previous block's PV product.
+
+    `HIDE` is a function that takes the place of a dense mask.
+    """
     queries, keys, values = feed.q, feed.k, feed.v
     sequence, head = work.sequence, work.head
     N: gl.constexpr = CONFIG.block_n
@@ -148,9 +157,8 @@ def _walk(
     keys.release(item)
     if CONFIG.queries_in_registers:
         queries.release(query_item)
-    bias_item = item * CONFIG.warpgroups + PART
     scores, exponent, decay, state = _score(
-        products, softmax_start(rows), block, held, mask, scoring, feed.bias, bias_item, CONFIG
+        products, softmax_start(rows), block, held, mask, scoring, feed, item, PART, CONFIG, HIDE
     )
     weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
@@ -158,7 +166,6 @@ def _walk(
 
     for step in range(1, work.walk.steps):
         block = block_at(step, work, mask, N)
-        bias_item = (item + 1) * CONFIG.warpgroups + PART
         operand = unpack(pairs, DTYPE, accumulator)
         k = keys.wait(item + 1)
         if CONFIG.warpgroups > 1:
@@ -170,7 +177,7 @@ def _walk(
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         if CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(
-                products, state, block, held, mask, scoring, feed.bias, bias_item, CONFIG
+                products, state, block, held, mask, scoring, feed, item + 1, PART, CONFIG, HIDE
             )
             # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
@@ -179,7 +186,7 @@ def _walk(
         values.release(item)
         if not CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(
-                products, state, block, held, mask, scoring, feed.bias, bias_item, CONFIG
+                products, state, block, held, mask, scoring, feed, item + 1, PART, CONFIG, HIDE
             )
         weights = softmax_weights(scores, exponent, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
@@ -206,7 +213,10 @@ def _load_queries(pieces, N: gl.constexpr):
 
 
 @gluon.jit
-def _score(products, state, block, held, mask, scoring, bias, bias_item, CONFIG: gl.constexpr):
+def _score(
+    products, state, block, held, mask, scoring, feed, item,
+    PART: gl.constexpr, CONFIG: gl.constexpr, HIDE: gl.constexpr,
+):  # fmt: skip
     """Return the block's scores, and what `softmax_advance` makes of them."""
     LAYOUT: gl.constexpr = products.type.layout
     N: gl.constexpr = products.shape[1]
@@ -218,8 +228,10 @@ def _score(products, state, block, held, mask, scoring, bias, bias_item, CONFIG:
         places = Places(held.sequence.batch, held.head, held.positions[:, None], keys)
     distances = held.positions - block.start
     scores = change_scores(products, scoring, held.slope, distances, columns, True, places, MODS)
-    if bias is not None:
-        scores = add_bias(scores, bias, bias_item, block, False)
+    if HIDE is not None:
+        scores = HIDE(scores, block, columns, held, mask)
+    elif feed.bias is not None:
+        scores = add_bias(scores, feed.bias, item * CONFIG.warpgroups + PART, block, False)
     elif mask.dense is not None:
         if mask.dense_strides.row is None:
             if block.reads_mask:

@@ -14,7 +14,12 @@ from heedful._backends.common.kernels.gradients import (
     score_gradients,
     zero_unseeing,
 )
-from heedful._backends.common.kernels.mods import apply_mask_mod, apply_score_mod, places_of, through_score_mod
+from heedful._backends.common.kernels.mods import (
+    apply_mask_mod,
+    apply_score_mod,
+    places_of,
+    through_score_mod,
+)
 from heedful._backends.common.kernels.scores import bias_scores, cap_scores, load_slope, through_cap
 from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.statistics import load_terms
@@ -28,7 +33,13 @@ from heedful._backends.hopper.kernels.d_queries import (
 )
 from heedful._backends.hopper.kernels.lanes import row_layout
 from heedful._backends.hopper.kernels.mask_feed import add_bias
-from heedful._backends.hopper.kernels.pieces import cut, finish_sums, start_dots, start_sums, tail_of
+from heedful._backends.hopper.kernels.pieces import (
+    cut,
+    finish_sums,
+    start_dots,
+    start_sums,
+    tail_of,
+)
 from heedful._backends.hopper.kernels.ring import Ring, as_matrix
 from heedful._backends.hopper.kernels.row_feed import (
     DELTA,
@@ -208,12 +219,13 @@ def _step(
     walked = feed.walked.wait(item)
     products = _start_products(_held(feed.held, item), walked, PART, TAIL)
     if CONFIG.d_weights_early:
-        d_weights = _start_products(_held(feed.held_v, item), feed.walked_v.wait(item), PART, V_TAIL)
+        held_v = _held(feed.held_v, item)
+        d_weights = _start_products(held_v, feed.walked_v.wait(item), PART, V_TAIL)
     products = warpgroup_mma_wait(V_PIECES if CONFIG.d_weights_early else 0, deps=[products])
     columns = gl.arange(0, CONFIG.block_n, gl.SliceLayout(0, products.type.layout))
     tokens = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
-    natural = rows_first(held.sequence, CONFIG.by_keys)
-    places = places_of(natural, given.mask, held.head, tokens, block.start + columns, CONFIG.by_keys)
+    natural, others = rows_first(held.sequence, CONFIG.by_keys), block.start + columns
+    places = places_of(natural, given.mask, held.head, tokens, others, CONFIG.by_keys)
     weights, capped = _weigh(products, block, held, places, given, feed, item, PART, CONFIG)
     kept = keeps(scoring, held.hashes, block.start, columns)
     if SUMS_V_EARLY:
@@ -278,7 +290,9 @@ def _operand(matrix, DTYPE: gl.constexpr, accumulator):
 
 
 @gluon.jit
-def _weigh(products, block, held, places, given, feed, item, PART: gl.constexpr, CONFIG: gl.constexpr):
+def _weigh(
+    products, block, held, places, given, feed, item, PART: gl.constexpr, CONFIG: gl.constexpr
+):
     """A block's weights as the forward pass had them, and what `through_cap` takes."""
     BY_KEYS: gl.constexpr = CONFIG.by_keys
     MODS: gl.constexpr = CONFIG.mods

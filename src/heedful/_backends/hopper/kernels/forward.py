@@ -1,8 +1,9 @@
 """Attention forward on Hopper: a persistent kernel whose warps each have one role.
 
-A scheduler warp picks tiles, a loader warp streams Q, K and V through TMA, and two or three
+A scheduler warp picks tiles, a loader warp streams Q, K and V through TMA, and up to three
 warpgroups each attend for 64 of a tile's rows. How many of them are active is an argument, so
-the host can fit the tile height to a shape without compiling again.
+the host can fit the tile height to a shape without compiling again. Programs of one warpgroup
+share an SM in twos.
 """
 
 from triton.experimental import gluon
@@ -109,7 +110,8 @@ def _load_tiles(feed, mask, q, k, v, bias, group, CONFIG: gl.constexpr):
                 query_item += CONFIG.warpgroups
             if bias is not None:
                 for part in range(feed.active):
-                    corner = work.sequence.batch, work.head, work.first_row + part * ROWS, block.start
+                    row = work.first_row + part * ROWS
+                    corner = work.sequence.batch, work.head, row, block.start
                     load_bias(feed.bias, item * CONFIG.warpgroups + part, bias, corner, block)
             prefetch_key_mask(mask, work, block, CONFIG.block_n)
             feed.v.load(item, v, at)

@@ -1,7 +1,7 @@
 """Products that leave out the padding of a head dim.
 
 Buffers and accumulators are as wide as a power of two. A product takes their first half, and of
-the second only what the head dim needs, in steps of the buffer's swizzle.
+the second only what the head dim needs.
 """
 
 from triton.experimental import gluon
@@ -15,7 +15,7 @@ from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
 def tail_of(dim, buffers):
     """The width of the second piece, or 0 for one piece."""
     half = buffers.shape[-1] // 2
-    return next((x for x in (16, 32, 64) if half >= 64 and 0 < dim - half <= x < half), 0)
+    return next((x for x in (16, 32, 64) if half >= 32 and 0 < dim - half <= x < half), 0)
 
 
 @gluon.jit

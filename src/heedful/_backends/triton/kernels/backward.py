@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, blank_mask, load_mask, summary_offset
+from heedful._backends.common.kernels.dense_mask import (
+    apply_mask,
+    blank_mask,
+    load_mask,
+    summary_offset,
+)
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.gradients import (
     along_rows,
@@ -69,6 +74,7 @@ def portable_backward(
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, BY_KEYS: tl.constexpr, MODS: tl.constexpr,
+    SUMS_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """By keys, a tile serves the `group_heads` query heads of its head group in turn."""
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
@@ -125,7 +131,7 @@ def portable_backward(
                 other_v = advance(v_tile, strides.walked_v, start, ALIGN)
                 other_v = load_slices(other_v, strides.walked_v, in_range, V_DIM, PRECISION)
                 if BY_KEYS:
-                    rows = load_by_column(terms, lse_strides, natural, head, start, columns)
+                    rows = _load_by_column(terms, lse_strides, natural, head, start, columns)
                 products = multiply_slices(own, other, PRECISION)
                 places = places_of(natural, mask, head, tokens, start + columns, BY_KEYS)
                 weights, capped = weigh(
@@ -146,7 +152,8 @@ def portable_backward(
                     sums = add_products(sums, d_scores, other, PRECISION)
                     if d_q_sums is not None:
                         flat = row_offsets(lse_strides, natural, head, start + columns)
-                        _add_d_queries(d_q_sums, flat, in_range, d_scores, own, DIM, PRECISION)
+                        starts = d_q_sums + flat * SUMS_WIDTH
+                        _add_d_queries(starts, in_range, d_scores, own, DIM, PRECISION)
 
     if d_held is not None:
         results = point_at(d_held, strides.d_held, batch, head_group, at, BLOCK_D, ALIGN)
@@ -180,21 +187,18 @@ def weigh(
 
 
 @triton.jit
-def _add_d_queries(
-    d_q_sums, flat, real, d_scores, keys, DIM: tl.constexpr, PRECISION: tl.constexpr
-):
+def _add_d_queries(starts, real, d_scores, keys, DIM: tl.constexpr, PRECISION: tl.constexpr):
     SLICE: tl.constexpr = keys[0].shape[1]
-    WIDTH: tl.constexpr = max(triton.next_power_of_2(DIM), 64)
     left = round_for(d_scores.to(keys[0].dtype), PRECISION).T
-    tile = d_q_sums + flat[:, None] * WIDTH + tl.arange(0, SLICE)[None, :]
+    tile = starts[:, None] + tl.arange(0, SLICE)[None, :]
     for index in tl.static_range(len(keys)):
         share = tl.dot(left, keys[index], input_precision=PRECISION)
-        wanted = inside(tile, real, (DIM + 3) // 4 * 4 - index * SLICE)
+        wanted = inside(tile, real, DIM - index * SLICE)
         tl.atomic_add(tile + index * SLICE, share, wanted, sem="relaxed")
 
 
 @triton.jit
-def load_by_column(terms, strides, sequence, head, first, rows):
+def _load_by_column(terms, strides, sequence, head, first, rows):
     """`load_terms` as one tile. As vectors, every thread would copy all that it reads."""
     starts = terms + tl.minimum(tl.arange(0, 4), 2)[None, :] * strides.plane
     starts += row_offsets(strides, sequence, head, first)

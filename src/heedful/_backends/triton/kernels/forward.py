@@ -3,7 +3,12 @@
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, blank_mask, load_mask, summary_offset
+from heedful._backends.common.kernels.dense_mask import (
+    apply_mask,
+    blank_mask,
+    load_mask,
+    summary_offset,
+)
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
 from heedful._backends.common.kernels.mods import apply_mask_mod, places_of
 from heedful._backends.common.kernels.operands import (

@@ -11,23 +11,25 @@ import triton.language as tl
 
 from heedful._backends.common.kernels.dense_mask import load_mask
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
-from heedful._backends.common.kernels.gradients import along_rows, held_intervals, zero_unseeing
 from heedful._backends.common.kernels.operands import (
-    inside,
     load_slices,
     multiply_slices,
     point_at,
-    round_for,
 )
 from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
 from heedful._backends.common.kernels.scores import Scoring, load_slope, through_cap
 from heedful._backends.common.kernels.statistics import load_terms
-from heedful._backends.common.kernels.tiles import Sequence, transposed
-from heedful._backends.common.kernels.visibility import Block, Intervals, Mask
+from heedful._backends.common.kernels.tiles import Sequence
+from heedful._backends.common.kernels.visibility import (
+    Block,
+    Intervals,
+    Mask,
+    row_positions,
+    visible_keys,
+)
 from heedful._backends.triton.kernels.backward import (
     Held,
     add_products,
-    load_by_column,
     store_slices,
     weigh,
     zero_slices,
@@ -73,8 +75,8 @@ def short_backward(
         if CONFIG.shares_mask:
             shared = _load_bias(mask, sequence, kv_head, zero, CONFIG)
             mask_sums = tl.zeros([M, N], tl.float32)
-            mask_sums = mask_sums.T if CONFIG.by_keys else mask_sums
-        for item in range(run, sizes.batch, shares.runs):
+        for earlier in range(0, sizes.batch - run, shares.runs):
+            item = run + earlier
             own = Sequence(item, 0, sizes.q_len, 0, sizes.k_len)
             bias = None
             if CONFIG.shares_mask:
@@ -99,7 +101,7 @@ def short_backward(
         sums, v_sums = zero_slices(keys), zero_slices(values)
         blocks = tl.cdiv(sizes.q_len, CONFIG.block_m)
         for step in range(lane % shares.parts, blocks * sizes.group, shares.parts):
-            head, first = kv_head * sizes.group + step // blocks, step % blocks * CONFIG.block_m
+            head, first = kv_head * sizes.group + step // blocks, (zero + step) % blocks * M
             bias = None
             if mask.dense is not None:
                 bias = _load_bias(mask, sequence, head, first, CONFIG)
@@ -117,7 +119,6 @@ def _differentiate(
     CONFIG: tl.constexpr,
 ):  # fmt: skip
     """Store a block's dQ, and return the sums of dK and dV, and the scores' gradients."""
-    BY_KEYS: tl.constexpr = CONFIG.by_keys
     PRECISION: tl.constexpr = CONFIG.precision
     ALIGN: tl.constexpr = CONFIG.align
     batch, strides = sequence.batch, call.strides
@@ -128,47 +129,28 @@ def _differentiate(
     tile = point_at(call.d_out, strides.d_out, batch, head, rows, CONFIG.block_v, ALIGN)
     d_outs = load_slices(tile, strides.d_out, real, CONFIG.v_dim, PRECISION)
 
-    if BY_KEYS:
-        held, walked, start = columns, tl.arange(0, CONFIG.block_m), first
-        terms = load_by_column(call.statistics, call.lse_strides, sequence, head, first, walked)
-        positions, intervals = held_intervals(held, transposed(sequence), mask, True)
-        products = multiply_slices(keys, queries, PRECISION)
-        d_weights = multiply_slices(values, d_outs, PRECISION)
-    else:
-        held, walked, start = rows, columns, first * 0
-        terms = load_terms(call.statistics, call.lse_strides, sequence, head, rows)
-        positions, intervals = held_intervals(held, sequence, mask, False)
-        intervals = Intervals(
-            intervals.start, tl.where(real, intervals.stop, 0), intervals.lead_start, intervals.lead_stop
-        )
-        products = multiply_slices(queries, keys, PRECISION)
-        d_weights = multiply_slices(d_outs, values, PRECISION)
-    setting = Held(positions, intervals, load_slope(scoring, batch, head))
-    block = Block(start, CONFIG.cuts_below, True, True)
+    terms = load_terms(call.statistics, call.lse_strides, sequence, head, rows)
+    seen = visible_keys(rows, sequence, mask)
+    # Rows past the end have no statistics, so they must see nothing.
+    intervals = Intervals(seen.start, tl.where(real, seen.stop, 0), seen.lead_start, seen.lead_stop)
+    products = multiply_slices(queries, keys, PRECISION)
+    d_weights = multiply_slices(d_outs, values, PRECISION)
+    held = Held(row_positions(rows, sequence, mask), intervals, load_slope(scoring, batch, head))
+    block = Block(first * 0, CONFIG.cuts_below, True, True)
     weights, capped = weigh(
-        products, block, bias, terms, setting, None, mask, scoring, CONFIG.fast_tanh, BY_KEYS, None
+        products, block, bias, terms, held, None, mask, scoring, CONFIG.fast_tanh, False, None
     )
-    kept = keeps(scoring, start_dropout(scoring, batch, head, held, BY_KEYS), start, walked)
+    kept = keeps(scoring, start_dropout(scoring, batch, head, rows, 0), block.start, columns)
     d_weights = drop(boost(d_weights, scoring), kept, scoring)
-    delta = tl.sum(weights * d_weights, 0 if BY_KEYS else 1)
-    d_scores = weights * (d_weights - along_rows(delta, BY_KEYS))
+    d_scores = weights * (d_weights - tl.sum(weights * d_weights, 1)[:, None])
 
     DTYPE: tl.constexpr = keys[0].dtype
-    shares = drop(weights, kept, scoring).to(DTYPE)
     d_products = through_cap(d_scores, capped, scoring).to(DTYPE)
-    v_sums = add_products(v_sums, shares if BY_KEYS else shares.T, d_outs, PRECISION)
-    sums = add_products(sums, d_products if BY_KEYS else d_products.T, queries, PRECISION)
-    if BY_KEYS and CONFIG.block_m < 64:  # tensor cores want the longer side on the left
-        d_queries = ()
-        for index in tl.static_range(len(keys)):
-            right = round_for(d_products, PRECISION)
-            d_queries += (tl.dot(keys[index].T, right, input_precision=PRECISION).T,)
-    else:
-        left = d_products.T if BY_KEYS else d_products
-        d_queries = add_products(zero_slices(queries), left, keys, PRECISION)
+    v_sums = add_products(v_sums, drop(weights, kept, scoring).to(DTYPE).T, d_outs, PRECISION)
+    sums = add_products(sums, d_products.T, queries, PRECISION)
+    d_queries = add_products(zero_slices(queries), d_products, keys, PRECISION)
     tile = point_at(call.d_q, strides.d_q, batch, head, rows, CONFIG.block_d, ALIGN)
-    log_sum = load_terms(call.statistics, call.lse_strides, sequence, head, rows).log_sum
-    store_slices(tile, d_queries, call.scale, log_sum, real, CONFIG.dim)
+    store_slices(tile, d_queries, call.scale, terms.log_sum, real, CONFIG.dim)
     return sums, v_sums, d_scores
 
 
@@ -198,14 +180,14 @@ def _store_keys(d_k, d_v, call, scoring, sequence, head, sums, v_sums, CONFIG: t
 @triton.jit
 def _load_bias(mask, sequence, head, first, CONFIG: tl.constexpr):
     rows, columns = first + tl.arange(0, CONFIG.block_m), tl.arange(0, CONFIG.block_n)
-    tile = load_mask(mask, sequence, head, rows, first * 0, columns)
-    return tile.T if CONFIG.by_keys else tile
+    return load_mask(mask, sequence, head, rows, first * 0, columns)
 
 
 @triton.jit
 def _store_scores(d_mask, tile, sizes, item, head, first, CONFIG: tl.constexpr):
     """`d_mask` is contiguous."""
-    rows, keys = (first + tl.arange(0, CONFIG.block_m))[:, None], tl.arange(0, CONFIG.block_n)[None, :]
+    rows = (first + tl.arange(0, CONFIG.block_m))[:, None]
+    keys = tl.arange(0, CONFIG.block_n)[None, :]
     plane = d_mask + (item.to(tl.int64) * sizes.heads + head) * sizes.q_len * sizes.k_len
     real = (rows < sizes.q_len) & (keys < sizes.k_len)
-    tl.store(plane + rows.to(tl.int64) * sizes.k_len + keys, tile.T if CONFIG.by_keys else tile, real)
+    tl.store(plane + rows.to(tl.int64) * sizes.k_len + keys, tile, real)

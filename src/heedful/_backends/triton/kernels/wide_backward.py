@@ -16,6 +16,7 @@ from heedful._backends.common.kernels.gradients import (
     zero_unseeing,
 )
 from heedful._backends.common.kernels.operands import point_at, round_for
+from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
 from heedful._backends.common.kernels.scores import Scoring, load_slope, through_cap
 from heedful._backends.common.kernels.statistics import load_terms
 from heedful._backends.common.kernels.tiles import Sequence
@@ -32,24 +33,27 @@ from heedful._backends.triton.kernels.backward import Held, add_products, weigh
 def write_scores(
     q, d_out, k, v, weights_out, d_scores_out, terms, extras, tiling, strides, chunk,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One tile of the weights and of the products' gradients. Both are [planes, rows, keys]."""
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
     sizes, number = tiling.sizes, tl.program_id(0)
     key_tile, number = number % chunk.key_tiles, number // chunk.key_tiles
     row_tile, plane = number % chunk.row_tiles, number // chunk.row_tiles
-    batch, head = (chunk.first_plane + plane) // sizes.heads, (chunk.first_plane + plane) % sizes.heads
+    batch = (chunk.first_plane + plane) // sizes.heads
+    head = (chunk.first_plane + plane) % sizes.heads
     sequence = Sequence(batch, 0, sizes.q_len, 0, sizes.k_len)
     first_row, key = (chunk.first_row_tile + row_tile) * TILE, key_tile * TILE
     walk = plan_walk(first_row, first_row + TILE - 1, sequence, mask, None, TILE)
+    wait_for_previous_kernel(OVERLAPS)
     if (key_tile < walk.first_block) | (key_tile >= walk.first_block + walk.steps):
         return
 
     columns = tl.arange(0, TILE)
     rows, kv_head = first_row + columns, head // sizes.group
-    # Tokens past the end repeat the last one, and their scores are hidden.
-    own_rows, own_keys = tl.minimum(rows, sizes.q_len - 1), tl.minimum(key + columns, sizes.k_len - 1)
+    # Tokens past the end repeat the last one. Such keys are hidden, and such rows meet zeros.
+    own_rows = tl.minimum(rows, sizes.q_len - 1)
+    own_keys = tl.minimum(key + columns, sizes.k_len - 1)
     products = _dots(
         point_at(q, strides.q, batch, head, own_rows, STEP, ALIGN), strides.q,
         point_at(k, strides.k, batch, kv_head, own_keys, STEP, ALIGN), strides.k, DIM, PRECISION,
@@ -80,7 +84,7 @@ def write_scores(
 def multiply_scores(
     scores, factors, result, terms, extras, tiling, strides, chunk, group_heads, scale,
     DIM: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr, BY_KEYS: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr, BY_KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`WIDTH` dims of one tile of dQ, or `BY_KEYS` of dK or dV. The longest sums go first."""
     mask, sizes = Mask(*extras.mask, *tiling.mask), tiling.sizes
@@ -105,9 +109,10 @@ def multiply_scores(
         walk = plan_walk(first_row, first_row + TILE - 1, sequence, mask, None, TILE)
         first, stop = walk.first_block, walk.first_block + walk.steps
 
-    in_dims = (tl.arange(0, WIDTH) < DIM - first_dim if DIM % WIDTH else tl.arange(0, WIDTH) >= 0)[None, :]
-    offset = first_dim if strides.factors.dim is None else first_dim * strides.factors.dim
+    in_dims = (tl.arange(0, WIDTH) < (DIM - first_dim if DIM % WIDTH else WIDTH))[None, :]
+    factors += first_dim if strides.factors.dim is None else first_dim * strides.factors.dim
     sums = (tl.zeros([TILE, WIDTH], tl.float32),)
+    wait_for_previous_kernel(OVERLAPS)
     for member in range(group_heads):
         plane, head = first_plane + member, first_head + member
         source = head if BY_KEYS else head // sizes.group
@@ -119,7 +124,7 @@ def multiply_scores(
             else:
                 at = _tile_at(chunk, plane, tile, step // STEPS, TILE)
                 left = tl.load(scores + at + own[:, None] * TILE + within[None, :])
-            places = point_at(factors + offset, strides.factors, batch, source, walked, WIDTH, ALIGN)
+            places = point_at(factors, strides.factors, batch, source, walked, WIDTH, ALIGN)
             right = tl.load(places, (walked < walked_length)[:, None] & in_dims, other=0.0)
             sums = add_products(sums, left, (round_for(right, PRECISION),), PRECISION)
 
