@@ -20,6 +20,7 @@ CASES = {
         ("sm90", "hopper", "float16", 128, 128, "causal"),
         ("sm90", "hopper", "bfloat16", 192, 256, "mask"),
         ("sm90", "hopper", "bfloat16", 72, 128, "everything"),
+        ("sm90", "hopper", "bfloat16", 512, 264, "causal"),
     ],
     "hopper-caches": [
         ("sm90", "hopper", "bfloat16", 128, 128, {"page_size": 16}),
@@ -152,7 +153,8 @@ def test_every_portable_kernel_fits_every_target(target):
     cases = [(target, "triton", dtype, dim, dim, kind) for dim, kind in ON_EVERY_TARGET]
     cases.append((target, "triton", "float32", 512, 512, "causal"))
     compiled = run_offline("compile_offline.py", "installed", json.dumps(cases))[1]
-    assert {x["kernel"] for kernels in compiled for x in kernels} == PORTABLE
+    wide = {"write_scores", "multiply_scores"} if target == "sm90" else set()
+    assert {x["kernel"] for kernels in compiled for x in kernels} == PORTABLE | wide
     for case, kernels in zip(cases, compiled, strict=True):
         for kernel in kernels:
             assert kernel["shared_bytes"] <= kernel["shared_limit"], (case, kernel)

@@ -7,15 +7,24 @@ import torch
 from support import assert_close, check, compare_gradients, inputs, make_options, random_documents
 
 import heedful
-from heedful._backends.triton import wide_backward
+from heedful._backends.triton import short_rows, wide_backward
+from heedful._dispatch import plans
 from heedful._spec.reference import reference
 
 
 @pytest.fixture
-def kernels(backend):
+def kernels(backend, monkeypatch):
+    monkeypatch.setattr(plans, "_plans", {})
     if backend.name not in ("triton", "hopper"):
         pytest.skip("only the kernels have these ways")
     return backend
+
+
+@pytest.fixture
+def many(kernels, monkeypatch):
+    """Small calls take the ways of large batches."""
+    monkeypatch.setattr(short_rows, "LEAST_ROWS", 1)
+    return kernels
 
 
 def check_both_passes(q, k, v, **options):
@@ -96,15 +105,16 @@ def test_a_bias(kernels, items, k_len, dim):
         (300, 77, 128, (8, 8), ("bias",)),
     ],
 )
-def test_many_short_rows(kernels, q_len, k_len, dim, heads, names):
-    batch = 3 if q_len > 128 else 5 if kernels.emulated else 77
-    options = make_options(names, kernels, batch, heads[0], q_len, k_len)
-    tensors = inputs(kernels, q_len, k_len, dim, heads=heads, batch=batch, dtype=kernels.half)
+def test_many_short_rows(many, q_len, k_len, dim, heads, names):
+    batch = 2 if many.emulated or q_len > 128 else 77
+    heads = (heads[0] // 4, heads[1] // 4) if many.emulated else heads
+    options = make_options(names, many, batch, heads[0], q_len, k_len)
+    tensors = inputs(many, q_len, k_len, dim, heads=heads, batch=batch, dtype=many.half)
     check_both_passes(*tensors, **options)
 
 
-def test_many_short_rows_with_dropout(kernels):
-    tensors = inputs(kernels, 30, 30, heads=(16, 16), batch=4, dtype=kernels.half)
+def test_many_short_rows_with_dropout(many):
+    tensors = inputs(many, 30, 30, heads=(2, 2), dtype=many.half)
     check_both_passes(*tensors, dropout=0.3)
 
 
@@ -125,8 +135,9 @@ def test_wide_heads(kernels, monkeypatch, dim, v_dim, names, chunk_bytes):
     check_both_passes(*tensors, **make_options(names, kernels, 2, 2, 270, 300))
 
 
-def test_few_queries_on_many_keys(kernels):
-    tensors = inputs(kernels, 40, 2100, heads=(2, 2), batch=1, dtype=kernels.half)
+@pytest.mark.parametrize("q_len", [3, 40])
+def test_few_queries_on_many_keys(kernels, q_len):
+    tensors = inputs(kernels, q_len, 2100, heads=(2, 2), batch=1, dtype=kernels.half)
     check(*tensors)
     check_both_passes(*tensors)
 
@@ -141,3 +152,18 @@ def test_users_functions_on_hopper(kernels, dim):
         "mask_mod": lambda b, h, q, kv: (q >= kv) & (ids[b, q] == ids[b, kv]),
     }
     check_both_passes(*inputs(kernels, 600, 700, dim, dtype=kernels.half), **functions)
+
+
+@pytest.mark.parametrize("names", [("causal", "key-mask"), ("window", "bias")])
+def test_short_walks_in_programs_of_one_warpgroup(many, names):
+    if many.name != "hopper":
+        pytest.skip("only hopper has warpgroups")
+    options = make_options(names, many, 40, 4, 300, 333)
+    options["mask"] = options["mask"].to(many.half) if "bias" in names else options["mask"]
+    check(*inputs(many, 300, 333, batch=40, dtype=many.half), **options)
+
+
+def test_float32_gradients_by_plain_products(many):
+    if many.name != "triton":
+        pytest.skip("hopper takes no float32")
+    check_both_passes(*inputs(many, 150, 200, heads=(2, 1), dtype=torch.float32), causal=True)

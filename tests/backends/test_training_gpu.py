@@ -113,11 +113,16 @@ def test_batches_and_heads_past_65535(backend, batch, heads):
     check_gradients(*inputs(backend, 4, 4, heads=(heads, heads), batch=batch), causal=True)
 
 
-def test_offsets_past_32_bits(backend):
+@pytest.mark.parametrize("least_rows", [1, 2**40])
+def test_offsets_past_32_bits(backend, monkeypatch, least_rows):
     if torch.cuda.mem_get_info()[0] < 36 * 2**30:
         pytest.skip("needs 36 GiB of free GPU memory")
+    monkeypatch.setattr("heedful._backends.triton.short_rows.LEAST_ROWS", least_rows)
+    monkeypatch.setattr("heedful._dispatch.plans._plans", {})
     q, k, v = inputs(backend, 1024, 8, 128, heads=(1, 1), batch=1)
-    expected = gradients(heedful.attention, q, k, v)
+    # Enough items that none shares its rows among programs, which would change the bits.
+    expected = gradients(heedful.attention, *(x.expand(4100, -1, -1, -1) for x in (q, k, v)))
+    expected = [x[:1].clone() for x in expected]
     found = gradients(heedful.attention, *(x.expand(16400, -1, -1, -1) for x in (q, k, v)))
     assert found[1].numel() > 2**31
     assert all(torch.equal(x[-1:], y) for x, y in zip(found, expected, strict=True))

@@ -108,7 +108,8 @@ def _plan(problem: Problem, training: bool) -> ForwardPlan:
         fits_mask = config.warpgroups < 3 or _allows_tall_tiles(problem)
         if config.warpgroups == 1 and problem.variant.mods is not None:
             return False  # a function's summary has tiles of 128 rows
-        return fits_mask and config.active <= config.warpgroups
+        fits_dim = config.block_n > 32 or config.block_d > 256
+        return fits_mask and fits_dim and config.active <= config.warpgroups
 
     def is_promising(config: Config) -> bool:
         sums = (config.block_v + config.block_n) // 2

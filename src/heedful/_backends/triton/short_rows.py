@@ -38,7 +38,7 @@ from heedful._spec.problem import Problem
 MOST_KEYS = 128
 MOST_FORWARD_KEYS = 64
 MOST_DIM = 128
-LEAST_ROWS = 2**13  # a smaller call keeps to the kernels that serve every length
+LEAST_ROWS = 2**14  # a smaller call keeps to the kernels that serve every length
 KNOBS: dict = {}
 
 
