@@ -102,7 +102,8 @@ def test_a_bias(kernels, items, k_len, dim):
         (49, 49, 32, (8, 8), ("bias",)),
         (30, 27, 40, (8, 4), ("window", "softcap", "key-mask")),
         (100, 128, 64, (8, 8), ("documents", "mask")),
-        (300, 77, 128, (8, 8), ("bias",)),
+        (300, 77, 64, (8, 8), ("bias",)),
+        (200, 60, 128, (8, 4), ()),
     ],
 )
 def test_many_short_rows(many, q_len, k_len, dim, heads, names):

@@ -49,7 +49,7 @@ COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
 WARPGROUP_ROWS = 64
 LEAST_SPLIT_KEYS = 2048
 LEAST_KEYS_OF_FEW_ROWS = 512
-LONGEST_SHORT_WALK = 1024
+LONGEST_SHORT_WALK = 512
 MOST_DIM = 512
 MOST_SUMMED = 256  # dims of the output. A launch serves half of wider values.
 # Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
@@ -77,7 +77,7 @@ class CacheRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Config:
-    """What the kernel is compiled for. Lengths play no part, so a new one compiles nothing."""
+    """What the kernel is compiled for. Lengths play a part only for few rows or short walks."""
 
     warpgroups: int
     block_n: int
@@ -136,10 +136,7 @@ def _plan_with(
     tile = 2 * WARPGROUP_ROWS, config.block_n
     tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises)
     registers = 168 if config.warpgroups == 2 else 128
-    if config.warpgroups == 1 and config.block_n + config.block_v <= 128:
-        registers = 80
-    if config.warpgroups == 1:
-        processors *= 256 // registers
+    processors *= 2 if config.warpgroups == 1 else 1  # such programs share an SM
     cache = None
     if problem.cache is not None:
         cache = CacheRows(_row_distance(tensors.k), problem.reading.added)
@@ -342,10 +339,7 @@ def _has_few_rows(problem: Problem) -> bool:
 
 
 def _has_short_walks(problem: Problem, width: int) -> bool:
-    """Then a tile's start and end count, and two programs on an SM hide each other's.
-
-    They also share their code, which for two warpgroups of one program outgrows its cache.
-    """
+    """Then a tile's start and end count, and two programs on an SM hide each other's."""
     mask = problem.tensors.mask
     # Such a program has no summary, which a bias hardly misses.
     is_pattern = mask is not None and not is_key_mask(problem) and compact_mask(mask).shape[1] == 1

@@ -65,4 +65,5 @@ def _precision(problem: Problem) -> str:
         return "tf32"
     # Three TF32 products make one of float32's accuracy, three times as fast as scalar code.
     # So do six of bfloat16, whose operands Hopper reads in either order.
-    return "bf16x6" if gpu.capability == (9, 0) and not is_traced(problem.tensors.q) else "tf32x3"
+    on_hopper = gpu.capability == (9, 0) and not is_traced(problem.tensors.q)
+    return "bf16x6" if on_hopper and min(problem.dim, problem.v_dim) > 32 else "tf32x3"

@@ -39,7 +39,6 @@ MOST_KEYS = 128
 MOST_FORWARD_KEYS = 64
 MOST_DIM = 128
 LEAST_ROWS = 2**14  # a smaller call keeps to the kernels that serve every length
-KNOBS: dict = {}
 
 
 class ShortStrides(NamedTuple):
@@ -87,15 +86,19 @@ class Config:
 
 def suits_forward(problem: Problem) -> bool:
     """Whether the portable kernel serves it best, in a tile that holds all the keys."""
-    return is_many(problem) and problem.k_len <= MOST_FORWARD_KEYS
+    return is_many(problem) and _is_narrow(problem) and problem.k_len <= MOST_FORWARD_KEYS
 
 
 def suits_backward(problem: Problem) -> bool:
     tensors = problem.tensors
     if tensors.alibi is not None or tensors.sinks is not None or problem.variant.return_lse:
         return False  # their gradients take `delta`
-    most_keys = MOST_KEYS if problem.dtype.itemsize == 2 else MOST_KEYS // 2
-    return is_many(problem) and problem.k_len <= most_keys and width_of(problem) <= MOST_DIM
+    most_keys = MOST_KEYS * 64 // width_of(problem)  # whose sums the registers hold
+    return is_many(problem) and _is_narrow(problem) and problem.k_len <= most_keys
+
+
+def _is_narrow(problem: Problem) -> bool:
+    return problem.dtype.itemsize == 2 and width_of(problem) <= MOST_DIM
 
 
 def needs_remainder(problem: Problem) -> bool:
@@ -104,13 +107,13 @@ def needs_remainder(problem: Problem) -> bool:
 
 
 def is_many(problem: Problem) -> bool:
-    """It goes by powers of two, as the plans of a family do."""
+    """Whether the rows fill the GPU. It goes by powers of two, as the plans of a family do."""
     if not is_measured(problem) or is_traced(problem.tensors.q):
         return False
     if problem.packed or problem.cache is not None or problem.rare_options:
         return False
     rows = bucket(problem.batch) * problem.heads * max(bucket(problem.q_len), MOST_KEYS)
-    return rows >= LEAST_ROWS and width_of(problem) <= 256
+    return rows >= LEAST_ROWS
 
 
 def forward_tile(problem: Problem) -> tiles.Config:
@@ -120,13 +123,10 @@ def forward_tile(problem: Problem) -> tiles.Config:
 
 
 def _choose_tile(problem: Problem) -> Tile:
-    if KNOBS:
-        return Tile(*KNOBS["tile"])
     keys = power_of_two_from(problem.k_len, MIN_BLOCK)
     warps = keys // MIN_BLOCK
     programs = 16 // warps if warps < 4 else 8 // warps
-    is_roomy = problem.dtype.itemsize == 2 and (keys < MOST_KEYS or width_of(problem) == 64)
-    return Tile(keys, keys, warps, 2 if is_roomy else 1, programs)
+    return Tile(keys, keys, warps, 2, programs)
 
 
 def plan_backward(problem: Problem, results: Results, wanted: Wanted) -> BackwardPlan:

@@ -40,7 +40,6 @@ PASSES = [Pass(True, True, True, True)]
 CHUNK_BYTES = 2**28  # of the weights, and again of the gradients
 MOST_FLOAT32_KEYS = 4096  # with more, a chunk has too few rows to fill the processors
 LEAST_HEADS = 16  # a smaller call keeps to the kernels that serve every length
-KNOBS: dict = {}
 
 
 @dataclass(frozen=True)
@@ -94,8 +93,6 @@ def _is_small(problem: Problem) -> bool:
 
 def _choose_config(problem: Problem) -> Config:
     """Measured on an H200."""
-    if KNOBS:
-        return Config(*KNOBS["config"])
     if problem.dtype.itemsize == 4:
         return Config(128, 128, 32, 8, 3)
     return Config(128, 256, 64, 8, 4) if width_of(problem) > 256 else Config(64, 64, 64, 4, 3)

@@ -14,8 +14,8 @@ from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
 @gluon.constexpr_function
 def tail_of(dim, buffers):
     """The width of the second piece, or 0 for one piece."""
-    half = buffers.shape[-1] // 2
-    return next((x for x in (16, 32, 64) if half >= 32 and 0 < dim - half <= x < half), 0)
+    half = buffers.shape[-1] // 2  # a narrow head's time goes to the softmax
+    return next((x for x in (16, 32, 64) if half >= 64 and 0 < dim - half <= x < half), 0)
 
 
 @gluon.jit
