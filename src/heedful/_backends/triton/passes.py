@@ -85,8 +85,7 @@ def _plan_with(
         def run(tensors: Tensors, work: Work) -> None:
             extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
             outputs = *kind.outputs(work), None if kind.by_keys else work.d_tables
-            outputs += (work.d_q_sums,)
-            launch(*kind.inputs(tensors, work.d_out), *outputs, work.terms, extras)
+            launch(*kind.inputs(tensors, work.d_out), *outputs, work.d_q_sums, work.terms, extras)
 
         return run
 

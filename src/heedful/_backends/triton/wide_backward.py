@@ -109,7 +109,8 @@ def _plan_with(problem: Problem, layouts: Layouts, config: Config) -> PassPlan:
     tile = config.tile
     group_heads, extent = group_heads_of(problem), extent_of(problem)
     tiling = Tiling(problem, tile, tile, training=True, summarises=False)
-    fixed = describe(problem, layouts) | {"tiling": tiling.scalars(extent), "TILE": tile}
+    fixed = describe(problem, layouts)
+    fixed |= {"tiling": tiling.scalars(extent), "TILE": tile}
     fixed |= {"STEP": config.step, "OVERLAPS": overlaps_launches(problem)}
     align, gather = fixed["ALIGN"], tiling.gatherer(extent)
     chunks = list(_cut(problem, group_heads, tile))
