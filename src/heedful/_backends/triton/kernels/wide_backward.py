@@ -160,7 +160,7 @@ def _dots(rows, row_strides, keys, key_strides, DIM: tl.constexpr, PRECISION: tl
 def _load_dims(tile, strides, first, DIM: tl.constexpr):
     STEP: tl.constexpr = tile.shape[1]
     places = tile + (first if strides.dim is None else first * strides.dim)
-    if DIM % STEP == 0:
+    if DIM // STEP * STEP == DIM:
         return tl.load(places)
     else:
         return tl.load(places, (first + tl.arange(0, STEP) < DIM)[None, :], other=0.0)
