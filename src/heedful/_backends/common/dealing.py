@@ -35,11 +35,14 @@ class Dealing(NamedTuple):
 
 
 def deal(
-    problem: Problem, reading: Reading, shape: Shape, all_tiles: int, rows: int
+    problem: Problem, reading: Reading, shape: Shape, all_tiles: int, rows: int, team: int = 1
 ) -> tuple[int, int, Dealing]:
-    """The numbers of programs and of slots for their splits, and how they share the keys."""
+    """The numbers of programs and of slots for their splits, and how they share the keys.
+
+    A `team` of programs, which takes the same keys, counts as one.
+    """
     many_tiles = not surely(all_tiles == problem.batch * problem.kv_heads)
-    room = gpu_of(problem).processors * shape.resident
+    room = gpu_of(problem).processors * shape.resident // team
     steps = (2 * room if is_symbol(all_tiles) else all_tiles) * (problem.k_len // GRAIN + GRAIN)
     if reading.splits:
         splits = reading.splits
@@ -54,7 +57,7 @@ def deal(
         slots = all_tiles * splits if splits > 1 or reading.keeps_parts else 1
         return all_tiles * splits, slots, Dealing(splits, 0, 0, 0.0)
 
-    even_splits, reach, merge_cost = room // all_tiles, _reach(problem), rows / GRAIN
+    even_splits, reach, merge_cost = room // all_tiles, reach_of(problem), rows / GRAIN
     if is_symbol(all_tiles):
         # The choice of one program for each tile, as arithmetic that the program does as it runs.
         splits = smaller(all_tiles // (2 * room), 1)
@@ -72,19 +75,19 @@ def deal(
 
 
 def deal_step(
-    problem: Problem, shape: Shape, row_tiles: int, rows: int
+    problem: Problem, shape: Shape, row_tiles: int, rows: int, team: int = 1
 ) -> tuple[int, int, Dealing]:
     """As `deal`. Only the device knows each sequence's tiles, so this goes by their most."""
     most_tiles = problem.kv_heads * (row_tiles + smaller(problem.batch, problem.tensors.q.shape[2]))
     if problem.variant.invariant:
         return most_tiles, 1, Dealing(1, 0, 0, 0.0)
     # A tile's cost is only an estimate, so it may be capped to keep the sum within 32 bits.
-    reach = smaller(_reach(problem), 2**30 // most_tiles * GRAIN)
-    programs = gpu_of(problem).processors * shape.resident
+    reach = smaller(reach_of(problem), 2**30 // most_tiles * GRAIN)
+    programs = gpu_of(problem).processors * shape.resident // team
     return programs, 2 * programs, Dealing(0, 0, reach, rows / GRAIN)
 
 
-def _reach(problem: Problem) -> int:
+def reach_of(problem: Problem) -> int:
     if (indices := problem.tensors.indices) is not None:
         return smaller(indices.shape[3] * problem.variant.index_block, MAX_LENGTH)
     left, prefixes = problem.variant.left, (problem.variant.shared_prefix, problem.tensors.prefix)

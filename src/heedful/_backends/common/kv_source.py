@@ -92,15 +92,17 @@ def cache_of(problem: Problem) -> Cache:
     return problem.cache or (NO_STORE, Reading(problem.k_len, problem.dim, problem.v_dim))
 
 
-def block_of(dim: int, name: str | None) -> int:
+def block_of(dim: int, name: str | None, least: int = 1) -> int:
     """The padded head dim. Each part of a quantized row is one side of a product."""
-    return power_of_two_from(dim, MIN_BLOCK * (1 if name is None else FORMATS[name].per_word))
+    return power_of_two_from(
+        dim, max(MIN_BLOCK * (1 if name is None else FORMATS[name].per_word), least)
+    )
 
 
-def describe_source(problem: Problem) -> Description:
+def describe_source(problem: Problem, least_block: int = 1) -> Description:
     (store, reading), k = cache_of(problem), problem.tensors.k
     (keys, k_strides), (values, v_strides) = (
-        _describe_side(rows, name, block_of(dim, name), gpu_of(problem))
+        _describe_side(rows, name, block_of(dim, name, least_block), gpu_of(problem))
         for rows, (name, dim) in zip(store.sides(k, problem.tensors.v), reading.sides, strict=True)
     )
     page, table = None, (k.shape[0], 0, Wide(0))

@@ -212,13 +212,14 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
 
 
 def describe_launch(
-    problem: Problem, shape: Shape, dealing: Dealing
+    problem: Problem, shape: Shape, dealing: Dealing, least_block: int = 1
 ) -> tuple[Config, Scalars, MaskView | None]:
     """The kernel's `CONFIG` and `scalars`, and how it reads the mask."""
     gpu, tensors, traced = gpu_of(problem), problem.tensors, is_traced(problem.tensors.q)
     (_, reading), group = cache_of(problem), problem.heads // problem.kv_heads
-    row_tiles, source = cdiv(group * problem.q_len, shape.block_m), describe_source(problem)
-    block_d, block_v = (block_of(dim, name) for name, dim in reading.sides)
+    row_tiles = cdiv(group * problem.q_len, shape.block_m)
+    source = describe_source(problem, least_block)
+    block_d, block_v = (block_of(dim, name, least_block) for name, dim in reading.sides)
     q, q_strides = layouts.describe_tensor(tensors.q, block_d)
     q_tail = None
     if reading.latent:

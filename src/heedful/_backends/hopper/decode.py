@@ -5,6 +5,7 @@ import functools
 from heedful._backends.common import split_k
 from heedful._backends.common.dealing import Shape
 from heedful._backends.common.kv_source import block_of, cache_of, describe_source
+from heedful._backends.common.segments import LONGEST_CHAIN
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel
 from heedful._runtime.tuning.space import Space
@@ -30,6 +31,10 @@ _SEEDS = [{"block_n": 64, "warps": 4, "stages": 3, "resident": x} for x in (1, 2
 
 def space_for(problem: Problem) -> Space[Shape] | None:
     """Measured on an H100. None if the portable kernel serves the problem better, or alone."""
+    if set(problem.rare_options) - {"packed step", "engine's fp8 pool"}:
+        return None
+    if problem.is_step and problem.k_len > LONGEST_CHAIN[problem.dtype]:
+        return None
     rows = problem.heads // problem.kv_heads * problem.q_len
     _, reading = cache_of(problem)
     quantized = reading.k_format is not None
@@ -39,7 +44,7 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     lone &= not (quantized or reading.splits)
     block_m = 8 if rows <= 8 or lone else 16
     width = max(block_of(dim, name) for name, dim in reading.sides)
-    if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := _row_bytes(problem)):
+    if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := row_bytes_of(problem)):
         return None
 
     if reading.keeps_parts:  # many short programs, so two take turns on a processor
@@ -67,16 +72,16 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     return Space([best], _VALUES, _SEEDS, allows, is_promising)
 
 
-def _row_bytes(problem: Problem) -> int | None:
+def row_bytes_of(problem: Problem, least_block: int = 1) -> int | None:
     """Of one key and value in shared memory. None if they cannot be copied or unpacked there."""
-    (store, _), source = cache_of(problem), describe_source(problem)
+    (store, _), source = cache_of(problem), describe_source(problem, least_block)
     keys, values = store.sides(problem.tensors.k, problem.tensors.v)
     total = 0
     for side, form, strides in (
         (keys, source.keys, source.scalars.k_strides),
         (values, source.values, source.scalars.v_strides),
     ):
-        if form.scales is not None and not form.use_ptx:
+        if form.scales is not None and not (form.use_ptx or form.is_static):
             return None
         stored = zip(side, (form.data, form.scales, form.offsets), strides, strict=True)
         for x, layout, steps in stored:

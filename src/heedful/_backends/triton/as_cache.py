@@ -1,5 +1,6 @@
 """Plain calls that only split-K serves, as calls on a cache that lies in their keys."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,7 @@ from heedful._spec.kv_source import Reading, Store, is_front_of
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, output_layout
 
+Planner = Callable[[Problem], Plan]
 WIDEST_PLAIN = 256  # up to which the other kernels are faster, though they read values twice
 
 
@@ -32,12 +34,12 @@ def suits(problem: Problem, training: bool = False) -> bool:
     return reads_once or problem.tensors.indices is not None or problem.variant.invariant
 
 
-def plan(problem: Problem) -> Plan:
+def plan(problem: Problem, plan_cached: Planner = decode.plan) -> Plan:
     variant, k, v_dim = problem.variant, problem.tensors.k, problem.v_dim
     slots = k.shape[0 if problem.packed else 2]
     reading = Reading(slots, problem.dim, v_dim, latent=is_latent(problem))
     tensors, store = in_one_layout(problem.tensors, variant)
-    attend = decode.plan(
+    attend = plan_cached(
         replace(problem, tensors=_stored(tensors, reading), cache=(store, reading))
     )
 
@@ -54,8 +56,8 @@ def plan(problem: Problem) -> Plan:
     return run
 
 
-def plan_training(problem: Problem) -> TrainingPlan:
-    attend = plan(replace(problem, variant=problem.variant._replace(return_lse=True)))
+def plan_training(problem: Problem, plan_cached: Planner = decode.plan) -> TrainingPlan:
+    attend = plan(replace(problem, variant=problem.variant._replace(return_lse=True)), plan_cached)
 
     def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor, None]:
         out, lse = attend(tensors)

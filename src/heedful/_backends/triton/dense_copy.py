@@ -4,6 +4,7 @@ Every tile of queries would otherwise look up and dequantize all keys again.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -40,17 +41,21 @@ class Config:
 
 
 def suits(problem: Problem) -> bool:
-    if problem.cache is None or problem.rare_options or is_traced(problem.tensors.q):
+    if problem.cache is None or is_traced(problem.tensors.q):
+        return False
+    if set(problem.rare_options) - {"packed step", "engine's fp8 pool"}:
         return False
     (store, reading), tensors = problem.cache, problem.tensors
     # These calls may skip most keys, whose pages then need not exist.
-    skipping = problem.variant.left, tensors.mask, tensors.documents, store.counts
-    if reading.splits or any(x is not None for x in skipping):
+    skipping = problem.variant.left, tensors.mask, tensors.documents
+    is_padded = store.counts is not None and not problem.is_step
+    if reading.splits or is_padded or any(x is not None for x in skipping):
         return False
     token_bytes = (problem.dim + problem.v_dim) * problem.dtype.itemsize
     needed = problem.batch * problem.kv_heads * problem.k_len * token_bytes
-    allowed = max(ALLOWED_BYTES, problem.batch * problem.heads * problem.q_len * token_bytes)
-    return problem.heads // problem.kv_heads * problem.q_len >= LEAST_ROWS and needed <= allowed
+    rows = math.prod(tensors.q.shape[:3])  # of all sequences and heads
+    allowed = max(ALLOWED_BYTES, rows * token_bytes)
+    return rows >= LEAST_ROWS * problem.batch * problem.kv_heads and needed <= allowed
 
 
 def plan(problem: Problem, plan_dense: Callable[[Problem], Plan]) -> Plan:
@@ -69,18 +74,20 @@ def plan(problem: Problem, plan_dense: Callable[[Problem], Plan]) -> Plan:
         layouts.launch_options(problem, WARPS),
     )
 
-    def allocate(tensors: Tensors) -> tuple[Tensors, Store]:
+    def allocate(tensors: Tensors, store: Store) -> tuple[Tensors, Store]:
         q = tensors.q
         dense = tensors._replace(k=q.new_empty(*rows, dim), v=q.new_empty(*rows, v_dim))
-        return dense, Store(lengths=q.new_empty(rows[0], dtype=torch.int32))
+        lengths = q.new_empty(rows[0], dtype=torch.int32)
+        return dense, Store(lengths=lengths, counts=store.counts, token_starts=store.token_starts)
 
-    example, books = allocate(problem.tensors)
+    example, books = allocate(problem.tensors, problem.store)
     cache = books, Reading(problem.k_len, dim, v_dim)
     attend = plan_dense(replace(problem, tensors=example, cache=cache))
 
     def run(tensors: Tensors, store: Store) -> Result:
-        dense, books = allocate(tensors)
-        copy(tensors.k, tensors.v, store, dense.k, dense.v, books.lengths)
+        dense, books = allocate(tensors, store)
+        stored = store._replace(counts=None, token_starts=None)
+        copy(tensors.k, tensors.v, stored, dense.k, dense.v, books.lengths)
         return attend(dense, books)
 
     return run

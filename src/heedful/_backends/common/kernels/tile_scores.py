@@ -9,6 +9,7 @@ from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask, t
 from heedful._backends.common.kernels.mods import Places, apply_mask_mod
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.splits import GRAIN
+from heedful._backends.common.kernels.stored import Place
 from heedful._backends.common.kernels.visibility import (
     Block,
     Intervals,
@@ -51,6 +52,14 @@ def locate_rows(tile, rows, GROUP: tl.constexpr):
     """Each row's query head and token."""
     rows = (tile.first_row + rows).to(tl.uint32)
     return tile.kv_head * GROUP + (rows % GROUP).to(tl.int32), (rows // GROUP).to(tl.int32)
+
+
+@triton.jit
+def place_of_rows(tile, rows, q_len, CONFIG: tl.constexpr):
+    """In the queries or the output. A packed step has one item."""
+    heads, tokens = locate_rows(tile, rows, CONFIG.group)
+    item = tile.sequence.batch * 0 if CONFIG.packed else tile.sequence.batch
+    return Place(item, heads, 0, tile.sequence.q_start + tokens, tokens < q_len)
 
 
 @triton.jit

@@ -20,10 +20,10 @@ from heedful._backends.common.kernels.softmax import (
     softmax_weights,
 )
 from heedful._backends.common.kernels.split_tiles import Ranges, serve_tiles
-from heedful._backends.common.kernels.stored import Place, row_tile
+from heedful._backends.common.kernels.stored import row_tile
 from heedful._backends.common.kernels.tile_scores import (
     load_mask_block,
-    locate_rows,
+    place_of_rows,
     row_rules,
     score_block,
     share_of_keys,
@@ -45,6 +45,7 @@ from heedful._backends.hopper.kernels.staging import (
     read_block,
     read_first_scales,
     start_copies,
+    take_stage,
 )
 
 TRIM_KEYS = gl.constexpr(512)
@@ -76,6 +77,7 @@ def _attend_by_warp(queries, q_strides, source, mask, scoring, tile, share, CONF
     KEYS: gl.constexpr = CONFIG.keys
     VALUES: gl.constexpr = CONFIG.values
     WARPS: gl.constexpr = gl.num_warps()
+    DTYPE: gl.constexpr = queries.dtype.element_ty
     K_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, score_layout(WARPS), key_width(KEYS))
     V_LAYOUT: gl.constexpr = value_layout(N, VALUES.data.block, WARPS)
     zeros = gl.zeros([N, M], gl.float32, score_layout(WARPS))
@@ -92,7 +94,7 @@ def _attend_by_warp(queries, q_strides, source, mask, scoring, tile, share, CONF
         exact, centre = _load_entries(source, head, tile.sequence.k_start + low, CONFIG)
     SCAN: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
     scanned = scan_pages(source, tile.item, low, high, gl.arange(0, PAGE_SCAN, SCAN), CONFIG.page)
-    buffers = make_buffers(source, CONFIG)
+    buffers = make_buffers(source, STAGES, N, CONFIG)
     for stage in range(STAGES):
         key = low + stage * N
         places = find_copies(source, tile, key, high, CONFIG)
@@ -120,14 +122,14 @@ def _attend_by_warp(queries, q_strides, source, mask, scoring, tile, share, CONF
         places = find_copies(source, tile, ahead, high, CONFIG)
         mask_block = load_mask_block(tile, mask, rows, key, columns, CONFIG.group)
         async_copy.wait_group(STAGES - 1)
-        k = expand_block(read_block(buffers.k, stage, K_LAYOUT), KEYS)
+        k = expand_block(read_block(take_stage(buffers.k, stage), K_LAYOUT), KEYS, DTYPE)
         products = zeros
         if source.centres is not None:
-            is_centred = read_first_scales(buffers.k, stage, score_layout(WARPS)) < 0
+            is_centred = read_first_scales(take_stage(buffers.k, stage), score_layout(WARPS)) < 0
             products = gl.where(is_centred[:, None], lift, zeros)
             lift = later_lift
         products = _add_products(products, k, q)
-        v = read_block(buffers.v, stage, V_LAYOUT)
+        v = read_block(take_stage(buffers.v, stage), V_LAYOUT)
         start_copies(source, buffers, places, stage, ahead < high, CONFIG)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
@@ -137,8 +139,8 @@ def _attend_by_warp(queries, q_strides, source, mask, scoring, tile, share, CONF
         exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, False)
         weights = softmax_weights(scores, exponent, False)
         row_sum = row_sum * decay + gl.sum(weights, 1)
-        weights = weights.to(queries.dtype.element_ty)
-        sums = _accumulate(sums, decay, weights, expand_block(v, VALUES))
+        weights = weights.to(DTYPE)
+        sums = _accumulate(sums, decay, weights, expand_block(v, VALUES, DTYPE))
     async_copy.wait_group(0)
     return _join_warps(sums, state.row_max, row_sum, scoring.softmax_scale), missing
 
@@ -198,9 +200,9 @@ def _load_queries(queries, strides, tile, WIDTH: gl.constexpr, CONFIG: gl.conste
     for _ in gl.static_range(PARTS):
         like += (gl.zeros([Q.block // PARTS, M], gl.int32, OPERAND).permute(1, 0),)
     WHOLE: gl.constexpr = join_parts(like).type.layout
-    heads, tokens = locate_rows(tile, gl.arange(0, M, gl.SliceLayout(1, WHOLE)), CONFIG.group)
+    rows = gl.arange(0, M, gl.SliceLayout(1, WHOLE))
     dims = gl.arange(0, Q.block, gl.SliceLayout(0, WHOLE))
-    place = Place(tile.sequence.batch, heads, 0, tokens, tokens < tile.sequence.q_len)
+    place = place_of_rows(tile, rows, tile.sequence.q_len, CONFIG)
     pointers, inside = row_tile(queries, strides, place, dims, Q)
     parts = split_parts(gl.load(pointers, inside, other=0.0), PARTS)
     operands = ()

@@ -2,11 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from heedful._backends.hopper.kernels.versions import aggregate, tma_load
 
 PACKED_SPAN = gl.constexpr(2**30)
+# Triton 3.9 has renamed these.
+_SHARED = gl.shared_memory_descriptor
+reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @aggregate

@@ -86,6 +86,11 @@ class Mailbox:
         return WorkTile(Sequence(*self._words(2, 7)), head, first_row, Walk(*self._words(7, 13)))
 
     @gluon.jit
+    def extras(self, COUNT: gl.constexpr):
+        """The words that were posted after the tile that has just been read."""
+        return self._words(13, 13 + COUNT)
+
+    @gluon.jit
     def _words(self, START: gl.constexpr, STOP: gl.constexpr):
         layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
         words = ()
