@@ -33,10 +33,10 @@ from heedful.compat.fbgemm import gqa_attn_splitk
 from heedful.compat.flash_attn import flash_attn_with_kvcache
 
 KERNELS = {
-    "hopper_forward", "hopper_backward", "hopper_decode",
+    "hopper_forward", "hopper_backward", "hopper_decode", "hopper_cached", "write_agenda",
     "portable_forward", "portable_backward", "portable_decode",
     "attend_part", "merge_parts", "bias_gradient", "summarise_mask",
-    "screen_boundaries", "join_segment", "screen_step", "gather_books", "copy_dense",
+    "screen_boundaries", "join_segment", "screen_step", "copy_dense",
     "prepare_rows", "finish_rows", "add_span_rows", "reserve_slots", "write_rows", "rotate_rows",
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")

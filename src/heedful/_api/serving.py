@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
 from heedful._api.functions import split_cached
@@ -64,10 +63,7 @@ def varlen_cached_attention(
     if rows is not None:
         rows, named = per_row("rows", rows, batch, MAX_LENGTH, lengths, signed)
     elif batch <= len(lengths):
-        rows, named = (
-            torch.arange(batch, device=lengths.device),
-            None if edges is None else range(batch),
-        )
+        named = None if edges is None else range(batch)
     else:
         raise ValueError(
             f"cu_seqlens_q: expected at most the cache's {len(lengths)} rows, found {batch}"

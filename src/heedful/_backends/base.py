@@ -16,7 +16,7 @@ from heedful._spec.problem import Problem
 from heedful._spec.steps import Step
 
 AppendPlan = Callable[[Tensor, Tensor, Store, Addition], None]
-StepPlan = Callable[[Tensor, Tensor], Step]  # takes the boundaries and the rows as they were given
+StepPlan = Callable[[Tensor, Tensor | None], Step]  # takes the boundaries and rows as given
 Result = tuple[Tensor, Tensor | None]
 Plan = Callable[..., Result]  # takes `Tensors`, and over a cache also its `Store`
 # Also takes dropout's seed, and returns the output, the statistics and any remainder.

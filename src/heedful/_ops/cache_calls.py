@@ -104,8 +104,8 @@ class CacheCalls:
         cache_ops.append(k, v, cache, *self._add(undo, new, cache, known), self._layout)
 
     def attend_step(
-        self, undo: Undo, tensors: Tensors, boundaries: Tensor, rows: Tensor, settings: Settings,
-        new: Tokens | None, known: Known,
+        self, undo: Undo, tensors: Tensors, boundaries: Tensor, rows: Tensor | None,
+        settings: Settings, new: Tokens | None, known: Known,
     ) -> Result:  # fmt: skip
         """The tokens of all sequences lie in one item. `known` counts them by row."""
         store, reading = self.cache

@@ -75,7 +75,9 @@ def append(
     APPEND(k, v, new.k, new.v, new.free, new.free_count, *store, *reading, backend)
 
 
-def screen(tensors: Tensors, cache: Cache, settings: Settings, given: Tensor, rows: Tensor) -> Step:
+def screen(
+    tensors: Tensors, cache: Cache, settings: Settings, given: Tensor, rows: Tensor | None
+) -> Step:
     """A packed step's boundaries and rows. Its settings end with its longest sequence."""
     (store, _), backend = cache, forced.backend
     assert store.lengths is not None

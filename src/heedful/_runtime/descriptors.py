@@ -54,6 +54,16 @@ class Descriptor:
         return descriptor
 
 
+class GroupDescriptor(Descriptor):
+    """Blocks of [tokens, heads, width] of packed sequences, so those two axes change places."""
+
+    def __init__(self, x: Tensor, tokens: int, heads: int, width: int) -> None:
+        super().__init__(x, tokens * heads, width)
+        shape, strides = ([axes[n] for n in (0, 1, 3, 2, 4)] for axes in self._axes)
+        self._axes = shape, strides
+        self._fields["block_shape"] = [1, 1, tokens, heads, width]
+
+
 def _axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list[int]]:
     """A descriptor's shape and strides, from its tensor's."""
     batch_stride, head_stride, token_stride = axis_strides(shape, strides)

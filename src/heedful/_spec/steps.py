@@ -51,8 +51,12 @@ class ScreenedStep(NamedTuple):
         )
 
 
-def screen_step(given: Tensor, rows: Tensor, tokens: int, longest: int, row_count: int) -> Step:
-    """It waits for no device."""
+def screen_step(
+    given: Tensor, rows: Tensor | None, tokens: int, longest: int, row_count: int
+) -> Step:
+    """It waits for no device. Without `rows`, each sequence has the row of its own number."""
+    if rows is None:
+        rows = torch.arange(given.shape[0] - 1, device=given.device)
     boundaries, faulty = screen_side(given, tokens, longest)
     is_active = (boundaries.diff() > 0) | faulty
     has_row = is_active & (rows >= 0) & (rows < row_count)
