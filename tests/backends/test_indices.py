@@ -163,3 +163,14 @@ def test_with_a_score_function_in_a_tree(backend):
         reference(q[:, :, 2:], *branch, dtype=x, **options)[0] for x in (torch.float64, q.dtype)
     )
     assert_close(out[:, :, 2:], *truths)
+
+
+@pytest.mark.parametrize("gain", [1, 20])
+def test_gradients_of_many_heads(backend, gain, monkeypatch):
+    monkeypatch.setattr("heedful._backends.triton.by_products.CHUNK_BYTES", 2**17)
+    q, k, v = (backend.randn(n, heads, 72) for n, heads in ((9, 40), (100, 2), (100, 2)))
+    edges = boundaries(backend, [3, 0, 4], 1), boundaries(backend, [20, 5, 70], 2)
+    indices = torch.cat([drawn(backend, 4, 2, 140, stop=20), drawn(backend, 5, 2, 140, stop=70)])
+    options = {"indices": indices, "sinks": backend.randn(40), "causal": True}
+    with skip_if_refused():
+        check_gradients(q * gain, k, v[..., :40], edges, with_lse=True, **options)

@@ -26,9 +26,9 @@ from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import cdiv, power_of_two_from
 from heedful._runtime.tuning.space import Space
-from heedful._spec.boundaries import faulty_tokens, screen
-from heedful._spec.gradients import Gradients, Request, Results, empty_gradient, sinks_gradient
-from heedful._spec.options import Tensors
+from heedful._spec.boundaries import Bounds, faulty_tokens, screen
+from heedful._spec.gradients import Gradients, Request, Results, Wanted, empty_gradient, sinks_gradient
+from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, lse_shape
 
 SLICE_WIDTH = 64
@@ -122,7 +122,7 @@ def _plan_with(problem: Problem, results: Results, request: Request, shape: Shap
         constants["ALIGN"], variant.index_block, constants["PRECISION"], constants["FAST_TANH"],
     )  # fmt: skip
     mask = None if problem.tensors.mask is None else MaskView(problem)
-    as_read = replace(problem, tensors=_with_indices_as_read(problem.tensors))
+    as_read = replace(problem, tensors=with_indices_as_read(problem.tensors))
     axis, batch = 0 if problem.packed else 2, problem.batch
     scalars = Scalars(
         q.shape[axis], k.shape[axis], problem.scale,
@@ -138,37 +138,48 @@ def _plan_with(problem: Problem, results: Results, request: Request, shape: Shap
         q, k, v = tensors.qkv
         d_q = empty_gradient(q).zero_()
         d_k, d_v = (
-            _zero_sums(x) if needed else None for x, needed in ((k, wanted.k), (v, wanted.v))
+            zero_sums(x) if needed else None for x, needed in ((k, wanted.k), (v, wanted.v))
         )
         deltas = q.new_zeros(lse_shape(q), dtype=torch.float32)
         if results.d_lse is not None:
             deltas -= results.d_lse
-        packing = Packing()
-        if tensors.cu_seqlens_q is not None:
-            bounds = screen(tensors, variant)
-            packing = Packing(bounds.owners(len(q)), bounds.q, bounds.k)
-        masks, scores = options_of(_with_indices_as_read(tensors), mask, batch)
+        packing, bounds = packing_of(tensors, variant)
+        masks, scores = options_of(with_indices_as_read(tensors), mask, batch)
         launch(q, k, v, results.d_out, d_q, d_k, d_v, deltas, packing, masks, scores)
-        if tensors.cu_seqlens_q is not None:
-            for x, side in (d_q, bounds.q), (d_k, bounds.k), (d_v, bounds.k):
-                if x is not None:
-                    x.masked_fill_(
-                        faulty_tokens(side, bounds.faulty, len(x))[:, None, None], torch.nan
-                    )
-        d_sinks = None
-        if wanted.sinks and tensors.sinks is not None:
-            d_sinks = sinks_gradient(tensors.sinks, results.statistics[0], deltas)
-        d_k, d_v = (None if x is None else x.to(q.dtype) for x in (d_k, d_v))
-        return Gradients(d_q if wanted.q else None, d_k, d_v, sinks=d_sinks)
+        found = Gradients(d_q if wanted.q else None, d_k, d_v)
+        return finish_gradients(found, tensors, results, wanted, deltas, bounds)
 
     return run
 
 
-def _zero_sums(x: Tensor) -> Tensor:
+def packing_of(tensors: Tensors, variant: Variant) -> tuple[Packing, Bounds | None]:
+    if tensors.cu_seqlens_q is None:
+        return Packing(), None
+    bounds = screen(tensors, variant)
+    return Packing(bounds.owners(len(tensors.q)), bounds.q, bounds.k), bounds
+
+
+def finish_gradients(
+    found: Gradients, tensors: Tensors, results: Results, wanted: Wanted, deltas: Tensor,
+    bounds: Bounds | None,
+) -> Gradients:  # fmt: skip
+    """Marks faulty sequences, rounds the sums, and adds the sinks' gradient."""
+    if bounds is not None:
+        for x, side in (found.q, bounds.q), (found.k, bounds.k), (found.v, bounds.k):
+            if x is not None:
+                x.masked_fill_(faulty_tokens(side, bounds.faulty, len(x))[:, None, None], torch.nan)
+    d_sinks = None
+    if wanted.sinks and tensors.sinks is not None:
+        d_sinks = sinks_gradient(tensors.sinks, results.statistics[0], deltas)
+    d_k, d_v = (None if x is None else x.to(tensors.q.dtype) for x in (found.k, found.v))
+    return Gradients(found.q, d_k, d_v, sinks=d_sinks)
+
+
+def zero_sums(x: Tensor) -> Tensor:
     return torch.zeros_like(empty_gradient(x.to("meta")), dtype=torch.float32, device=x.device)
 
 
-def _with_indices_as_read(tensors: Tensors) -> Tensors:
+def with_indices_as_read(tensors: Tensors) -> Tensors:
     """Kernels take packed indices as one item."""
     if tensors.indices is None or tensors.indices.dim() == 4:
         return tensors

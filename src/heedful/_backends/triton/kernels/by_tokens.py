@@ -64,7 +64,7 @@ def backward_by_tokens(
     kv_head = program // HEAD_BLOCKS % CONFIG.kv_heads
     place = program // (HEAD_BLOCKS * CONFIG.kv_heads)
     item, place = place // scalars.q_tokens, place % scalars.q_tokens
-    sequence = _sequence_of(packing, item, place, scalars)
+    sequence = sequence_of(packing, item, place, scalars)
     token = place - sequence.q_start
     if token >= sequence.q_len:
         return
@@ -142,7 +142,7 @@ def backward_by_tokens(
 
 
 @triton.jit
-def _sequence_of(packing, item, place, scalars):
+def sequence_of(packing, item, place, scalars):
     """A packed token that belongs to no sound sequence gets one without queries."""
     if packing.owners is None:
         return Sequence(item, item * 0, scalars.q_tokens, item * 0, scalars.k_tokens)

@@ -1,0 +1,208 @@
+"""The latent kernel's warpgroups: one weighs the keys, and two each sum half of the values."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from heedful._backends.common.kernels.faults import is_faulty
+from heedful._backends.common.kernels.remainder import undo_max_rounding
+from heedful._backends.common.kernels.scores import change_scores
+from heedful._backends.common.kernels.softmax import (
+    SoftmaxState,
+    normalise,
+    softmax_advance,
+    softmax_finish,
+    softmax_start,
+    softmax_weights,
+)
+from heedful._backends.common.kernels.stored import Place, row_pointers
+from heedful._backends.common.kernels.tile_scores import locate_rows, row_rules
+from heedful._backends.common.kernels.tiles import nan_if
+from heedful._backends.common.kernels.visibility import Block, hide_invisible
+from heedful._backends.hopper.kernels.latent_feed import BLOCKS, COPY, KEYS, Counts, left_half
+from heedful._backends.hopper.kernels.ring import place
+from heedful._backends.hopper.kernels.versions import barrier
+from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
+
+# What follows a block, as bits.
+ENDS_TILE = gl.constexpr(1)
+IS_SPLIT = gl.constexpr(2)
+ENDS_PROGRAM = gl.constexpr(4)
+ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
+    SCORES: gl.constexpr = product_layout(KEYS)
+    DTYPE: gl.constexpr = call.q.dtype.element_ty
+    mask, scoring, keys = call.mask, call.scoring, work.keys
+    tiles, block = counts.tiles + 1, counts.blocks
+    rows = work.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
+    rules = row_rules(work.tile, mask, scoring, rows, keys.high, CONFIG.group)
+    faulty = is_faulty(call.source, work.tile.sequence.batch, call.q_len)
+    ending = ENDS_TILE | gl.where(work.splits > 1, IS_SPLIT, 0)
+    ending |= gl.where(work.is_last, ENDS_PROGRAM, 0)
+
+    left = feed.fronts.wait(left_half(tiles, block) - 1).load(gl.DotOperandLayout(0, SCORES, 2))
+    barrier()
+    feed.fronts.release(left_half(tiles, block) - 1)
+    right = feed.queries.wait(counts.tiles)
+    state = softmax_start(rows)
+    zeros = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    sums = thread_sums(zeros) + nan_if(faulty, 0.0)
+    for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
+        is_last = key + KEYS >= keys.high
+        k = feed.fronts.wait(left_half(tiles, block))
+        qk = warpgroup_mma(left, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        tail, slot = feed.tails.wait(block), feed.tails.slot(block)
+        if CONFIG.q_tail is not None:
+            qk = warpgroup_mma(feed.query_tails, tail.permute((1, 0)), qk, is_async=True)
+        if CONFIG.stages % 10 == 2:
+            mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)), pred=key > keys.low)
+        k = feed.fronts.wait(left_half(tiles, block) + 1)
+        qk = warpgroup_mma(right, k.permute((1, 0)), qk, is_async=True)
+        # The right half of the previous block's values keeps the tensor cores busy in the softmax.
+        if CONFIG.stages % 10 == 3:
+            mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)), pred=key > keys.low)
+        bias = feed.notes.index(slot).load(gl.SliceLayout(0, SCORES))
+        products = warpgroup_mma_wait(0, deps=[qk])
+
+        scores = change_scores(products, scoring, rules.slope, rules.positions - key, columns, True)
+        scores += bias[None, :]
+        if mask.indices is None:
+            edges = Block(key, key < keys.full_start, key + KEYS > keys.full_stop, False)
+            if edges.cut_below | edges.cut_above:
+                scores = hide_invisible(scores, edges, columns, rules.intervals)
+        exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)
+        weights = softmax_weights(scores, exponent, True)
+        barrier()  # every warp has read the tail and the bias
+        tail.store(weights.to(DTYPE))
+        feed.notes.index(slot).store(decay)
+        feed.sequels.index(slot).store(gl.full([1], gl.where(is_last, ending, 0), gl.int32, ONE))
+        fence_async_shared()
+        barrier()
+        mbarrier.arrive(feed.weighed.index(slot))
+        sums = sums * by_row(decay, sums) + thread_sums(weights)
+        block += 1
+    if CONFIG.stages % 10 > 1:
+        mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)))
+    feed.queries.release(counts.tiles)
+
+    row_sum = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
+    if work.splits > 1:
+        factors, targets = _end_split(call, work, rows, state, row_sum, CONFIG)
+    else:
+        factors, targets = _end_tile(call, work.tile, rows, state, row_sum, CONFIG)
+    factors = undo_max_rounding(factors, state, DTYPE)
+    slot = feed.factors.claim(counts.tiles)
+    feed.factors.buffers.index(slot).store(factors)
+    feed.targets.store(targets)
+    barrier()
+    feed.factors.publish(slot)
+    return Counts(tiles, block)
+
+
+@gluon.jit
+def _end_split(call, work, rows, state, row_sum, CONFIG: gl.constexpr):
+    """Each row's factor, and the address of its sums, or 0."""
+    live_rows = gl.minimum(call.q_len * CONFIG.group, CONFIG.block_m)
+    starts = call.partials + (work.slot.to(gl.int64) * live_rows + rows) * CONFIG.partial_width
+    factors, live = gl.exp2(-state.excess), rows < live_rows
+    gl.store(starts + CONFIG.out.block, state.row_max, live)
+    gl.store(starts + CONFIG.out.block + 1, row_sum * factors, live)
+    return factors, gl.where(live, starts.to(gl.int64), 0)
+
+
+@gluon.jit
+def _end_tile(call, tile, rows, state, row_sum, CONFIG: gl.constexpr):
+    """As `_end_split`, for the result."""
+    OUT: gl.constexpr = CONFIG.out
+    sequence, scoring = tile.sequence, call.scoring
+    heads, tokens = locate_rows(tile, rows, CONFIG.group)
+    is_real = tokens < sequence.q_len  # padding rows see no key
+    state = SoftmaxState(gl.where(is_real, state.row_max, float("-inf")), state.excess)
+    row_sum = gl.where(is_real, row_sum, 0.0)
+    factors, lse = softmax_finish(state, row_sum, scoring.softmax_scale, scoring.sinks, heads)
+    item, live = sequence.batch, tokens < call.q_len
+    if CONFIG.packed:  # which has one item, and no padding
+        item, live = item * 0, is_real
+    where = Place(item, heads, sequence.q_start, tokens, live & (rows < CONFIG.block_m))
+    if call.lse is not None:
+        by_head = item.to(gl.int64) * (CONFIG.kv_heads * CONFIG.group) + heads
+        gl.store(call.lse + by_head * call.q_len + sequence.q_start + tokens, lse, where.live)
+    starts = row_pointers(call.out, call.out_strides, where, OUT).to(gl.int64).reshape([ROWS])
+    starts = gl.convert_layout(starts, rows.type.layout, assert_trivial=True)
+    return factors, gl.where(where.live, starts, 0)
+
+
+@gluon.jit
+def sum_values(feed, PART: gl.constexpr, CONFIG: gl.constexpr):
+    """It knows nothing of tiles but what the weighing warpgroup tells it."""
+    # ptxas refuses one product of 256 columns in a program of four warpgroups.
+    WIDTH: gl.constexpr = CONFIG.out.block // 4
+    SUMS: gl.constexpr = product_layout(WIDTH)
+    tiles = 0
+    block = 0
+    sequel = 0
+    while sequel < ENDS_PROGRAM:
+        tiles += 1
+        first = gl.zeros([ROWS, WIDTH], gl.float32, SUMS)
+        second = first
+        sequel = 0
+        while sequel == 0:
+            slot, lap = place(block, BLOCKS)
+            mbarrier.wait(feed.weighed.index(slot), lap)
+            sequel = gl.sum(feed.sequels.index(slot).load(ONE), 0)
+            decay = feed.notes.index(slot).load(gl.SliceLayout(1, SUMS))[:, None]
+            first, second = first * decay, second * decay
+            if PART == 1 and CONFIG.stages % 10 > 1:
+                mbarrier.wait(feed.turns.index(slot), lap)
+            half = feed.fronts.slot(left_half(tiles, block) + PART)
+            weights, values = feed.tails.buffers.index(slot), feed.fronts.buffers.index(half)
+            one = warpgroup_mma(weights, values.slice(0, WIDTH, 1), first, is_async=True)
+            other = warpgroup_mma(weights, values.slice(WIDTH, WIDTH, 1), second, is_async=True)
+            first, second = warpgroup_mma_wait(0, deps=[one, other])
+            barrier()
+            mbarrier.arrive(feed.fronts.emptied.index(half), pred=sequel == 0)
+            mbarrier.arrive(feed.tails.emptied.index(slot))
+            block += 1
+        item = left_half(tiles, block - 1) + PART
+        _store_sums(feed, (first, second), sequel, tiles - 1, item, PART, CONFIG)
+
+
+@gluon.jit
+def _store_sums(feed, sums, sequel, tile, half, PART: gl.constexpr, CONFIG: gl.constexpr):
+    """A result is regrouped for wide stores in the buffer of its last values."""
+    DTYPE: gl.constexpr = feed.fronts.buffers.dtype
+    WIDTH: gl.constexpr = sums[0].shape[1]
+    SUMS: gl.constexpr = product_layout(WIDTH)
+    mbarrier.wait(feed.factors.filled.index(0), tile & 1)
+    factors = feed.factors.buffers.index(0).load(gl.SliceLayout(1, SUMS))[:, None]
+    if (sequel & IS_SPLIT) != 0:
+        for index in gl.static_range(2):
+            _store_rows(feed, sums[index] * factors, (2 * PART + index) * WIDTH, 4 * WIDTH)
+    else:
+        buffer = feed.fronts.buffers.index(feed.fronts.slot(half))
+        for index in gl.static_range(2):
+            buffer.slice(index * WIDTH, WIDTH, 1).store(normalise(sums[index], factors).to(DTYPE))
+        barrier()
+        _store_rows(feed, buffer.load(COPY), 2 * PART * WIDTH, CONFIG.out.width)
+    barrier()
+    feed.fronts.release(half)
+    feed.factors.release(tile)
+
+
+@gluon.jit
+def _store_rows(feed, tile, FIRST: gl.constexpr, WIDTH: gl.constexpr):
+    LAYOUT: gl.constexpr = tile.type.layout
+    addresses = feed.targets.load(gl.SliceLayout(1, LAYOUT))
+    starts = gl.multiple_of(addresses.to(gl.pointer_type(tile.dtype)), 16)
+    columns = FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))
+    inside = (addresses != 0)[:, None] & (columns < WIDTH)[None, :]
+    gl.store(starts[:, None] + columns[None, :], tile, inside)

@@ -1,0 +1,130 @@
+"""Plans for the Gluon kernel of latent keys, which serves caches, plain calls and `indices`."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from heedful._backends.base import Plan, Result
+from heedful._backends.common import layouts, split_k
+from heedful._backends.common.dealing import Dealing, Shape, deal, deal_step
+from heedful._backends.common.kv_source import NO_STORE, block_of
+from heedful._backends.common.layouts import INDEX
+from heedful._backends.common.tiling import SCORE_TENSORS
+from heedful._backends.hopper.forward import DTYPES
+from heedful._runtime.descriptors import VECTOR, is_describable
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.shapes import cdiv, is_traced
+from heedful._runtime.wide import Wide
+from heedful._spec.kv_source import Store
+from heedful._spec.options import Tensors
+from heedful._spec.problem import Problem, lse_shape, output_layout
+
+ROWS = 64  # of a program
+LARGEST_TEAM = 4
+FRONTS = (256, 512)
+WIDEST_TAIL = 64
+ENTRY = 8  # as in `kernels/latent_merge.py`
+MERGE_COST = 1 / 16
+STAGGER = 403
+_SERVED = {"latent cache", "indices", "packed step"}
+
+
+class Merges(NamedTuple):
+    """The list of the tiles that were split."""
+
+    start: Wide  # in the room for their sums
+    entries: int
+    by_tile: int  # or else each team lists the one tile that it may start and not end
+
+
+def suits(problem: Problem) -> bool:
+    """For a call whose keys are latent."""
+    tensors, reading, tail = problem.tensors, problem.reading, problem.dim - problem.v_dim
+    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format is not None:
+        return False
+    if not _SERVED.issuperset(problem.rare_options) or tensors.mask is not None or reading.splits:
+        return False
+    if tensors.indices is not None and (tensors.alibi is not None or not tensors.indices.numel()):
+        return False
+    fits = block_of(problem.v_dim, None) in FRONTS and tail <= WIDEST_TAIL
+    fits &= problem.heads // problem.kv_heads <= LARGEST_TEAM * ROWS
+    read = tensors.qkv if tail else tensors.qkv[:2]
+    return fits and problem.v_dim % VECTOR == tail % VECTOR == 0 and all(map(is_describable, read))
+
+
+def plan(problem: Problem) -> Plan:
+    """For a latent cache."""
+    q, group = problem.tensors.q, problem.heads // problem.kv_heads
+    if problem.tensors.indices is not None:  # each token has keys of its own
+        block_m = group
+    else:
+        all_rows = group * (1 if problem.is_step else problem.q_len)
+        block_m = ROWS * min(cdiv(all_rows, ROWS), LARGEST_TEAM)
+    team, rows = cdiv(block_m, ROWS), min(group * q.shape[2], block_m)
+    shape = Shape(block_m, 64, 4, STAGGER, 1)
+    teams, slots, tiles, dealing = _deal(problem, shape, team, rows)
+    if dealing.even_splits > 8:
+        shape = replace(shape, merge_rows=1, merge_parts=16)
+    else:
+        shape = replace(shape, merge_rows=math.gcd(block_m, 4), merge_parts=4)
+    config, scalars, _ = split_k.describe_launch(problem, shape, dealing)
+
+    by_tile = not problem.is_step and (tiles <= teams or dealing.splits > 0)
+    entries = 0 if dealing.splits == 1 else tiles if by_tile else teams
+    merges = Merges(Wide(slots * rows * config.partial_width), entries, int(by_tile))
+    options = layouts.launch_options(problem, 4)
+    arguments = {
+        "scalars": scalars, "merges": merges, "CONFIG": config, "q_len": scalars.q_len,
+        "softmax_scale": scalars.scoring.softmax_scale, "out_strides": scalars.out_strides,
+    }  # fmt: skip
+    attend, merge = (
+        Launch(kernel, problem.device, programs, arguments, options)
+        for kernel, programs in zip(
+            _kernels(), (teams * team, entries * cdiv(rows, shape.merge_rows)), strict=True
+        )
+    )
+    room, out_layout = merges.start + entries * ENTRY, output_layout(q, problem.v_dim)
+    lse_size = lse_shape(q) if problem.variant.return_lse else None
+    is_step, batch = problem.is_step, problem.batch
+
+    def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
+        q, k, v = tensors.qkv
+        out, partials = q.new_empty_strided(*out_layout), q.new_empty(room, dtype=torch.float32)
+        lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
+        if is_step:
+            split_k._fill_idle_rows(out, lse, tensors.sinks)
+        masks, scores = split_k.options_of(tensors, None, batch)
+        attend(q, k, v, store, masks, scores, out, lse, partials)
+        if entries:
+            merge(store.counts, store.token_starts, scores.sinks, out, lse, partials)
+        return out, lse
+
+    return run
+
+
+def _deal(problem: Problem, shape: Shape, team: int, rows: int) -> tuple[int, int, int, Dealing]:
+    """The numbers of teams, of slots for their splits and of tiles, and how the keys are shared."""
+    row_tiles = cdiv(problem.heads // problem.kv_heads * problem.tensors.q.shape[2], shape.block_m)
+    tiles = problem.batch * problem.kv_heads * row_tiles
+    if problem.is_step:
+        teams, slots, dealing = deal_step(problem, shape, row_tiles, rows, team)
+    else:
+        if (indices := problem.tensors.indices) is not None:
+            problem = replace(problem, k_len=indices.shape[3] * problem.variant.index_block)
+        teams, slots, dealing = deal(problem, problem.reading, shape, tiles, rows, team)
+    teams = min(teams, gpu_of(problem).processors // team)
+    return teams, slots, tiles, dealing._replace(merge_cost=MERGE_COST)
+
+
+@functools.cache
+def _kernels() -> tuple[Kernel, Kernel]:
+    from heedful._backends.hopper.kernels.latent import hopper_latent
+    from heedful._backends.hopper.kernels.latent_merge import merge_latent
+
+    results = {name: split_k.OPERANDS[name] for name in ("out", "lse", "partials")}
+    books = {"counts": INDEX, "token_starts": INDEX, "sinks": SCORE_TENSORS.sinks}
+    return Kernel(hopper_latent, {**split_k.INPUTS, **results}), Kernel(merge_latent, books | results)

@@ -1,0 +1,113 @@
+"""Hopper's kernel for latent keys, and the backward pass for many heads with `indices`."""
+
+import pytest
+import torch
+from support import (
+    assert_close,
+    assert_step_close,
+    boundaries,
+    check,
+    check_cached,
+    check_packed,
+    compare_gradients,
+    filled_cache,
+    inputs,
+)
+
+import heedful
+from heedful._spec.reference import reference
+
+pytestmark = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+
+
+def latent_cache(backend, lengths, dim=576, value_dim=512, heads=1, dtype=torch.bfloat16, **form):
+    form |= {"value_dim": value_dim, "latent": True}
+    return filled_cache(backend, lengths, 8192, dim, heads, dtype, **form)
+
+
+def check_latent(q, cache, counts=None, **options):
+    assert heedful.explain(q, cache, **options).kernel == "hopper_latent"
+    return check_cached(q, cache, counts, **options)
+
+
+def drawn(backend, *shape, stop):
+    return backend.tensor(torch.randint(-1, stop, shape), torch.int32)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_ragged_rows_in_pages(backend, heads):
+    cache = latent_cache(backend, [1, 64, 0, 1500, 65, 333, 17, 700], page_size=64)
+    check_latent(backend.randn(8, heads, 1, 576, dtype=torch.bfloat16), cache)
+
+
+def test_one_long_row_is_split_among_all_processors(backend):
+    cache = latent_cache(backend, [8000], page_size=64)
+    check_latent(backend.randn(1, 16, 1, 576, dtype=torch.bfloat16), cache)
+
+
+def test_speculative_blocks_with_options_and_narrower_keys(backend):
+    cache = latent_cache(backend, [900, 5, 130], 232, 200, heads=2, dtype=torch.float16)
+    options = {"sinks": backend.randn(40), "alibi": backend.randn(40).abs() / 50, "softcap": 3.0}
+    q = backend.randn(3, 40, 15, 232)
+    check_latent(q, cache, counts=[15, 2, 9], window=(300, 0), prefix=7, **options)
+
+
+def test_a_packed_step(backend):
+    cache, counts = latent_cache(backend, [700, 40, 300], page_size=4), [1, 37, 0]
+    q = backend.randn(40, 16, 576, dtype=torch.bfloat16)
+    edges = boundaries(backend, counts)
+    out, lse = heedful.varlen_cached_attention(q, cache, edges, 37, return_lse=True)
+    assert_step_close(out, lse, q, cache, counts, [0, 1, 2])
+
+
+def test_a_missing_page_spoils_its_row_alone(backend):
+    pool, q = (backend.randn(*x, 576, dtype=torch.bfloat16) for x in ((8, 1, 64), (2, 16, 1)))
+    table, lengths = backend.tensor([[0, 1, 2, -1], [4, 5, 6, 7]]), backend.tensor([190, 250])
+    cache = heedful.KVCache.wrap(pool, pool[..., :512], lengths, table)
+    expected = heedful.cached_attention(q, cache)
+    table[1, 2] = 2**40
+    out = heedful.cached_attention(q, cache)
+    assert torch.equal(out[0], expected[0]) and out[1].isnan().all()
+
+
+@pytest.mark.parametrize(("heads", "dim", "tokens"), [(128, 576, 150), (24, 512, 3)])
+def test_top_k(backend, heads, dim, tokens):
+    q, k, _ = inputs(backend, tokens, 400, dim, None, (heads, 1), 1, torch.bfloat16)
+    indices = drawn(backend, 1, 1, tokens, 300, stop=400)
+    indices[0, 0, 0] = -1
+    assert heedful.explain(q, k, k[..., :512], indices=indices).kernel == "hopper_latent"
+    expected = check(q, k, k[..., :512], indices=indices, causal=True)
+    indices[0, 0, 1, 77] = 400
+    out = heedful.attention(q, k, k[..., :512], indices=indices, causal=True, return_lse=True)[0]
+    assert out[:, :, 1].isnan().all() and torch.equal(out[:, :, 2:], expected[:, :, 2:])
+
+
+def test_top_k_in_pages_reads_only_what_is_chosen(backend):
+    cache = latent_cache(backend, [900, 200], page_size=16)
+    q, indices = backend.randn(2, 64, 2, 576, dtype=torch.bfloat16), drawn(backend, 2, 1, 2, 90, stop=50)
+    out = heedful.cached_attention(q, cache, indices=indices, index_block=4)
+    for row, length in enumerate([900, 200]):
+        own = q[row, None], *(x[row, None, :, :length] for x in cache.dequantize())
+        options = {"indices": indices[row, None], "index_block": 4, "causal": True}
+        truths = (reference(*own, dtype=x, **options)[0] for x in (torch.float64, q.dtype))
+        assert_close(out[row, None], *truths)
+
+
+def test_packed_top_k(backend):
+    q, k = backend.randn(60, 80, 576), backend.randn(300, 1, 576)
+    edges = boundaries(backend, [30, 0, 25], 1), boundaries(backend, [120, 5, 170], 2)
+    check_packed(q, k, k[..., :512], *edges, indices=drawn(backend, 60, 1, 200, stop=120))
+
+
+@pytest.mark.parametrize("gain", [1, 30])
+def test_latent_top_k_gradients(backend, gain):
+    q, k, _ = inputs(backend, 20, 300, 576, None, (128, 1), 1, torch.bfloat16)
+
+    def ours(q, k, _, **options):
+        return heedful.attention(q, k, k[..., :512], return_lse=True, **options)
+
+    def truth(q, k, _, **options):
+        return reference(q, k, k[..., :512], **options)
+
+    options = {"indices": drawn(backend, 1, 1, 20, 200, stop=300), "causal": True}
+    compare_gradients(ours, truth, (q * gain, k, k[..., :512]), options, True, only="qk")
