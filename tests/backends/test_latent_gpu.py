@@ -52,6 +52,16 @@ def test_speculative_blocks_with_options_and_narrower_keys(backend):
     check_latent(q, cache, counts=[15, 2, 9], window=(300, 0), prefix=7, **options)
 
 
+@pytest.mark.parametrize(("quant", "heads"), [("fp8", 16), ("int8", 128)])
+def test_eight_bit_keys_with_a_centre(backend, quant, heads):
+    form = {"value_dim": 512, "latent": True, "quant": quant, "page_size": 64}
+    cache = backend.cache(4, 1, 1024, 576, dtype=torch.bfloat16, **form)
+    is_near = backend.randn(4, 1, 1000, 1) > -1
+    k = backend.randn(4, 1, 1000, 576) + 2 * backend.randn(576) * is_near
+    cache.append(k.bfloat16(), counts=[1000, 3, 0, 129])
+    check_latent(backend.randn(4, heads, 1, 576, dtype=torch.bfloat16), cache)
+
+
 def test_a_packed_step(backend):
     cache, counts = latent_cache(backend, [700, 40, 300], page_size=4), [1, 37, 0]
     q = backend.randn(40, 16, 576, dtype=torch.bfloat16)

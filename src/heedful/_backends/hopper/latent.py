@@ -17,6 +17,7 @@ from heedful._backends.hopper.forward import DTYPES
 from heedful._runtime.descriptors import VECTOR, is_describable
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced
 from heedful._runtime.wide import Wide
 from heedful._spec.kv_source import Store
@@ -24,12 +25,15 @@ from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
 ROWS = 64  # of a program
+FEW_ROWS = 32
 LARGEST_TEAM = 4
 FRONTS = (256, 512)
 WIDEST_TAIL = 64
 ENTRY = 8  # as in `kernels/latent_merge.py`
 MERGE_COST = 1 / 16
 STAGGER = 403
+QUANT = 481
+FORMATS = (None, "fp8", "int8")
 _SERVED = {"latent cache", "indices", "packed step"}
 
 
@@ -44,7 +48,7 @@ class Merges(NamedTuple):
 def suits(problem: Problem) -> bool:
     """For a call whose keys are latent."""
     tensors, reading, tail = problem.tensors, problem.reading, problem.dim - problem.v_dim
-    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format is not None:
+    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format not in FORMATS:
         return False
     if not _SERVED.issuperset(problem.rare_options) or tensors.mask is not None or reading.splits:
         return False
@@ -53,7 +57,8 @@ def suits(problem: Problem) -> bool:
     fits = block_of(problem.v_dim, None) in FRONTS and tail <= WIDEST_TAIL
     fits &= problem.heads // problem.kv_heads <= LARGEST_TEAM * ROWS
     read = tensors.qkv if tail else tensors.qkv[:2]
-    return fits and problem.v_dim % VECTOR == tail % VECTOR == 0 and all(map(is_describable, read))
+    fits &= problem.v_dim % (VECTOR * (2 if reading.k_format else 1)) == tail % VECTOR == 0
+    return fits and all(map(is_describable, read))
 
 
 def plan(problem: Problem) -> Plan:
@@ -61,11 +66,13 @@ def plan(problem: Problem) -> Plan:
     q, group = problem.tensors.q, problem.heads // problem.kv_heads
     if problem.tensors.indices is not None:  # each token has keys of its own
         block_m = group
+    elif not problem.is_step and group * problem.q_len <= FEW_ROWS:
+        block_m = cdiv(group * problem.q_len, 16) * 16
     else:
         all_rows = group * (1 if problem.is_step else problem.q_len)
         block_m = ROWS * min(cdiv(all_rows, ROWS), LARGEST_TEAM)
     team, rows = cdiv(block_m, ROWS), min(group * q.shape[2], block_m)
-    shape = Shape(block_m, 64, 4, STAGGER, 1)
+    shape = Shape(block_m, 64, 4, QUANT if problem.reading.k_format else STAGGER, 1)
     teams, slots, tiles, dealing = _deal(problem, shape, team, rows)
     if dealing.even_splits > 8:
         shape = replace(shape, merge_rows=1, merge_parts=16)
@@ -87,14 +94,14 @@ def plan(problem: Problem) -> Plan:
             _kernels(), (teams * team, entries * cdiv(rows, shape.merge_rows)), strict=True
         )
     )
-    room, out_layout = merges.start + entries * ENTRY, output_layout(q, problem.v_dim)
+    room, out_layout = (merges.start + entries * ENTRY,), output_layout(q, problem.v_dim)
     lse_size = lse_shape(q) if problem.variant.return_lse else None
     is_step, batch = problem.is_step, problem.batch
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
         q, k, v = tensors.qkv
-        out, partials = q.new_empty_strided(*out_layout), q.new_empty(room, dtype=torch.float32)
-        lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
+        out, partials = empty(q, q.dtype, *out_layout), empty(q, torch.float32, room)
+        lse = None if lse_size is None else empty(q, torch.float32, lse_size)
         if is_step:
             split_k._fill_idle_rows(out, lse, tensors.sinks)
         masks, scores = split_k.options_of(tensors, None, batch)

@@ -25,9 +25,11 @@ from heedful._backends.common.kernels.splits import (
 from heedful._backends.common.kernels.tile_scores import KeyRange, Tile, share_of_keys
 from heedful._backends.common.kernels.tiles import Sequence
 from heedful._backends.common.kernels.visibility import Mask
-from heedful._backends.hopper.kernels.latent_feed import Counts, load_tile, make_feed
+from heedful._backends.hopper.kernels.latent_codes import load_quantized_tile
+from heedful._backends.hopper.kernels.latent_feed import FEW_ROWS, Counts, load_tile, make_feed
 from heedful._backends.hopper.kernels.latent_merge import Merge, list_merge
-from heedful._backends.hopper.kernels.latent_products import sum_values, weigh_tile
+from heedful._backends.hopper.kernels.latent_sums import sum_values
+from heedful._backends.hopper.kernels.latent_weights import weigh_tile
 from heedful._backends.hopper.kernels.warpgroup import ROWS
 from heedful._runtime.records import record
 
@@ -92,7 +94,7 @@ def hopper_latent(
                 (_walk, (feed, call, dealt, True, CONFIG)),
             ],
             [4, 4, 4],
-            [160, 160, CONFIG.stages // 10],
+            [96, 96, 136] if CONFIG.block_m <= FEW_ROWS else [160, 160, CONFIG.stages // 10],
         )
 
 
@@ -140,7 +142,9 @@ def _walk(feed, call, dealt, LOADS: gl.constexpr, CONFIG: gl.constexpr):
             tile, member * ROWS, _keys_of(tile, share, call.mask, CONFIG), splits, slot,
             step >= stop,
         )  # fmt: skip
-        if LOADS:
+        if LOADS and CONFIG.keys.per_word > 1:
+            counts = load_quantized_tile(feed, call, work, counts, CONFIG)
+        elif LOADS:
             counts = load_tile(feed, call, work, counts, CONFIG)
         else:
             is_listed = (splits > 1) | (call.merges.by_tile != 0)

@@ -25,9 +25,15 @@ KEYS = gl.constexpr(64)  # of a block
 TAIL = gl.constexpr(64)
 HALVES = gl.constexpr(5)
 BLOCKS = gl.constexpr(3)
+FEW_ROWS = gl.constexpr(32)
 LOADERS = gl.constexpr(128)  # threads
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+# What follows a block, as bits.
+ENDS_TILE = gl.constexpr(1)
+IS_SPLIT = gl.constexpr(2)
+ENDS_PROGRAM = gl.constexpr(4)
+ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @record
@@ -101,48 +107,60 @@ def query_place(tile, first_row, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def dims_of(PART: gl.constexpr, columns, CONFIG: gl.constexpr):
+    """What some columns of a half hold. The halves of 8-bit keys alternate in runs of 8 dims."""
+    if CONFIG.keys.per_word == 1:
+        return PART * (CONFIG.out.block // 2) + columns
+    else:
+        return columns + (columns // 8 + PART) * 8
+
+
+@gluon.jit
 def load_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     FRONT: gl.constexpr = CONFIG.keys.data
-    TAILS: gl.constexpr = CONFIG.values.data
-    HALF: gl.constexpr = FRONT.block // 2
     source, keys = call.source, work.keys
     tiles, block = counts.tiles + 1, counts.blocks
 
-    ahead = _look_up(call, work, keys.low, CONFIG)
-    _load_queries(feed, call, work, counts, CONFIG)
+    ahead = look_up(call, work, keys.low, CONFIG)
+    load_queries(feed, call, work, counts, CONFIG)
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
-        place, bias = _find_keys(call, work, key, ahead, CONFIG)
-        ahead = _look_up(call, work, key + KEYS, CONFIG)
+        place, _slots, bias = find_keys(call, work, key, ahead, CONFIG)
+        ahead = look_up(call, work, key + KEYS, CONFIG)
         rows = row_pointers(source.k, source.k_strides.data, place, FRONT)
-        _fill(feed.fronts, left_half(tiles, block), rows, place.live, 0, FRONT.width)
-        slot = feed.tails.claim(block)
-        if CONFIG.q_tail is not None:
-            tails = row_pointers(source.v, source.v_strides.data, place, TAILS)
-            _copy(feed.tails.buffers.index(slot), tails, place.live, 0, TAILS.width)
-        async_copy.mbarrier_arrive(feed.tails.filled.index(slot), increment_count=False)
-        feed.notes.index(slot).store(bias)
-        barrier()
-        feed.tails.publish(slot)
-        _fill(feed.fronts, left_half(tiles, block) + 1, rows, place.live, HALF, FRONT.width)
+        _fill(feed.fronts, left_half(tiles, block), rows, place.live, 0, CONFIG)
+        load_tails(feed, source, block, place, bias, CONFIG)
+        _fill(feed.fronts, left_half(tiles, block) + 1, rows, place.live, 1, CONFIG)
         block += 1
     return Counts(tiles, block)
 
 
 @gluon.jit
-def _load_queries(feed, call, work, counts, CONFIG: gl.constexpr):
+def load_queries(feed, call, work, counts, CONFIG: gl.constexpr):
     Q: gl.constexpr = CONFIG.q
     place = query_place(work.tile, work.first_row, COPY, CONFIG)
     rows = row_pointers(call.q, call.q_strides, place, Q)
-    _fill(feed.fronts, left_half(counts.tiles, counts.blocks), rows, place.live, 0, Q.width)
+    _fill(feed.fronts, left_half(counts.tiles, counts.blocks), rows, place.live, 0, CONFIG)
     slot = feed.queries.claim(counts.tiles)
-    _copy(feed.queries.buffers.index(slot), rows, place.live, Q.block // 2, Q.width)
     if CONFIG.q_tail is not None:
-        _copy(feed.query_tails, rows + Q.width, place.live, 0, CONFIG.q_tail.width)
-    async_copy.mbarrier_arrive(feed.queries.filled.index(slot), increment_count=False)
+        copy_rows(feed.query_tails, rows + Q.width, place.live, CONFIG.q_tail.width)
+    _copy_half(feed.queries, slot, rows, place.live, 1, CONFIG)
 
 
 @gluon.jit
-def _look_up(call, work, key, CONFIG: gl.constexpr):
+def load_tails(feed, source, block, place, bias, CONFIG: gl.constexpr):
+    TAILS: gl.constexpr = CONFIG.values.data
+    slot = feed.tails.claim(block)
+    if CONFIG.q_tail is not None:
+        rows = row_pointers(source.v, source.v_strides.data, place, TAILS)
+        copy_rows(feed.tails.buffers.index(slot), rows, place.live, TAILS.width)
+    async_copy.mbarrier_arrive(feed.tails.filled.index(slot), increment_count=False)
+    feed.notes.index(slot).store(bias)
+    barrier()
+    feed.tails.publish(slot)
+
+
+@gluon.jit
+def look_up(call, work, key, CONFIG: gl.constexpr):
     """A block's indices or pages. They are read a block early, and not touched until then."""
     tile, high = work.tile, work.keys.high
     places = key + gl.arange(0, KEYS, gl.SliceLayout(1, COPY))
@@ -163,8 +181,8 @@ def _load_pages(source, tile, slots, live, PAGE: gl.constexpr):
 
 
 @gluon.jit
-def _find_keys(call, work, key, looked_up, CONFIG: gl.constexpr):
-    """A block's `Place`, and its scores' bias: -inf for no key, and NaN for a wrong one."""
+def find_keys(call, work, key, looked_up, CONFIG: gl.constexpr):
+    """A block's `Place` and slots, and its scores' bias: -inf for no key, NaN for a wrong one."""
     source, tile = call.source, work.tile
     places = key + gl.arange(0, KEYS, gl.SliceLayout(1, COPY))
     if call.mask.indices is None:
@@ -181,21 +199,30 @@ def _find_keys(call, work, key, looked_up, CONFIG: gl.constexpr):
         wrong |= is_missing
         within = (slots.to(gl.uint32) % CONFIG.page).to(gl.int32)
         place = Place(pages.to(gl.int32), tile.kv_head, 0, within, live & ~is_missing)
-    return place, gl.where(wrong, float("nan"), gl.where(live, 0.0, float("-inf")))
+    return place, slots, gl.where(wrong, float("nan"), gl.where(live, 0.0, float("-inf")))
 
 
 @gluon.jit
-def _fill(ring, item, rows, live, FIRST: gl.constexpr, WIDTH: gl.constexpr):
-    slot = ring.claim(item)
-    _copy(ring.buffers.index(slot), rows, live, FIRST, WIDTH)
+def _fill(ring, item, rows, live, PART: gl.constexpr, CONFIG: gl.constexpr):
+    _copy_half(ring, ring.claim(item), rows, live, PART, CONFIG)
+
+
+@gluon.jit
+def _copy_half(ring, slot, rows, live, PART: gl.constexpr, CONFIG: gl.constexpr):
+    HALF: gl.constexpr = CONFIG.out.block // 2
+    dims = dims_of(PART, gl.arange(0, HALF, gl.SliceLayout(0, COPY)), CONFIG)
+    inside = live[:, None]
+    if CONFIG.out.width < 2 * HALF:
+        inside &= (dims < CONFIG.out.width)[None, :]
+    async_load(ring.buffers.index(slot), rows + dims[None, :], inside)
     async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
 
 
 @gluon.jit
-def _copy(buffer, rows, live, FIRST: gl.constexpr, WIDTH: gl.constexpr):
-    """The columns from `FIRST` on. What is not live, or lies past `WIDTH`, becomes zeros."""
-    columns = FIRST + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, COPY))
+def copy_rows(buffer, rows, live, WIDTH: gl.constexpr):
+    """What is not live, or lies past `WIDTH`, becomes zeros."""
+    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, COPY))
     inside = live[:, None]
-    if FIRST + buffer.shape[1] > WIDTH:
+    if buffer.shape[1] > WIDTH:
         inside &= (columns < WIDTH)[None, :]
     async_load(buffer, rows + columns[None, :], inside)

@@ -1,4 +1,4 @@
-"""The latent kernel's warpgroups: one weighs the keys, and two each sum half of the values."""
+"""The latent kernel's warpgroup that turns keys into weights, and says where the results go."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,7 +14,6 @@ from heedful._backends.common.kernels.remainder import undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores
 from heedful._backends.common.kernels.softmax import (
     SoftmaxState,
-    normalise,
     softmax_advance,
     softmax_finish,
     softmax_start,
@@ -24,16 +23,9 @@ from heedful._backends.common.kernels.stored import Place, row_pointers
 from heedful._backends.common.kernels.tile_scores import locate_rows, row_rules
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import Block, hide_invisible
-from heedful._backends.hopper.kernels.latent_feed import BLOCKS, COPY, KEYS, Counts, left_half
-from heedful._backends.hopper.kernels.ring import place
+from heedful._backends.hopper.kernels.latent_feed import ENDS_PROGRAM, ENDS_TILE, IS_SPLIT, KEYS, ONE, Counts, left_half
 from heedful._backends.hopper.kernels.versions import barrier
 from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
-
-# What follows a block, as bits.
-ENDS_TILE = gl.constexpr(1)
-IS_SPLIT = gl.constexpr(2)
-ENDS_PROGRAM = gl.constexpr(4)
-ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
@@ -59,6 +51,8 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
         is_last = key + KEYS >= keys.high
         k = feed.fronts.wait(left_half(tiles, block))
+        if CONFIG.keys.per_word > 1:
+            fence_async_shared()  # in the loader, it would wait for the next block's copies
         qk = warpgroup_mma(left, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
         tail, slot = feed.tails.wait(block), feed.tails.slot(block)
         if CONFIG.q_tail is not None:
@@ -139,70 +133,3 @@ def _end_tile(call, tile, rows, state, row_sum, CONFIG: gl.constexpr):
     starts = row_pointers(call.out, call.out_strides, where, OUT).to(gl.int64).reshape([ROWS])
     starts = gl.convert_layout(starts, rows.type.layout, assert_trivial=True)
     return factors, gl.where(where.live, starts, 0)
-
-
-@gluon.jit
-def sum_values(feed, PART: gl.constexpr, CONFIG: gl.constexpr):
-    """It knows nothing of tiles but what the weighing warpgroup tells it."""
-    # ptxas refuses one product of 256 columns in a program of four warpgroups.
-    WIDTH: gl.constexpr = CONFIG.out.block // 4
-    SUMS: gl.constexpr = product_layout(WIDTH)
-    tiles = 0
-    block = 0
-    sequel = 0
-    while sequel < ENDS_PROGRAM:
-        tiles += 1
-        first = gl.zeros([ROWS, WIDTH], gl.float32, SUMS)
-        second = first
-        sequel = 0
-        while sequel == 0:
-            slot, lap = place(block, BLOCKS)
-            mbarrier.wait(feed.weighed.index(slot), lap)
-            sequel = gl.sum(feed.sequels.index(slot).load(ONE), 0)
-            decay = feed.notes.index(slot).load(gl.SliceLayout(1, SUMS))[:, None]
-            first, second = first * decay, second * decay
-            if PART == 1 and CONFIG.stages % 10 > 1:
-                mbarrier.wait(feed.turns.index(slot), lap)
-            half = feed.fronts.slot(left_half(tiles, block) + PART)
-            weights, values = feed.tails.buffers.index(slot), feed.fronts.buffers.index(half)
-            one = warpgroup_mma(weights, values.slice(0, WIDTH, 1), first, is_async=True)
-            other = warpgroup_mma(weights, values.slice(WIDTH, WIDTH, 1), second, is_async=True)
-            first, second = warpgroup_mma_wait(0, deps=[one, other])
-            barrier()
-            mbarrier.arrive(feed.fronts.emptied.index(half), pred=sequel == 0)
-            mbarrier.arrive(feed.tails.emptied.index(slot))
-            block += 1
-        item = left_half(tiles, block - 1) + PART
-        _store_sums(feed, (first, second), sequel, tiles - 1, item, PART, CONFIG)
-
-
-@gluon.jit
-def _store_sums(feed, sums, sequel, tile, half, PART: gl.constexpr, CONFIG: gl.constexpr):
-    """A result is regrouped for wide stores in the buffer of its last values."""
-    DTYPE: gl.constexpr = feed.fronts.buffers.dtype
-    WIDTH: gl.constexpr = sums[0].shape[1]
-    SUMS: gl.constexpr = product_layout(WIDTH)
-    mbarrier.wait(feed.factors.filled.index(0), tile & 1)
-    factors = feed.factors.buffers.index(0).load(gl.SliceLayout(1, SUMS))[:, None]
-    if (sequel & IS_SPLIT) != 0:
-        for index in gl.static_range(2):
-            _store_rows(feed, sums[index] * factors, (2 * PART + index) * WIDTH, 4 * WIDTH)
-    else:
-        buffer = feed.fronts.buffers.index(feed.fronts.slot(half))
-        for index in gl.static_range(2):
-            buffer.slice(index * WIDTH, WIDTH, 1).store(normalise(sums[index], factors).to(DTYPE))
-        barrier()
-        _store_rows(feed, buffer.load(COPY), 2 * PART * WIDTH, CONFIG.out.width)
-    barrier()
-    feed.fronts.release(half)
-    feed.factors.release(tile)
-
-
-@gluon.jit
-def _store_rows(feed, tile, FIRST: gl.constexpr, WIDTH: gl.constexpr):
-    LAYOUT: gl.constexpr = tile.type.layout
-    addresses = feed.targets.load(gl.SliceLayout(1, LAYOUT))
-    starts = gl.multiple_of(addresses.to(gl.pointer_type(tile.dtype)), 16)
-    columns = FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))
-    inside = (addresses != 0)[:, None] & (columns < WIDTH)[None, :]
-    gl.store(starts[:, None] + columns[None, :], tile, inside)

@@ -1,0 +1,108 @@
+"""The latent kernel's two warpgroups that each sum half of the values.
+
+They know nothing of tiles but what the weighing warpgroup tells them. The sums of a few rows are
+kept transposed, since a product's height is at least 64 but its width is free.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from heedful._backends.common.kernels.softmax import normalise
+from heedful._backends.hopper.kernels.latent_feed import (
+    BLOCKS,
+    COPY,
+    ENDS_PROGRAM,
+    FEW_ROWS,
+    IS_SPLIT,
+    ONE,
+    dims_of,
+    left_half,
+)
+from heedful._backends.hopper.kernels.ring import place
+from heedful._backends.hopper.kernels.versions import barrier
+from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
+
+
+@gluon.jit
+def sum_values(feed, PART: gl.constexpr, CONFIG: gl.constexpr):
+    IS_FEW: gl.constexpr = CONFIG.block_m <= FEW_ROWS
+    HEIGHT: gl.constexpr = (CONFIG.block_m + 15) // 16 * 16 if IS_FEW else ROWS
+    # ptxas refuses one product of 256 columns in a program of four warpgroups.
+    WIDTH: gl.constexpr = CONFIG.out.block // 4
+    SUMS: gl.constexpr = product_layout(HEIGHT if IS_FEW else WIDTH)
+    tiles = 0
+    block = 0
+    sequel = 0
+    while sequel < ENDS_PROGRAM:
+        tiles += 1
+        first = gl.zeros([WIDTH, HEIGHT] if IS_FEW else [HEIGHT, WIDTH], gl.float32, SUMS)
+        second = first
+        sequel = 0
+        while sequel == 0:
+            slot, lap = place(block, BLOCKS)
+            mbarrier.wait(feed.weighed.index(slot), lap)
+            sequel = gl.sum(feed.sequels.index(slot).load(ONE), 0)
+            AXIS: gl.constexpr = 0 if IS_FEW else 1
+            decay = feed.notes.index(slot).slice(0, HEIGHT).load(gl.SliceLayout(AXIS, SUMS))
+            first, second = first * decay.expand_dims(AXIS), second * decay.expand_dims(AXIS)
+            if PART == 1 and CONFIG.stages % 10 > 1:
+                mbarrier.wait(feed.turns.index(slot), lap)
+            half = feed.fronts.slot(left_half(tiles, block) + PART)
+            weights = feed.tails.buffers.index(slot).slice(0, HEIGHT)
+            values = feed.fronts.buffers.index(half)
+            one = _start_product(weights, values.slice(0, WIDTH, 1), first)
+            other = _start_product(weights, values.slice(WIDTH, WIDTH, 1), second)
+            first, second = warpgroup_mma_wait(0, deps=[one, other])
+            barrier()
+            mbarrier.arrive(feed.fronts.emptied.index(half), pred=sequel == 0)
+            mbarrier.arrive(feed.tails.emptied.index(slot))
+            block += 1
+        sums = (first.permute(1, 0), second.permute(1, 0)) if IS_FEW else (first, second)
+        _store_sums(feed, sums, sequel, tiles - 1, left_half(tiles, block - 1) + PART, PART, CONFIG)
+
+
+@gluon.jit
+def _start_product(weights, values, sums):
+    if weights.shape[0] < ROWS:
+        return warpgroup_mma(values.permute((1, 0)), weights.permute((1, 0)), sums, is_async=True)
+    else:
+        return warpgroup_mma(weights, values, sums, is_async=True)
+
+
+@gluon.jit
+def _store_sums(feed, sums, sequel, tile, half, PART: gl.constexpr, CONFIG: gl.constexpr):
+    """A result is regrouped for wide stores in the buffer of its last values."""
+    DTYPE: gl.constexpr = feed.fronts.buffers.dtype
+    HEIGHT: gl.constexpr = sums[0].shape[0]
+    WIDTH: gl.constexpr = sums[0].shape[1]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums[0].type.layout)
+    mbarrier.wait(feed.factors.filled.index(0), tile & 1)
+    factors = feed.factors.buffers.index(0).slice(0, HEIGHT).load(BY_ROW)[:, None]
+    if (sequel & IS_SPLIT) != 0:
+        for index in gl.static_range(2):
+            _store_rows(feed, sums[index] * factors, PART, index * WIDTH, 4 * WIDTH, CONFIG)
+    else:
+        buffer = feed.fronts.buffers.index(feed.fronts.slot(half)).slice(0, HEIGHT)
+        for index in gl.static_range(2):
+            buffer.slice(index * WIDTH, WIDTH, 1).store(normalise(sums[index], factors).to(DTYPE))
+        barrier()
+        _store_rows(feed, buffer.load(COPY), PART, 0, CONFIG.out.width, CONFIG)
+    barrier()
+    feed.fronts.release(half)
+    feed.factors.release(tile)
+
+
+@gluon.jit
+def _store_rows(
+    feed, tile, PART: gl.constexpr, FIRST: gl.constexpr, DIM: gl.constexpr, CONFIG: gl.constexpr
+):
+    LAYOUT: gl.constexpr = tile.type.layout
+    addresses = feed.targets.slice(0, tile.shape[0]).load(gl.SliceLayout(1, LAYOUT))
+    starts = gl.multiple_of(addresses.to(gl.pointer_type(tile.dtype)), 16)
+    dims = dims_of(PART, FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT)), CONFIG)
+    gl.store(starts[:, None] + dims[None, :], tile, (addresses != 0)[:, None] & (dims < DIM)[None, :])
