@@ -134,6 +134,16 @@ def test_deterministic_gradients():
     assert all(torch.equal(found[0][name], found[1][name]) for name in "qkv")
 
 
+def test_deterministic_gradients_in_16_bits(backend):
+    q, k, v = inputs(backend, 9, 50, 24, 16)
+    indices, found = drawn(backend, 2, 1, 9, 30, stop=4), []
+    with deterministic(), skip_if_refused():
+        for _ in range(2):
+            torch.manual_seed(0)
+            found.append(check_gradients(q, k, v, indices=indices))
+    assert all(torch.equal(found[0][name], found[1][name]) for name in "qkv")
+
+
 def test_dropout_keeps_what_it_keeps_under_a_mask():
     q, k, v = torch.randn(3, 2, 2, 6, 8, dtype=torch.float64)
     indices = torch.rand(2, 2, 6, 6).argsort(3)[..., :3]
@@ -174,3 +184,18 @@ def test_gradients_of_many_heads(backend, gain, monkeypatch):
     options = {"indices": indices, "sinks": backend.randn(40), "causal": True}
     with skip_if_refused():
         check_gradients(q * gain, k, v[..., :40], edges, with_lse=True, **options)
+
+
+@pytest.mark.parametrize(("index_block", "heads", "packed"), [(64, 32, False), (128, 6, True), (40, 2, False)])
+def test_wide_blocks(backend, index_block, heads, packed, monkeypatch):
+    monkeypatch.setattr("heedful._backends.triton.by_blocks.BIN_ROWS", 64)
+    q, k, v = inputs(backend, 30, 300, 72, 64, (heads, 2), batch=1)
+    indices = drawn(backend, 1, 2, 30, 3, stop=256 // index_block)
+    options = {"indices": indices, "index_block": index_block, "sinks": backend.randn(heads)}
+    options |= {"causal": True, "window": (200, 0)}
+    if packed:
+        q, k, v, options["indices"] = (x[0].transpose(0, 1) for x in (q, k, v, indices))
+        edges = boundaries(backend, [20, 0, 8], 1), boundaries(backend, [130, 5, 160], 2)
+    with skip_if_refused():
+        check_packed(q, k, v, *edges, **options) if packed else check(q, k, v, **options)
+        check_gradients(q, k, v, edges if packed else (), with_lse=True, **options)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common.layouts import INDEX, MIN_BLOCK
@@ -86,7 +87,8 @@ def suits(problem: Problem) -> bool:
     is_plain = tensors.mask is None and tensors.alibi is None and problem.variant.softcap is None
     fits = gpu.vendor == "interpreter" or gpu.shared_bytes >= SHARED_BYTES
     group = problem.heads // problem.kv_heads
-    return is_plain and fits and problem.dtype.itemsize == 2 and FEWEST_HEADS <= group <= MOST_HEADS
+    fewest = 1 if problem.deterministic else FEWEST_HEADS
+    return is_plain and fits and problem.dtype.itemsize == 2 and fewest <= group <= MOST_HEADS
 
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
@@ -108,11 +110,12 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
         mask_scalars(replace(problem, tensors=as_read), None), strides,
     )  # fmt: skip
     units, keys = q.shape[:-1].numel() // group, blocks * config.block_n
-    chunk = min(max(CHUNK_BYTES // (4 * keys * config.block_m), 1), units)
+    width = max(problem.dim, problem.v_dim) * request.deterministic  # of the shares that are kept
+    chunk = min(max(CHUNK_BYTES // (4 * keys * (config.block_m + width)), 1), units)
 
     def launch_of(name: str, shape: tuple[int, ...], **others: object) -> Launch:
-        step, width, warps, stages = shape
-        own = replace(config, step=step, slice_width=width)
+        step, slice_width, warps, stages = shape
+        own = replace(config, step=step, slice_width=slice_width)
         arguments = {"first": 0, "scalars": scalars, "CONFIG": own, **others}
         options = {"num_warps": warps, "num_stages": stages}
         return Launch(_kernels()[name], problem.device, 1, arguments, options)
@@ -141,22 +144,36 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
         slots = q.new_empty(chunk * keys, dtype=torch.int32)
         weights, d_scores = q.new_empty(2, chunk * keys * config.block_m)
         notes = deltas.new_empty(chunk * blocks * 2 * config.block_m)
+        shares = deltas.new_empty(chunk * keys * width) if width else None
+        owners = q.new_empty(chunk * keys, dtype=torch.int64) if width else None
         for first in range(0, units, chunk):
-            on = functools.partial(_launch_on, first, min(chunk, units - first))
+            count = min(chunk, units - first)
+            on = functools.partial(_launch_on, first, count)
             on(list_keys, 1, results.out, d_out, deltas, slots, packing, masks)
             on(score, blocks, q, k, v, d_out, lse, d_lse, deltas, slots, weights, d_scores, notes)
             on(mend, 1, deltas, weights, d_scores, notes)
             if d_q is not None:
                 on(sum_d_q, q_slices, k, d_q, lse, slots, d_scores)
-            if d_k is not None:
-                on(add_k, k_slices, q, d_scores, slots, d_k)
-            if d_v is not None:
-                on(add_v, v_slices, d_out, weights, slots, d_v)
+            for add, slices, by_dim, by_key, sums in (
+                (add_k, k_slices, q, d_scores, d_k),
+                (add_v, v_slices, d_out, weights, d_v),
+            ):
+                if sums is not None:
+                    on(add, slices, by_dim, by_key, slots, sums, shares, owners)
+                    if shares is not None and owners is not None:
+                        _add_in_order(sums, shares, owners[: count * keys])
         if d_lse is not None:
             deltas -= d_lse
         return finish_gradients(Gradients(d_q, d_k, d_v), tensors, results, wanted, deltas, bounds)
 
     return run
+
+
+def _add_in_order(sums: Tensor, shares: Tensor, owners: Tensor) -> None:
+    """On a GPU, PyTorch sorts the owners and adds up each one's shares in turn."""
+    dim = sums.shape[-1]
+    rows = sums.as_strided((sums.numel() // dim, dim), (dim, 1))
+    rows.index_put_((owners,), shares[: len(owners) * dim].view(-1, dim), accumulate=True)
 
 
 def _launch_on(first: int, units: int, launch: Launch, parts: int, *tensors: object) -> None:
@@ -181,6 +198,8 @@ def _kernels() -> dict[str, Kernel]:
         "d_lse": replace(by_row, optional=True),
         "notes": Operand((torch.float32,), (1,), 16),
         "slots": INDEX,
+        "shares": Operand((torch.float32,), (1,), 16, optional=True),
+        "owners": INDEX,
         "packing": Packing(INDEX, INDEX, INDEX),
         "masks": MASK_TENSORS,
     }

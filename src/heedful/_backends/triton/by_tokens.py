@@ -86,15 +86,15 @@ def suits(problem: Problem) -> bool:
     return problem.tensors.indices is not None or problem.dim > MAX_DIM
 
 
-def why_not(problem: Problem) -> str | None:
-    """For a call that `suits`, in either pass."""
+def why_not(problem: Problem, can_repeat: bool) -> str | None:
+    """For a call that `suits`, in either pass. If it `can_repeat`, it may be deterministic."""
     tensors, request = problem.tensors, problem.request
     kind = "indices" if tensors.indices is not None else f"head dims past {MAX_DIM}"
     if problem.variant.dropout > 0:
         return f"takes no dropout with {kind}"
     if request is None:
         return None
-    if request.deterministic or request.merged:
+    if (request.deterministic and not can_repeat) or request.merged:
         return f"has no {'merged' if request.merged else 'deterministic'} gradients with {kind}"
     if request.wanted.mask or request.wanted.alibi or problem.variant.mods is not None:
         return f"has no gradients of a mask or slopes, or through users' functions, with {kind}"

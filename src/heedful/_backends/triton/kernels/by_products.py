@@ -192,9 +192,13 @@ def sum_d_queries(k, d_q, lse, slots, d_scores, first, scalars, CONFIG: tl.const
 
 @triton.jit
 def add_shares(
-    by_dim, by_key, slots, sums, first, scalars, side, DIM: tl.constexpr, CONFIG: tl.constexpr
-):
-    """To dK from Q and the scores' gradients, or to dV from dO and the weights."""
+    by_dim, by_key, slots, sums, shares, owners, first, scalars, side,
+    DIM: tl.constexpr, CONFIG: tl.constexpr,
+):  # fmt: skip
+    """To dK from Q and the scores' gradients, or to dV from dO and the weights.
+
+    Given room for the `shares`, it only stores them, each with the row of `sums` that owns it.
+    """
     W: tl.constexpr = CONFIG.slice_width
     N: tl.constexpr = CONFIG.step
     SLICES: tl.constexpr = (DIM + W - 1) // W
@@ -205,6 +209,15 @@ def add_shares(
         own = _load_slots(slots, unit, key, scalars, N, CONFIG)
         block = tl.load(_by_key(by_key, unit, key, scalars, N, CONFIG))
         share = tl.dot(block.T, held) * side.scale
-        tile = point_at(sums, side.sums, unit.item, unit.kv_head, own, W, CONFIG.align)
-        targets, inside = _slice(tile, side.sums, dim, own >= 0, DIM)
-        tl.atomic_add(targets, share, inside, sem="relaxed")
+        if shares is None:
+            tile = point_at(sums, side.sums, unit.item, unit.kv_head, own, W, CONFIG.align)
+            targets, inside = _slice(tile, side.sums, dim, own >= 0, DIM)
+            tl.atomic_add(targets, share, inside, sem="relaxed")
+        else:
+            places, dims = unit.number * count + key + tl.arange(0, N), dim + tl.arange(0, W)
+            share = tl.where((own >= 0)[:, None], share, 0.0)
+            tl.store(shares + places[:, None] * DIM + dims[None, :], share, (dims < DIM)[None, :])
+            # One row would have to add up all the zeros, so they are spread.
+            own = tl.where(own >= 0, own, places % scalars.k_tokens)
+            start = unit.item * side.sums.batch + unit.kv_head * side.sums.head
+            tl.store(owners + places, (start + own * side.sums.token) * CONFIG.align // DIM, dim == 0)
