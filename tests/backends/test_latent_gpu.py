@@ -62,6 +62,18 @@ def test_eight_bit_keys_with_a_centre(backend, quant, heads):
     check_latent(backend.randn(4, heads, 1, 576, dtype=torch.bfloat16), cache)
 
 
+def test_a_tree(backend):
+    cache, q = latent_cache(backend, [130, 3], 288, 256), backend.randn(2, 16, 3, 288).bfloat16()
+    tree = backend.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]]).bool()
+    out = heedful.cached_attention(q, cache, tree=tree)
+    for row, length in enumerate([130, 3]):
+        seen = torch.ones(3, length, dtype=torch.bool, device=q.device)
+        seen[:, -3:] = tree[0]
+        own = q[row, None], *(x[row, None, :, :length] for x in cache.dequantize())
+        truths = (reference(*own, dtype=x, mask=seen)[0] for x in (torch.float64, q.dtype))
+        assert_close(out[row, None], *truths)
+
+
 def test_a_packed_step(backend):
     cache, counts = latent_cache(backend, [700, 40, 300], page_size=4), [1, 37, 0]
     q = backend.randn(40, 16, 576, dtype=torch.bfloat16)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from heedful._backends.base import Plan, Result
 from heedful._backends.common import layouts, split_k
@@ -14,7 +15,7 @@ from heedful._backends.common.kv_source import NO_STORE, block_of
 from heedful._backends.common.layouts import INDEX
 from heedful._backends.common.tiling import SCORE_TENSORS
 from heedful._backends.hopper.forward import DTYPES
-from heedful._runtime.descriptors import VECTOR, is_describable
+from heedful._runtime.descriptors import VECTOR
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.memory import empty
@@ -31,10 +32,11 @@ FRONTS = (256, 512)
 WIDEST_TAIL = 64
 ENTRY = 8  # as in `kernels/latent_merge.py`
 MERGE_COST = 1 / 16
-STAGGER = 403
+STAGGER = 483
+MANY_PARTS = 16
 QUANT = 481
 FORMATS = (None, "fp8", "int8")
-_SERVED = {"latent cache", "indices", "packed step"}
+_SERVED = {"latent cache", "indices", "packed step", "tree"}
 
 
 class Merges(NamedTuple):
@@ -52,13 +54,19 @@ def suits(problem: Problem) -> bool:
         return False
     if not _SERVED.issuperset(problem.rare_options) or tensors.mask is not None or reading.splits:
         return False
-    if tensors.indices is not None and (tensors.alibi is not None or not tensors.indices.numel()):
+    by_position = tensors.alibi is not None or tensors.tree is not None
+    if tensors.indices is not None and (by_position or not tensors.indices.numel()):
         return False
     fits = block_of(problem.v_dim, None) in FRONTS and tail <= WIDEST_TAIL
     fits &= problem.heads // problem.kv_heads <= LARGEST_TEAM * ROWS
     read = tensors.qkv if tail else tensors.qkv[:2]
     fits &= problem.v_dim % (VECTOR * (2 if reading.k_format else 1)) == tail % VECTOR == 0
-    return fits and all(map(is_describable, read))
+    return fits and all(map(_is_aligned, read))
+
+
+def _is_aligned(x: Tensor) -> bool:
+    *outer, inner = x.stride()
+    return inner == 1 and x.data_ptr() % 16 == 0 and all(step % VECTOR == 0 for step in outer)
 
 
 def plan(problem: Problem) -> Plan:
@@ -75,7 +83,7 @@ def plan(problem: Problem) -> Plan:
     shape = Shape(block_m, 64, 4, QUANT if problem.reading.k_format else STAGGER, 1)
     teams, slots, tiles, dealing = _deal(problem, shape, team, rows)
     if dealing.even_splits > 8:
-        shape = replace(shape, merge_rows=1, merge_parts=16)
+        shape = replace(shape, merge_rows=1, merge_parts=MANY_PARTS)
     else:
         shape = replace(shape, merge_rows=math.gcd(block_m, 4), merge_parts=4)
     config, scalars, _ = split_k.describe_launch(problem, shape, dealing)

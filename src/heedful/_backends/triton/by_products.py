@@ -36,7 +36,7 @@ FEWEST_HEADS, MOST_HEADS = 16, 128  # for each KV head
 CHUNK_BYTES = 2**29
 SHARED_BYTES = 160 * 1024
 # Dims or keys of a step, the width of a slice, warps and stages.
-SHAPES = {"score": (64, 0, 8, 4), "d_q": (64, 128, 4, 4), "share": (64, 128, 4, 3)}
+SHAPES = {"score": (64, 0, 8, 3), "d_q": (64, 128, 8, 6), "share": (64, 128, 4, 3)}
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
         step, slice_width, warps, stages = shape
         own = replace(config, step=step, slice_width=slice_width)
         arguments = {"first": 0, "scalars": scalars, "CONFIG": own, **others}
-        options = {"num_warps": warps, "num_stages": stages}
+        options = {"num_warps": warps if config.block_m > 64 else 4, "num_stages": stages}
         return Launch(_kernels()[name], problem.device, 1, arguments, options)
 
     list_keys, mend = (launch_of(x, (64, 0, 4, 1)) for x in ("list_keys", "mend_heavy_keys"))

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from heedful._backends.common.kernels.indices import choose, is_seen_by, load_indices
 from heedful._backends.common.kernels.kv_source import pages_of
+from heedful._backends.common.kernels.overlap import prefetch
 from heedful._backends.common.kernels.stored import Place, row_pointers
 from heedful._backends.common.kernels.tile_scores import locate_rows
 from heedful._backends.hopper.kernels.ring import Ring
@@ -48,6 +49,7 @@ class Feed(NamedTuple):
     turns: Any
     factors: Ring  # at a tile's end, by row
     targets: Any
+    pairs: Any  # of 8-bit keys, for two blocks: each key's scale and shift
 
 
 @record
@@ -65,13 +67,14 @@ def make_feed(DTYPE: gl.constexpr, HALF: gl.constexpr):
         _make_ring(DTYPE, HALVES, [KEYS, HALF], TILED, LOADERS, 1),
         _make_ring(DTYPE, BLOCKS, [KEYS, TAIL], TILED, LOADERS + 1, 2),
         _make_ring(DTYPE, 1, [ROWS, HALF], TILED, LOADERS, 1),
-        gl.allocate_shared_memory(DTYPE, [ROWS, TAIL], TILED),
+        gl.allocate_shared_memory(DTYPE, [1, ROWS, TAIL], TILED),
         gl.allocate_shared_memory(gl.float32, [BLOCKS, KEYS], PLAIN),
         gl.allocate_shared_memory(gl.int32, [BLOCKS, 1], PLAIN),
         _make_barriers(BLOCKS, 1),
         _make_barriers(BLOCKS, 1),
         _make_ring(gl.float32, 1, [ROWS], PLAIN, 1, 2),
         gl.allocate_shared_memory(gl.int64, [ROWS], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [2, KEYS], PLAIN),
     )
 
 
@@ -93,14 +96,20 @@ def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def opaque(number):
+    """Or LLVM would keep every address that follows from it in a register of its own."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
+
+
+@gluon.jit
 def left_half(tiles_begun, block):
     """Its item in the ring of fronts. The right half is the next."""
     return tiles_begun + 2 * block
 
 
 @gluon.jit
-def query_place(tile, first_row, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+def _query_place(work, CONFIG: gl.constexpr):
+    tile, rows = work.tile, work.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, COPY))
     heads, tokens = locate_rows(tile, rows, CONFIG.group)
     live = (tokens < tile.sequence.q_len) & (rows < CONFIG.block_m)
     return Place(tile.sequence.batch, heads, tile.sequence.q_start, tokens, live)
@@ -116,33 +125,69 @@ def dims_of(PART: gl.constexpr, columns, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def load_tile(feed, call, work, counts, CONFIG: gl.constexpr):
-    FRONT: gl.constexpr = CONFIG.keys.data
-    source, keys = call.source, work.keys
-    tiles, block = counts.tiles + 1, counts.blocks
+def mark(call, block, POINT: gl.constexpr, CONFIG: gl.constexpr):  # TRACE
+    if CONFIG.stages // 1000 % 10 == 1:
+        gl.inline_asm_elementwise("{.reg .b32 t; .reg .pred p; .reg .b64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 4; setp.lt.and.u32 p, $2, 100, p; mad.wide.u32 a, $2, 64, $1; mov.u32 t, %clock; @p st.global.u32 [a+" + _text(POINT * 4) + "], t;}", "=r,l,r", [call.lse, block], gl.int32, False, 1)
 
-    ahead = look_up(call, work, keys.low, CONFIG)
-    load_queries(feed, call, work, counts, CONFIG)
-    for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
-        place, _slots, bias = find_keys(call, work, key, ahead, CONFIG)
-        ahead = look_up(call, work, key + KEYS, CONFIG)
-        rows = row_pointers(source.k, source.k_strides.data, place, FRONT)
-        _fill(feed.fronts, left_half(tiles, block), rows, place.live, 0, CONFIG)
-        load_tails(feed, source, block, place, bias, CONFIG)
-        _fill(feed.fronts, left_half(tiles, block) + 1, rows, place.live, 1, CONFIG)
-        block += 1
-    return Counts(tiles, block)
+
+@gluon.constexpr_function
+def _text(x):  # TRACE
+    return str(x)
 
 
 @gluon.jit
-def load_queries(feed, call, work, counts, CONFIG: gl.constexpr):
+def load_tile(feed, call, work, counts, CONFIG: gl.constexpr):
+    keys, tiles, block = work.keys, counts.tiles + 1, counts.blocks
+    ahead = look_up(call, work, keys.low, CONFIG)
+    load_left_queries(feed, call, work, counts, CONFIG)
+    ahead = _load_block(feed, call, work, keys.low, ahead, tiles, block, True, CONFIG)
+    for key in range(keys.low + KEYS, keys.high, KEYS):
+        block = opaque(block + 1)
+        ahead = _load_block(feed, call, work, key, ahead, tiles, block, False, CONFIG)
+    return Counts(tiles, block + 1)
+
+
+@gluon.jit
+def _load_block(
+    feed, call, work, key, looked_up, tiles, block, IS_FIRST: gl.constexpr, CONFIG: gl.constexpr
+):
+    """Return what it has looked up for the next."""
+    FRONT: gl.constexpr = CONFIG.keys.data
+    mark(call, block, 8, CONFIG)
+    place, _slots, bias = find_keys(call, work, key, looked_up, CONFIG)
+    ahead = look_up(call, work, key + KEYS, CONFIG)
+    load_tails(feed, call.source, block, place, bias, CONFIG)
+    mark(call, block, 9, CONFIG)
+    rows = row_pointers(call.source.k, call.source.k_strides.data, place, FRONT)
+    _fill(feed.fronts, left_half(tiles, block), rows, place.live, 0, CONFIG)
+    mark(call, block, 10, CONFIG)
+    if IS_FIRST:  # the previous tile needs their buffer for longer than it does those
+        load_right_queries(feed, call, work, tiles - 1, CONFIG)
+    _fill(feed.fronts, left_half(tiles, block) + 1, rows, place.live, 1, CONFIG)
+    mark(call, block, 11, CONFIG)
+    return ahead
+
+
+@gluon.jit
+def load_left_queries(feed, call, work, counts, CONFIG: gl.constexpr):
     Q: gl.constexpr = CONFIG.q
-    place = query_place(work.tile, work.first_row, COPY, CONFIG)
+    place = _query_place(work, CONFIG)
     rows = row_pointers(call.q, call.q_strides, place, Q)
+    lines = gl.arange(0, 8, gl.SliceLayout(0, COPY)) * 64 + Q.block // 4  # of 128 bytes
+    last = Q.width - 1 + (0 if CONFIG.q_tail is None else CONFIG.q_tail.width)
+    prefetch(gl.where(place.live[:, None], rows + gl.minimum(lines, last)[None, :], call.q), "L2")
     _fill(feed.fronts, left_half(counts.tiles, counts.blocks), rows, place.live, 0, CONFIG)
-    slot = feed.queries.claim(counts.tiles)
+
+
+@gluon.jit
+def load_right_queries(feed, call, work, tile, CONFIG: gl.constexpr):
+    """With their tails."""
+    Q: gl.constexpr = CONFIG.q
+    place = _query_place(work, CONFIG)
+    rows = row_pointers(call.q, call.q_strides, place, Q)
+    slot = feed.queries.claim(tile)
     if CONFIG.q_tail is not None:
-        copy_rows(feed.query_tails, rows + Q.width, place.live, CONFIG.q_tail.width)
+        copy_rows(feed.query_tails.index(slot), rows + Q.width, place.live, CONFIG.q_tail.width)
     _copy_half(feed.queries, slot, rows, place.live, 1, CONFIG)
 
 
@@ -214,7 +259,8 @@ def _copy_half(ring, slot, rows, live, PART: gl.constexpr, CONFIG: gl.constexpr)
     inside = live[:, None]
     if CONFIG.out.width < 2 * HALF:
         inside &= (dims < CONFIG.out.width)[None, :]
-    async_load(ring.buffers.index(slot), rows + dims[None, :], inside)
+    if CONFIG.stages // 10000 != 1:  # TRACE
+      async_load(ring.buffers.index(slot), rows + dims[None, :], inside)
     async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
 
 

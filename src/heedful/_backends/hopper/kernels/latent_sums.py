@@ -7,6 +7,7 @@ kept transposed, since a product's height is at least 64 but its width is free.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -50,7 +51,8 @@ def sum_values(feed, PART: gl.constexpr, CONFIG: gl.constexpr):
             AXIS: gl.constexpr = 0 if IS_FEW else 1
             decay = feed.notes.index(slot).slice(0, HEIGHT).load(gl.SliceLayout(AXIS, SUMS))
             first, second = first * decay.expand_dims(AXIS), second * decay.expand_dims(AXIS)
-            if PART == 1 and CONFIG.stages % 10 > 1:
+            fence_async_shared()  # for the weights: their writers have no time to spare
+            if (PART == 1 and CONFIG.stages % 10 > 1) or CONFIG.stages % 10 == 4:
                 mbarrier.wait(feed.turns.index(slot), lap)
             half = feed.fronts.slot(left_half(tiles, block) + PART)
             weights = feed.tails.buffers.index(slot).slice(0, HEIGHT)

@@ -20,10 +20,10 @@ from heedful._backends.common.kernels.softmax import (
     softmax_weights,
 )
 from heedful._backends.common.kernels.stored import Place, row_pointers
-from heedful._backends.common.kernels.tile_scores import locate_rows, row_rules
+from heedful._backends.common.kernels.tile_scores import locate_rows, row_rules, score_slots
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import Block, hide_invisible
-from heedful._backends.hopper.kernels.latent_feed import ENDS_PROGRAM, ENDS_TILE, IS_SPLIT, KEYS, ONE, Counts, left_half
+from heedful._backends.hopper.kernels.latent_feed import ENDS_PROGRAM, ENDS_TILE, IS_SPLIT, KEYS, ONE, Counts, left_half, mark, opaque
 from heedful._backends.hopper.kernels.versions import barrier
 from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
 
@@ -35,7 +35,6 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     mask, scoring, keys = call.mask, call.scoring, work.keys
     tiles, block = counts.tiles + 1, counts.blocks
     rows = work.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    columns = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
     rules = row_rules(work.tile, mask, scoring, rows, keys.high, CONFIG.group)
     faulty = is_faulty(call.source, work.tile.sequence.batch, call.q_len)
     ending = ENDS_TILE | gl.where(work.splits > 1, IS_SPLIT, 0)
@@ -44,46 +43,48 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     left = feed.fronts.wait(left_half(tiles, block) - 1).load(gl.DotOperandLayout(0, SCORES, 2))
     barrier()
     feed.fronts.release(left_half(tiles, block) - 1)
-    right = feed.queries.wait(counts.tiles)
     state = softmax_start(rows)
     zeros = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
     sums = thread_sums(zeros) + nan_if(faulty, 0.0)
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
-        is_last = key + KEYS >= keys.high
+        mark(call, block, 0, CONFIG)
         k = feed.fronts.wait(left_half(tiles, block))
+        mark(call, block, 1, CONFIG)
         if CONFIG.keys.per_word > 1:
             fence_async_shared()  # in the loader, it would wait for the next block's copies
         qk = warpgroup_mma(left, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
         tail, slot = feed.tails.wait(block), feed.tails.slot(block)
+        feed.queries.wait(counts.tiles)
+        only = opaque(block * 0)
+        right, q_tail = feed.queries.buffers.index(only), feed.query_tails.index(only)
         if CONFIG.q_tail is not None:
-            qk = warpgroup_mma(feed.query_tails, tail.permute((1, 0)), qk, is_async=True)
+            qk = warpgroup_mma(q_tail, tail.permute((1, 0)), qk, is_async=True)
         if CONFIG.stages % 10 == 2:
             mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)), pred=key > keys.low)
+        mark(call, block, 2, CONFIG)
         k = feed.fronts.wait(left_half(tiles, block) + 1)
+        mark(call, block, 3, CONFIG)
         qk = warpgroup_mma(right, k.permute((1, 0)), qk, is_async=True)
         # The right half of the previous block's values keeps the tensor cores busy in the softmax.
-        if CONFIG.stages % 10 == 3:
+        if CONFIG.stages % 10 >= 3:
             mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)), pred=key > keys.low)
         bias = feed.notes.index(slot).load(gl.SliceLayout(0, SCORES))
         products = warpgroup_mma_wait(0, deps=[qk])
+        mark(call, block, 4, CONFIG)
 
-        scores = change_scores(products, scoring, rules.slope, rules.positions - key, columns, True)
-        scores += bias[None, :]
-        if mask.indices is None:
-            edges = Block(key, key < keys.full_start, key + KEYS > keys.full_stop, False)
-            if edges.cut_below | edges.cut_above:
-                scores = hide_invisible(scores, edges, columns, rules.intervals)
+        scores = _score(products, call, work, key, rows, rules, CONFIG) + bias[None, :]
         exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)
         weights = softmax_weights(scores, exponent, True)
+        sums = sums * by_row(decay, sums) + thread_sums(weights)
         barrier()  # every warp has read the tail and the bias
         tail.store(weights.to(DTYPE))
         feed.notes.index(slot).store(decay)
-        feed.sequels.index(slot).store(gl.full([1], gl.where(is_last, ending, 0), gl.int32, ONE))
-        fence_async_shared()
+        sequel = gl.where(key + KEYS >= keys.high, ending, 0)
+        feed.sequels.index(slot).store(gl.full([1], sequel, gl.int32, ONE))
         barrier()
         mbarrier.arrive(feed.weighed.index(slot))
-        sums = sums * by_row(decay, sums) + thread_sums(weights)
-        block += 1
+        mark(call, block, 5, CONFIG)
+        block = opaque(block + 1)
     if CONFIG.stages % 10 > 1:
         mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)))
     feed.queries.release(counts.tiles)
@@ -100,6 +101,23 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     barrier()
     feed.factors.publish(slot)
     return Counts(tiles, block)
+
+
+@gluon.jit
+def _score(products, call, work, key, rows, rules, CONFIG: gl.constexpr):
+    """The loader has already hidden what a token with `indices` does not see."""
+    mask, scoring, keys, sequence = call.mask, call.scoring, work.keys, work.tile.sequence
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, products.type.layout))
+    if mask.tree is not None and key + KEYS > sequence.k_len - sequence.q_len:
+        slots, live = gl.minimum(key + columns, gl.maximum(keys.high - 1, 0)), columns < keys.high - key
+        scores = score_slots(products, work.tile, rows, slots, live, rules, mask, scoring, CONFIG)
+    else:
+        scores = change_scores(products, scoring, rules.slope, rules.positions - key, columns, True)
+        if mask.indices is None:
+            block = Block(key, key < keys.full_start, key + KEYS > keys.full_stop, False)
+            if block.cut_below | block.cut_above:
+                scores = hide_invisible(scores, block, columns, rules.intervals)
+    return scores
 
 
 @gluon.jit
@@ -127,7 +145,7 @@ def _end_tile(call, tile, rows, state, row_sum, CONFIG: gl.constexpr):
     if CONFIG.packed:  # which has one item, and no padding
         item, live = item * 0, is_real
     where = Place(item, heads, sequence.q_start, tokens, live & (rows < CONFIG.block_m))
-    if call.lse is not None:
+    if call.lse is not None and CONFIG.stages // 1000 % 10 != 1:
         by_head = item.to(gl.int64) * (CONFIG.kv_heads * CONFIG.group) + heads
         gl.store(call.lse + by_head * call.q_len + sequence.q_start + tokens, lse, where.live)
     starts = row_pointers(call.out, call.out_strides, where, OUT).to(gl.int64).reshape([ROWS])
