@@ -189,7 +189,7 @@ def test_gradients_of_many_heads(backend, gain, monkeypatch):
 @pytest.mark.parametrize(("index_block", "heads", "packed"), [(64, 32, False), (128, 6, True), (40, 2, False)])
 def test_wide_blocks(backend, index_block, heads, packed, monkeypatch):
     monkeypatch.setattr("heedful._backends.triton.by_blocks.BIN_ROWS", 64)
-    q, k, v = inputs(backend, 30, 300, 72, 64, (heads, 2), batch=1)
+    q, k, v = inputs(backend, 30, 300, 80, 64, (heads, 2), batch=1)
     indices = drawn(backend, 1, 2, 30, 3, stop=256 // index_block)
     options = {"indices": indices, "index_block": index_block, "sinks": backend.randn(heads)}
     options |= {"causal": True, "window": (200, 0)}

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._backends import triton
+from heedful._backends.base import BackwardPlan
 from heedful._backends.common.growth import SHORT_QUERY
 from heedful._backends.common.resizing import extent_of
 from heedful._backends.common.segments import LONGEST_CHAIN
@@ -20,10 +22,12 @@ from heedful._backends.common.tiling import (
     strides_in,
 )
 from heedful._backends.hopper.forward import DTYPES
+from heedful._backends.triton import by_blocks
 from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.memory import empty
 from heedful._runtime.shapes import is_traced, power_of_two_from
+from heedful._spec.gradients import Request, Results
 from heedful._spec.options import INTEGERS, Tensors
 from heedful._spec.problem import Problem, output_layout
 
@@ -32,6 +36,7 @@ MAX_DIM = 128
 FEWEST_TOKEN_ROWS = 8  # which leaves a bit of an int32 for each of a tile's tokens
 MOST_CHOSEN = 256  # a tile's choices are sorted in registers
 STAGES = 6
+BACKWARD = by_blocks.Shape(ROWS, KEYS, 4, 1, least_width=64, interleaves=True)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,20 @@ def plan(problem: Problem, training: bool = False) -> Callable[..., Any]:
         return (out, lse, remainder) if training else (out, lse)
 
     return run
+
+
+def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    is_readable = is_describable(results.d_out) and problem.dim % 16 == 0
+    if not (is_readable and by_blocks.suits(problem)) or BACKWARD is None:
+        return triton.plan_backward(problem, results, request)
+    return by_blocks.plan_kernel(_backward_kernel(), problem, results, request, BACKWARD)
+
+
+@functools.cache
+def _backward_kernel() -> Kernel:
+    from heedful._backends.hopper.kernels.by_blocks import hopper_by_blocks
+
+    return Kernel(hopper_by_blocks, by_blocks.OPERANDS)
 
 
 @functools.cache

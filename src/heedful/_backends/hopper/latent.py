@@ -31,10 +31,9 @@ LARGEST_TEAM = 4
 FRONTS = (256, 512)
 WIDEST_TAIL = 64
 ENTRY = 8  # as in `kernels/latent_merge.py`
+MERGING_PROGRAMS = 512
 MERGE_COST = 1 / 16
-STAGGER = 483
-MANY_PARTS = 16
-QUANT = 481
+STAGGER = 3
 FORMATS = (None, "fp8", "int8")
 _SERVED = {"latent cache", "indices", "packed step", "tree"}
 
@@ -45,6 +44,7 @@ class Merges(NamedTuple):
     start: Wide  # in the room for their sums
     entries: int
     by_tile: int  # or else each team lists the one tile that it may start and not end
+    programs: int  # that merge each
 
 
 def suits(problem: Problem) -> bool:
@@ -80,26 +80,23 @@ def plan(problem: Problem) -> Plan:
         all_rows = group * (1 if problem.is_step else problem.q_len)
         block_m = ROWS * min(cdiv(all_rows, ROWS), LARGEST_TEAM)
     team, rows = cdiv(block_m, ROWS), min(group * q.shape[2], block_m)
-    shape = Shape(block_m, 64, 4, QUANT if problem.reading.k_format else STAGGER, 1)
+    shape = Shape(block_m, 64, 4, STAGGER, 1, math.gcd(block_m, 4))
     teams, slots, tiles, dealing = _deal(problem, shape, team, rows)
-    if dealing.even_splits > 8:
-        shape = replace(shape, merge_rows=1, merge_parts=MANY_PARTS)
-    else:
-        shape = replace(shape, merge_rows=math.gcd(block_m, 4), merge_parts=4)
     config, scalars, _ = split_k.describe_launch(problem, shape, dealing)
 
     by_tile = not problem.is_step and (tiles <= teams or dealing.splits > 0)
     entries = 0 if dealing.splits == 1 else tiles if by_tile else teams
-    merges = Merges(Wide(slots * rows * config.partial_width), entries, int(by_tile))
+    programs = min(max(MERGING_PROGRAMS // max(entries, 1), 8), 4 * rows)
+    merges = Merges(Wide(slots * rows * config.partial_width), entries, int(by_tile), programs)
     options = layouts.launch_options(problem, 4)
     arguments = {
         "scalars": scalars, "merges": merges, "CONFIG": config, "q_len": scalars.q_len,
         "softmax_scale": scalars.scoring.softmax_scale, "out_strides": scalars.out_strides,
     }  # fmt: skip
     attend, merge = (
-        Launch(kernel, problem.device, programs, arguments, options)
-        for kernel, programs in zip(
-            _kernels(), (teams * team, entries * cdiv(rows, shape.merge_rows)), strict=True
+        Launch(kernel, problem.device, count, arguments, options)
+        for kernel, count in zip(
+            _kernels(), (teams * team, entries * programs), strict=True
         )
     )
     room, out_layout = (merges.start + entries * ENTRY,), output_layout(q, problem.v_dim)

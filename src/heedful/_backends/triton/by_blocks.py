@@ -1,10 +1,12 @@
 """Plans for the backward pass of calls with block indices."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common.layouts import INDEX, MIN_BLOCK
@@ -22,7 +24,7 @@ from heedful._backends.triton.by_tokens import (
 )
 from heedful._backends.triton.operands import RESULT, TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
-from heedful._runtime.launcher import Kernel, Launch
+from heedful._runtime.launcher import Kernel, Launch, Operands
 from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._runtime.tuning.space import Space
 from heedful._runtime.wide import Wide
@@ -33,6 +35,14 @@ from heedful._spec.problem import Problem, lse_shape
 SMALLEST_BLOCK = 32
 MAX_DIM = 128
 BIN_ROWS = 2048  # on average: enough to outweigh a program's adding to dK and dV
+_OPTIONS = {"packing": Packing(INDEX, INDEX, INDEX), "masks": MASK_TENSORS}
+OPERANDS: Operands = {
+    **dict.fromkeys(("q", "k", "v", "d_out"), TENSOR),
+    "terms": STATISTICS,
+    **dict.fromkeys(("d_q", "d_k", "d_v"), RESULT),
+    **dict.fromkeys(("choices", "starts"), INDEX),
+    **_OPTIONS,
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Shape:
     block_n: int
     warps: int
     stages: int
+    least_width: int = MIN_BLOCK
+    interleaves: bool = False  # the columns of dQ's sums
 
 
 BEST = Shape(32, 64, 4, 3)
@@ -58,6 +70,7 @@ class Config:
     v_dim: int
     align: int
     index_block: int
+    interleaves: bool
 
 
 class AllStrides(NamedTuple):
@@ -99,19 +112,19 @@ def suits(problem: Problem) -> bool:
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     best = replace(BEST, block_n=min(power_of_two_from(problem.variant.index_block, 1), BEST.block_n))
-    plan_with = functools.partial(_plan_with, problem, results, request)
+    plan_with = functools.partial(plan_kernel, _kernels()[1], problem, results, request)
     space = Space([best, Shape(16, 32, 4, 1)], {})
     return plan_tuned("backward_by_blocks", problem, space, plan_with, lambda: None)
 
 
-def _plan_with(problem: Problem, results: Results, request: Request, shape: Shape) -> BackwardPlan:
+def plan_kernel(kernel: Kernel, problem: Problem, results: Results, request: Request, shape: Shape) -> BackwardPlan:
     (q, k, v), variant, wanted = problem.tensors.qkv, problem.variant, request.wanted
     sums = (empty_gradient(x.to("meta")) for x in (k, v))
     layouts = [layout_of(x) for x in (q, k, v, results.d_out, *sums)]
     config = Config(
-        shape.block_m, shape.block_n, *(power_of_two_from(x, MIN_BLOCK) for x in (problem.dim, problem.v_dim)),
+        shape.block_m, shape.block_n, *(power_of_two_from(x, shape.least_width) for x in (problem.dim, problem.v_dim)),
         problem.kv_heads, problem.heads // problem.kv_heads, problem.dim, problem.v_dim,
-        describe(problem, layouts)["ALIGN"], variant.index_block,
+        describe(problem, layouts)["ALIGN"], variant.index_block, shape.interleaves,
     )  # fmt: skip
     as_read, axis = with_indices_as_read(problem.tensors), 0 if problem.packed else 2
     mask = mask_scalars(replace(problem, tensors=as_read))
@@ -125,13 +138,13 @@ def _plan_with(problem: Problem, results: Results, request: Request, shape: Shap
     )  # fmt: skip
     units = rows // config.group
     bin_count = units // tokens * scalars.runs * blocks
-    arguments, (bin_kernel, kernel) = {"scalars": scalars, "CONFIG": config}, _kernels()
-    bin_choices = Launch(bin_kernel, problem.device, units, arguments, {"num_warps": 1})
+    arguments = {"scalars": scalars, "CONFIG": config}
+    bin_choices = Launch(_kernels()[0], problem.device, units, arguments, {"num_warps": 1})
     programs = bin_count * cdiv(variant.index_block, shape.block_n)
     options = {"num_warps": shape.warps, "num_stages": shape.stages}
     launch = Launch(kernel, problem.device, programs, arguments, options)
     prepare = _plan_prepare(problem, results, config.block_d if wanted.q else 0)
-    row_shape, batch, dim = lse_shape(q), problem.batch, problem.dim
+    row_shape, batch = lse_shape(q), problem.batch
 
     def run(tensors: Tensors, results: Results) -> Gradients:
         (q, k, v), d_out = tensors.qkv, results.d_out
@@ -148,15 +161,23 @@ def _plan_with(problem: Problem, results: Results, request: Request, shape: Shap
         numbers = torch.arange(bin_count + 1, dtype=bins.dtype, device=q.device)
         starts = torch.searchsorted(bins, numbers, out_int32=True)
         launch(q, k, v, d_out, terms, sums, d_k, d_v, order.int() // chosen, starts, packing, masks)
-        d_q = None
-        if sums is not None:
-            d_q = empty_gradient(q).copy_((sums if q.dim() == 4 else sums.transpose(0, 1))[..., :dim])
+        d_q = None if sums is None else _round_sums(sums, q, scalars.scale, shape.interleaves)
         return finish_gradients(Gradients(d_q, d_k, d_v), tensors, results, wanted, terms[0], bounds)
 
     return run
 
 
-def _plan_prepare(problem: Problem, results: Results, sums_width: int):
+def _round_sums(sums: Tensor, q: Tensor, scale: float, are_interleaved: bool) -> Tensor:
+    d_q = target = empty_gradient(q)
+    sums = (sums if q.dim() == 4 else sums.transpose(0, 1))[..., : q.shape[-1]]
+    if are_interleaved:
+        sums = sums.unflatten(-1, (-1, 4, 2, 2)).transpose(-3, -2)
+        target = d_q.view(sums.shape)
+    torch.mul(sums, scale, out=target)
+    return d_q
+
+
+def _plan_prepare(problem: Problem, results: Results, sums_width: int) -> Callable[..., None]:
     read = results.out, results.d_out, results.out, results.remainder
     layouts = [layout_of(x) for x in read if x is not None]
     fixed = describe(problem, layouts) | {"SUMS_WIDTH": sums_width}
@@ -168,11 +189,4 @@ def _plan_prepare(problem: Problem, results: Results, sums_width: int):
 def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._backends.triton.kernels.by_blocks import backward_by_blocks, bin_choices
 
-    options = {"packing": Packing(INDEX, INDEX, INDEX), "masks": MASK_TENSORS}
-    operands = {
-        **dict.fromkeys(("q", "k", "v", "d_out"), TENSOR),
-        "terms": STATISTICS,
-        **dict.fromkeys(("d_q", "d_k", "d_v"), RESULT),
-        **dict.fromkeys(("choices", "starts"), INDEX),
-    }
-    return Kernel(bin_choices, {"bins": INDEX, **options}), Kernel(backward_by_blocks, operands | options)
+    return Kernel(bin_choices, {"bins": INDEX, **_OPTIONS}), Kernel(backward_by_blocks, OPERANDS)

@@ -27,10 +27,15 @@ def find_chosen(mask, sequence, kv_head, token, places, stop, INDEX_BLOCK: tl.co
 
 @triton.jit
 def load_indices(mask, sequence, kv_head, token, places, stop, INDEX_BLOCK: tl.constexpr):
+    own = indices_of(mask, sequence, kv_head, token)
+    return tl.load(own + places // INDEX_BLOCK, places < stop, other=-1)
+
+
+@triton.jit
+def indices_of(mask, sequence, kv_head, token):
     strides = mask.index_strides
     start = sequence.batch.to(tl.int64) * strides.batch + kv_head.to(tl.int64) * strides.head
-    start += tl.cast(sequence.q_start + token, tl.int64) * strides.row
-    return tl.load(mask.indices + start + places // INDEX_BLOCK, places < stop, other=-1)
+    return mask.indices + (start + tl.cast(sequence.q_start + token, tl.int64) * strides.row)
 
 
 @triton.jit

@@ -94,7 +94,7 @@ def hopper_latent(
                 (_walk, (feed, call, dealt, True, CONFIG)),
             ],
             [4, 4, 4],
-            [96, 96, 136] if CONFIG.block_m <= FEW_ROWS else [160, 160, CONFIG.stages // 10 % 100],
+            [96, 96, 136] if CONFIG.block_m <= FEW_ROWS else [160, 160, 48],
         )
 
 

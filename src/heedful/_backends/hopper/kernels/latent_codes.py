@@ -25,7 +25,6 @@ from heedful._backends.hopper.kernels.latent_feed import (
     left_half,
     load_left_queries,
     load_right_queries,
-    mark,
     opaque,
     load_tails,
     look_up,
@@ -58,18 +57,15 @@ def load_quantized_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     load_right_queries(feed, call, work, counts.tiles, CONFIG)
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
         has_exact_keys = work.tile.sequence.k_start + lowest < EXACT_KEYS
-        mark(call, block, 8, CONFIG)
         if key + KEYS < keys.high:
             ahead, lowest = _start_block(feed, call, work, key + KEYS, ahead, tiles, block + 1, CONFIG)
         else:
             async_copy.commit_group()
-        mark(call, block, 9, CONFIG)
         async_copy.wait_group(1)
         barrier()
         item = left_half(tiles, block)
         slots = feed.fronts.slot(item), feed.fronts.claim(item + 1)
         halves = feed.fronts.buffers.index(slots[0]), feed.fronts.buffers.index(slots[1])
-        mark(call, block, 10, CONFIG)
         _expand(halves, feed.pairs.index(block & 1), centre, CONFIG)
         if call.source.centres is not None:
             if has_exact_keys:
@@ -77,7 +73,6 @@ def load_quantized_tile(feed, call, work, counts, CONFIG: gl.constexpr):
         barrier()
         for part in gl.static_range(2):
             mbarrier.arrive(feed.fronts.filled.index(slots[part]), count=LOADERS)
-        mark(call, block, 11, CONFIG)
         block = opaque(block + 1)
     return Counts(tiles, block)
 

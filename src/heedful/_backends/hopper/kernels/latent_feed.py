@@ -12,9 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from heedful._backends.common.kernels.indices import choose, is_seen_by, load_indices
+from heedful._backends.common.kernels.indices import choose, indices_of, is_seen_by, load_indices
 from heedful._backends.common.kernels.kv_source import pages_of
-from heedful._backends.common.kernels.overlap import prefetch
 from heedful._backends.common.kernels.stored import Place, row_pointers
 from heedful._backends.common.kernels.tile_scores import locate_rows
 from heedful._backends.hopper.kernels.ring import Ring
@@ -46,7 +45,7 @@ class Feed(NamedTuple):
     notes: Any  # by block: a bias for each key, and then a decay for each row
     sequels: Any  # by block: what follows it
     weighed: Any  # by block, barriers
-    turns: Any
+    turns: Any  # likewise
     factors: Ring  # at a tile's end, by row
     targets: Any
     pairs: Any  # of 8-bit keys, for two blocks: each key's scale and shift
@@ -95,6 +94,12 @@ def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     return barriers
 
 
+@gluon.constexpr_function
+def takes_turns(config):
+    """The loader of 8-bit keys needs their buffers back sooner."""
+    return config.keys.per_word == 1 and config.stages != 1
+
+
 @gluon.jit
 def opaque(number):
     """Or LLVM would keep every address that follows from it in a register of its own."""
@@ -125,17 +130,6 @@ def dims_of(PART: gl.constexpr, columns, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def mark(call, block, POINT: gl.constexpr, CONFIG: gl.constexpr):  # TRACE
-    if CONFIG.stages // 1000 % 10 == 1:
-        gl.inline_asm_elementwise("{.reg .b32 t; .reg .pred p; .reg .b64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 4; setp.lt.and.u32 p, $2, 100, p; mad.wide.u32 a, $2, 64, $1; mov.u32 t, %clock; @p st.global.u32 [a+" + _text(POINT * 4) + "], t;}", "=r,l,r", [call.lse, block], gl.int32, False, 1)
-
-
-@gluon.constexpr_function
-def _text(x):  # TRACE
-    return str(x)
-
-
-@gluon.jit
 def load_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     keys, tiles, block = work.keys, counts.tiles + 1, counts.blocks
     ahead = look_up(call, work, keys.low, CONFIG)
@@ -153,18 +147,14 @@ def _load_block(
 ):
     """Return what it has looked up for the next."""
     FRONT: gl.constexpr = CONFIG.keys.data
-    mark(call, block, 8, CONFIG)
     place, _slots, bias = find_keys(call, work, key, looked_up, CONFIG)
     ahead = look_up(call, work, key + KEYS, CONFIG)
     load_tails(feed, call.source, block, place, bias, CONFIG)
-    mark(call, block, 9, CONFIG)
     rows = row_pointers(call.source.k, call.source.k_strides.data, place, FRONT)
     _fill(feed.fronts, left_half(tiles, block), rows, place.live, 0, CONFIG)
-    mark(call, block, 10, CONFIG)
     if IS_FIRST:  # the previous tile needs their buffer for longer than it does those
         load_right_queries(feed, call, work, tiles - 1, CONFIG)
     _fill(feed.fronts, left_half(tiles, block) + 1, rows, place.live, 1, CONFIG)
-    mark(call, block, 11, CONFIG)
     return ahead
 
 
@@ -175,8 +165,18 @@ def load_left_queries(feed, call, work, counts, CONFIG: gl.constexpr):
     rows = row_pointers(call.q, call.q_strides, place, Q)
     lines = gl.arange(0, 8, gl.SliceLayout(0, COPY)) * 64 + Q.block // 4  # of 128 bytes
     last = Q.width - 1 + (0 if CONFIG.q_tail is None else CONFIG.q_tail.width)
-    prefetch(gl.where(place.live[:, None], rows + gl.minimum(lines, last)[None, :], call.q), "L2")
+    _prefetch(rows + lines[None, :], place.live[:, None] & (lines <= last)[None, :])
+    if call.mask.indices is not None:  # copies would queue behind each load that missed L2
+        tile, places = work.tile, work.keys.low // CONFIG.index_block + 32 * gl.arange(0, LOADERS, ONE)
+        own = indices_of(call.mask, tile.sequence, tile.kv_head, tile.first_row // CONFIG.group)
+        _prefetch(own + places, places * CONFIG.index_block < work.keys.high)
     _fill(feed.fronts, left_half(counts.tiles, counts.blocks), rows, place.live, 0, CONFIG)
+
+
+@gluon.jit
+def _prefetch(pointers, wanted):
+    PTX: gl.constexpr = "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];}"
+    gl.inline_asm_elementwise(PTX, "=r,l,r", [pointers, wanted.to(gl.int32)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -259,8 +259,7 @@ def _copy_half(ring, slot, rows, live, PART: gl.constexpr, CONFIG: gl.constexpr)
     inside = live[:, None]
     if CONFIG.out.width < 2 * HALF:
         inside &= (dims < CONFIG.out.width)[None, :]
-    if CONFIG.stages // 10000 != 1:  # TRACE
-      async_load(ring.buffers.index(slot), rows + dims[None, :], inside)
+    async_load(ring.buffers.index(slot), rows + dims[None, :], inside)
     async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
 
 

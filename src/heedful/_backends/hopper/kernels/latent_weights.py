@@ -23,7 +23,7 @@ from heedful._backends.common.kernels.stored import Place, row_pointers
 from heedful._backends.common.kernels.tile_scores import locate_rows, row_rules, score_slots
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import Block, hide_invisible
-from heedful._backends.hopper.kernels.latent_feed import ENDS_PROGRAM, ENDS_TILE, IS_SPLIT, KEYS, ONE, Counts, left_half, mark, opaque
+from heedful._backends.hopper.kernels.latent_feed import BLOCKS, takes_turns, ENDS_PROGRAM, ENDS_TILE, IS_SPLIT, KEYS, ONE, Counts, left_half, opaque
 from heedful._backends.hopper.kernels.versions import barrier
 from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
 
@@ -47,9 +47,7 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     zeros = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
     sums = thread_sums(zeros) + nan_if(faulty, 0.0)
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
-        mark(call, block, 0, CONFIG)
         k = feed.fronts.wait(left_half(tiles, block))
-        mark(call, block, 1, CONFIG)
         if CONFIG.keys.per_word > 1:
             fence_async_shared()  # in the loader, it would wait for the next block's copies
         qk = warpgroup_mma(left, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
@@ -59,18 +57,11 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
         right, q_tail = feed.queries.buffers.index(only), feed.query_tails.index(only)
         if CONFIG.q_tail is not None:
             qk = warpgroup_mma(q_tail, tail.permute((1, 0)), qk, is_async=True)
-        if CONFIG.stages % 10 == 2:
-            mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)), pred=key > keys.low)
-        mark(call, block, 2, CONFIG)
         k = feed.fronts.wait(left_half(tiles, block) + 1)
-        mark(call, block, 3, CONFIG)
         qk = warpgroup_mma(right, k.permute((1, 0)), qk, is_async=True)
-        # The right half of the previous block's values keeps the tensor cores busy in the softmax.
-        if CONFIG.stages % 10 >= 3:
-            mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)), pred=key > keys.low)
+        _give_turn(feed, block, key > keys.low, CONFIG)
         bias = feed.notes.index(slot).load(gl.SliceLayout(0, SCORES))
         products = warpgroup_mma_wait(0, deps=[qk])
-        mark(call, block, 4, CONFIG)
 
         scores = _score(products, call, work, key, rows, rules, CONFIG) + bias[None, :]
         exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)
@@ -83,10 +74,8 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
         feed.sequels.index(slot).store(gl.full([1], sequel, gl.int32, ONE))
         barrier()
         mbarrier.arrive(feed.weighed.index(slot))
-        mark(call, block, 5, CONFIG)
         block = opaque(block + 1)
-    if CONFIG.stages % 10 > 1:
-        mbarrier.arrive(feed.turns.index(feed.tails.slot(block + 2)))
+    _give_turn(feed, block, True, CONFIG)
     feed.queries.release(counts.tiles)
 
     row_sum = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
@@ -101,6 +90,13 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     barrier()
     feed.factors.publish(slot)
     return Counts(tiles, block)
+
+
+@gluon.jit
+def _give_turn(feed, block, when, CONFIG: gl.constexpr):
+    """The right half of the previous block's values waits until now, to run beside the softmax."""
+    if takes_turns(CONFIG):
+        mbarrier.arrive(feed.turns.index(feed.tails.slot(block + (BLOCKS - 1))), pred=when)
 
 
 @gluon.jit
@@ -145,7 +141,7 @@ def _end_tile(call, tile, rows, state, row_sum, CONFIG: gl.constexpr):
     if CONFIG.packed:  # which has one item, and no padding
         item, live = item * 0, is_real
     where = Place(item, heads, sequence.q_start, tokens, live & (rows < CONFIG.block_m))
-    if call.lse is not None and CONFIG.stages // 1000 % 10 != 1:
+    if call.lse is not None:
         by_head = item.to(gl.int64) * (CONFIG.kv_heads * CONFIG.group) + heads
         gl.store(call.lse + by_head * call.q_len + sequence.q_start + tokens, lse, where.live)
     starts = row_pointers(call.out, call.out_strides, where, OUT).to(gl.int64).reshape([ROWS])
