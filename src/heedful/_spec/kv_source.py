@@ -106,12 +106,12 @@ def rebuilt(record: Record, **changes: Any) -> Record:
     return kind(**record._asdict() | changes)
 
 
-def is_front_of(v: Tensor, k: Tensor) -> bool:
-    """Whether `v` is `k[..., :n]`, and narrower. A traced tensor has no address to tell by."""
+def is_front_of(v: Tensor, k: Tensor, may_be_whole: bool = False) -> bool:
+    """Whether `v` is `k[..., :n]`. A traced tensor has no address to tell by."""
     are_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in (k, v))
     if torch.compiler.is_compiling() or not are_plain or k.is_meta:
         return False
-    if v.shape[-1] >= k.shape[-1] or v.stride() != k.stride():
+    if v.shape[-1] >= k.shape[-1] + may_be_whole or v.stride() != k.stride():
         return False
     try:
         return v.data_ptr() == k.data_ptr()

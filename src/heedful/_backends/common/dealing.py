@@ -35,11 +35,14 @@ class Dealing(NamedTuple):
 
 
 def deal(
-    problem: Problem, reading: Reading, shape: Shape, all_tiles: int, rows: int
+    problem: Problem, reading: Reading, shape: Shape, all_tiles: int, rows: int, team: int = 1
 ) -> tuple[int, int, Dealing]:
-    """The numbers of programs and of slots for their splits, and how they share the keys."""
+    """The numbers of programs and of slots for their splits, and how they share the keys.
+
+    A `team` of programs, which takes the same keys, counts as one.
+    """
     many_tiles = not surely(all_tiles == problem.batch * problem.kv_heads)
-    room = gpu_of(problem).processors * shape.resident
+    room = gpu_of(problem).processors * shape.resident // team
     steps = (2 * room if is_symbol(all_tiles) else all_tiles) * (problem.k_len // GRAIN + GRAIN)
     if reading.splits:
         splits = reading.splits
@@ -72,7 +75,7 @@ def deal(
 
 
 def deal_step(
-    problem: Problem, shape: Shape, row_tiles: int, rows: int
+    problem: Problem, shape: Shape, row_tiles: int, rows: int, team: int = 1
 ) -> tuple[int, int, Dealing]:
     """As `deal`. Only the device knows each sequence's tiles, so this goes by their most."""
     most_tiles = problem.kv_heads * (row_tiles + smaller(problem.batch, problem.tensors.q.shape[2]))
@@ -80,7 +83,7 @@ def deal_step(
         return most_tiles, 1, Dealing(1, 0, 0, 0.0)
     # A tile's cost is only an estimate, so it may be capped to keep the sum within 32 bits.
     reach = smaller(_reach(problem), 2**30 // most_tiles * GRAIN)
-    programs = gpu_of(problem).processors * shape.resident
+    programs = gpu_of(problem).processors * shape.resident // team
     return programs, 2 * programs, Dealing(0, 0, reach, rows / GRAIN)
 
 

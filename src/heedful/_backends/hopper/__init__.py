@@ -4,14 +4,14 @@ import functools
 import importlib
 
 from heedful._backends import triton
-from heedful._backends.base import Plan, TrainingPlan
+from heedful._backends.base import BackwardPlan, Plan, TrainingPlan
 from heedful._backends.common import split_k
-from heedful._backends.hopper import decode, forward
-from heedful._backends.hopper.backward import plan as plan_backward
+from heedful._backends.hopper import backward, blocks, decode, forward, latent
 from heedful._backends.hopper.forward import DTYPES
-from heedful._backends.triton import dense_copy, plan_append, plan_step
+from heedful._backends.triton import as_cache, dense_copy, plan_append, plan_step
 from heedful._runtime.descriptors import VECTOR, is_describable
 from heedful._runtime.gpu import gpu_of, why_no_kernel
+from heedful._spec.gradients import Request, Results
 from heedful._spec.problem import Problem
 
 __all__ = [
@@ -33,6 +33,8 @@ def why_not(problem: Problem) -> str | None:
     gpu = gpu_of(problem)
     if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
         return "needs an NVIDIA GPU of compute capability 9.0"
+    if _is_latent(problem) or blocks.suits(problem):
+        return triton.why_not(problem) or _why_no_gluon()
     if problem.rare_options and problem.cache is None:
         return f"takes no {problem.rare_options[0]}"
     if problem.rare_options and (reason := triton.why_not(problem)):  # whose kernel serves those
@@ -47,6 +49,13 @@ def why_not(problem: Problem) -> str | None:
     return _why_no_gluon()
 
 
+def _is_latent(problem: Problem) -> bool:
+    """Whether the latent kernel serves it. Its backward pass is the portable one."""
+    trains = problem.trains or problem.request is not None
+    is_cached = problem.cache is not None or as_cache.suits(problem, trains)
+    return is_cached and as_cache.is_latent(problem) and latent.suits(problem)
+
+
 @functools.cache
 def _why_no_gluon() -> str | None:
     try:
@@ -59,6 +68,10 @@ def _why_no_gluon() -> str | None:
 
 
 def kernel_for(problem: Problem) -> str:
+    if _is_latent(problem):
+        return "hopper_latent"
+    if blocks.suits(problem):
+        return "hopper_blocks"
     if problem.rare_options:
         return triton.kernel_for(problem)
     is_long = not split_k.suits(problem) or forward.suits_cache(problem)
@@ -68,6 +81,10 @@ def kernel_for(problem: Problem) -> str:
 
 
 def plan(problem: Problem) -> Plan:
+    if _is_latent(problem):
+        return latent.plan(problem) if problem.cache else as_cache.plan(problem, latent.plan)
+    if blocks.suits(problem):
+        return blocks.plan(problem)
     if problem.rare_options:
         return triton.plan(problem)
     if not split_k.suits(problem) or forward.suits_cache(problem):
@@ -79,4 +96,15 @@ def plan(problem: Problem) -> Plan:
 
 
 def plan_training(problem: Problem) -> TrainingPlan:
+    if _is_latent(problem):
+        return as_cache.plan_training(problem, latent.plan)
+    if blocks.suits(problem):
+        return blocks.plan(problem, training=True)
     return forward.plan(problem, training=True)
+
+
+def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    if blocks.suits(problem):
+        return blocks.plan_backward(problem, results, request)
+    plan_with = triton.plan_backward if _is_latent(problem) else backward.plan
+    return plan_with(problem, results, request)

@@ -8,6 +8,8 @@ from heedful._backends.common.passes import separate_passes, width_of
 from heedful._backends.triton import (
     as_cache,
     backward,
+    by_blocks,
+    by_products,
     by_tokens,
     decode,
     dense_copy,
@@ -48,7 +50,7 @@ def why_not(problem: Problem) -> str | None:
     if (
         problem.cache is None
         and by_tokens.suits(problem)
-        and (reason := by_tokens.why_not(problem))
+        and (reason := by_tokens.why_not(problem, by_products.suits(problem)))
     ):
         return reason
     if gpu.vendor == "nvidia" and gpu.capability < (7, 5):
@@ -99,6 +101,10 @@ def plan_training(problem: Problem) -> TrainingPlan:
 
 
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
+    if by_blocks.suits(problem):
+        return by_blocks.plan(problem, results, request)
+    if by_products.suits(problem):
+        return by_products.plan(problem, results, request)
     if by_tokens.suits(problem):
         return by_tokens.plan(problem, results, request)
     kinds = separate_passes(request.wanted, width_of(problem))

@@ -1,5 +1,6 @@
 """Plain calls that only split-K serves, as calls on a cache that lies in their keys."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,7 @@ from heedful._spec.kv_source import Reading, Store, is_front_of
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, output_layout
 
+Planner = Callable[[Problem], Plan]
 WIDEST_PLAIN = 256  # up to which the other kernels are faster, though they read values twice
 
 
@@ -21,7 +23,9 @@ def is_latent(problem: Problem) -> bool:
     if problem.cache is not None:
         return problem.reading.latent
     is_wide = surely(problem.dim > WIDEST_PLAIN) and surely(2 * problem.v_dim >= problem.dim)
-    return is_wide and is_front_of(problem.tensors.v, problem.tensors.k)
+    # With no tail, only a gather gains by reading once.
+    may_be_whole = problem.tensors.indices is not None
+    return is_wide and is_front_of(problem.tensors.v, problem.tensors.k, may_be_whole)
 
 
 def suits(problem: Problem, training: bool = False) -> bool:
@@ -32,12 +36,12 @@ def suits(problem: Problem, training: bool = False) -> bool:
     return reads_once or problem.tensors.indices is not None or problem.variant.invariant
 
 
-def plan(problem: Problem) -> Plan:
+def plan(problem: Problem, plan_cached: Planner = decode.plan) -> Plan:
     variant, k, v_dim = problem.variant, problem.tensors.k, problem.v_dim
     slots = k.shape[0 if problem.packed else 2]
     reading = Reading(slots, problem.dim, v_dim, latent=is_latent(problem))
     tensors, store = in_one_layout(problem.tensors, variant)
-    attend = decode.plan(
+    attend = plan_cached(
         replace(problem, tensors=_stored(tensors, reading), cache=(store, reading))
     )
 
@@ -54,8 +58,9 @@ def plan(problem: Problem) -> Plan:
     return run
 
 
-def plan_training(problem: Problem) -> TrainingPlan:
-    attend = plan(replace(problem, variant=problem.variant._replace(return_lse=True)))
+def plan_training(problem: Problem, plan_cached: Planner = decode.plan) -> TrainingPlan:
+    with_lse = replace(problem, variant=problem.variant._replace(return_lse=True))
+    attend = plan(with_lse, plan_cached)
 
     def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor, None]:
         out, lse = attend(tensors)

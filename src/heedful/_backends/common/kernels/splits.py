@@ -45,9 +45,10 @@ def tile_cost(k_len, reach):
 
 
 @triton.jit
-def deal(source, batch_size, tiles, dealing, scan):
-    """Each sequence has so many `tiles`."""
+def deal(source, batch_size, tiles, dealing, scan, TEAM: tl.constexpr = 1):
+    """Each sequence has so many `tiles`. A `TEAM` of adjacent programs takes the same steps."""
     SCAN: tl.constexpr = scan.shape[0]
+    team, teams = tl.program_id(0) // TEAM, tl.num_programs(0) // TEAM
     splits, even_splits, reach = dealing.splits, dealing.even_splits, dealing.reach
     steps = 0
     quota = 1
@@ -67,9 +68,9 @@ def deal(source, batch_size, tiles, dealing, scan):
         if (even_splits > 0) & (steps >= longest * EVEN * batch_size):
             splits = tl.minimum(tl.maximum(((longest + 0.5) / least).to(tl.int32), 1), even_splits)
         else:
-            quota = tl.maximum(tl.cdiv(steps * tiles, tl.num_programs(0)), least.to(tl.int32))
+            quota = tl.maximum(tl.cdiv(steps * tiles, teams), least.to(tl.int32))
 
-    start = tl.program_id(0) * quota
+    start = team * quota
     batch = 0
     begins = 0
     if splits > 0:
@@ -94,9 +95,10 @@ def _scan_costs(source, batches, batch_size, reach):
 
 
 @triton.jit
-def deal_step(source, batch_size, dealing, scan, CONFIG: tl.constexpr):
+def deal_step(source, batch_size, dealing, scan, CONFIG: tl.constexpr, TEAM: tl.constexpr = 1):
     """`deal` for a packed step, where each sequence has its own number of tiles."""
     SCAN: tl.constexpr = scan.shape[0]
+    team, teams = tl.program_id(0) // TEAM, tl.num_programs(0) // TEAM
     steps = 0
     longest = 0
     for first in range(0, batch_size, SCAN):
@@ -104,13 +106,13 @@ def deal_step(source, batch_size, dealing, scan, CONFIG: tl.constexpr):
         steps += tl.sum(costs * tiles)
         longest = tl.maximum(longest, tl.max(costs))
     least = tl.maximum(tl.sqrt(longest * dealing.merge_cost), LEAST_COST).to(tl.int32)
-    quota = tl.where(dealing.splits > 0, 1, tl.maximum(tl.cdiv(steps, tl.num_programs(0)), least))
+    quota = tl.where(dealing.splits > 0, 1, tl.maximum(tl.cdiv(steps, teams), least))
     batch = 0
     begins = 0
     for first in range(0, batch_size, SCAN):
         if batch == first:
             costs, tiles = _scan_step(source, first + scan, batch_size, dealing, CONFIG)
-            passed = begins + tl.cumsum(costs * tiles, 0) <= tl.program_id(0) * quota
+            passed = begins + tl.cumsum(costs * tiles, 0) <= team * quota
             batch += tl.sum(passed.to(tl.int32))
             begins += tl.sum(tl.where(passed, costs * tiles, 0))
     return Deal(dealing.splits, quota, steps, batch, begins)
