@@ -186,7 +186,9 @@ def test_gradients_of_many_heads(backend, gain, monkeypatch):
         check_gradients(q * gain, k, v[..., :40], edges, with_lse=True, **options)
 
 
-@pytest.mark.parametrize(("index_block", "heads", "packed"), [(64, 32, False), (128, 6, True), (40, 2, False)])
+@pytest.mark.parametrize(
+    ("index_block", "heads", "packed"), [(64, 32, False), (128, 6, True), (40, 2, False)]
+)
 def test_wide_blocks(backend, index_block, heads, packed, monkeypatch):
     monkeypatch.setattr("heedful._backends.triton.by_blocks.BIN_ROWS", 64)
     q, k, v = inputs(backend, 30, 300, 80, 64, (heads, 2), batch=1)

@@ -106,7 +106,10 @@ def test_top_k(backend, heads, dim, tokens):
 
 def test_top_k_in_pages_reads_only_what_is_chosen(backend):
     cache = latent_cache(backend, [900, 200], page_size=16)
-    q, indices = backend.randn(2, 64, 2, 576, dtype=torch.bfloat16), drawn(backend, 2, 1, 2, 90, stop=50)
+    q, indices = (
+        backend.randn(2, 64, 2, 576, dtype=torch.bfloat16),
+        drawn(backend, 2, 1, 2, 90, stop=50),
+    )
     out = heedful.cached_attention(q, cache, indices=indices, index_block=4)
     for row, length in enumerate([900, 200]):
         own = q[row, None], *(x[row, None, :, :length] for x in cache.dequantize())

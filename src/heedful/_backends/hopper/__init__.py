@@ -96,8 +96,10 @@ def plan(problem: Problem) -> Plan:
 
 
 def plan_training(problem: Problem) -> TrainingPlan:
-    if _is_latent(problem):
+    if _is_latent(problem) and as_cache.suits(problem, training=True):
         return as_cache.plan_training(problem, latent.plan)
+    if _is_latent(problem):  # in an operator, whose tensors do not say that they need gradients
+        return triton.plan_training(problem)
     if blocks.suits(problem):
         return blocks.plan(problem, training=True)
     return forward.plan(problem, training=True)

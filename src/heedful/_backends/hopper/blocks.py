@@ -73,8 +73,9 @@ def plan(problem: Problem, training: bool = False) -> Callable[..., Any]:
     (q, k, v), indices = problem.tensors.qkv, problem.tensors.indices
     assert indices is not None
     group, chosen = problem.heads // problem.kv_heads, indices.shape[-1]
+    block_d, block_v = (power_of_two_from(x, 64) for x in (problem.dim, problem.v_dim))
     config = Config(
-        problem.dim, problem.v_dim, *(power_of_two_from(x, 64) for x in (problem.dim, problem.v_dim)),
+        problem.dim, problem.v_dim, block_d, block_v,
         group, power_of_two_from(group, FEWEST_TOKEN_ROWS), problem.variant.index_block, STAGES,
     )  # fmt: skip
     tokens, extent = WARPGROUPS * ROWS // config.token_rows, extent_of(problem)
@@ -123,7 +124,7 @@ def plan(problem: Problem, training: bool = False) -> Callable[..., Any]:
 
 def plan_backward(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     is_readable = is_describable(results.d_out) and problem.dim % 16 == 0
-    if not (is_readable and by_blocks.suits(problem)) or BACKWARD is None:
+    if not (is_readable and by_blocks.suits(problem)):
         return triton.plan_backward(problem, results, request)
     return by_blocks.plan_kernel(_backward_kernel(), problem, results, request, BACKWARD)
 

@@ -25,15 +25,13 @@ from heedful._spec.kv_source import Store
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
-ROWS = 64  # of a program
-FEW_ROWS = 32
+ROWS, FEW_ROWS, KEYS = 64, 32, 64  # as in `kernels/latent_feed.py`
 LARGEST_TEAM = 4
 FRONTS = (256, 512)
 WIDEST_TAIL = 64
 ENTRY = 8  # as in `kernels/latent_merge.py`
-MERGING_PROGRAMS = 512
-MERGE_COST = 1 / 16
-STAGGER = 3
+MERGING_PROGRAMS = 512  # for all tiles together
+MERGE_COST = 1 / 16  # low, since all processors share the merging
 FORMATS = (None, "fp8", "int8")
 _SERVED = {"latent cache", "indices", "packed step", "tree"}
 
@@ -72,15 +70,9 @@ def _is_aligned(x: Tensor) -> bool:
 def plan(problem: Problem) -> Plan:
     """For a latent cache."""
     q, group = problem.tensors.q, problem.heads // problem.kv_heads
-    if problem.tensors.indices is not None:  # each token has keys of its own
-        block_m = group
-    elif not problem.is_step and group * problem.q_len <= FEW_ROWS:
-        block_m = cdiv(group * problem.q_len, 16) * 16
-    else:
-        all_rows = group * (1 if problem.is_step else problem.q_len)
-        block_m = ROWS * min(cdiv(all_rows, ROWS), LARGEST_TEAM)
+    block_m = _tile_rows(problem)
     team, rows = cdiv(block_m, ROWS), min(group * q.shape[2], block_m)
-    shape = Shape(block_m, 64, 4, STAGGER, 1, math.gcd(block_m, 4))
+    shape = Shape(block_m, KEYS, warps=4, stages=1, resident=1, merge_rows=math.gcd(block_m, 4))
     teams, slots, tiles, dealing = _deal(problem, shape, team, rows)
     config, scalars, _ = split_k.describe_launch(problem, shape, dealing)
 
@@ -95,9 +87,7 @@ def plan(problem: Problem) -> Plan:
     }  # fmt: skip
     attend, merge = (
         Launch(kernel, problem.device, count, arguments, options)
-        for kernel, count in zip(
-            _kernels(), (teams * team, entries * programs), strict=True
-        )
+        for kernel, count in zip(_kernels(), (teams * team, entries * programs), strict=True)
     )
     room, out_layout = (merges.start + entries * ENTRY,), output_layout(q, problem.v_dim)
     lse_size = lse_shape(q) if problem.variant.return_lse else None
@@ -116,6 +106,16 @@ def plan(problem: Problem) -> Plan:
         return out, lse
 
     return run
+
+
+def _tile_rows(problem: Problem) -> int:
+    group = problem.heads // problem.kv_heads
+    if problem.tensors.indices is not None:  # each token has keys of its own
+        return group
+    if problem.is_step:
+        return ROWS * cdiv(group, ROWS)
+    rows = group * problem.q_len
+    return 16 * cdiv(rows, 16) if rows <= FEW_ROWS else ROWS * min(cdiv(rows, ROWS), LARGEST_TEAM)
 
 
 def _deal(problem: Problem, shape: Shape, team: int, rows: int) -> tuple[int, int, int, Dealing]:
@@ -139,4 +139,5 @@ def _kernels() -> tuple[Kernel, Kernel]:
 
     results = {name: split_k.OPERANDS[name] for name in ("out", "lse", "partials")}
     books = {"counts": INDEX, "token_starts": INDEX, "sinks": SCORE_TENSORS.sinks}
-    return Kernel(hopper_latent, {**split_k.INPUTS, **results}), Kernel(merge_latent, books | results)
+    attend = Kernel(hopper_latent, {**split_k.INPUTS, **results})
+    return attend, Kernel(merge_latent, books | results)

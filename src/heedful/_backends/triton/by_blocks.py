@@ -55,9 +55,6 @@ class Shape:
     interleaves: bool = False  # the columns of dQ's sums
 
 
-BEST = Shape(32, 64, 4, 3)
-
-
 @dataclass(frozen=True)
 class Config:
     block_m: int
@@ -70,7 +67,6 @@ class Config:
     v_dim: int
     align: int
     index_block: int
-    interleaves: bool
 
 
 class AllStrides(NamedTuple):
@@ -111,20 +107,25 @@ def suits(problem: Problem) -> bool:
 
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
-    best = replace(BEST, block_n=min(power_of_two_from(problem.variant.index_block, 1), BEST.block_n))
+    best = Shape(32, min(power_of_two_from(problem.variant.index_block, 1), 64), 4, 3)
     plan_with = functools.partial(plan_kernel, _kernels()[1], problem, results, request)
     space = Space([best, Shape(16, 32, 4, 1)], {})
     return plan_tuned("backward_by_blocks", problem, space, plan_with, lambda: None)
 
 
-def plan_kernel(kernel: Kernel, problem: Problem, results: Results, request: Request, shape: Shape) -> BackwardPlan:
+def plan_kernel(
+    kernel: Kernel, problem: Problem, results: Results, request: Request, shape: Shape
+) -> BackwardPlan:
     (q, k, v), variant, wanted = problem.tensors.qkv, problem.variant, request.wanted
     sums = (empty_gradient(x.to("meta")) for x in (k, v))
     layouts = [layout_of(x) for x in (q, k, v, results.d_out, *sums)]
+    block_d, block_v = (
+        power_of_two_from(x, shape.least_width) for x in (problem.dim, problem.v_dim)
+    )
     config = Config(
-        shape.block_m, shape.block_n, *(power_of_two_from(x, shape.least_width) for x in (problem.dim, problem.v_dim)),
+        shape.block_m, shape.block_n, block_d, block_v,
         problem.kv_heads, problem.heads // problem.kv_heads, problem.dim, problem.v_dim,
-        describe(problem, layouts)["ALIGN"], variant.index_block, shape.interleaves,
+        describe(problem, layouts)["ALIGN"], variant.index_block,
     )  # fmt: skip
     as_read, axis = with_indices_as_read(problem.tensors), 0 if problem.packed else 2
     mask = mask_scalars(replace(problem, tensors=as_read))
@@ -151,8 +152,9 @@ def plan_kernel(kernel: Kernel, problem: Problem, results: Results, request: Req
         terms = q.new_empty(PLANES, *row_shape, dtype=torch.float32)
         sums = terms.new_empty(*row_shape, config.block_d) if wanted.q else None
         d_lse = None if results.d_lse is None else results.d_lse.contiguous()
-        prepare(results.out, results.remainder, d_out, d_lse, results.statistics.contiguous(), terms, sums)
-        d_k, d_v = (zero_sums(x) if needed else None for x, needed in ((k, wanted.k), (v, wanted.v)))
+        statistics = results.statistics.contiguous()
+        prepare(results.out, results.remainder, d_out, d_lse, statistics, terms, sums)
+        d_k, d_v = zero_sums(k) if wanted.k else None, zero_sums(v) if wanted.v else None
         packing, bounds = packing_of(tensors, variant)
         masks, _ = options_of(with_indices_as_read(tensors), None, batch)
         bins = q.new_empty(units * chosen, dtype=torch.int32)
@@ -162,7 +164,8 @@ def plan_kernel(kernel: Kernel, problem: Problem, results: Results, request: Req
         starts = torch.searchsorted(bins, numbers, out_int32=True)
         launch(q, k, v, d_out, terms, sums, d_k, d_v, order.int() // chosen, starts, packing, masks)
         d_q = None if sums is None else _round_sums(sums, q, scalars.scale, shape.interleaves)
-        return finish_gradients(Gradients(d_q, d_k, d_v), tensors, results, wanted, terms[0], bounds)
+        found = Gradients(d_q, d_k, d_v)
+        return finish_gradients(found, tensors, results, wanted, terms[0], bounds)
 
     return run
 

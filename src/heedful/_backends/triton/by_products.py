@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +10,9 @@ from torch import Tensor
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common.layouts import INDEX, MIN_BLOCK
 from heedful._backends.common.records import MaskScalars, Strides
+from heedful._backends.common.resizing import extent_of
 from heedful._backends.common.split_k import options_of
-from heedful._backends.common.tiling import (
-    MASK_TENSORS,
-    mask_scalars,
-    strides_in,
-)
+from heedful._backends.common.tiling import MASK_TENSORS, mask_scalars, strides_in
 from heedful._backends.triton.by_tokens import (
     Packing,
     finish_gradients,
@@ -30,19 +27,16 @@ from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._spec.gradients import Gradients, Request, Results, empty_gradient
 from heedful._spec.kv_source import is_front_of
 from heedful._spec.options import Tensors
-from heedful._spec.problem import Problem, lse_shape
+from heedful._spec.problem import Problem
 
 FEWEST_HEADS, MOST_HEADS = 16, 128  # for each KV head
-CHUNK_BYTES = 2**29
+CHUNK_BYTES = 2**29  # for the weights and all else that goes through memory
 SHARED_BYTES = 160 * 1024
-# Dims or keys of a step, the width of a slice, warps and stages.
-SHAPES = {"score": (64, 0, 8, 3), "d_q": (64, 128, 8, 6), "share": (64, 128, 4, 3)}
 
 
 @dataclass(frozen=True)
 class Config:
     block_m: int
-    block_n: int
     kv_heads: int
     group: int
     dim: int
@@ -50,8 +44,9 @@ class Config:
     latent: bool
     align: int
     index_block: int
-    step: int = 64
-    slice_width: int = 0
+    block_n: int = 128
+    step: int = 64  # dims or keys that a product sums over at a time
+    slice_width: int = 128  # of a program's gradient
 
 
 class AllStrides(NamedTuple):
@@ -80,88 +75,83 @@ class Side(NamedTuple):
     scale: float
 
 
+class Step:
+    """One kernel's launches over the chunks, with so many programs for each unit."""
+
+    def __init__(self, launch: Launch, programs: int) -> None:
+        self._launch, self._programs = launch, programs
+
+    def __call__(self, chunk: range, *tensors: Any) -> None:
+        launch = self._launch  # which goes first, so that its copies have its binary
+        if chunk.start > 0:
+            launch = launch.resized(len(chunk) * self._programs, (), first=chunk.start)
+        launch(*tensors)
+
+
 def suits(problem: Problem) -> bool:
     tensors, gpu = problem.tensors, gpu_of(problem)
     if tensors.indices is None or not tensors.indices.numel() or is_traced(tensors.q):
         return False
     is_plain = tensors.mask is None and tensors.alibi is None and problem.variant.softcap is None
-    fits = gpu.vendor == "interpreter" or gpu.shared_bytes >= SHARED_BYTES
-    group = problem.heads // problem.kv_heads
+    fits = gpu.vendor == "nvidia" and gpu.shared_bytes >= SHARED_BYTES
     fewest = 1 if problem.deterministic else FEWEST_HEADS
-    return is_plain and fits and problem.dtype.itemsize == 2 and fewest <= group <= MOST_HEADS
+    return (
+        is_plain
+        and (fits or gpu.vendor == "interpreter")
+        and problem.dtype.itemsize == 2
+        and fewest <= problem.heads // problem.kv_heads <= MOST_HEADS
+    )
 
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
-    (q, k, v), variant, wanted = problem.tensors.qkv, problem.variant, request.wanted
-    sums = (empty_gradient(x.to("meta")) for x in (q, k, v))
-    layouts = [layout_of(x) for x in (q, k, v, results.out, results.d_out, *sums)]
-    constants, group = describe(problem, layouts), problem.heads // problem.kv_heads
-    config = Config(
-        power_of_two_from(group, MIN_BLOCK), 128, problem.kv_heads, group, problem.dim,
-        problem.v_dim, problem.v_dim % 64 == 0 and is_front_of(v, k, may_be_whole=True),
-        constants["ALIGN"], variant.index_block,
-    )  # fmt: skip
-    as_read = with_indices_as_read(problem.tensors)
-    assert as_read.indices is not None
-    blocks = cdiv(as_read.indices.shape[3] * variant.index_block, config.block_n)
-    axis, strides = 0 if problem.packed else 2, AllStrides(*(strides_in(config.align, x) for x in layouts))
-    scalars = Scalars(
-        q.shape[axis], k.shape[axis], blocks, problem.scale,
-        mask_scalars(replace(problem, tensors=as_read), None), strides,
-    )  # fmt: skip
-    units, keys = q.shape[:-1].numel() // group, blocks * config.block_n
-    width = max(problem.dim, problem.v_dim) * request.deterministic  # of the shares that are kept
-    chunk = min(max(CHUNK_BYTES // (4 * keys * (config.block_m + width)), 1), units)
+    config, scalars = _describe(problem, results)
+    variant, wanted, batch = problem.variant, request.wanted, problem.batch
+    units = problem.tensors.q.shape[:-1].numel() // config.group
+    keys, strides = scalars.blocks * config.block_n, scalars.strides
+    share_width = max(problem.dim, problem.v_dim) if request.deterministic else 0
+    size = min(max(CHUNK_BYTES // (4 * keys * (config.block_m + share_width)), 1), units)
+    chunks = [range(first, min(first + size, units)) for first in range(0, units, size)]
 
-    def launch_of(name: str, shape: tuple[int, ...], **others: object) -> Launch:
-        step, slice_width, warps, stages = shape
-        own = replace(config, step=step, slice_width=slice_width)
-        arguments = {"first": 0, "scalars": scalars, "CONFIG": own, **others}
-        options = {"num_warps": warps if config.block_m > 64 else 4, "num_stages": stages}
-        return Launch(_kernels()[name], problem.device, 1, arguments, options)
+    def step_of(name: str, programs: int, warps: int = 4, stages: int = 1, **others: Any) -> Step:
+        arguments = {"first": 0, "scalars": scalars, "CONFIG": config, **others}
+        options = {"num_warps": warps, "num_stages": stages}
+        launch = Launch(_kernels()[name], problem.device, size * programs, arguments, options)
+        return Step(launch, programs)
 
-    list_keys, mend = (launch_of(x, (64, 0, 4, 1)) for x in ("list_keys", "mend_heavy_keys"))
-    score, sum_d_q = launch_of("score_keys", SHAPES["score"]), launch_of("sum_d_queries", SHAPES["d_q"])
-    add_k, add_v = (
-        launch_of("add_shares", SHAPES["share"], side=side, DIM=dim)
-        for side, dim in (
-            (Side(strides.q, strides.d_k, problem.scale), problem.dim),
-            (Side(strides.d_out, strides.d_v, 1.0), problem.v_dim),
-        )
-    )
-    q_slices = cdiv(problem.dim, SHAPES["d_q"][1])
-    k_slices, v_slices = (cdiv(x, SHAPES["share"][1]) for x in (problem.dim, problem.v_dim))
-    batch = problem.batch
+    def add_of(dim: int, side: Side) -> Step:
+        return step_of("add_shares", cdiv(dim, config.slice_width), 4, 3, side=side, DIM=dim)
+
+    warps = 8 if config.block_m > 64 else 4
+    list_keys, mend = step_of("list_keys", 1), step_of("mend_heavy_keys", 1)
+    score = step_of("score_keys", scalars.blocks, warps, 3)
+    sum_d_q = step_of("sum_d_queries", cdiv(problem.dim, config.slice_width), warps, 6)
+    add_k = add_of(problem.dim, Side(strides.q, strides.d_k, problem.scale))
+    add_v = add_of(problem.v_dim, Side(strides.d_out, strides.d_v, 1.0))
 
     def run(tensors: Tensors, results: Results) -> Gradients:
         (q, k, v), d_out = tensors.qkv, results.d_out
         d_q = empty_gradient(q) if wanted.q else None
-        d_k, d_v = (zero_sums(x) if needed else None for x, needed in ((k, wanted.k), (v, wanted.v)))
-        lse, deltas = results.statistics[0].contiguous(), q.new_empty(lse_shape(q), dtype=torch.float32)
+        d_k, d_v = zero_sums(k) if wanted.k else None, zero_sums(v) if wanted.v else None
+        lse = results.statistics[0].contiguous()
         d_lse = None if results.d_lse is None else results.d_lse.contiguous()
         packing, bounds = packing_of(tensors, variant)
         masks, _ = options_of(with_indices_as_read(tensors), None, batch)
-        slots = q.new_empty(chunk * keys, dtype=torch.int32)
-        weights, d_scores = q.new_empty(2, chunk * keys * config.block_m)
-        notes = deltas.new_empty(chunk * blocks * 2 * config.block_m)
-        shares = deltas.new_empty(chunk * keys * width) if width else None
-        owners = q.new_empty(chunk * keys, dtype=torch.int64) if width else None
-        for first in range(0, units, chunk):
-            count = min(chunk, units - first)
-            on = functools.partial(_launch_on, first, count)
-            on(list_keys, 1, results.out, d_out, deltas, slots, packing, masks)
-            on(score, blocks, q, k, v, d_out, lse, d_lse, deltas, slots, weights, d_scores, notes)
-            on(mend, 1, deltas, weights, d_scores, notes)
+        deltas, slots = torch.empty_like(lse), q.new_empty(size * keys, dtype=torch.int32)
+        weights, d_scores = q.new_empty(2, size * keys * config.block_m)
+        notes = lse.new_empty(size * scalars.blocks * 2 * config.block_m)
+        shares = lse.new_empty(size * keys * share_width) if share_width else None
+        owners = q.new_empty(size * keys, dtype=torch.int64) if share_width else None
+        for chunk in chunks:
+            list_keys(chunk, results.out, d_out, deltas, slots, packing, masks)
+            score(chunk, q, k, v, d_out, lse, d_lse, deltas, slots, weights, d_scores, notes)
+            mend(chunk, deltas, weights, d_scores, notes)
             if d_q is not None:
-                on(sum_d_q, q_slices, k, d_q, lse, slots, d_scores)
-            for add, slices, by_dim, by_key, sums in (
-                (add_k, k_slices, q, d_scores, d_k),
-                (add_v, v_slices, d_out, weights, d_v),
-            ):
+                sum_d_q(chunk, k, d_q, lse, slots, d_scores)
+            for add, sums, *factors in (add_k, d_k, q, d_scores), (add_v, d_v, d_out, weights):
                 if sums is not None:
-                    on(add, slices, by_dim, by_key, slots, sums, shares, owners)
+                    add(chunk, *factors, slots, sums, shares, owners)
                     if shares is not None and owners is not None:
-                        _add_in_order(sums, shares, owners[: count * keys])
+                        _add_in_order(sums, shares, owners[: len(chunk) * keys])
         if d_lse is not None:
             deltas -= d_lse
         return finish_gradients(Gradients(d_q, d_k, d_v), tensors, results, wanted, deltas, bounds)
@@ -169,20 +159,27 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     return run
 
 
+def _describe(problem: Problem, results: Results) -> tuple[Config, Scalars]:
+    (q, k, v), group = problem.tensors.qkv, problem.heads // problem.kv_heads
+    sums = (empty_gradient(x.to("meta")) for x in (q, k, v))
+    layouts = [layout_of(x) for x in (q, k, v, results.out, results.d_out, *sums)]
+    is_latent = problem.v_dim % Config.step == 0 and is_front_of(v, k, may_be_whole=True)
+    config = Config(
+        power_of_two_from(group, MIN_BLOCK), problem.kv_heads, group, problem.dim, problem.v_dim,
+        is_latent, describe(problem, layouts)["ALIGN"], problem.variant.index_block,
+    )  # fmt: skip
+    mask = mask_scalars(replace(problem, tensors=with_indices_as_read(problem.tensors)))
+    assert mask.chosen is not None
+    blocks, extent = cdiv(mask.chosen * config.index_block, config.block_n), extent_of(problem)
+    strides = AllStrides(*(strides_in(config.align, x) for x in layouts))
+    return config, Scalars(extent.q_tokens, extent.k_tokens, blocks, problem.scale, mask, strides)
+
+
 def _add_in_order(sums: Tensor, shares: Tensor, owners: Tensor) -> None:
     """On a GPU, PyTorch sorts the owners and adds up each one's shares in turn."""
     dim = sums.shape[-1]
     rows = sums.as_strided((sums.numel() // dim, dim), (dim, 1))
     rows.index_put_((owners,), shares[: len(owners) * dim].view(-1, dim), accumulate=True)
-
-
-def _launch_on(first: int, units: int, launch: Launch, parts: int, *tensors: object) -> None:
-    """The launch itself goes first, so that its copies share the binary."""
-    if first == 0:
-        launch.programs = units * parts
-        launch(*tensors)
-    else:
-        launch.resized(units * parts, (), first=first)(*tensors)
 
 
 @functools.cache

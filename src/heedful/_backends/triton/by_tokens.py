@@ -27,7 +27,14 @@ from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.shapes import cdiv, power_of_two_from
 from heedful._runtime.tuning.space import Space
 from heedful._spec.boundaries import Bounds, faulty_tokens, screen
-from heedful._spec.gradients import Gradients, Request, Results, Wanted, empty_gradient, sinks_gradient
+from heedful._spec.gradients import (
+    Gradients,
+    Request,
+    Results,
+    Wanted,
+    empty_gradient,
+    sinks_gradient,
+)
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.problem import Problem, lse_shape
 
@@ -137,9 +144,7 @@ def _plan_with(problem: Problem, results: Results, request: Request, shape: Shap
     def run(tensors: Tensors, results: Results) -> Gradients:
         q, k, v = tensors.qkv
         d_q = empty_gradient(q).zero_()
-        d_k, d_v = (
-            zero_sums(x) if needed else None for x, needed in ((k, wanted.k), (v, wanted.v))
-        )
+        d_k, d_v = zero_sums(k) if wanted.k else None, zero_sums(v) if wanted.v else None
         deltas = q.new_zeros(lse_shape(q), dtype=torch.float32)
         if results.d_lse is not None:
             deltas -= results.d_lse

@@ -131,7 +131,16 @@ def _locate_rows(tile, PART: gl.constexpr, LAYOUT: gl.constexpr, CONFIG: gl.cons
 
 
 @gluon.jit
-def _point_at(tensor, strides, tile, PART: gl.constexpr, LAYOUT: gl.constexpr, WIDTH: gl.constexpr, DIM: gl.constexpr, CONFIG: gl.constexpr):
+def _point_at(
+    tensor,
+    strides,
+    tile,
+    PART: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    WIDTH: gl.constexpr,
+    DIM: gl.constexpr,
+    CONFIG: gl.constexpr,
+):
     heads, tokens, _own = _locate_rows(tile, PART, LAYOUT, CONFIG)
     dims = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
     starts = row_offsets(strides, tile.sequence, heads, tokens) * 8  # strides count in vectors
@@ -149,12 +158,17 @@ def _attend(
     V: gl.constexpr = CONFIG.block_v
     sequence = tile.sequence
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
-    pointers, inside = _point_at(queries, q_strides, tile, PART, OPERAND, CONFIG.block_d, CONFIG.dim, CONFIG)
+    pointers, inside = _point_at(
+        queries, q_strides, tile, PART, OPERAND, CONFIG.block_d, CONFIG.dim, CONFIG
+    )
     q = gl.load(pointers, inside, other=0.0)
     heads, tokens, own = _locate_rows(tile, PART, SCORES, CONFIG)
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
     slope = load_slope(scoring, sequence.batch, heads[:, None])
-    positions, intervals = row_positions(tokens, sequence, mask), visible_keys(tokens, sequence, mask)
+    positions, intervals = (
+        row_positions(tokens, sequence, mask),
+        visible_keys(tokens, sequence, mask),
+    )
     full_stop = visible_keys(tile.first_token + PART * TOKENS, sequence, mask).stop
     full_start = visible_keys(tile.first_token + (PART + 1) * TOKENS - 1, sequence, mask).start
 
@@ -192,11 +206,15 @@ def _attend(
         rest = remainder_of(result, result.to(DTYPE))
         _store(outputs.remainder, outputs.strides, tile, rest, PART, CONFIG)
     if outputs.lse is not None:
-        store_statistics(outputs.lse, outputs.lse_strides, sequence, heads, tokens, lse, state, factor)
+        store_statistics(
+            outputs.lse, outputs.lse_strides, sequence, heads, tokens, lse, state, factor
+        )
 
 
 @gluon.jit
 def _store(tensor, strides, tile, rows, PART: gl.constexpr, CONFIG: gl.constexpr):
     LAYOUT: gl.constexpr = rows.type.layout
-    pointers, inside = _point_at(tensor, strides, tile, PART, LAYOUT, CONFIG.block_v, CONFIG.v_dim, CONFIG)
+    pointers, inside = _point_at(
+        tensor, strides, tile, PART, LAYOUT, CONFIG.block_v, CONFIG.v_dim, CONFIG
+    )
     gl.store(pointers, rows, inside)

@@ -63,10 +63,20 @@ def _walk(q, k, v, d_out, terms, d_q, own, mask, scalars, CONFIG: gl.constexpr):
     )
     scratch = gl.allocate_shared_memory(DTYPE, [2, ROWS, ROWS], TILED)
 
-    copied, rows = gl.arange(0, ROWS, gl.SliceLayout(1, COPY)), gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    copied, rows = (
+        gl.arange(0, ROWS, gl.SliceLayout(1, COPY)),
+        gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)),
+    )
     slots, live = sequence.k_start + own.key_start + copied, own.key_start + copied < own.key_stop
-    copy_rows(all_keys.index(0), _rows_at(k, strides.k, own.item, own.kv_head, slots), live, CONFIG.dim)
-    copy_rows(all_values.index(0), _rows_at(v, strides.v, own.item, own.kv_head, slots), live, CONFIG.v_dim)
+    copy_rows(
+        all_keys.index(0), _rows_at(k, strides.k, own.item, own.kv_head, slots), live, CONFIG.dim
+    )
+    copy_rows(
+        all_values.index(0),
+        _rows_at(v, strides.v, own.item, own.kv_head, slots),
+        live,
+        CONFIG.v_dim,
+    )
     _copy_step(q, d_out, strides, own, stages, 0, load_tokens(own, copied, CONFIG), CONFIG)
     tokens, ahead = load_tokens(own, rows, CONFIG), load_tokens(own, ROWS + copied, CONFIG)
     is_cut_below = visible_keys(sequence.q_len - 1, sequence, mask).start > own.key_start
@@ -78,7 +88,7 @@ def _walk(q, k, v, d_out, terms, d_q, own, mask, scalars, CONFIG: gl.constexpr):
     for count in range(gl.cdiv(own.rows, ROWS)):
         step, only = opaque(count), opaque(count * 0)
         keys, values = all_keys.index(only), all_values.index(only)
-        weights_t, d_scores_t = scratch.index(only), scratch.index(only + 1)
+        weights_buffer, d_scores = scratch.index(only), scratch.index(only + 1)
         queries, d_outs = stages[0].index(step & 1), stages[1].index(step & 1)
         flat = flat_rows(own, heads_of(own, step * ROWS + rows, CONFIG), tokens, scalars, CONFIG)
         row_max, log_sum, delta = load_row_terms(terms, flat, tokens >= 0, scalars)
@@ -87,31 +97,27 @@ def _walk(q, k, v, d_out, terms, d_q, own, mask, scalars, CONFIG: gl.constexpr):
         barrier()
         qk = warpgroup_mma(queries, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
         ov = warpgroup_mma(d_outs, values.permute((1, 0)), zeros, use_acc=False, is_async=True)
-        if CONFIG.block_m == 64:
-            _copy_step(q, d_out, strides, own, stages, step + 1, ahead, CONFIG)
-            ahead = load_tokens(own, (step + 2) * ROWS + copied, CONFIG)
+        _copy_step(q, d_out, strides, own, stages, step + 1, ahead, CONFIG)
+        ahead = load_tokens(own, (step + 2) * ROWS + copied, CONFIG)
 
         scores = warpgroup_mma_wait(1, deps=[qk]) - row_max[:, None]
         columns = gl.arange(0, ROWS, gl.SliceLayout(0, SCORES))
         intervals = visible_keys(tokens - sequence.q_start, sequence, mask)
         scores = hide_invisible(scores, block, columns, intervals)
         weights = gl.exp2(scores * (scalars.scale * LOG2_E) - log_sum[:, None])
-        weights_t.store(weights.to(DTYPE))
+        weights_buffer.store(weights.to(DTYPE))
         d_weights = warpgroup_mma_wait(0, deps=[ov])
-        d_scores_t.store((weights * (d_weights - delta[:, None])).to(DTYPE))
+        d_scores.store((weights * (d_weights - delta[:, None])).to(DTYPE))
         fence_async_shared()
         barrier()
 
         if d_q is not None:
             share = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-            share = warpgroup_mma(d_scores_t, keys, share, use_acc=False, is_async=True)
-        dk = warpgroup_mma(d_scores_t.permute((1, 0)), queries, d_keys, is_async=True)
-        dv = warpgroup_mma(weights_t.permute((1, 0)), d_outs, d_values, is_async=True)
-        if CONFIG.block_m != 64:
-            _copy_step(q, d_out, strides, own, stages, step + 1, ahead, CONFIG)
-            ahead = load_tokens(own, (step + 2) * ROWS + copied, CONFIG)
+            share = warpgroup_mma(d_scores, keys, share, use_acc=False, is_async=True)
+        dk = warpgroup_mma(d_scores.permute((1, 0)), queries, d_keys, is_async=True)
+        dv = warpgroup_mma(weights_buffer.permute((1, 0)), d_outs, d_values, is_async=True)
         if d_q is not None:
-            _add_to_rows(d_q, flat, tokens >= 0, warpgroup_mma_wait(2, deps=[share]), CONFIG)
+            _add_to_rows(d_q, flat, tokens >= 0, warpgroup_mma_wait(2, deps=[share]))
         d_keys, d_values = warpgroup_mma_wait(0, deps=[dk, dv])
         tokens = following
     async_copy.wait_group(0)
@@ -136,13 +142,12 @@ def _copy_step(q, d_out, strides, own, stages, step, tokens, CONFIG: gl.constexp
 
 
 @gluon.jit
-def _add_to_rows(sums, flat, is_real, share, CONFIG: gl.constexpr):
+def _add_to_rows(sums, flat, is_real, share):
     """In the order that gives each thread four adjacent entries. The host undoes that."""
     WIDTH: gl.constexpr = share.shape[1]
-    if CONFIG.interleaves:
-        share = share.reshape([ROWS, WIDTH // 16, 2, 4, 2]).permute(0, 1, 3, 2, 4).reshape([ROWS, WIDTH])
-        share = gl.convert_layout(share, gl.DotOperandLayout(0, product_layout(WIDTH), 4))
-    LAYOUT: gl.constexpr = share.type.layout
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, product_layout(WIDTH), 4)
+    share = share.reshape([ROWS, WIDTH // 16, 2, 4, 2]).permute(0, 1, 3, 2, 4)
+    share = gl.convert_layout(share.reshape([ROWS, WIDTH]), LAYOUT)
     flat = gl.convert_layout(flat, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     is_real = gl.convert_layout(is_real, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     targets = sums + flat[:, None] * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]

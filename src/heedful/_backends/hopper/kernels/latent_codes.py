@@ -25,9 +25,9 @@ from heedful._backends.hopper.kernels.latent_feed import (
     left_half,
     load_left_queries,
     load_right_queries,
-    opaque,
     load_tails,
     look_up,
+    opaque,
 )
 from heedful._backends.hopper.kernels.versions import async_load, barrier
 
@@ -58,7 +58,9 @@ def load_quantized_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
         has_exact_keys = work.tile.sequence.k_start + lowest < EXACT_KEYS
         if key + KEYS < keys.high:
-            ahead, lowest = _start_block(feed, call, work, key + KEYS, ahead, tiles, block + 1, CONFIG)
+            ahead, lowest = _start_block(
+                feed, call, work, key + KEYS, ahead, tiles, block + 1, CONFIG
+            )
         else:
             async_copy.commit_group()
         async_copy.wait_group(1)
@@ -86,7 +88,9 @@ def _start_block(feed, call, work, key, looked_up, tiles, block, CONFIG: gl.cons
     place, slots, bias = find_keys(call, work, key, looked_up, CONFIG)
     ahead = look_up(call, work, key + KEYS, CONFIG)
     buffer = feed.fronts.buffers.index(feed.fronts.claim(left_half(tiles, block)))
-    rows = row_pointers(source.k.to(gl.pointer_type(buffer.dtype)), source.k_strides.data, place, WORDS)
+    rows = row_pointers(
+        source.k.to(gl.pointer_type(buffer.dtype)), source.k_strides.data, place, WORDS
+    )
     copy_rows(buffer, rows, place.live, WORDS.width)
     pairs = row_pointers(source.k_scales, source.k_strides.scales, place, SCALES).reshape([KEYS])
     pairs = relabel(pairs.to(gl.pointer_type(gl.int32)), gl.SliceLayout(1, COPY))
@@ -121,14 +125,18 @@ def _expand(halves, all_pairs, centre, CONFIG: gl.constexpr):
     DTYPE: gl.constexpr = halves[0].dtype
     LAYOUT: gl.constexpr = _across(CONFIG.out.block // 2)
     STRIP: gl.constexpr = 32 if CONFIG.block_m <= FEW_ROWS else 8  # keys: more would spill
-    FMA: gl.constexpr = "fma.rn." + ("bf16x2" if gl.bfloat16 == DTYPE else "f16x2") + " $0, $1, $2, $3;"
+    FMA: gl.constexpr = (
+        "fma.rn." + ("bf16x2" if gl.bfloat16 == DTYPE else "f16x2") + " $0, $1, $2, $3;"
+    )
     for first in gl.static_range(0, KEYS, STRIP):
         pairs = all_pairs.slice(first, STRIP).load(gl.SliceLayout(1, LAYOUT))[:, None]
         scale = pairs.to(gl.int16).to(DTYPE, bitcast=True)
         shift = (pairs >> 16).to(gl.int16).to(DTYPE, bitcast=True)
         is_centred = gl.where((pairs & SIGN) != 0, 1.0, 0.0).to(DTYPE)
         words = halves[0].slice(first, STRIP).load(LAYOUT).to(gl.int16, bitcast=True)
-        words = gl.inline_asm_elementwise(INTERLEAVE, "=r,=r,=r,=r,r,r,r,r", [words], gl.int16, True, 8)
+        words = gl.inline_asm_elementwise(
+            INTERLEAVE, "=r,=r,=r,=r,r,r,r,r", [words], gl.int16, True, 8
+        )
         parts = dequantize(words, scale, shift, FORM)
         for part in gl.static_range(2):
             values = parts[part]

@@ -97,12 +97,12 @@ def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 @gluon.constexpr_function
 def takes_turns(config):
     """The loader of 8-bit keys needs their buffers back sooner."""
-    return config.keys.per_word == 1 and config.stages != 1
+    return config.keys.per_word == 1
 
 
 @gluon.jit
 def opaque(number):
-    """Or LLVM would keep every address that follows from it in a register of its own."""
+    """Hidden from LLVM, which would keep every address that follows from it in a register of its own."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
 
 
@@ -167,7 +167,10 @@ def load_left_queries(feed, call, work, counts, CONFIG: gl.constexpr):
     last = Q.width - 1 + (0 if CONFIG.q_tail is None else CONFIG.q_tail.width)
     _prefetch(rows + lines[None, :], place.live[:, None] & (lines <= last)[None, :])
     if call.mask.indices is not None:  # copies would queue behind each load that missed L2
-        tile, places = work.tile, work.keys.low // CONFIG.index_block + 32 * gl.arange(0, LOADERS, ONE)
+        tile, places = (
+            work.tile,
+            work.keys.low // CONFIG.index_block + 32 * gl.arange(0, LOADERS, ONE),
+        )
         own = indices_of(call.mask, tile.sequence, tile.kv_head, tile.first_row // CONFIG.group)
         _prefetch(own + places, places * CONFIG.index_block < work.keys.high)
     _fill(feed.fronts, left_half(counts.tiles, counts.blocks), rows, place.live, 0, CONFIG)

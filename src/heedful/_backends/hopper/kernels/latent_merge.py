@@ -55,11 +55,16 @@ def merge_latent(
     if splits > 1:
         q_start = tl.load(token_starts + batch).to(tl.int32) if CONFIG.packed else 0
         sequence = Sequence(batch, q_start, count_queries(counts, batch, q_len), 0, 0)
-        tile, live_rows = Tile(sequence, batch, kv_head, first_row), tl.minimum(q_len * CONFIG.group, CONFIG.block_m)
+        tile, live_rows = (
+            Tile(sequence, batch, kv_head, first_row),
+            tl.minimum(q_len * CONFIG.group, CONFIG.block_m),
+        )
         room = Partials(partials + slot.to(tl.int64) * live_rows * CONFIG.partial_width, live_rows)
         output = Output(out, out_strides, lse, sinks, softmax_scale, q_len, 0)
         if splits <= FEW_SPLITS:
-            _merge_pieces(output, tile, room, splits, merges, 4, CONFIG.merge_rows, CONFIG.out.block, CONFIG)
+            _merge_pieces(
+                output, tile, room, splits, merges, 4, CONFIG.merge_rows, CONFIG.out.block, CONFIG
+            )
         else:
             _merge_pieces(output, tile, room, splits, merges, 64, 1, 128, CONFIG)
 
@@ -69,7 +74,7 @@ def _merge_pieces(
     output, tile, room, splits, merges,
     SPLITS: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """A tile's programs take its pieces in turn. Each step waits for L2, so it reads many splits."""
+    """A tile's programs take its pieces in turn. A step waits for L2, so it reads many splits."""
     WIDTH: tl.constexpr = CONFIG.out.block
     gain, pieces = output.softmax_scale * LOG2_E, tl.cdiv(room.rows, ROWS) * (WIDTH // DIMS)
     for piece in range(tl.program_id(0) % merges.programs, pieces, merges.programs):
@@ -89,5 +94,13 @@ def _merge_pieces(
             weights = tl.exp2((maxima - anchor_of(row_max)[None, :]) * gain)
             row_sum = row_sum * decay + tl.sum(part_sums * weights, 0)
             accumulator = accumulator * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
-        own_output = Output(output.out, output.strides, output.lse, output.sinks, output.softmax_scale, output.q_len, dims)
+        own_output = Output(
+            output.out,
+            output.strides,
+            output.lse,
+            output.sinks,
+            output.softmax_scale,
+            output.q_len,
+            dims,
+        )
         store_result(own_output, tile, rows, Sums(accumulator, row_max, row_sum), CONFIG)

@@ -108,4 +108,6 @@ def _store_rows(
     addresses = feed.targets.slice(0, tile.shape[0]).load(gl.SliceLayout(1, LAYOUT))
     starts = gl.multiple_of(addresses.to(gl.pointer_type(tile.dtype)), 16)
     dims = dims_of(PART, FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT)), CONFIG)
-    gl.store(starts[:, None] + dims[None, :], tile, (addresses != 0)[:, None] & (dims < DIM)[None, :])
+    gl.store(
+        starts[:, None] + dims[None, :], tile, (addresses != 0)[:, None] & (dims < DIM)[None, :]
+    )

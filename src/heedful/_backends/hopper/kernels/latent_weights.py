@@ -23,7 +23,18 @@ from heedful._backends.common.kernels.stored import Place, row_pointers
 from heedful._backends.common.kernels.tile_scores import locate_rows, row_rules, score_slots
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import Block, hide_invisible
-from heedful._backends.hopper.kernels.latent_feed import BLOCKS, takes_turns, ENDS_PROGRAM, ENDS_TILE, IS_SPLIT, KEYS, ONE, Counts, left_half, opaque
+from heedful._backends.hopper.kernels.latent_feed import (
+    BLOCKS,
+    ENDS_PROGRAM,
+    ENDS_TILE,
+    IS_SPLIT,
+    KEYS,
+    ONE,
+    Counts,
+    left_half,
+    opaque,
+    takes_turns,
+)
 from heedful._backends.hopper.kernels.versions import barrier
 from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
 
@@ -105,7 +116,10 @@ def _score(products, call, work, key, rows, rules, CONFIG: gl.constexpr):
     mask, scoring, keys, sequence = call.mask, call.scoring, work.keys, work.tile.sequence
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, products.type.layout))
     if mask.tree is not None and key + KEYS > sequence.k_len - sequence.q_len:
-        slots, live = gl.minimum(key + columns, gl.maximum(keys.high - 1, 0)), columns < keys.high - key
+        slots, live = (
+            gl.minimum(key + columns, gl.maximum(keys.high - 1, 0)),
+            columns < keys.high - key,
+        )
         scores = score_slots(products, work.tile, rows, slots, live, rules, mask, scoring, CONFIG)
     else:
         scores = change_scores(products, scoring, rules.slope, rules.positions - key, columns, True)

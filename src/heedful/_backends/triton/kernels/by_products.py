@@ -75,7 +75,9 @@ def _by_key(matrix, unit, first, scalars, KEYS: tl.constexpr, CONFIG: tl.constex
 
 @triton.jit
 def _load_slots(slots, unit, first, scalars, KEYS: tl.constexpr, CONFIG: tl.constexpr):
-    return tl.load(slots + unit.number * scalars.blocks * CONFIG.block_n + first + tl.arange(0, KEYS))
+    return tl.load(
+        slots + unit.number * scalars.blocks * CONFIG.block_n + first + tl.arange(0, KEYS)
+    )
 
 
 @triton.jit
@@ -220,4 +222,6 @@ def add_shares(
             # One row would have to add up all the zeros, so they are spread.
             own = tl.where(own >= 0, own, places % scalars.k_tokens)
             start = unit.item * side.sums.batch + unit.kv_head * side.sums.head
-            tl.store(owners + places, (start + own * side.sums.token) * CONFIG.align // DIM, dim == 0)
+            tl.store(
+                owners + places, (start + own * side.sums.token) * CONFIG.align // DIM, dim == 0
+            )
