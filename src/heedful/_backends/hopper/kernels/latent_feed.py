@@ -102,7 +102,7 @@ def takes_turns(config):
 
 @gluon.jit
 def opaque(number):
-    """Hidden from LLVM, which would keep every address that follows from it in a register of its own."""
+    """Hidden from LLVM, which would keep a register for every address that follows from it."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
 
 
