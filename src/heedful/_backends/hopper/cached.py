@@ -21,6 +21,7 @@ from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, power_of_two_from
+from heedful._spec.errors import UnsupportedError
 from heedful._spec.kv_source import Store
 from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
@@ -157,6 +158,13 @@ def _describe_tensors(problem: Problem, config: Config) -> tuple[list[Descriptor
 
 def plan(problem: Problem) -> Plan:
     gpu, tensors, batch = gpu_of(problem), problem.tensors, problem.batch
+    # Handing it to `triton` would change the bits between one capacity and another.
+    if problem.variant.invariant and problem.k_len > (most := LONGEST_CHAIN[problem.dtype]):
+        raise UnsupportedError(
+            f"back end hopper gives invariant bits for up to {most:,} keys in {problem.dtype}, "
+            f"found room for {problem.k_len:,}: make all invariant calls under "
+            'use_backend("triton")'
+        )
     if not _is_in_vectors(tensors.q):
         attend_to_copy = plan(replace(problem, tensors=_with_new_queries(tensors)))
         return lambda tensors, store: attend_to_copy(_with_new_queries(tensors), store)

@@ -23,7 +23,9 @@ def is_latent(problem: Problem) -> bool:
     if problem.cache is not None:
         return problem.reading.latent
     is_wide = surely(problem.dim > WIDEST_PLAIN) and surely(2 * problem.v_dim >= problem.dim)
-    return is_wide and is_front_of(problem.tensors.v, problem.tensors.k)
+    # With no tail, only a gather gains by reading once.
+    may_be_whole = problem.tensors.indices is not None
+    return is_wide and is_front_of(problem.tensors.v, problem.tensors.k, may_be_whole)
 
 
 def suits(problem: Problem, training: bool = False) -> bool:
@@ -57,7 +59,8 @@ def plan(problem: Problem, plan_cached: Planner = decode.plan) -> Plan:
 
 
 def plan_training(problem: Problem, plan_cached: Planner = decode.plan) -> TrainingPlan:
-    attend = plan(replace(problem, variant=problem.variant._replace(return_lse=True)), plan_cached)
+    with_lse = replace(problem, variant=problem.variant._replace(return_lse=True))
+    attend = plan(with_lse, plan_cached)
 
     def run(tensors: Tensors, seed: Tensor | None) -> tuple[Tensor, Tensor, None]:
         out, lse = attend(tensors)
