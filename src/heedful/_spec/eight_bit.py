@@ -6,8 +6,8 @@
    that vary much more or less than the others are balanced against the queries' channels.
 3. Queries and keys are rotated alike, which spreads an outlier over the channels, and are rounded
    to int8 with a scale for each token. So no token's size or NaN touches another token.
-4. For "fp8", values are rounded to e4m3. Ordinary ones share the frame's scale, so a kernel's usual
-   block does no work for it; the others have their own, which goes into their weights.
+4. For "fp8", values are rounded to e4m3. A block of them shares a scale, so a kernel does no work
+   for it. If they differ too much in size, each has its own, which goes into its weights.
 5. Weights are rounded to e4m3 with a scale for each row and block of keys, so that many small
    weights survive beside a large one. Their sum, and so `lse`, is taken before that.
 
@@ -28,17 +28,14 @@ MOST_SHIFT = 4  # balancing multiplies a channel by at most 2 to this power
 SPREAD_BITS = 12  # the leading bits of a float32 that a spread keeps: three of the mantissa
 HIDING_BIAS = -1000.0  # padding is often masked with a finite number; it stays out of the sample
 NARROWEST, WIDEST_ROTATION = 32, 128
-# Tokens shrink by this before they are centred and balanced, so that neither can overflow.
-HEADROOM = 2.0 ** -(MOST_SHIFT + 1)
 # This moves from the queries' scales to the keys', so that codes' products times those stay finite.
 KEY_UNIT = 2.0**-16
 TINY = 2.0**-100
 LARGEST_INT8, LARGEST_E4M3 = 127.0, 448.0
-# The largest code of a usual value is 2 ** 5 or so, and it shares its scale from 2 up to 448.
-USUAL_EXPONENT, LEAST_SHARED = 5, 2.0
+# A value's scale puts its largest code at 2 ** 7 or above. A shared one leaves that at least 2.
+TOP_EXPONENT, LEAST_SHARED = 7, 2.0
 LEAST_PEAK = 2.0**-118  # 448 over this is finite
-WEIGHT_BLOCK = 64  # the keys whose weights share a scale: those of one step of a kernel
-GRAIN = 16  # kernels store the codes of so many keys together
+BLOCK = 128  # the keys whose values or weights share a scale: those of one step of a kernel
 
 
 class Frame(NamedTuple):
@@ -103,57 +100,52 @@ def frame_of(keys: Tensor, real: Tensor) -> Frame:
 
 
 def round_keys(k: Tensor, frame: Frame) -> Rounded:
-    factors = HEADROOM / frame.factors
-    codes, scales = _rotate_and_round(k * factors - frame.centre * factors)
+    codes, scales = _rotate_and_round((k - frame.centre) / frame.factors)
     return Rounded(codes, scales * KEY_UNIT)
 
 
 def round_queries(q: Tensor, frame: Frame) -> tuple[Rounded, Tensor]:
     """Also each row's product with the centre, which its scores lack."""
     centre, factors = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in frame)
-    codes, scales = _rotate_and_round(q * (factors * HEADROOM))
+    codes, scales = _rotate_and_round(q * factors)
     rotation = min(codes.shape[3], WIDEST_ROTATION)
-    scales = scales * (rotation / (KEY_UNIT * HEADROOM**2))
+    scales = scales / (rotation * KEY_UNIT)
     return Rounded(codes, scales), (q * centre).sum(3, keepdim=True)
 
 
-def shared_value_scale(values: Tensor, real: Tensor) -> Tensor:
-    """From a sample: `[batch, heads, 1, 1]`."""
-    largest = values.abs().amax(3, keepdim=True)
-    real = real[..., None] & largest.isfinite()
-    return _value_scale(_ranked(largest, real, real.sum(2, keepdim=True) // 2))
-
-
-def round_values(v: Tensor, shared: Tensor) -> Rounded:
+def round_values(v: Tensor) -> Rounded:
     """An entry that is not finite becomes NaN, and leaves the others alone."""
-    finite = v.isfinite()
-    largest = v.abs().where(finite, 0).amax(3, keepdim=True)
-    shares = (largest / shared <= LARGEST_E4M3) & (largest / shared >= LEAST_SHARED)
-    scales = torch.where(shares | (largest == 0), shared, _value_scale(largest))
+    finite, keys = v.isfinite(), v.shape[2]
+    largest = _in_blocks(v.abs().where(finite, 0).amax(3))
+    shared = _value_scale(largest.amax(-1, keepdim=True))
+    shares = ((largest >= shared * LEAST_SHARED) | (largest == 0)).all(-1, keepdim=True)
+    scales = shared.where(shares, _value_scale(largest)).flatten(-2)[..., :keys, None]
     return Rounded(_to_e4m3(v / scales).where(finite, math.nan), scales)
 
 
 def round_weights(weights: Tensor) -> Tensor:
     """Of `[..., keys]` from the start of a block on, which hold their values' scales."""
-    keys, block = weights.shape[-1], WEIGHT_BLOCK
-    blocks = torch.nn.functional.pad(weights, (0, -keys % block)).unflatten(-1, (-1, block))
+    keys, blocks = weights.shape[-1], _in_blocks(weights)
     peaks = blocks.amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
     rounded: Tensor = _to_e4m3(blocks * (LARGEST_E4M3 / peaks)) * (peaks / LARGEST_E4M3)
     return torch.flatten(rounded, -2)[..., :keys]
+
+
+def _in_blocks(x: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % BLOCK))
+    return torch.unflatten(padded, -1, (-1, BLOCK))
 
 
 def _rotate_and_round(x: Tensor) -> Rounded:
     """A token that is not finite gets a scale of NaN."""
     width = width_of(x.shape[3])
     size = min(width, WIDEST_ROTATION)
-    largest = x.abs().amax(3, keepdim=True).clamp(min=TINY)
-    finite = largest.isfinite()
-    # Tensor cores rotate in float16, whose range these fit.
-    unit = torch.nn.functional.pad((x / largest).where(finite, 0), (0, width - x.shape[3])).half()
-    rotated = (unit.float().unflatten(3, (-1, size)) @ _rotation(size, x.device)).flatten(3)
-    reach = rotated.abs().amax(3, keepdim=True).clamp(min=1)
-    codes = (rotated * (LARGEST_INT8 / reach)).round()
-    return Rounded(codes, (largest * (reach / (LARGEST_INT8 * size))).where(finite, math.nan))
+    padded = torch.nn.functional.pad(x, (0, width - x.shape[3]))
+    rotated = (torch.unflatten(padded, 3, (-1, size)) @ _rotation(size, x.device)).flatten(3)
+    reach = rotated.abs().amax(3, keepdim=True).clamp(min=TINY)
+    finite = reach.isfinite()
+    codes = (rotated * (LARGEST_INT8 / reach)).round().where(finite, 0)
+    return Rounded(codes, (reach / LARGEST_INT8).where(finite, math.nan))
 
 
 def _rotation(size: int, device: torch.device) -> Tensor:
@@ -173,7 +165,7 @@ def _ranked(x: Tensor, real: Tensor, rank: Tensor) -> Tensor:
 
 def _value_scale(largest: Tensor) -> Tensor:
     exponents = (largest.view(torch.int32) >> 23) - 127
-    return _power_of_two((exponents - USUAL_EXPONENT).clamp(min=-126))
+    return _power_of_two((exponents - TOP_EXPONENT).clamp(min=-126))
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:

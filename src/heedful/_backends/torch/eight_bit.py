@@ -10,7 +10,7 @@ from heedful._backends.torch import formula
 from heedful._backends.torch.rules import Rules
 from heedful._runtime.shapes import is_traced
 from heedful._spec import eight_bit
-from heedful._spec.eight_bit import WEIGHT_BLOCK, Rounded
+from heedful._spec.eight_bit import BLOCK, Rounded
 from heedful._spec.problem import Problem
 
 
@@ -27,14 +27,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tenso
     k, v = k.float(), v.float()
     picks, real = eight_bit.pick_sample(_seen_keys(rules, q, k.shape[1]))
     frame = eight_bit.frame_of(k.take_along_dim(picks[..., None], 2), real)
-    keys, values = eight_bit.round_keys(k, frame), None
-    if rules.variant.precision == "fp8":
-        shared = eight_bit.shared_value_scale(v.take_along_dim(picks[..., None], 2), real)
-        values = eight_bit.round_values(v, shared)
+    keys = eight_bit.round_keys(k, frame)
+    values = eight_bit.round_values(v) if rules.variant.precision == "fp8" else None
     out, lse = v.new_empty(*q.shape[:3], v.shape[3]), v.new_empty(q.shape[:3])
     for rows in formula.split_rows(slice(0, rules.q_len), formula.rows_per_block(q, rules)):
         reach = rules.reach(rows)
-        reach = slice(reach.start // WEIGHT_BLOCK * WEIGHT_BLOCK, reach.stop)
+        reach = slice(reach.start // BLOCK * BLOCK, reach.stop)
         queries, offsets = eight_bit.round_queries(q[:, :, rows].float(), frame)
         weights, lse[:, :, rows] = _weigh(queries, offsets, keys, rules, rows, reach)
         if values is None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from heedful._backends.common import layouts
 from heedful._backends.common.boundaries import plan_screen
 from heedful._backends.common.records import Order, Sizes, TilingScalars
 from heedful._backends.common.resizing import Extent, Launches
@@ -18,12 +19,13 @@ from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.shapes import cdiv, is_traced
 from heedful._runtime.tuning.space import Space
 from heedful._spec import eight_bit
-from heedful._spec.eight_bit import GRAIN, WEIGHT_BLOCK
+from heedful._spec.eight_bit import BLOCK
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
+KNOBS = {}
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
@@ -39,8 +41,8 @@ class Codes(NamedTuple):
     k: Any
     k_scales: Any
     v: Any = None
-    v_scales: Any = None
-    uneven: Any = None  # for each grain: whether a value in its tile has a scale of its own
+    v_exponents: Any = None  # of the scales, which are powers of two
+    shared_exponents: Any = None  # of each block of values, or `UNEVEN`
 
 
 class Boundaries(NamedTuple):
@@ -64,8 +66,7 @@ _INT8, _FLOATS, _MAYBE = (
 )
 CODES = Codes(
     _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS,
-    _flat(torch.float8_e4m3fn, torch.float16, optional=True), _MAYBE,
-    _flat(torch.int32, optional=True),
+    _flat(torch.float8_e4m3fn, torch.float16, optional=True), _MAYBE, _MAYBE,
 )  # fmt: skip
 
 
@@ -95,19 +96,20 @@ def resizing_choices(extent: Extent) -> tuple[()] | None:
 def space(problem: Problem) -> Space[Config]:
     """The defaults were chosen by their registers and spills. None has been timed."""
     width = eight_bit.width_of(max(problem.dim, problem.v_dim))
+    keys = BLOCK if problem.variant.precision == "fp8" else BLOCK // 2
     if width <= 64:
-        best = Config(128, WEIGHT_BLOCK, 4, 3)
+        best = Config(128, keys, 4, 3)
     elif width <= 128:
         # Before Hopper, Triton gives each warp whole rows only if the tile is as tall as wide.
         on_hopper = gpu_of(problem).capability == (9, 0)
-        best = Config(64, WEIGHT_BLOCK, 4, 3) if on_hopper else Config(128, WEIGHT_BLOCK, 8, 3)
+        best = Config(64, keys, 4, 3) if on_hopper else Config(128, keys, 8, 3)
     else:
-        best = Config(64, WEIGHT_BLOCK, 8, 2)
+        best = Config(64, keys, 8, 2)
     # `space_around` counts in 16-bit entries, and two codes take the room of one.
     around = space_around(problem, best, width // 2, width * 3 // 2, width)
     if problem.variant.precision == "int8":
         return around
-    defaults = [best, Config(64, WEIGHT_BLOCK, 4, 1), Config(32, WEIGHT_BLOCK, 4, 1)]
+    defaults = [best, Config(64, keys, 4, 1), Config(32, keys, 4, 1)]
     values = {name: x for name, x in around.values.items() if name != "block_n"}
     return replace(around, defaults=defaults, values=values, seeds=[{"block_m": 128, "warps": 8}])
 
@@ -119,7 +121,6 @@ class Rounding:
         """`constants` are the forward kernel's for 16-bit products."""
         self._heads, self._kv_heads, self._packed = problem.heads, problem.kv_heads, problem.packed
         self._width, self._v_width = eight_bit.width_of(problem.dim), constants["BLOCK_V"]
-        self._tokens = WEIGHT_BLOCK * (2 if max(self._width, self._v_width) <= 128 else 1)
         self.constants = constants | {
             "BLOCK_D": self._width,
             "PRECISION": problem.variant.precision,
@@ -131,10 +132,10 @@ class Rounding:
         scoring, tensors = score_scalars(problem), problem.tensors
         changes = scoring.tanh_scale, scoring.rescale, tensors.alibi, tensors.sinks
         self._folds = all(x is None for x in changes)
-        own = {"TOKENS": self._tokens, "ROUNDS_VALUES": self._v_dtype is not None}
-        self._find, self._round = (
-            Launches(x, problem.device, self.constants | own, {"num_warps": 8}) for x in _kernels()
-        )
+        fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
+        find, round_all = _kernels()
+        self._find = Launches(find, problem.device, fixed, layouts.launch_options(problem, KNOBS.get("find", 8)))
+        self._round = Launches(round_all, problem.device, fixed, layouts.launch_options(problem, KNOBS.get("round", 8)) | KNOBS.get("options", {}))
         self._screen = plan_screen(problem, True, False) if problem.packed else None
 
     def fit(
@@ -144,30 +145,34 @@ class Rounding:
         batch, _, _, q_tokens, k_tokens = extent
         by_rows = self._tiles(batch, self._heads, q_tokens, k_tokens)
         by_keys = self._tiles(batch, self._kv_heads, k_tokens, q_tokens)
-        tiles = by_rows.order.tiles + by_keys.order.tiles
+        tiles = by_rows.order.tiles + by_keys.order.tiles * (1 if self._v_dtype is None else 2)
         find = self._find.sized(batch * self._kv_heads, (), tiling=tiling, strides=strides)
         round_all = self._round.sized(tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides)
         screen = None if self._screen is None else self._screen(extent)
-        items, grains = 1 if self._packed else batch, cdiv(k_tokens, GRAIN) + batch * self._packed
-        rows, keys = items * self._heads * q_tokens, items * self._kv_heads * grains * GRAIN
+        rows, blocks = self.count(extent)
 
         def run(tensors: Tensors, extras: Any) -> Codes:
             q, k, v = tensors.qkv
-            frames = q.new_empty(batch * self._kv_heads * 3 * self._width, dtype=torch.float32)
-            find(k, v, frames, extras)
-            codes = self._allocate(frames, rows, keys)
+            frames = q.new_empty(batch * self._kv_heads * 2 * self._width, dtype=torch.float32)
             keys_first = (None, None) if screen is None else screen(tensors)
+            find(k, frames, extras)
+            codes = self._allocate(frames, rows, blocks * BLOCK)
             round_all(q, k, v, codes, extras[-2:], keys_first)
             return codes
 
         return run
 
+    def count(self, extent: Extent) -> tuple[int, int]:
+        """The rows of queries and the blocks of keys, in all heads."""
+        batch, _, _, q_tokens, k_tokens = extent
+        items, blocks = 1 if self._packed else batch, cdiv(k_tokens, BLOCK) + batch * self._packed
+        return items * self._heads * q_tokens, items * self._kv_heads * blocks
+
     def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
-        size = self._tokens
-        each = held // size + batch + 2 if self._packed else cdiv(held, size)
+        each = held // BLOCK + batch + 2 if self._packed else cdiv(held, BLOCK)
         count = each * heads * (1 if self._packed else batch)
         sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
-        return Tiles(sizes, Order(size, each, 1, count, None))
+        return Tiles(sizes, Order(BLOCK, each, 1, count, None))
 
     def _allocate(self, frames: Tensor, rows: int, keys: int) -> Codes:
         new = frames.new_empty
@@ -177,7 +182,7 @@ class Rounding:
         if self._v_dtype is None:
             return codes
         v = new(keys * self._v_width, dtype=self._v_dtype)
-        return codes._replace(v=v, v_scales=new(keys), uneven=new(keys // GRAIN, dtype=torch.int32))
+        return codes._replace(v=v, v_exponents=new(keys), shared_exponents=new(keys // BLOCK))
 
 
 @functools.cache
@@ -188,6 +193,6 @@ def _kernels() -> tuple[Kernel, Kernel]:
     tensor = Operand(DTYPES, (3, 4))
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))
     return (
-        Kernel(find_frames, {"k": tensor, "v": tensor, "frames": _FLOATS, "extras": EXTRAS}),
+        Kernel(find_frames, {"k": tensor, "frames": _FLOATS, "extras": EXTRAS}),
         Kernel(round_tokens, {**dict.fromkeys("qkv", tensor), "codes": CODES, **sides}),
     )

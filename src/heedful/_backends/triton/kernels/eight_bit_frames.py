@@ -1,12 +1,13 @@
 """Each KV head's frame for 8-bit products, from a sample of its keys. See `_spec.eight_bit`.
 
-A frame is three rows of float32: the centre, the factors, and the values' shared scale.
+A frame is two rows of float32: the centre, balanced and rotated as keys are, and the factors.
 """
 
 import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.operands import load_tile, point_at
+from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
 from heedful._backends.common.kernels.tiles import sequence_at
 from heedful._backends.common.kernels.visibility import Mask, row_positions, visible_keys
 from heedful._spec import eight_bit
@@ -16,17 +17,17 @@ FEWEST_TO_BALANCE = tl.constexpr(eight_bit.FEWEST_TO_BALANCE)
 MOST_SHIFT = tl.constexpr(eight_bit.MOST_SHIFT)
 SPREAD_BITS = tl.constexpr(eight_bit.SPREAD_BITS)
 HIDING_BIAS = tl.constexpr(eight_bit.HIDING_BIAS)
-USUAL_EXPONENT = tl.constexpr(eight_bit.USUAL_EXPONENT)
+WIDEST_ROTATION = tl.constexpr(eight_bit.WIDEST_ROTATION)
 CHUNK = tl.constexpr(256)
 
 
 @triton.jit
 def find_frames(
-    k, v, frames, extras, tiling, strides,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, ROUNDS_VALUES: tl.constexpr,
+    k, frames, extras, tiling, strides,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence and KV head."""
+    wait_for_previous_kernel(OVERLAPS)
     mask, sizes = Mask(*extras.mask, *tiling.mask), tiling.sizes
     kv_heads = sizes.heads // sizes.group
     batch, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
@@ -37,32 +38,41 @@ def find_frames(
 
     k_tile = point_at(k, strides.k, batch, kv_head, tokens, BLOCK_D, ALIGN)
     centre, factors = _centre_and_factors(load_tile(k_tile, real, DIM, "ieee"), real, DIM)
-    tl.store(frame + tl.arange(0, BLOCK_D), centre)
+    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
+    groups = (centre / factors).reshape(BLOCK_D // SIZE, SIZE)
+    signs = rotation(tl.full([SIZE], 1, tl.float32)).T
+    rotated = tl.sum(groups[:, :, None] * signs[None, :, :], 1)
+    tl.store(frame + tl.arange(0, BLOCK_D), rotated.reshape(BLOCK_D))
     tl.store(frame + BLOCK_D + tl.arange(0, BLOCK_D), factors)
-    if ROUNDS_VALUES:
-        v_tile = point_at(v, strides.v, batch, kv_head, tokens, BLOCK_V, ALIGN)
-        largest = largest_of(load_tile(v_tile, real, V_DIM, "ieee").to(tl.float32))
-        usable = real & (largest < float("inf"))
-        count = tl.sum(usable.to(tl.int32), 0)
-        exponents = largest.to(tl.int32, bitcast=True) >> 23
-        median = tl.where(count > 0, _ranked(exponents[:, None], usable, count // 2, 8), 0)
-        tl.store(frame + 2 * BLOCK_D + tl.arange(0, 1), value_scale(median))
 
 
 @triton.jit
 def frame_at(frames, batch, kv_head, kv_heads, BLOCK_D: tl.constexpr):
-    return frames + (batch.to(tl.int64) * kv_heads + kv_head) * (3 * BLOCK_D)
+    return frames + (batch.to(tl.int64) * kv_heads + kv_head) * (2 * BLOCK_D)
 
 
 @triton.jit
-def largest_of(x):
-    """Each row's largest magnitude. NaN counts as infinite, since `tl.max` would pass over it."""
-    return tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)
+def rotation(factors):
+    """The transpose of `_spec.eight_bit`'s matrix, with a factor on each column."""
+    index = tl.arange(0, factors.shape[0])
+    spread = _spread_bits(index)
+    signed = factors.to(tl.int32, bitcast=True) ^ _parity_as_sign(spread & (spread >> 4))
+    bits = signed[None, :] ^ _parity_as_sign(spread[:, None] & spread[None, :])
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def value_scale(exponent_bits):
-    return (tl.maximum(exponent_bits - USUAL_EXPONENT, 1) << 23).to(tl.float32, bitcast=True)
+def _spread_bits(x):
+    """Seven bits, each to a hexadecimal digit of its own."""
+    x = (x | (x << 12)) & 0x000F000F
+    x = (x | (x << 6)) & 0x03030303
+    return (x | (x << 3)) & 0x11111111
+
+
+@triton.jit
+def _parity_as_sign(spread):
+    """One multiplication adds up the digits."""
+    return ((spread * 0x01111111) << 7) & -(2**31)
 
 
 @triton.jit
@@ -121,7 +131,7 @@ def _sees(rows, keys, sequence, mask, head):
 @triton.jit
 def _centre_and_factors(keys, real, DIM: tl.constexpr):
     keys = keys.to(tl.float32)
-    real &= largest_of(keys) < float("inf")
+    real &= tl.sum(keys * 0, 1) == 0  # finite
     count = tl.sum(real.to(tl.int32), 0)
     # Both 16-bit dtypes fit the leading 19 bits of a float32.
     magnitudes = tl.abs(keys).to(tl.int32, bitcast=True) >> 13

@@ -6,18 +6,16 @@ import triton
 import triton.language as tl
 
 from heedful._backends.triton.kernels.eight_bit_codes import (
-    GRAIN,
+    BLOCK,
     LARGEST_E4M3,
+    UNEVEN,
     codes_at,
-    count_grains,
+    first_block,
     in_operand_order,
-    key_place,
     row_places,
     to_e4m3,
     value_codes_at,
-    whole_grains,
 )
-from heedful._backends.triton.kernels.eight_bit_frames import frame_at
 from heedful._runtime.records import record
 from heedful._spec import eight_bit
 
@@ -32,38 +30,30 @@ class CodedTile(NamedTuple):
     row_scales: tl.tensor
     offsets: tl.tensor
     softmax_scale: tl.tensor  # one for each row, if the rows' scales are folded into it
-    lane: tl.tensor
-    start: tl.tensor  # in the lane
-    grains: tl.tensor  # of each lane
-    stored_keys: tl.tensor
-    value_scale: tl.tensor  # the shared one
+    first_block: tl.tensor
 
 
 @triton.jit
 def load_coded_tile(codes, extras, sizes, scoring, sequence, head, rows, WIDTH: tl.constexpr):
     PACKED: tl.constexpr = extras.cu_seqlens_q is not None
-    batch, kv_head, kv_heads = sequence.batch, head // sizes.group, sizes.heads // sizes.group
     places = row_places(sequence, head, tl.minimum(rows, sequence.q_len - 1), sizes, PACKED)
     row_scales = tl.load(codes.q_scales + places)
-    softmax_scale, value_scale = scoring.softmax_scale, 0.0
+    softmax_scale = scoring.softmax_scale
     if codes.folded is not None:
         softmax_scale = row_scales * scoring.softmax_scale
-    if codes.v is not None:
-        value_scale = tl.load(frame_at(codes.frames, batch, kv_head, kv_heads, WIDTH) + 2 * WIDTH)
-    lane, start = key_place(batch, sequence.k_start, kv_head, kv_heads, PACKED)
+    block = first_block(sequence.batch, sequence.k_start, head // sizes.group, sizes, PACKED)
     return CodedTile(
         tl.load(codes_at(codes.q, places, WIDTH)), row_scales, tl.load(codes.q_offsets + places),
-        softmax_scale, lane, start, count_grains(sizes, PACKED), whole_grains(sequence.k_len),
-        value_scale,
+        softmax_scale, block.to(tl.int64),
     )  # fmt: skip
 
 
 @triton.jit
 def multiply_codes(codes, tile, key, columns):
     """If the rows' scales are folded, the products lack those, and the offsets."""
-    first, stored = _place_of_key(tile, key), columns < tile.stored_keys - key
-    keys = tl.load(codes_at(codes.k, first + columns, tile.queries.shape[1]), stored[:, None], 0)
-    key_scales = tl.load(codes.k_scales + first + columns, stored, other=0.0)
+    places = tile.first_block * BLOCK + key + columns
+    keys = tl.load(codes_at(codes.k, places, tile.queries.shape[1]))
+    key_scales = tl.load(codes.k_scales + places)
     products = tl.dot(tile.queries, keys.T).to(tl.float32) * key_scales[None, :]
     if codes.folded is None:
         products = products * tile.row_scales[:, None] + tile.offsets[:, None]
@@ -73,14 +63,13 @@ def multiply_codes(codes, tile, key, columns):
 @triton.jit
 def weigh_coded_values(codes, tile, key, columns, scores, exponent, weights, WIDTH: tl.constexpr):
     """One block's share of the sums. It starts from zero, since fp8 units keep few bits of one."""
-    first, stored = _place_of_key(tile, key), columns < tile.stored_keys - key
-    start = tl.multiple_of(tile.start + key, GRAIN)
-    pointers = value_codes_at(codes, tile.lane, start, tile.grains, columns.shape[0], WIDTH)
-    values = tl.load(pointers, stored[None, :], other=0.0)
+    block = tile.first_block + key // BLOCK
+    values = tl.load(value_codes_at(codes, block, WIDTH))
     peaks = tl.exp2(tl.fma(tl.max(scores, 1), exponent.gain, -exponent.shift))
-    unit = tile.value_scale
-    if tl.load(codes.uneven + first // GRAIN) != 0:
-        weights *= tl.load(codes.v_scales + first + columns, stored, other=0.0)[None, :]
+    shared = tl.load(codes.shared_exponents + block)
+    unit = tl.exp2(shared)
+    if shared == UNEVEN:
+        weights *= tl.exp2(tl.load(codes.v_exponents + block * BLOCK + columns))[None, :]
         peaks, unit = tl.max(weights, 1), 1.0
     peaks = tl.maximum(peaks, LEAST_PEAK)
     rounded = to_e4m3(weights * (1 / peaks * LARGEST_E4M3)[:, None], codes.v.dtype.element_ty)
@@ -102,8 +91,3 @@ def keep_finite(result, DTYPE: tl.constexpr):
     LARGEST: tl.constexpr = 65504.0 if tl.float16 == DTYPE else 255 * 2.0**120
     overshoots = (tl.abs(result) > LARGEST) & (tl.abs(result) < float("inf"))
     return tl.where(overshoots, tl.where(result < 0, -LARGEST, LARGEST), result)
-
-
-@triton.jit
-def _place_of_key(tile, key):
-    return tile.lane * tile.grains * GRAIN + tile.start + key

@@ -1,0 +1,152 @@
+"""Plans for the Gluon kernel with 8-bit products."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._backends.base import ForwardPlan
+from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
+from heedful._backends.common.tiling import COMMON_OPERANDS, NO_EXTRAS, Tiling, strides_in
+from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
+from heedful._backends.triton import eight_bit
+from heedful._backends.triton.forward import ForwardStrides
+from heedful._backends.triton.operands import describe, layout_of
+from heedful._runtime.descriptors import VECTOR, Descriptor
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.semaphores import counter_source
+from heedful._runtime.shapes import power_of_two_from
+from heedful._spec.eight_bit import BLOCK, width_of
+from heedful._spec.options import Tensors
+from heedful._spec.problem import Problem, output_layout
+
+OVERRIDE: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the kernel is compiled for. Lengths play no part, so a new one compiles nothing."""
+
+    warpgroups: int
+    block_n: int
+    block_v: int
+    v_dim: int
+    stages: int
+    packed: bool
+    coded_values: bool
+    slices: int = 1
+    pipelined: bool = False
+    turns: int = 0
+    ablate: int = 0
+
+
+def plan(problem: Problem) -> ForwardPlan:
+    return resizable(problem, _plan, choices=eight_bit.resizing_choices)
+
+
+def _plan(problem: Problem) -> ForwardPlan:
+    config, tensors = _choose_config(problem), problem.tensors
+    processors, tokens_first = gpu_of(problem).processors, problem.tokens_first
+    tiling = Tiling(problem, 2 * WARPGROUP_ROWS, config.block_n)
+    constants = describe(problem, map(layout_of, tensors.qkv)) | {"BLOCK_V": config.block_v}
+    rounding = eight_bit.Rounding(problem, constants)
+    launches = Launches(
+        _kernel(),
+        problem.device,
+        {"CONFIG": config},
+        {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
+    )
+    width, get_counter = width_of(problem.dim), counter_source(problem)
+    q_blocks = _describe(torch.int8, WARPGROUP_ROWS, width)
+    k_blocks = _describe(torch.int8, config.block_n, width)
+    scale_blocks = _describe(torch.float32, 1, config.block_n)
+    if config.coded_values:
+        v_blocks = _describe(torch.float8_e4m3fn, config.block_v, BLOCK)
+    else:
+        v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
+
+    def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
+        scalars = tiling.scalars(extent, config.warpgroups * WARPGROUP_ROWS)
+        tiles = scalars.order.tiles
+        counting = tiles > processors and not tiling.are_equal
+        out_shape, out_strides = layout = output_layout(tensors.q, config.v_dim, None, tokens_first)
+        rows, blocks = rounding.count(extent)
+        v_layout = layout_of(tensors.v)
+        descriptors = (
+            q_blocks.resized(*_stack(1, rows, width)),
+            k_blocks.resized(*_stack(blocks, BLOCK, width)),
+            scale_blocks.resized(*_stack(blocks, 1, BLOCK)),
+            v_blocks.resized(*_stack(blocks, config.block_v, BLOCK) if config.coded_values else v_layout),
+        )
+        launch = launches.sized(
+            min(tiles, processors), descriptors,
+            tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),
+        )  # fmt: skip
+        lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
+        strides = [strides_in(constants["ALIGN"], layout_of(x)) for x in tensors.qkv]
+        round_inputs = rounding.fit(extent, scalars, ForwardStrides(*strides, strides[0]))
+
+        def run(tensors: Tensors, extra: Any = None) -> tuple[Tensor | None, ...]:
+            q = tensors.q
+            out = q.new_empty_strided(out_shape, out_strides)
+            lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
+            counter = get_counter(q) if counting else out  # unused then, so any pointer will do
+            extras = NO_EXTRAS if gather is None else gather(tensors, None)
+            codes = round_inputs(tensors, extras)
+            v = tensors.v if codes.v is None else codes.v
+            launch(codes.q, codes.k, codes.k_scales, v, out, counter, lse, extras, codes)
+            return out, lse
+
+        return run
+
+    return fitted(fit, extent_of(problem), tensors)
+
+
+def _describe(dtype: torch.dtype, rows: int, width: int) -> Descriptor:
+    swizzle = 0 if dtype == torch.float32 else min(width, 128)
+    example = torch.empty(1, 1, rows, width, dtype=dtype, device="meta")
+    return Descriptor(example, rows, width, swizzle)
+
+
+def _stack(count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The layout of so many matrices."""
+    return (1, count, rows, width), (0, rows * width, width, 1)
+
+
+def _choose_config(problem: Problem) -> Config:
+    block_v, coded = power_of_two_from(problem.v_dim, 64), problem.variant.precision == "fp8"
+    wide = max(block_v, width_of(problem.dim)) > 128
+    config = Config(
+        warpgroups=2 if wide or problem.tensors.mask is not None else 3,
+        block_n=BLOCK // 2 if wide and not coded else BLOCK,
+        block_v=block_v,
+        v_dim=problem.v_dim,
+        stages=2 if wide else 4,
+        packed=problem.packed,
+        coded_values=coded,
+        slices=2 if coded and block_v > 64 else 1,
+    )
+    return replace(config, **OVERRIDE)
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    from heedful._backends.hopper.kernels.eight_bit import hopper_eight_bit
+
+    codes = eight_bit.CODES
+    operands = {
+        "q": codes.q,
+        "k": codes.k,
+        "k_scales": codes.k_scales,
+        "v": Operand((*DTYPES, torch.float8_e4m3fn), (1, 3, 4), alignment=16),
+        "out": Operand(DTYPES, (3, 4), alignment=16),
+        "counter": COUNTER,
+        "lse": COMMON_OPERANDS["lse"],
+        "extras": COMMON_OPERANDS["extras"],
+        "codes": codes,
+    }
+    return Kernel(hopper_eight_bit, operands)
