@@ -23,7 +23,7 @@ pytestmark = pytest.mark.parametrize("precision", BARS)
 
 @pytest.fixture
 def backend(backend):
-    if backend.name not in ("torch", "triton"):
+    if backend.name not in ("torch", "triton", "hopper"):
         pytest.skip(f"{backend.name} has no 8-bit products")
     return backend
 
@@ -94,6 +94,8 @@ def test_a_plan_serves_other_lengths(backend, precision):
 
 @pytest.mark.parametrize("layout", ["tokens-first", "dims-first", "odd-offset"])
 def test_any_strides(backend, precision, layout):
+    if backend.name == "hopper" and layout != "tokens-first":
+        pytest.skip("it leaves this layout to triton")
     check(*map(LAYOUTS[layout], inputs(backend, 20, 40, heads=(2, 2), batch=1)), precision)
 
 
@@ -131,6 +133,76 @@ def test_many_small_weights_add_up_beside_a_large_one(backend, precision):
     bias = backend.tensor(torch.zeros(keys))
     bias[0], v[:, :, 0] = math.log(keys), 0
     assert check(q / 4, k, v + 2, precision, mask=bias) <= BARS[precision]
+
+
+def test_equal_weights_add_up_over_many_keys(backend, precision):
+    """One sum in the fp8 units would stop growing after a few thousand of these values."""
+    keys = 2**10 if backend.interpreted else 2**17
+    q, k, v = inputs(backend, 2, keys, heads=(1, 1), batch=1)
+    out = heedful.attention(q * 0, k, v + 3, precision=precision)
+    assert relative_error(out, reference(q * 0, k, v + 3)[0]) <= 0.005
+
+
+def test_values_of_any_size(backend, precision):
+    """Blocks and single tokens differ by nearly the dtype's whole range."""
+    q, k, v = inputs(backend, 600, 600, 128, heads=(1, 1), batch=1, dtype=backend.half)
+    large = torch.finfo(v.dtype).max ** 0.75
+    v[:, :, :128] /= large
+    v[:, :, 128:200] = 0
+    v[:, :, 400] *= large
+    out = heedful.attention(q, k, v, causal=True, precision=precision)
+    truth = reference(q, k, v, causal=True)[0]
+    for rows in (slice(0, 200), slice(200, 400), slice(400, 600)):
+        assert relative_error(out[:, :, rows], truth[:, :, rows]) <= 1.25 * BARS[precision]
+
+
+@pytest.mark.parametrize("window", [None, (300, 0)], ids=["full", "window"])
+def test_more_tiles_than_processors(backend, precision, window):
+    if backend.device == "cpu":
+        pytest.skip("it needs a GPU")
+    q, k, v = inputs(backend, 900, 1100, 128, heads=(16, 4), dtype=backend.half)
+    check(q, k, v, precision, window=window)
+
+
+@pytest.mark.parametrize(
+    ("dim", "form"),
+    [
+        (128, {"quant": "int8", "page_size": 16}),
+        (256, {"quant": "fp8"}),
+        (24, {"quant": None, "page_size": 64}),
+    ],
+    ids=["int8-pages", "fp8", "plain-pages"],
+)
+def test_a_cache_feeds_the_products(backend, precision, dim, form):
+    q, k, v = inputs(backend, 70, 400, dim)
+    cache = backend.cache(2, 2, 512, dim, dtype=q.dtype, **form)
+    attend = functools.partial(heedful.cached_attention, q, cache, precision=precision)
+    if backend.name == "triton":
+        with pytest.raises(heedful.UnsupportedError, match="KVCache"):
+            attend()
+        return
+    cache.append(k + 5, v * math.nan)
+    cache.reset()  # stale entries must not leak
+    cache.append(k[:, :, :260] + 5, v[:, :, :260], counts=[260, 31])
+    out, lse = attend(k[:, :, -70:] + 5, v[:, :, -70:], return_lse=True)
+    for row, length in enumerate((330, 101)):
+        held = (x[row : row + 1, :, :length] for x in cache.dequantize())
+        truth, true_lse = reference(q[row : row + 1], *held, causal=True)
+        assert BARS[precision] / 4 < relative_error(out[row], truth[0]) <= BARS[precision]
+        torch.testing.assert_close(lse[row].double(), true_lse[0], atol=0.05, rtol=0)
+
+
+def test_a_bad_page_spoils_only_its_row(backend, precision, monkeypatch):
+    if backend.name == "triton":
+        pytest.skip("it reads no cache with 8-bit products")
+    monkeypatch.setattr("heedful._ops.value_checks.is_readable", lambda x: False)
+    q, k, v = inputs(backend, 20, 64, heads=(2, 1), batch=3)
+    table = backend.tensor([[2, 0], [1, 99], [-1, 1]], torch.int32)
+    cache = heedful.KVCache.wrap(k, v, backend.tensor([100] * 3, torch.int32), table)
+    out = heedful.cached_attention(q, cache, precision=precision)
+    held = (torch.cat([x[2:], x[:1]], 2)[:, :, :100] for x in (k, v))
+    assert relative_error(out[:1], reference(q[:1], *held, causal=True)[0]) <= BARS[precision]
+    assert out[1:].isnan().all()
 
 
 @pytest.mark.parametrize("side", range(3), ids="qkv".__getitem__)
@@ -187,7 +259,7 @@ def test_what_is_not_served_is_refused_by_name(precision):
         "dropout": lambda: attend(x, x, x, dropout=0.1),
         "float64": lambda: attend(*[x.double()] * 3),
         "indices": lambda: attend(x, x, x, indices=torch.zeros(1, 1, 8, 2, dtype=torch.int32)),
-        "KVCache": lambda: heedful.cached_attention(x, cache, x, x, precision=precision),
+        "counts": lambda: heedful.cached_attention(x, cache, x, x, counts=[3], precision=precision),
     }
     for name, call in calls.items():
         with pytest.raises(heedful.UnsupportedError, match=name) as refusal:

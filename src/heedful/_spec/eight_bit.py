@@ -59,8 +59,8 @@ def why_not(problem: Problem) -> str | None:
         return f"has no gradients with {what}, so it needs torch.no_grad()"
     if problem.variant.dropout > 0:
         return f"takes no dropout with {what}"
-    if problem.cache is not None:
-        return f"reads no KVCache with {what}"
+    if problem.store.counts is not None:
+        return f"takes no counts with {what}"
     for name in problem.rare_options:
         if name != "precision":
             return f"takes no {name} with {what}"

@@ -1,7 +1,7 @@
 """Plans for the Gluon kernel with 8-bit products."""
 
 import functools
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from torch import Tensor
 from heedful._backends.base import ForwardPlan
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
 from heedful._backends.common.tiling import COMMON_OPERANDS, NO_EXTRAS, Tiling, strides_in
-from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
-from heedful._backends.triton import eight_bit
+from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS, CacheRows
+from heedful._backends.triton import eight_bit, eight_bit_cache
 from heedful._backends.triton.forward import ForwardStrides
 from heedful._backends.triton.operands import describe, layout_of
 from heedful._runtime.descriptors import VECTOR, Descriptor
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.semaphores import counter_source
 from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.eight_bit import BLOCK, width_of
@@ -38,10 +39,15 @@ class Config:
     stages: int
     packed: bool
     coded_values: bool
+    values_in_blocks: bool
     slices: int = 1
     pipelined: bool = False
     turns: int = 0
     ablate: int = 0
+
+
+def why_not(problem: Problem) -> str | None:
+    return eight_bit.why_not_rounded(problem)
 
 
 def plan(problem: Problem) -> ForwardPlan:
@@ -52,20 +58,25 @@ def _plan(problem: Problem) -> ForwardPlan:
     config, tensors = _choose_config(problem), problem.tensors
     processors, tokens_first = gpu_of(problem).processors, problem.tokens_first
     tiling = Tiling(problem, 2 * WARPGROUP_ROWS, config.block_n)
-    constants = describe(problem, map(layout_of, tensors.qkv)) | {"BLOCK_V": config.block_v}
-    rounding = eight_bit.Rounding(problem, constants)
+    is_cache, shapes = problem.cache is not None, eight_bit.Shapes(problem, config.block_v)
+    plain = tensors.qkv[: 1 if is_cache else 3]
+    constants = describe(problem, map(layout_of, plain)) | {"BLOCK_V": config.block_v}
+    rounding = None if is_cache else eight_bit.Rounding(problem, constants)
     launches = Launches(
         _kernel(),
         problem.device,
-        {"CONFIG": config},
+        {"cache": CacheRows(0, 0) if is_cache else None, "CONFIG": config},
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
     )
     width, get_counter = width_of(problem.dim), counter_source(problem)
     q_blocks = _describe(torch.int8, WARPGROUP_ROWS, width)
     k_blocks = _describe(torch.int8, config.block_n, width)
     scale_blocks = _describe(torch.float32, 1, config.block_n)
+    v_matrix = (config.block_v, BLOCK) if config.coded_values else (BLOCK, config.block_v)
     if config.coded_values:
-        v_blocks = _describe(torch.float8_e4m3fn, config.block_v, BLOCK)
+        v_blocks = _describe(torch.float8_e4m3fn, *v_matrix)
+    elif is_cache:
+        v_blocks = _describe(problem.dtype, config.block_n, config.block_v)
     else:
         v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
 
@@ -74,13 +85,13 @@ def _plan(problem: Problem) -> ForwardPlan:
         tiles = scalars.order.tiles
         counting = tiles > processors and not tiling.are_equal
         out_shape, out_strides = layout = output_layout(tensors.q, config.v_dim, None, tokens_first)
-        rows, blocks = rounding.count(extent)
-        v_layout = layout_of(tensors.v)
+        rows, blocks = shapes.count(extent)
+        v_layout = _stack(blocks, *v_matrix) if config.values_in_blocks else layout_of(tensors.v)
         descriptors = (
             q_blocks.resized(*_stack(1, rows, width)),
             k_blocks.resized(*_stack(blocks, BLOCK, width)),
             scale_blocks.resized(*_stack(blocks, 1, BLOCK)),
-            v_blocks.resized(*_stack(blocks, config.block_v, BLOCK) if config.coded_values else v_layout),
+            v_blocks.resized(*v_layout),
         )
         launch = launches.sized(
             min(tiles, processors), descriptors,
@@ -88,26 +99,35 @@ def _plan(problem: Problem) -> ForwardPlan:
         )  # fmt: skip
         lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
         strides = [strides_in(constants["ALIGN"], layout_of(x)) for x in tensors.qkv]
-        round_inputs = rounding.fit(extent, scalars, ForwardStrides(*strides, strides[0]))
+        round_inputs: Callable[..., eight_bit.Codes]
+        if rounding is None:
+            round_inputs = eight_bit_cache.plan(problem, constants, extent, scalars, strides[0])
+        else:
+            round_inputs = rounding.fit(extent, scalars, ForwardStrides(*strides, strides[0]))
 
-        def run(tensors: Tensors, extra: Any = None) -> tuple[Tensor | None, ...]:
+        def run(tensors: Tensors, store: Any = None) -> tuple[Tensor | None, ...]:
             q = tensors.q
-            out = q.new_empty_strided(out_shape, out_strides)
-            lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
+            out = empty(q, q.dtype, out_shape, out_strides)
+            lse = None if lse_shape is None else empty(q, torch.float32, lse_shape)
             counter = get_counter(q) if counting else out  # unused then, so any pointer will do
             extras = NO_EXTRAS if gather is None else gather(tensors, None)
-            codes = round_inputs(tensors, extras)
+            if is_cache:  # its lengths stand for the keys' boundaries
+                codes = round_inputs(tensors, extras, store)
+                extras = (*extras[:-1], codes.lengths)
+            else:
+                codes = round_inputs(tensors, extras)
             v = tensors.v if codes.v is None else codes.v
             launch(codes.q, codes.k, codes.k_scales, v, out, counter, lse, extras, codes)
             return out, lse
 
         return run
 
-    return fitted(fit, extent_of(problem), tensors)
+    extent = extent_of(problem)
+    return fitted(fit, extent._replace(k_tokens=problem.k_len) if is_cache else extent, tensors)
 
 
 def _describe(dtype: torch.dtype, rows: int, width: int) -> Descriptor:
-    swizzle = 0 if dtype == torch.float32 else min(width, 128)
+    swizzle = 0 if dtype == torch.float32 else min(width * dtype.itemsize, 128)
     example = torch.empty(1, 1, rows, width, dtype=dtype, device="meta")
     return Descriptor(example, rows, width, swizzle)
 
@@ -128,6 +148,7 @@ def _choose_config(problem: Problem) -> Config:
         stages=2 if wide else 4,
         packed=problem.packed,
         coded_values=coded,
+        values_in_blocks=coded or problem.cache is not None,
         slices=2 if coded and block_v > 64 else 1,
     )
     return replace(config, **OVERRIDE)

@@ -16,6 +16,7 @@ from heedful._backends.common.tiling import EXTRAS, OPTION_INDEX, score_scalars
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced
 from heedful._runtime.tuning.space import Space
 from heedful._spec import eight_bit
@@ -26,12 +27,13 @@ from heedful._spec.problem import Problem
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
 KNOBS = {}
+WARPS = 8
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
 
 class Codes(NamedTuple):
-    """What the rounding leaves. The last three are None unless values are rounded too."""
+    """What the rounding leaves."""
 
     frames: Any
     q: Any
@@ -40,9 +42,10 @@ class Codes(NamedTuple):
     folded: Any  # `q_scales` again, if nothing needs true scores and the softmax can take them
     k: Any
     k_scales: Any
-    v: Any = None
+    v: Any = None  # codes, or else a copy of a cache's values
     v_exponents: Any = None  # of the scales, which are powers of two
     shared_exponents: Any = None  # of each block of values, or `UNEVEN`
+    lengths: Any = None  # of a cache's sequences; negative if faulty
 
 
 class Boundaries(NamedTuple):
@@ -66,12 +69,19 @@ _INT8, _FLOATS, _MAYBE = (
 )
 CODES = Codes(
     _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS,
-    _flat(torch.float8_e4m3fn, torch.float16, optional=True), _MAYBE, _MAYBE,
+    _flat(torch.float8_e4m3fn, *DTYPES, optional=True), _MAYBE, _MAYBE,
+    _flat(torch.int32, optional=True),
 )  # fmt: skip
 
 
 def why_not(problem: Problem) -> str | None:
     """Beside the reasons that hold for any call."""
+    if problem.cache is not None:
+        return f"reads no KVCache with precision={problem.variant.precision!r}"
+    return why_not_rounded(problem)
+
+
+def why_not_rounded(problem: Problem) -> str | None:
     gpu, what = gpu_of(problem), f"precision={problem.variant.precision!r}"
     if reason := eight_bit.why_not(problem):
         return reason
@@ -114,24 +124,76 @@ def space(problem: Problem) -> Space[Config]:
     return replace(around, defaults=defaults, values=values, seeds=[{"block_m": 128, "warps": 8}])
 
 
-class Rounding:
-    """The two launches that turn a family's inputs into `Codes`."""
+class Shapes:
+    """How a family's codes are stored, and cut into the tiles of the pass that writes them."""
 
-    def __init__(self, problem: Problem, constants: dict[str, Any]) -> None:
-        """`constants` are the forward kernel's for 16-bit products."""
+    def __init__(self, problem: Problem, v_width: int) -> None:
         self._heads, self._kv_heads, self._packed = problem.heads, problem.kv_heads, problem.packed
-        self._width, self._v_width = eight_bit.width_of(problem.dim), constants["BLOCK_V"]
-        self.constants = constants | {
-            "BLOCK_D": self._width,
-            "PRECISION": problem.variant.precision,
-        }
-        self._v_dtype = None
-        if problem.variant.precision == "fp8":
+        self.width, self._v_width = eight_bit.width_of(problem.dim), v_width
+        self.rounds_values = problem.variant.precision == "fp8"
+        self._is_cache = problem.cache is not None
+        self._v_dtype = problem.dtype if self._is_cache else None
+        if self.rounds_values:
             has_fp8 = gpu_of(problem).capability >= (8, 9)
             self._v_dtype = torch.float8_e4m3fn if has_fp8 else torch.float16
         scoring, tensors = score_scalars(problem), problem.tensors
         changes = scoring.tanh_scale, scoring.rescale, tensors.alibi, tensors.sinks
         self._folds = all(x is None for x in changes)
+
+    def count(self, extent: Extent) -> tuple[int, int]:
+        """The rows of queries and the blocks of keys, in all heads."""
+        batch, _, _, q_tokens, k_tokens = extent
+        items, blocks = 1 if self._packed else batch, cdiv(k_tokens, BLOCK) + batch * self._packed
+        return items * self._heads * q_tokens, items * self._kv_heads * blocks
+
+    def by_rows(self, extent: Extent) -> Tiles:
+        return self._tiles(extent.batch, self._heads, extent.q_tokens, extent.k_tokens)
+
+    def by_keys(self, extent: Extent) -> Tiles:
+        return self._tiles(extent.batch, self._kv_heads, extent.k_tokens, extent.q_tokens)
+
+    def allocator(self, extent: Extent) -> Callable[[Tensor], Codes]:
+        """The function takes any tensor on the device."""
+        (rows, blocks), floats = self.count(extent), torch.float32
+        keys = blocks * BLOCK
+        sizes = {
+            "frames": (extent.batch * self._kv_heads * 2 * self.width, floats),
+            "q": (rows * self.width, torch.int8),
+            "q_scales": (rows, floats),
+            "q_offsets": (rows, floats),
+            "k": (keys * self.width, torch.int8),
+            "k_scales": (keys, floats),
+        }
+        if self._v_dtype is not None:
+            sizes["v"] = keys * self._v_width, self._v_dtype
+        if self.rounds_values:
+            sizes |= {"v_exponents": (keys, floats), "shared_exponents": (blocks, floats)}
+        if self._is_cache:
+            sizes["lengths"] = extent.batch, torch.int32
+
+        def allocate(like: Tensor) -> Codes:
+            new = {name: empty(like, dtype, (size,), (1,)) for name, (size, dtype) in sizes.items()}
+            return Codes(**new, folded=new["q_scales"] if self._folds else None)
+
+        return allocate
+
+    def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
+        each = held // BLOCK + batch + 2 if self._packed else cdiv(held, BLOCK)
+        count = each * heads * (1 if self._packed else batch)
+        sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
+        return Tiles(sizes, Order(BLOCK, each, 1, count, None))
+
+
+class Rounding:
+    """The two launches that turn a family's inputs into `Codes`."""
+
+    def __init__(self, problem: Problem, constants: dict[str, Any]) -> None:
+        """`constants` are the portable forward kernel's for 16-bit products."""
+        self._shapes, self._kv_heads = Shapes(problem, constants["BLOCK_V"]), problem.kv_heads
+        self.constants = constants | {
+            "BLOCK_D": self._shapes.width,
+            "PRECISION": problem.variant.precision,
+        }
         fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
         find, round_all = _kernels()
         self._find = Launches(find, problem.device, fixed, layouts.launch_options(problem, KNOBS.get("find", 8)))
@@ -142,47 +204,23 @@ class Rounding:
         self, extent: Extent, tiling: TilingScalars, strides: Any
     ) -> Callable[[Tensors, Any], Codes]:
         """The function takes the forward kernel's `extras` too."""
-        batch, _, _, q_tokens, k_tokens = extent
-        by_rows = self._tiles(batch, self._heads, q_tokens, k_tokens)
-        by_keys = self._tiles(batch, self._kv_heads, k_tokens, q_tokens)
-        tiles = by_rows.order.tiles + by_keys.order.tiles * (1 if self._v_dtype is None else 2)
-        find = self._find.sized(batch * self._kv_heads, (), tiling=tiling, strides=strides)
+        shapes = self._shapes
+        by_rows, by_keys = shapes.by_rows(extent), shapes.by_keys(extent)
+        tiles = by_rows.order.tiles + by_keys.order.tiles * (1 + shapes.rounds_values)
+        find = self._find.sized(extent.batch * self._kv_heads, (), tiling=tiling, strides=strides)
         round_all = self._round.sized(tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides)
         screen = None if self._screen is None else self._screen(extent)
-        rows, blocks = self.count(extent)
+        allocate = shapes.allocator(extent)
 
         def run(tensors: Tensors, extras: Any) -> Codes:
             q, k, v = tensors.qkv
-            frames = q.new_empty(batch * self._kv_heads * 2 * self._width, dtype=torch.float32)
+            codes = allocate(q)
             keys_first = (None, None) if screen is None else screen(tensors)
-            find(k, frames, extras)
-            codes = self._allocate(frames, rows, blocks * BLOCK)
+            find(k, codes.frames, extras)
             round_all(q, k, v, codes, extras[-2:], keys_first)
             return codes
 
         return run
-
-    def count(self, extent: Extent) -> tuple[int, int]:
-        """The rows of queries and the blocks of keys, in all heads."""
-        batch, _, _, q_tokens, k_tokens = extent
-        items, blocks = 1 if self._packed else batch, cdiv(k_tokens, BLOCK) + batch * self._packed
-        return items * self._heads * q_tokens, items * self._kv_heads * blocks
-
-    def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
-        each = held // BLOCK + batch + 2 if self._packed else cdiv(held, BLOCK)
-        count = each * heads * (1 if self._packed else batch)
-        sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
-        return Tiles(sizes, Order(BLOCK, each, 1, count, None))
-
-    def _allocate(self, frames: Tensor, rows: int, keys: int) -> Codes:
-        new = frames.new_empty
-        q, k = (new(x * self._width, dtype=torch.int8) for x in (rows, keys))
-        scales = new(rows)
-        codes = Codes(frames, q, scales, new(rows), scales if self._folds else None, k, new(keys))
-        if self._v_dtype is None:
-            return codes
-        v = new(keys * self._v_width, dtype=self._v_dtype)
-        return codes._replace(v=v, v_exponents=new(keys), shared_exponents=new(keys // BLOCK))
 
 
 @functools.cache

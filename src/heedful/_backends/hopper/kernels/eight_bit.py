@@ -25,7 +25,7 @@ from heedful._backends.triton.kernels.eight_bit_codes import BLOCK, first_block,
 @gluon.jit
 def hopper_eight_bit(
     q, k, k_scales, v, out, counter, lse, extras, codes,
-    tiling, out_strides, counting, CONFIG: gl.constexpr,
+    tiling, out_strides, counting, cache, CONFIG: gl.constexpr,
 ):  # fmt: skip
     """`v` has codes too, or else the values as they were given."""
     GROUPS: gl.constexpr = CONFIG.warpgroups
@@ -51,7 +51,7 @@ def hopper_eight_bit(
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
     boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
     sizes = tiling.sizes
-    queue = Queue(counter, counting, sizes, tiling.order, *boundaries, None, None)
+    queue = Queue(counter, counting, sizes, tiling.order, *boundaries, cache, None)
     outputs = out, out_strides, lse, tiling.lse_strides
     # The last list shares out the registers. The first partition gets what is left.
     if GROUPS == 2:
@@ -105,8 +105,8 @@ def _load_codes(feed, sizes, mask, q, k, k_scales, v, CONFIG: gl.constexpr):
                 for part in range(feed.active):
                     feed.q.load(query_item + part, q, (0, 0, row + part * ROWS, 0))
                 query_item += CONFIG.warpgroups
-            if CONFIG.coded_values:
-                feed.v.load(item, v, (0, block, 0, 0))
+            if CONFIG.values_in_blocks:
+                feed.v.load(item, v, (0, block, within, 0))
             else:
                 feed.v.load(item, v, keys_at(v, sequence, kv_head, start))
             item += 1

@@ -291,7 +291,7 @@ def _add_share(sums, decay, share):
 @gluon.jit
 def _shared_scale(codes, held, block):
     scale = 0.0
-    if codes.v is not None:
+    if codes.shared_exponents is not None:
         scale = gl.load(codes.shared_exponents + (held.first_block + block.start // BLOCK))
     return scale
 

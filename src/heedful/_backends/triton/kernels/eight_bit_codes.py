@@ -54,22 +54,35 @@ def round_tokens(
                 keys = load_slices(k_tile, strides.k, real, DIM, "ieee")
                 wait_for_previous_kernel(OVERLAPS)
                 frame = frame_at(codes.frames, batch, head, kv_heads, BLOCK_D)
-                _round_keys(keys, frame, codes, block.to(tl.int64))
+                round_keys(keys, frame, codes, block.to(tl.int64))
             elif codes.v is not None:
                 v_tile = point_at(v, strides.v, batch, head, tokens, BLOCK_V, ALIGN)
-                _round_values(load_tile(v_tile, real, V_DIM, "ieee"), codes, block.to(tl.int64))
+                round_values(load_tile(v_tile, real, V_DIM, "ieee"), codes, block.to(tl.int64))
     else:
-        sequence, head, first, _faulty = locate_tile(
-            tile - key_tiles, sizes, by_rows.order, rows_first.held, rows_first.walked
-        )
-        batch, rows = sequence.batch, first + tl.arange(0, BLOCK)
-        inside = rows < sequence.q_len
-        q_tile = point_at(q, strides.q, batch, head, sequence.q_start + rows, SIZE, ALIGN)
-        queries = load_slices(q_tile, strides.q, inside, DIM, "ieee")
-        wait_for_previous_kernel(OVERLAPS)
-        frame = frame_at(codes.frames, batch, head // sizes.group, kv_heads, BLOCK_D)
-        places = row_places(sequence, head, rows, sizes, PACKED)
-        _round_queries(queries, frame, codes, places, inside)
+        round_query_tile(
+            tile - key_tiles, q, strides.q, codes, by_rows, rows_first.held, rows_first.walked,
+            DIM, ALIGN, BLOCK_D, OVERLAPS,
+        )  # fmt: skip
+
+
+@triton.jit
+def round_query_tile(
+    tile, q, strides, codes, tiles, cu_seqlens_q, cu_seqlens_k,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
+    sizes = tiles.sizes
+    sequence, head, first, _faulty = locate_tile(
+        tile, sizes, tiles.order, cu_seqlens_q, cu_seqlens_k
+    )
+    batch, rows = sequence.batch, first + tl.arange(0, BLOCK)
+    inside = rows < sequence.q_len
+    q_tile = point_at(q, strides, batch, head, sequence.q_start + rows, SIZE, ALIGN)
+    queries = load_slices(q_tile, strides, inside, DIM, "ieee")
+    wait_for_previous_kernel(OVERLAPS)
+    frame = frame_at(codes.frames, batch, head // sizes.group, sizes.heads // sizes.group, BLOCK_D)
+    places = row_places(sequence, head, rows, sizes, cu_seqlens_q is not None)
+    _round_queries(queries, frame, codes, places, inside)
 
 
 @triton.jit
@@ -125,7 +138,7 @@ def to_e4m3(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _round_keys(slices, frame, codes, block):
+def round_keys(slices, frame, codes, block):
     SIZE: tl.constexpr = slices[0].shape[1]
     rotated = ()
     for index in tl.static_range(len(slices)):
@@ -180,7 +193,7 @@ def _store_codes(slices, tensor, places, inside):
 
 
 @triton.jit
-def _round_values(values, codes, block):
+def round_values(values, codes, block):
     values = values.to(tl.float32)
     values += values * 0  # infinities become NaN, which `tl.max` passes over
     largest = tl.max(tl.abs(values), 1)

@@ -32,12 +32,18 @@ def find_frames(
     kv_heads = sizes.heads // sizes.group
     batch, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     sequence, _faulty = sequence_at(batch, sizes, extras.cu_seqlens_q, extras.cu_seqlens_k)
-    picks, real = _pick_sample(sequence, mask, kv_head * sizes.group)
+    picks, real = pick_sample(sequence, mask, kv_head * sizes.group)
     tokens = sequence.k_start + picks
     frame = frame_at(frames, batch, kv_head, kv_heads, BLOCK_D)
 
     k_tile = point_at(k, strides.k, batch, kv_head, tokens, BLOCK_D, ALIGN)
-    centre, factors = _centre_and_factors(load_tile(k_tile, real, DIM, "ieee"), real, DIM)
+    store_frame(frame, load_tile(k_tile, real, DIM, "ieee"), real, DIM)
+
+
+@triton.jit
+def store_frame(frame, sample, real, DIM: tl.constexpr):
+    BLOCK_D: tl.constexpr = sample.shape[1]
+    centre, factors = _centre_and_factors(sample, real, DIM)
     SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
     groups = (centre / factors).reshape(BLOCK_D // SIZE, SIZE)
     signs = rotation(tl.full([SIZE], 1, tl.float32)).T
@@ -76,7 +82,7 @@ def _parity_as_sign(spread):
 
 
 @triton.jit
-def _pick_sample(sequence, mask, head):
+def pick_sample(sequence, mask, head):
     slots = tl.arange(0, SAMPLES)
     picks, count = slots * 0, 0
     if sequence.q_len > 0:
@@ -118,7 +124,7 @@ def _sees(rows, keys, sequence, mask, head):
     if mask.dense is not None:
         strides = mask.dense_strides
         places = sequence.batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head
-        places += rows.to(tl.int64) * strides.row
+        places += rows.to(tl.int64) * (0 if strides.row is None else strides.row)
         places += keys.to(tl.int64) * (1 if strides.key is None else strides.key)
         entries = tl.load(mask.dense + places, seen, other=0)
         if entries.dtype.is_int():

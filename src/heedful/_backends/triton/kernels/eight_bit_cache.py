@@ -1,0 +1,129 @@
+"""The frames and codes of a cache's live tokens, straight from its pages and in any format."""
+
+import triton
+import triton.language as tl
+
+from heedful._backends.common.kernels.dequantize import join_parts
+from heedful._backends.common.kernels.faults import PAGE_SCAN, is_faulty, lacks_a_page, scan_pages
+from heedful._backends.common.kernels.kv_source import KVSource, find_block, find_item, live_keys
+from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
+from heedful._backends.common.kernels.tiles import Sequence
+from heedful._backends.common.kernels.visibility import Mask
+from heedful._backends.triton.kernels.dense_copy import FAULTY
+from heedful._backends.triton.kernels.eight_bit_codes import (
+    BLOCK,
+    codes_at,
+    first_block,
+    round_keys,
+    round_query_tile,
+    round_values,
+)
+from heedful._backends.triton.kernels.eight_bit_frames import (
+    WIDEST_ROTATION,
+    frame_at,
+    pick_sample,
+    store_frame,
+)
+from heedful._backends.triton.kernels.loading import load_restored, load_values
+
+
+@triton.jit
+def find_cache_frames(
+    q, k, v, store, codes, extras, scalars, tiling,
+    FORMS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """One program for each sequence and KV head. It also leaves the sequences' lengths."""
+    PAGE: tl.constexpr = FORMS.page
+    source, mask = KVSource(k, v, *store, *scalars), Mask(*extras.mask, *tiling.mask)
+    sizes = tiling.sizes
+    kv_heads = sizes.heads // sizes.group
+    batch, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+
+    wait_for_previous_kernel(OVERLAPS)
+    k_start, k_len = live_keys(source, batch, True)
+    item = find_item(source, batch)
+    if kv_head == 0:
+        scanned = scan_pages(source, item, 0, k_start + k_len, tl.arange(0, PAGE_SCAN), PAGE)
+        faulty = is_faulty(source, batch, 0) | lacks_a_page(source, item, scanned)
+        tl.store(codes.lengths + batch, tl.where(faulty, FAULTY, k_len))
+    sequence = Sequence(batch, 0, sizes.q_len, 0, k_len)
+    picks, real = pick_sample(sequence, mask, kv_head * sizes.group)
+    keys = _load_keys(source, item, kv_head, kv_heads, k_start, picks, real, FORMS, DIM)
+    frame = frame_at(codes.frames, batch, kv_head, kv_heads, BLOCK_D)
+    store_frame(frame, _widen(keys.to(q.dtype.element_ty), BLOCK_D), real, DIM)
+
+
+@triton.jit
+def round_cache(
+    q, k, v, store, codes, scalars, by_rows, key_tiles, q_strides,
+    FORMS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """Values that are not to be rounded are copied, with zeros up to the end of a block."""
+    VALUES: tl.constexpr = FORMS.values
+    PAGE: tl.constexpr = FORMS.page
+    DTYPE: tl.constexpr = q.dtype.element_ty
+    tile, sizes = tl.program_id(0), by_rows.sizes
+    if tile < key_tiles:
+        source, kv_heads = KVSource(k, v, *store, *scalars), sizes.heads // sizes.group
+        blocks = tl.cdiv(sizes.k_len, BLOCK)
+        batch, kv_head = tile // blocks // kv_heads, tile // blocks % kv_heads
+        first, columns = tile % blocks * BLOCK, tl.arange(0, BLOCK)
+        k_start, k_len = live_keys(source, batch, True)
+        if first < k_len:
+            item, live, start = find_item(source, batch), columns < k_len - first, k_start + first
+            block = (first_block(batch, 0, kv_head, sizes, False) + first // BLOCK).to(tl.int64)
+            place = find_block(source, item, kv_head, start, columns, live, PAGE)
+            values = _widen(join_parts(load_values(source, place, VALUES)).to(DTYPE), BLOCK_V)
+            values = tl.where(live[:, None], values, 0.0)
+            if codes.v_exponents is None:
+                tl.store(codes_at(codes.v, block * BLOCK + columns, BLOCK_V), values)
+            else:
+                round_values(values, codes, block)
+            keys = _load_keys(source, item, kv_head, kv_heads, start, columns, live, FORMS, DIM)
+            slices = _slices_of(_widen(keys.to(DTYPE), BLOCK_D))
+            wait_for_previous_kernel(OVERLAPS)
+            frame = frame_at(codes.frames, batch, kv_head, kv_heads, BLOCK_D)
+            round_keys(slices, frame, codes, block)
+    else:
+        round_query_tile(
+            tile - key_tiles, q, q_strides, codes, by_rows, None, None, DIM, ALIGN, BLOCK_D, OVERLAPS
+        )
+
+
+@triton.jit
+def _load_keys(
+    source, item, kv_head, kv_heads, first, columns, live, FORMS: tl.constexpr, DIM: tl.constexpr
+):
+    KEYS: tl.constexpr = FORMS.keys
+    PAGE: tl.constexpr = FORMS.page
+    place = find_block(source, item, kv_head, first, columns, live, PAGE)
+    head = item * kv_heads + kv_head
+    keys = join_parts(load_restored(source, head, first + columns, place, KEYS, DIM))
+    return tl.where((tl.arange(0, keys.shape[1]) < DIM)[None, :], keys, 0.0)
+
+
+@triton.jit
+def _widen(tile, WIDTH: tl.constexpr):
+    """With zeros, or else narrow it, which drops only padding."""
+    if tile.shape[1] > WIDTH:
+        tile = _halves_of(tile)[0]
+    for _ in tl.static_range(2):
+        if tile.shape[1] < WIDTH:
+            halves = tl.join(tile, tl.zeros_like(tile)).permute(0, 2, 1)
+            tile = halves.reshape(tile.shape[0], 2 * tile.shape[1])
+    tl.static_assert(tile.shape[1] == WIDTH)
+    return tile
+
+
+@triton.jit
+def _slices_of(keys):
+    if keys.shape[1] > WIDEST_ROTATION:
+        return _halves_of(keys)
+    else:
+        return (keys,)
+
+
+@triton.jit
+def _halves_of(tile):
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
