@@ -5,7 +5,8 @@
 2. Keys lose the frame's centre, which changes all of a row's scores by the same amount. Channels
    that vary much more or less than the others are balanced against the queries' channels.
 3. Queries and keys are rotated alike, which spreads an outlier over the channels, and are rounded
-   to int8 with a scale for each token. So no token's size or NaN touches another token.
+   to int8. Each query has a scale. A block of keys shares one, so a kernel does no work for it,
+   unless one of them is hidden, not finite or of another size. So none of those touches the others.
 4. For "fp8", values are rounded to e4m3. A block of them shares a scale, so a kernel does no work
    for it. If they differ too much in size, each has its own, which goes into its weights.
 5. Weights are rounded to e4m3 with a scale for each row and block of keys, so that many small
@@ -34,6 +35,8 @@ TINY = 2.0**-100
 LARGEST_INT8, LARGEST_E4M3 = 127.0, 448.0
 # A value's scale puts its largest code at 2 ** 7 or above. A shared one leaves that at least 2.
 TOP_EXPONENT, LEAST_SHARED = 7, 2.0
+# Keys share a scale if the largest is at most so many times their mean, and their least.
+MOST_OVER_MEAN, MOST_OVER_LEAST = 2.5, 8.0
 LEAST_PEAK = 2.0**-118  # 448 over this is finite
 BLOCK = 128  # the keys whose values or weights share a scale: those of one step of a kernel
 
@@ -85,7 +88,7 @@ def pick_sample(seen: Tensor) -> tuple[Tensor, Tensor]:
 
 def frame_of(keys: Tensor, real: Tensor) -> Frame:
     """From a sample. A channel's spread is the upper quartile of its distances from the median."""
-    real = (real & keys.isfinite().all(3))[..., None]
+    real = real[..., None] & keys.isfinite()
     count = real.sum(2, keepdim=True)
     median = _ranked(keys, real, (count - 1) // 2)
     spreads = _ranked((keys - median).abs(), real, count * 3 // 4)
@@ -99,15 +102,22 @@ def frame_of(keys: Tensor, real: Tensor) -> Frame:
     return Frame(median.where(stands_out, 0), _power_of_two(shifts))
 
 
-def round_keys(k: Tensor, frame: Frame) -> Rounded:
-    codes, scales = _rotate_and_round((k - frame.centre) / frame.factors)
+def round_keys(k: Tensor, frame: Frame, seen: Tensor) -> Rounded:
+    """`seen` is `[batch, heads, keys]`."""
+    rotated, reach = _rotate((k - frame.centre) / frame.factors)
+    counted = _in_blocks(reach[..., 0].where(seen & reach[..., 0].isfinite(), 0))
+    least, largest = counted.aminmax(dim=-1, keepdim=True)
+    shares = largest <= counted.mean(-1, keepdim=True) * MOST_OVER_MEAN
+    shares &= largest < least * MOST_OVER_LEAST
+    reach = largest.where(shares, _in_blocks(reach[..., 0])).flatten(-2)[..., : k.shape[2], None]
+    codes, scales = _to_int8(rotated, reach)
     return Rounded(codes, scales * KEY_UNIT)
 
 
 def round_queries(q: Tensor, frame: Frame) -> tuple[Rounded, Tensor]:
     """Also each row's product with the centre, which its scores lack."""
     centre, factors = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in frame)
-    codes, scales = _rotate_and_round(q * factors)
+    codes, scales = _to_int8(*_rotate(q * factors))
     rotation = min(codes.shape[3], WIDEST_ROTATION)
     scales = scales / (rotation * KEY_UNIT)
     return Rounded(codes, scales), (q * centre).sum(3, keepdim=True)
@@ -136,13 +146,17 @@ def _in_blocks(x: Tensor) -> Tensor:
     return torch.unflatten(padded, -1, (-1, BLOCK))
 
 
-def _rotate_and_round(x: Tensor) -> Rounded:
-    """A token that is not finite gets a scale of NaN."""
+def _rotate(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Also each token's largest entry after that."""
     width = width_of(x.shape[3])
     size = min(width, WIDEST_ROTATION)
     padded = torch.nn.functional.pad(x, (0, width - x.shape[3]))
     rotated = (torch.unflatten(padded, 3, (-1, size)) @ _rotation(size, x.device)).flatten(3)
-    reach = rotated.abs().amax(3, keepdim=True).clamp(min=TINY)
+    return rotated, rotated.abs().amax(3, keepdim=True).clamp(min=TINY)
+
+
+def _to_int8(rotated: Tensor, reach: Tensor) -> Rounded:
+    """A token that is not finite gets a scale of NaN."""
     finite = reach.isfinite()
     codes = (rotated * (LARGEST_INT8 / reach)).round().where(finite, 0)
     return Rounded(codes, (reach / LARGEST_INT8).where(finite, math.nan))

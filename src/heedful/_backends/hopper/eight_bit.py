@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,28 +25,24 @@ from heedful._spec.eight_bit import BLOCK, width_of
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
 
-OVERRIDE: dict[str, Any] = {}
-
 
 @dataclass(frozen=True)
 class Config:
     """What the kernel is compiled for. Lengths play no part, so a new one compiles nothing."""
 
     warpgroups: int
-    block_n: int
     block_v: int
     v_dim: int
     stages: int
     packed: bool
     coded_values: bool
-    values_in_blocks: bool
-    slices: int = 1
-    pipelined: bool = False
-    turns: int = 0
-    ablate: int = 0
+    values_in_blocks: bool  # as the rounding lays them out, and not as they were given
+    slices: int  # of the output's dims, which the PV product takes one after another
+    regroups: bool  # whether shared memory has room to turn masks and outputs into vectors
 
 
 def why_not(problem: Problem) -> str | None:
+    """Beside the reasons that hold for any call."""
     return eight_bit.why_not_rounded(problem)
 
 
@@ -57,7 +53,7 @@ def plan(problem: Problem) -> ForwardPlan:
 def _plan(problem: Problem) -> ForwardPlan:
     config, tensors = _choose_config(problem), problem.tensors
     processors, tokens_first = gpu_of(problem).processors, problem.tokens_first
-    tiling = Tiling(problem, 2 * WARPGROUP_ROWS, config.block_n)
+    tiling = Tiling(problem, 2 * WARPGROUP_ROWS, BLOCK)
     is_cache, shapes = problem.cache is not None, eight_bit.Shapes(problem, config.block_v)
     plain = tensors.qkv[: 1 if is_cache else 3]
     constants = describe(problem, map(layout_of, plain)) | {"BLOCK_V": config.block_v}
@@ -70,15 +66,13 @@ def _plan(problem: Problem) -> ForwardPlan:
     )
     width, get_counter = width_of(problem.dim), counter_source(problem)
     q_blocks = _describe(torch.int8, WARPGROUP_ROWS, width)
-    k_blocks = _describe(torch.int8, config.block_n, width)
-    scale_blocks = _describe(torch.float32, 1, config.block_n)
+    k_blocks = _describe(torch.int8, BLOCK, width)
     v_matrix = (config.block_v, BLOCK) if config.coded_values else (BLOCK, config.block_v)
-    if config.coded_values:
-        v_blocks = _describe(torch.float8_e4m3fn, *v_matrix)
-    elif is_cache:
-        v_blocks = _describe(problem.dtype, config.block_n, config.block_v)
+    if config.values_in_blocks:
+        v_dtype = torch.float8_e4m3fn if config.coded_values else problem.dtype
+        v_blocks = _describe(v_dtype, *v_matrix)
     else:
-        v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
+        v_blocks = Descriptor(tensors.v, BLOCK, config.block_v)
 
     def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
         scalars = tiling.scalars(extent, config.warpgroups * WARPGROUP_ROWS)
@@ -90,7 +84,6 @@ def _plan(problem: Problem) -> ForwardPlan:
         descriptors = (
             q_blocks.resized(*_stack(1, rows, width)),
             k_blocks.resized(*_stack(blocks, BLOCK, width)),
-            scale_blocks.resized(*_stack(blocks, 1, BLOCK)),
             v_blocks.resized(*v_layout),
         )
         launch = launches.sized(
@@ -117,7 +110,7 @@ def _plan(problem: Problem) -> ForwardPlan:
             else:
                 codes = round_inputs(tensors, extras)
             v = tensors.v if codes.v is None else codes.v
-            launch(codes.q, codes.k, codes.k_scales, v, out, counter, lse, extras, codes)
+            launch(codes.q, codes.k, v, out, counter, lse, extras, codes)
             return out, lse
 
         return run
@@ -127,7 +120,7 @@ def _plan(problem: Problem) -> ForwardPlan:
 
 
 def _describe(dtype: torch.dtype, rows: int, width: int) -> Descriptor:
-    swizzle = 0 if dtype == torch.float32 else min(width * dtype.itemsize, 128)
+    swizzle = min(width * dtype.itemsize, 128)
     example = torch.empty(1, 1, rows, width, dtype=dtype, device="meta")
     return Descriptor(example, rows, width, swizzle)
 
@@ -140,18 +133,18 @@ def _stack(count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[in
 def _choose_config(problem: Problem) -> Config:
     block_v, coded = power_of_two_from(problem.v_dim, 64), problem.variant.precision == "fp8"
     wide = max(block_v, width_of(problem.dim)) > 128
-    config = Config(
+    return Config(
+        # The softmax takes longer than these products. A mask's summary has no tiles of 192 rows.
         warpgroups=2 if wide or problem.tensors.mask is not None else 3,
-        block_n=BLOCK // 2 if wide and not coded else BLOCK,
         block_v=block_v,
         v_dim=problem.v_dim,
-        stages=2 if wide else 4,
+        stages=2 if wide else 4 if coded or problem.tensors.mask is None else 3,
         packed=problem.packed,
         coded_values=coded,
         values_in_blocks=coded or problem.cache is not None,
-        slices=2 if coded and block_v > 64 else 1,
+        slices=2 if coded and block_v > 128 else 1,
+        regroups=coded or not wide,
     )
-    return replace(config, **OVERRIDE)
 
 
 @functools.cache
@@ -162,7 +155,6 @@ def _kernel() -> Kernel:
     operands = {
         "q": codes.q,
         "k": codes.k,
-        "k_scales": codes.k_scales,
         "v": Operand((*DTYPES, torch.float8_e4m3fn), (1, 3, 4), alignment=16),
         "out": Operand(DTYPES, (3, 4), alignment=16),
         "counter": COUNTER,

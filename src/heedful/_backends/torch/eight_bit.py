@@ -25,9 +25,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tenso
     if 0 in (q.numel(), k.numel(), v.numel()):
         return formula.attend_in_blocks(q, k, v, rules)
     k, v = k.float(), v.float()
-    picks, real = eight_bit.pick_sample(_seen_keys(rules, q, k.shape[1]))
+    seen = _seen_keys(rules, q, k.shape[1])
+    picks, real = eight_bit.pick_sample(seen)
     frame = eight_bit.frame_of(k.take_along_dim(picks[..., None], 2), real)
-    keys = eight_bit.round_keys(k, frame)
+    keys = eight_bit.round_keys(k, frame, seen)
     values = eight_bit.round_values(v) if rules.variant.precision == "fp8" else None
     out, lse = v.new_empty(*q.shape[:3], v.shape[3]), v.new_empty(q.shape[:3])
     for rows in formula.split_rows(slice(0, rules.q_len), formula.rows_per_block(q, rules)):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heedful._backends.common import layouts
 from heedful._backends.common.boundaries import plan_screen
-from heedful._backends.common.records import Order, Sizes, TilingScalars
+from heedful._backends.common.records import Order, Sizes, Strides, TilingScalars
 from heedful._backends.common.resizing import Extent, Launches
 from heedful._backends.common.tiling import EXTRAS, OPTION_INDEX, score_scalars
 from heedful._backends.triton.tiles import Config, space_around
@@ -19,6 +19,7 @@ from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced
 from heedful._runtime.tuning.space import Space
+from heedful._runtime.wide import Wide
 from heedful._spec import eight_bit
 from heedful._spec.eight_bit import BLOCK
 from heedful._spec.options import Tensors
@@ -26,7 +27,6 @@ from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
-KNOBS = {}
 WARPS = 8
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
@@ -42,6 +42,7 @@ class Codes(NamedTuple):
     folded: Any  # `q_scales` again, if nothing needs true scores and the softmax can take them
     k: Any
     k_scales: Any
+    shared_scales: Any  # of each block of keys, or 0 if each has its own
     v: Any = None  # codes, or else a copy of a cache's values
     v_exponents: Any = None  # of the scales, which are powers of two
     shared_exponents: Any = None  # of each block of values, or `UNEVEN`
@@ -68,7 +69,7 @@ _INT8, _FLOATS, _MAYBE = (
     _flat(torch.float32, optional=True),
 )
 CODES = Codes(
-    _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS,
+    _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS, _FLOATS,
     _flat(torch.float8_e4m3fn, *DTYPES, optional=True), _MAYBE, _MAYBE,
     _flat(torch.int32, optional=True),
 )  # fmt: skip
@@ -108,7 +109,7 @@ def space(problem: Problem) -> Space[Config]:
     width = eight_bit.width_of(max(problem.dim, problem.v_dim))
     keys = BLOCK if problem.variant.precision == "fp8" else BLOCK // 2
     if width <= 64:
-        best = Config(128, keys, 4, 3)
+        best = Config(128, keys, 4 * keys // 64, 3)
     elif width <= 128:
         # Before Hopper, Triton gives each warp whole rows only if the tile is as tall as wide.
         on_hopper = gpu_of(problem).capability == (9, 0)
@@ -163,6 +164,7 @@ class Shapes:
             "q_offsets": (rows, floats),
             "k": (keys * self.width, torch.int8),
             "k_scales": (keys, floats),
+            "shared_scales": (blocks, floats),
         }
         if self._v_dtype is not None:
             sizes["v"] = keys * self._v_width, self._v_dtype
@@ -196,8 +198,10 @@ class Rounding:
         }
         fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
         find, round_all = _kernels()
-        self._find = Launches(find, problem.device, fixed, layouts.launch_options(problem, KNOBS.get("find", 8)))
-        self._round = Launches(round_all, problem.device, fixed, layouts.launch_options(problem, KNOBS.get("round", 8)) | KNOBS.get("options", {}))
+        by_channel = layouts.launch_options(problem, self._shapes.width // 32)  # a thread for each
+        self._find = Launches(find, problem.device, fixed, by_channel)
+        options = layouts.launch_options(problem, WARPS)
+        self._round = Launches(round_all, problem.device, fixed, options)
         self._screen = plan_screen(problem, True, False) if problem.packed else None
 
     def fit(
@@ -207,8 +211,14 @@ class Rounding:
         shapes = self._shapes
         by_rows, by_keys = shapes.by_rows(extent), shapes.by_keys(extent)
         tiles = by_rows.order.tiles + by_keys.order.tiles * (1 + shapes.rounds_values)
-        find = self._find.sized(extent.batch * self._kv_heads, (), tiling=tiling, strides=strides)
-        round_all = self._round.sized(tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides)
+        in_entries = Strides(*[Wide(x * self.constants["ALIGN"]) for x in strides.k[:3]])
+        find = self._find.sized(
+            extent.batch * self._kv_heads, (),
+            tiling=tiling, k_strides=in_entries._replace(dim=strides.k.dim),
+        )  # fmt: skip
+        round_all = self._round.sized(
+            tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides, mask_scalars=tiling.mask
+        )
         screen = None if self._screen is None else self._screen(extent)
         allocate = shapes.allocator(extent)
 
@@ -217,7 +227,7 @@ class Rounding:
             codes = allocate(q)
             keys_first = (None, None) if screen is None else screen(tensors)
             find(k, codes.frames, extras)
-            round_all(q, k, v, codes, extras[-2:], keys_first)
+            round_all(q, k, v, codes, extras[0], extras[-2:], keys_first)
             return codes
 
         return run
@@ -232,5 +242,8 @@ def _kernels() -> tuple[Kernel, Kernel]:
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))
     return (
         Kernel(find_frames, {"k": tensor, "frames": _FLOATS, "extras": EXTRAS}),
-        Kernel(round_tokens, {**dict.fromkeys("qkv", tensor), "codes": CODES, **sides}),
+        Kernel(
+            round_tokens,
+            {**dict.fromkeys("qkv", tensor), "codes": CODES, "mask_tensors": EXTRAS.mask, **sides},
+        ),
     )

@@ -51,7 +51,7 @@ def plan(
     def run(tensors: Tensors, extras: Any, store: Store) -> Codes:
         codes = allocate(tensors.q)
         find(*tensors.qkv, store, codes, extras)
-        round_all(*tensors.qkv, store, codes)
+        round_all(*tensors.qkv, store, codes, extras)
         return codes
 
     return run
@@ -61,5 +61,5 @@ def plan(
 def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._backends.triton.kernels.eight_bit_cache import find_cache_frames, round_cache
 
-    operands = {"q": Operand(DTYPES, (4,)), **SOURCE, "codes": CODES}
-    return Kernel(find_cache_frames, {**operands, "extras": EXTRAS}), Kernel(round_cache, operands)
+    operands = {"q": Operand(DTYPES, (4,)), **SOURCE, "codes": CODES, "extras": EXTRAS}
+    return Kernel(find_cache_frames, operands), Kernel(round_cache, operands)

@@ -1,6 +1,6 @@
 """Attention forward on Hopper with 8-bit products, over the codes that `eight_bit_codes` leaves.
 
-The warps have the roles that they have in `forward`. The keys' scales travel with their codes.
+The warps have the roles that they have in `forward`.
 """
 
 from triton.experimental import gluon
@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.visibility import Mask
 from heedful._backends.hopper.kernels.eight_bit_attend import CodeFeed, attend_codes
-from heedful._backends.hopper.kernels.ring import Ring, keys_at, make_ring
+from heedful._backends.hopper.kernels.ring import keys_at, make_ring
 from heedful._backends.hopper.kernels.schedule import (
     NO_MORE_TILES,
     Queue,
@@ -24,25 +24,19 @@ from heedful._backends.triton.kernels.eight_bit_codes import BLOCK, first_block,
 
 @gluon.jit
 def hopper_eight_bit(
-    q, k, k_scales, v, out, counter, lse, extras, codes,
+    q, k, v, out, counter, lse, extras, codes,
     tiling, out_strides, counting, cache, CONFIG: gl.constexpr,
 ):  # fmt: skip
     """`v` has codes too, or else the values as they were given."""
     GROUPS: gl.constexpr = CONFIG.warpgroups
-    N: gl.constexpr = CONFIG.block_n
     STAGES: gl.constexpr = CONFIG.stages
 
     active = tiling.order.tile_rows // ROWS
     mailbox = make_mailbox(active + 1, GROUPS + 1)
-    keys = make_ring(k, STAGES, active, GROUPS, 2)
-    scales = gl.allocate_shared_memory(
-        gl.float32, [STAGES] + k_scales.block_type.shape, k_scales.layout
-    )
     feed = CodeFeed(
         mailbox,
         make_ring(q, GROUPS, 1, 1),
-        keys,
-        Ring(scales, keys.filled, keys.emptied),
+        make_ring(k, STAGES, active, GROUPS),
         make_ring(v, STAGES, active, GROUPS),
         active,
     )
@@ -59,8 +53,8 @@ def hopper_eight_bit(
             [
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 0, CONFIG)),
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 1, CONFIG)),
-                (_load_codes, (feed, sizes, mask, q, k, k_scales, v, CONFIG)),
-                (schedule_tiles, (mailbox, queue, mask, N, False)),
+                (_load_codes, (feed, sizes, mask, q, k, v, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, BLOCK, False)),
             ],
             [4, 1, 1],
             [240, 24, 24],
@@ -71,8 +65,8 @@ def hopper_eight_bit(
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 0, CONFIG)),
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 1, CONFIG)),
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 2, CONFIG)),
-                (_load_codes, (feed, sizes, mask, q, k, k_scales, v, CONFIG)),
-                (schedule_tiles, (mailbox, queue, mask, N, False)),
+                (_load_codes, (feed, sizes, mask, q, k, v, CONFIG)),
+                (schedule_tiles, (mailbox, queue, mask, BLOCK, False)),
             ],
             [4, 4, 1, 1],
             [160, 160, 32, 32],
@@ -80,7 +74,7 @@ def hopper_eight_bit(
 
 
 @gluon.jit
-def _load_codes(feed, sizes, mask, q, k, k_scales, v, CONFIG: gl.constexpr):
+def _load_codes(feed, sizes, mask, q, k, v, CONFIG: gl.constexpr):
     PACKED: gl.constexpr = CONFIG.packed
     mailbox = feed.mailbox
     done = 0
@@ -96,17 +90,16 @@ def _load_codes(feed, sizes, mask, q, k, k_scales, v, CONFIG: gl.constexpr):
         for step in range(steps):
             # Asking for the next tile late balances the SMs; these last blocks hide the delay.
             mailbox.release(step == gl.maximum(steps - 2, 0))
-            start = block_at(step, work, mask, CONFIG.block_n).start
-            block, within = first + start // BLOCK, start % BLOCK
-            feed.k.load(item, k, (0, block, within, 0))
-            feed.k_scales.load(item, k_scales, (0, block, 0, within))
+            start = block_at(step, work, mask, BLOCK).start
+            block = first + start // BLOCK
+            feed.k.load(item, k, (0, block, 0, 0))
             # After the first keys, whose slot is free sooner.
             if step == 0:
                 for part in range(feed.active):
                     feed.q.load(query_item + part, q, (0, 0, row + part * ROWS, 0))
                 query_item += CONFIG.warpgroups
             if CONFIG.values_in_blocks:
-                feed.v.load(item, v, (0, block, within, 0))
+                feed.v.load(item, v, (0, block, 0, 0))
             else:
                 feed.v.load(item, v, keys_at(v, sequence, kv_head, start))
             item += 1

@@ -1,4 +1,9 @@
-"""The warpgroups of the 8-bit kernel: products, softmax and output for 64 rows each."""
+"""The warpgroups of the 8-bit kernel: products, softmax and output for 64 rows each.
+
+A step takes its products and its softmax one after another, which leaves registers for three
+warpgroups. Shared memory answers slowly while the tensor cores read it, so the usual step reads no
+scales from there: its keys share one, and so do its values.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,21 +12,30 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
-from heedful._backends.common.kernels.remainder import undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.softmax import (
-    LOG2_E,
     SoftmaxState,
     anchor_of,
     normalise,
-    softmax_advance,
     softmax_finish,
-    softmax_start,
-    softmax_weights,
 )
 from heedful._backends.common.kernels.statistics import store_statistics
-from heedful._backends.common.kernels.tiles import nan_if
+from heedful._backends.common.kernels.tiles import nan_if, split_columns
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
+from heedful._backends.hopper.kernels.eight_bit_softmax import (
+    LIFT,
+    NOTHING,
+    Factors,
+    Terms,
+    add_share,
+    add_weights,
+    advance_running,
+    change_unit,
+    pack_codes,
+    start_running,
+    unpack_codes,
+)
+from heedful._backends.hopper.kernels.eight_bit_turns import from_now_on, pass_turn_after
 from heedful._backends.hopper.kernels.ring import Ring
 from heedful._backends.hopper.kernels.schedule import FAULTY, NO_MORE_TILES, Mailbox, block_at
 from heedful._backends.hopper.kernels.warpgroup import (
@@ -45,12 +59,6 @@ from heedful._backends.triton.kernels.eight_bit_codes import (
 from heedful._backends.triton.kernels.eight_bit_products import keep_finite
 from heedful._runtime.records import record
 
-LIFT = gl.constexpr(8.807354922057604)  # the logarithm of the largest e4m3
-# Up to this exponent, rounding it to float32 changes a weight by under 0.3%.
-LARGEST_FUSED_EXPONENT = gl.constexpr(2.0**16)
-NEGLIGIBLE = gl.constexpr(60.0)  # binary places
-NOTHING = gl.constexpr(-1000.0)  # a finite logarithm of zero
-
 
 @record
 class CodeFeed(NamedTuple):
@@ -59,7 +67,6 @@ class CodeFeed(NamedTuple):
     mailbox: Mailbox
     q: Ring
     k: Ring
-    k_scales: Ring  # with the barriers of `k`
     v: Ring
     active: gl.tensor  # warpgroups
 
@@ -80,22 +87,9 @@ class CodedRows(NamedTuple):
     first_block: Any
 
 
-@record
-class Running(NamedTuple):
-    state: Any
-    sums: Any
-    unit: Any
-    largest_unit: Any
-
-
 @gluon.constexpr_function
-def code_layout(columns):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
-
-
-@gluon.constexpr_function
-def sum_layout(columns, coded):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if coded else 16])
+def _layout_of(columns, is_coded):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if is_coded else 16])
 
 
 @gluon.jit
@@ -103,73 +97,39 @@ def attend_codes(
     feed, codes, sizes, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.constexpr
 ):
     mailbox, active = feed.mailbox, feed.active
-    out, strides, lse, lse_strides = outputs[0], outputs[1], outputs[2], outputs[3]
-    DTYPE: gl.constexpr = out.dtype.element_ty
     SLICES: gl.constexpr = CONFIG.slices
     V: gl.constexpr = CONFIG.block_v // SLICES
-    N: gl.constexpr = CONFIG.block_n
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, code_layout(N))
-    if active > PART:
-        if CONFIG.turns:
-            if active == PART + 1:
-                pass_turn(PART, active)
-        done = 0
-        query_item = PART
-        item = 0
+    SCORES: gl.constexpr = _layout_of(BLOCK, True)
+    if active == PART + 1:
+        pass_turn(PART, active)
+    done = 0
+    query_item = PART
+    item = 0
+    work = mailbox.read(done)
+    while work.head != NO_MORE_TILES:
+        mailbox.release()
+        first_row = work.first_row + PART * ROWS
+        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+        held = _hold_rows(codes, sizes, mask, scoring, work, first_row, rows, CONFIG)
+        running = start_running(gl.zeros([ROWS, BLOCK], gl.float32, SCORES))
+        slices = (gl.zeros([ROWS, V], gl.float32, _layout_of(V, CONFIG.coded_values)),)
+        for _ in gl.static_range(1, SLICES):
+            slices += (slices[0],)
+        if work.walk.steps > 0:
+            q = feed.q.wait(query_item)
+            for step in range(work.walk.steps):
+                block = block_at(step, work, mask, BLOCK)
+                slices, running = _take_step(
+                    feed, codes, mask, scoring, held, block, q, item, slices, running, PART, CONFIG
+                )
+                item += 1
+            feed.q.release(query_item)
+            query_item += CONFIG.warpgroups
+        _finish(outputs, codes, sizes, scoring, work, held, rows, slices, running, CONFIG)
+        done += 1
         work = mailbox.read(done)
-        while work.head != NO_MORE_TILES:
-            mailbox.release()
-            sequence, head, steps = work.sequence, work.head, work.walk.steps
-            first_row = work.first_row + PART * ROWS
-            rows = first_row + gl.arange(0, ROWS, BY_ROW)
-            held = _hold_rows(codes, sizes, mask, scoring, work, first_row, rows, CONFIG)
-            zeros = gl.zeros([ROWS, N], gl.float32, code_layout(N))
-            nothing = gl.full([ROWS], NOTHING, gl.float32, BY_ROW)
-            running = Running(softmax_start(rows), thread_sums(zeros), nothing, nothing)
-            slices = (gl.zeros([ROWS, V], gl.float32, sum_layout(V, CONFIG.coded_values)),)
-            for _ in gl.static_range(1, SLICES):
-                slices += (slices[0],)
-            if steps > 0:
-                q = feed.q.wait(query_item)
-                if CONFIG.pipelined:
-                    slices, running = _walk_pipelined(
-                        feed, codes, mask, scoring, work, held, q, item, slices, running, PART, CONFIG
-                    )
-                else:
-                    slices, running = _walk(
-                        feed, codes, mask, scoring, work, held, q, item, slices, running, PART, CONFIG
-                    )
-                feed.q.release(query_item)
-                query_item += CONFIG.warpgroups
-                item += steps
-            state = running.state
-            row_sum = gl.convert_layout(gl.sum(running.sums, 1), BY_ROW, assert_trivial=True)
-            row_sum = nan_if(steps == FAULTY, row_sum)
-            factor, row_lse = softmax_finish(
-                state, row_sum, held.softmax_scale, scoring.sinks, head
-            )
-            if codes.folded is not None:
-                # The scores lacked this. It is NaN if the query is not finite.
-                offsets = gl.load(codes.q_offsets + _places(sizes, work, rows, CONFIG))
-                lacking = gl.where(row_sum == 0, 0.0, offsets)
-                factor, row_lse = factor + lacking * 0, row_lse + lacking * scoring.softmax_scale
-            for index in gl.static_range(SLICES):
-                sums = slices[index]
-                if CONFIG.coded_values:
-                    root = by_row(gl.exp2(running.unit / 2), sums)  # the unit may be out of range
-                    result = keep_finite(normalise(sums * root, by_row(factor, sums)) * root, DTYPE)
-                else:
-                    result = normalise(sums, by_row(undo_max_rounding(factor, state, DTYPE), sums))
-                store_rows(
-                    out + index * V, strides, sequence, head, first_row, result,
-                    CONFIG.v_dim - index * V, True,
-                )  # fmt: skip
-            if lse is not None:
-                store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)
-            done += 1
-            work = mailbox.read(done)
-        if CONFIG.turns and PART == 0:
-            await_turn(PART)  # leaves no arrival pending
+    if PART == 0:
+        await_turn(PART)  # leaves no arrival pending
 
 
 @gluon.jit
@@ -184,7 +144,7 @@ def _hold_rows(codes, sizes, mask, scoring, work, first_row, rows, CONFIG: gl.co
     places = _places(sizes, work, rows, CONFIG)
     scales = gl.load(codes.q_scales + places)
     if codes.folded is not None:
-        offsets, softmax_scale = scales, scales * scoring.softmax_scale
+        offsets, softmax_scale = gl.zeros_like(scales), scales * scoring.softmax_scale
     else:
         offsets, softmax_scale = gl.load(codes.q_offsets + places), scoring.softmax_scale
     return CodedRows(
@@ -196,219 +156,172 @@ def _hold_rows(codes, sizes, mask, scoring, work, first_row, rows, CONFIG: gl.co
 
 
 @gluon.jit
-def _walk(
-    feed, codes, mask, scoring, work, held, q, item, slices, running,
+def _take_step(
+    feed, codes, mask, scoring, held, block, q, item, slices, running,
     PART: gl.constexpr, CONFIG: gl.constexpr,
 ):  # fmt: skip
-    for step in range(work.walk.steps):
-        block = block_at(step, work, mask, CONFIG.block_n)
-        shared = _shared_scale(codes, held, block)
-        k = feed.k.wait(item)
-        if CONFIG.turns == 1:
-            await_turn(PART)
-        qk = _start_qk(q, k)
-        if CONFIG.turns == 1:
-            pass_turn(PART, feed.active)
-        products = warpgroup_mma_wait(0, deps=[qk])
-        scores = _score(products, feed, item, codes, block, held, mask, scoring, CONFIG)
-        feed.k.release(item)
-        if CONFIG.turns == 2:
-            await_turn(PART)
-        weights, decay, running = _weigh(scores, running, feed, codes, block, shared, held, CONFIG)
-        v = feed.v.wait(item)
-        if CONFIG.turns == 2:
-            pass_turn(PART, feed.active)
-        slices = _add_values(weights, v, decay, slices, CONFIG)
-        feed.v.release(item)
-        item += 1
+    number = held.first_block + (block.start.to(gl.uint32) // BLOCK).to(gl.int32)
+    key_scale, exponent = gl.load(codes.shared_scales + number), 0.0
+    if CONFIG.coded_values:
+        exponent = gl.load(codes.shared_exponents + number)
+    zeros = gl.zeros([ROWS, BLOCK], gl.int32, _layout_of(BLOCK, True))
+    qk = warpgroup_mma(q, feed.k.wait(item).permute((1, 0)), zeros, use_acc=False, is_async=True)
+    v = feed.v.wait(item)
+    products = warpgroup_mma_wait(0, deps=[qk])
+
+    peak = gl.max(products, 1)  # one instruction takes three integers
+    scores, shared = products.to(gl.float32), (key_scale, exponent)
+    if codes.folded is None:
+        scores, factors, after = _score(
+            scores, shared, running, codes, block, held, mask, scoring, CONFIG
+        )
+    else:
+        # The usual step is always worked out. As the other arm of the branch, it spills more.
+        LIFTS: gl.constexpr = CONFIG.coded_values
+        terms, after = advance_running(
+            running, peak.to(gl.float32), key_scale, held.softmax_scale, True, LIFTS
+        )
+        factors, after = change_unit(after, terms, exponent, LIFTS)
+        is_cut = block.cut_below | block.cut_above | block.reads_mask
+        if is_cut | (key_scale == 0) | (exponent == UNEVEN):
+            scores, factors, after = _score(
+                scores, shared, running, codes, block, held, mask, scoring, CONFIG
+            )
+
+    weights, sums = _weigh(scores, factors.gain, factors.shift, v.dtype, PART, CONFIG)
+    running = add_weights(after, sums, factors.worth)
+    slices = _add_values(weights, v, factors.decay, slices, feed.active, PART, CONFIG)
+    feed.k.release(item)
+    feed.v.release(item)
     return slices, running
 
 
 @gluon.jit
-def _add_values(weights, v, decay, slices, CONFIG: gl.constexpr):
+def _change(scores, key_scale, codes, block, held, mask, scoring, CONFIG: gl.constexpr):
+    """Return the scores, and the scale that they still lack."""
+    LAYOUT: gl.constexpr = scores.type.layout
+    columns = gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
+    if key_scale == 0:
+        scores *= _load_by_key(codes.k_scales, held, block, columns)
+        key_scale = 1.0
+    if codes.folded is None:
+        scores = scores * (held.scales * key_scale)[:, None] + held.offsets[:, None]
+        key_scale = 1.0
+    scores = change_scores(scores, scoring, held.slope, held.positions - block.start, columns, True)
+    if mask.dense is not None:
+        if block.reads_mask:
+            VECTORS: gl.constexpr = vector_layout(
+                product_layout(BLOCK), mask.dense.dtype.element_ty
+            )
+            BY_ENTRY: gl.constexpr = not CONFIG.regroups or mask.dense_strides.row is None
+            LOADS: gl.constexpr = LAYOUT if BY_ENTRY else VECTORS
+            rows = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, LOADS))
+            keys = gl.arange(0, BLOCK, gl.SliceLayout(0, LOADS))
+            tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
+            scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
+    return hide_invisible(scores, block, columns, held.intervals), key_scale
+
+
+@gluon.jit
+def _load_by_key(tensor, held, block, columns):
+    first = gl.multiple_of(held.first_block.to(gl.int64) * BLOCK + block.start, BLOCK)
+    return gl.load(tensor + first + columns)[None, :]
+
+
+@gluon.jit
+def _score(scores, shared, running, codes, block, held, mask, scoring, CONFIG: gl.constexpr):
+    """Of any block. Return the scores, their `Factors`, and the new `Running`."""
+    key_scale, exponent = shared
+    scores, key_scale = _change(scores, key_scale, codes, block, held, mask, scoring, CONFIG)
+    FUSED: gl.constexpr = codes.folded is not None
+    LIFTS: gl.constexpr = CONFIG.coded_values
+    peak = gl.max(scores, 1)
+    terms, running = advance_running(running, peak, key_scale, held.softmax_scale, FUSED, LIFTS)
+    if not FUSED:
+        scores -= anchor_of(peak)[:, None]
+    exponents = gl.zeros_like(peak) + exponent
+    if LIFTS:
+        if exponent == UNEVEN:  # the values' scales go into the weights, but not into their sum
+            scores = scores * terms.gain[:, None] + terms.shift[:, None]
+            running = add_weights(running, thread_sums(gl.exp2(scores)), gl.exp2(terms.worth))
+            columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
+            scores += _load_by_key(codes.v_exponents, held, block, columns)
+            exponents = gl.maximum(gl.max(scores, 1), NOTHING) - LIFT
+            terms = Terms(gl.full_like(peak, 1.0), -exponents, terms.worth, terms.fall)
+    factors, running = change_unit(running, terms, exponents, LIFTS)
+    worth = gl.where(exponent == UNEVEN, 0.0, factors.worth)
+    return scores, Factors(factors.gain, factors.shift, worth, factors.decay), running
+
+
+@gluon.jit
+def _weigh(scores, gain, shift, DTYPE: gl.constexpr, PART: gl.constexpr, CONFIG: gl.constexpr):
+    """Return the packed weights and their sums. One of three warpgroups passes on halfway."""
+    LAYOUT: gl.constexpr = scores.type.layout
+    await_turn(PART)
+    shift = from_now_on(shift)
+    weights = gl.exp2(scores * gain[:, None] + shift[:, None])
+    if CONFIG.warpgroups == 2:
+        sums = thread_sums(weights)
+    else:
+        _, constant = split_columns(gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT)))
+        early = constant < BLOCK // 2
+        # Adding minus zero compiles to nothing.
+        absent = gl.full(scores.shape, -(2**31), gl.int32, LAYOUT).to(gl.float32, bitcast=True)
+        sums = thread_sums(gl.where(early, weights, absent))
+        pass_turn_after(sums, PART, CONFIG.warpgroups)
+        later = gl.exp2(scores * gain[:, None] + from_now_on(shift)[:, None])
+        sums += thread_sums(gl.where(early, absent, later))
+        weights = gl.where(early, weights, later)
+    return pack_codes(weights) if CONFIG.coded_values else pack(weights, DTYPE), sums
+
+
+@gluon.jit
+def _add_values(weights, v, decay, slices, active, PART: gl.constexpr, CONFIG: gl.constexpr):
     WIDTH: gl.constexpr = slices[0].shape[1]
     added = ()
     for index in gl.static_range(len(slices)):
         sums = slices[index]
         if CONFIG.coded_values:
-            part = v if len(slices) == 1 else v.slice(index * WIDTH, WIDTH)
-            share, weights = warpgroup_mma_wait(0, deps=[_start_pv(weights, part, sums), weights])
-            added += (_add_share(sums, decay, share),)
+            part = (v if len(slices) == 1 else v.slice(index * WIDTH, WIDTH)).permute((1, 0))
+            operand, zeros = unpack_codes(weights, sums), gl.zeros_like(sums)
+            pv = warpgroup_mma(operand, part, zeros, use_acc=False, is_async=True)
         else:
-            pv = _start_pv(weights, v, sums * by_row(decay, sums))
-            sums, weights = warpgroup_mma_wait(0, deps=[pv, weights])
-            added += (sums,)
+            operand = unpack(weights, v.dtype, sums)
+            pv = warpgroup_mma(operand, v, sums * by_row(decay, sums), is_async=True)
+        if CONFIG.warpgroups == 2 and index == 0:
+            pass_turn(PART, active)
+        product, weights = warpgroup_mma_wait(0, deps=[pv, weights])
+        added += (add_share(sums, decay, product) if CONFIG.coded_values else product,)
     return added
 
 
 @gluon.jit
-def _walk_pipelined(
-    feed, codes, mask, scoring, work, held, q, item, slices, running,
-    PART: gl.constexpr, CONFIG: gl.constexpr,
-):  # fmt: skip
-    sums = slices[0]
-    block = block_at(0, work, mask, CONFIG.block_n)
-    shared = _shared_scale(codes, held, block)
-    products = warpgroup_mma_wait(0, deps=[_start_qk(q, feed.k.wait(item))])
-    scores = _score(products, feed, item, codes, block, held, mask, scoring, CONFIG)
-    feed.k.release(item)
-    weights, decay, running = _weigh(scores, running, feed, codes, block, shared, held, CONFIG)
-    for step in range(1, work.walk.steps):
-        block = block_at(step, work, mask, CONFIG.block_n)
-        shared = _shared_scale(codes, held, block)
-        k = feed.k.wait(item + 1)
-        if CONFIG.turns:
-            await_turn(PART)
-        qk = _start_qk(q, k)
-        pv = _start_pv(weights, feed.v.wait(item), sums)
-        if CONFIG.turns:
-            pass_turn(PART, feed.active)
-        products = warpgroup_mma_wait(1, deps=[qk])
-        scores = _score(products, feed, item + 1, codes, block, held, mask, scoring, CONFIG)
-        share, weights = warpgroup_mma_wait(0, deps=[pv, weights])
-        feed.k.release(item + 1)
-        feed.v.release(item)
+def _finish(
+    outputs, codes, sizes, scoring, work, held, rows, slices, running, CONFIG: gl.constexpr
+):
+    out, strides, lse, lse_strides = outputs[0], outputs[1], outputs[2], outputs[3]
+    sequence, head = work.sequence, work.head
+    V: gl.constexpr = slices[0].shape[1]
+    state = SoftmaxState(running.row_max, gl.zeros_like(running.row_max))
+    row_sum = gl.convert_layout(gl.sum(running.sums, 1), rows.type.layout, assert_trivial=True)
+    row_sum = nan_if(work.walk.steps == FAULTY, row_sum)
+    factor, row_lse = softmax_finish(state, row_sum, held.softmax_scale, scoring.sinks, head)
+    if codes.folded is not None:
+        # The scores lacked this. It is NaN if the query is not finite.
+        offsets = gl.load(codes.q_offsets + _places(sizes, work, rows, CONFIG))
+        lacking = gl.where(row_sum == 0, 0.0, offsets)
+        factor, row_lse = factor + lacking * 0, row_lse + lacking * scoring.softmax_scale
+    for index in gl.static_range(len(slices)):
+        sums = slices[index]
         if CONFIG.coded_values:
-            sums = _add_share(sums, decay, share)
-        weights, decay, running = _weigh(scores, running, feed, codes, block, shared, held, CONFIG)
-        if not CONFIG.coded_values:
-            sums = share * by_row(decay, sums)
-        item += 1
-    pv = _start_pv(weights, feed.v.wait(item), sums)
-    share, weights = warpgroup_mma_wait(0, deps=[pv, weights])
-    feed.v.release(item)
-    sums = _add_share(sums, decay, share) if CONFIG.coded_values else share
-    return (sums,), running
-
-
-@gluon.jit
-def _add_share(sums, decay, share):
-    """LLVM would repeat a plain multiply-add after the loop, and keep the old sums for it."""
-    operands = [sums, by_row(decay, sums), share]
-    return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, True, 1)
-
-
-@gluon.jit
-def _shared_scale(codes, held, block):
-    scale = 0.0
-    if codes.shared_exponents is not None:
-        scale = gl.load(codes.shared_exponents + (held.first_block + block.start // BLOCK))
-    return scale
-
-
-@gluon.jit
-def _start_qk(q, k):
-    N: gl.constexpr = k.shape[0]
-    zeros = gl.zeros([ROWS, N], gl.int32, code_layout(N))
-    return warpgroup_mma(q, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _start_pv(weights, v, sums):
-    if v.dtype == gl.float8e4nv:
-        operand = _unpack_codes(weights, sums)
-        zeros = gl.zeros_like(sums)
-        return warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
-    else:
-        return warpgroup_mma(unpack(weights, v.dtype, sums), v, sums, is_async=True)
-
-
-@gluon.jit
-def _score(products, feed, item, codes, block, held, mask, scoring, CONFIG: gl.constexpr):
-    LAYOUT: gl.constexpr = products.type.layout
-    N: gl.constexpr = products.shape[1]
-    columns = gl.arange(0, N, gl.SliceLayout(0, LAYOUT))
-    scores = products.to(gl.float32)
-    if CONFIG.ablate & 1 == 0:
-        key_scales = feed.k_scales.buffers.index(feed.k.slot(item)).reshape([N])
-        scores *= key_scales.load(columns.type.layout)[None, :]
-    if codes.folded is None:
-        scores = scores * held.scales[:, None] + held.offsets[:, None]
-    scores = change_scores(scores, scoring, held.slope, held.positions - block.start, columns, True)
-    if mask.dense is not None:
-        if block.reads_mask:
-            VECTORS: gl.constexpr = vector_layout(product_layout(N), mask.dense.dtype.element_ty)
-            rows = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, VECTORS))
-            keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
-            tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
-            scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
-    if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
-        scores = hide_invisible(scores, block, columns, held.intervals)
-    return scores
-
-
-@gluon.jit
-def _weigh(scores, running, feed, codes, block, shared, held, CONFIG: gl.constexpr):
-    state, sums = running.state, running.sums
-    if not CONFIG.coded_values:
-        exponent, decay, state = softmax_advance(scores, state, held.softmax_scale, True)
-        weights = softmax_weights(scores, exponent, True)
-        sums = sums * by_row(decay, sums) + thread_sums(weights)
-        running = Running(state, sums, running.unit, running.largest_unit)
-        return pack(weights, feed.v.buffers.dtype), decay, running
-    else:
-        FUSED: gl.constexpr = codes.folded is not None
-        gain = held.softmax_scale * LOG2_E
-        peak = gl.max(scores, 1)
-        row_max = gl.maximum(state.row_max, peak)
-        fall = gl.maximum((state.row_max - row_max) * gain, NOTHING)
-        anchor = anchor_of(peak)
-        if FUSED:
-            ordinary = gl.abs(anchor * gain) < LARGEST_FUSED_EXPONENT
-            exact_gain = (gain.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True)
-            row_gain, lift = gl.where(ordinary, gain, exact_gain), gl.where(ordinary, LIFT, 0.0)
-            shift = lift - anchor * row_gain
-            lift = gl.fma(anchor, row_gain, shift)
+            root = by_row(gl.exp2(running.unit / 2), sums)  # the whole unit may be out of range
+            result = normalise(sums * root, by_row(factor, sums)) * root
+            result = keep_finite(result, out.dtype.element_ty)
         else:
-            scores -= anchor[:, None]
-            row_gain, lift = gain + gl.zeros_like(peak), gl.full_like(peak, LIFT)
-            shift = lift
-        drop = gl.maximum((peak - row_max) * gain - lift, NOTHING)
-        own_sums = gl.zeros_like(sums)
-        uneven = shared == UNEVEN
-        unit = drop + shared
-        if uneven:
-            scores = scores * row_gain[:, None] + shift[:, None]
-            own_sums = thread_sums(gl.exp2(scores))
-            columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
-            first = held.first_block.to(gl.int64) * BLOCK + block.start
-            scores += gl.load(codes.v_exponents + first + columns)[None, :]
-            shift = LIFT - gl.maximum(gl.max(scores, 1), NOTHING)
-            row_gain, unit = gl.full_like(row_gain, 1.0), drop - shift
-        weights = scores * row_gain[:, None] + shift[:, None]
-        if CONFIG.ablate & 4 == 0:
-            weights = gl.exp2(weights)
-        block_sums = gl.where(uneven, own_sums, thread_sums(weights) if CONFIG.ablate & 8 == 0 else sums)
-        packed = _pack_codes(weights, CONFIG.ablate & 16)
-        sums = sums * by_row(gl.exp2(fall), sums) + block_sums * by_row(gl.exp2(drop), sums)
-        largest_unit = gl.maximum(running.largest_unit + fall, unit)
-        unit = gl.maximum(unit, largest_unit - NEGLIGIBLE)
-        decay = gl.exp2(running.unit + fall - unit)
-        return packed, decay, Running(SoftmaxState(row_max, state.excess), sums, unit, largest_unit)
-
-
-@gluon.jit
-def _pack_codes(weights, FAKE: gl.constexpr):
-    """Round to e4m3, four in an int32, in the order of `eight_bit_codes.in_operand_order`."""
-    N: gl.constexpr = weights.shape[1]
-    by_thread = weights.reshape([ROWS, N // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
-    even, odd = gl.split(by_thread.reshape([ROWS, N // 4, 2, 2]))
-    first, third = gl.split(even)
-    second, fourth = gl.split(odd)
-    CODE: gl.constexpr = """{
-        .reg .b16 low, high;
-        cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
-        cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
-        mov.b32 $0, {low, high};
-    }""" if FAKE == 0 else "{.reg .b32 t; lop3.b32 t, $1, $2, $3, 0x96; lop3.b32 $0, t, $4, 0xb7b7b7b7, 0x28;}"
-    operands = [first, second, third, fourth]
-    return gl.inline_asm_elementwise(CODE, "=r,f,f,f,f", operands, gl.int32, True, 1)
-
-
-@gluon.jit
-def _unpack_codes(packed, sums):
-    """As the left operand of a product into `sums`. No instruction is needed."""
-    even = gl.join(packed.to(gl.int8), (packed >> 16).to(gl.int8))
-    odd = gl.join((packed >> 8).to(gl.int8), (packed >> 24).to(gl.int8))
-    tile = gl.join(even, odd).to(gl.float8e4nv, bitcast=True).reshape([ROWS, packed.shape[1] * 4])
-    return gl.convert_layout(tile, gl.DotOperandLayout(0, sums.type.layout, 4), assert_trivial=True)
+            result = normalise(sums, by_row(factor, sums))
+        store_rows(
+            out + index * V, strides, sequence, head, held.first, result,
+            CONFIG.v_dim - index * V, CONFIG.regroups,
+        )  # fmt: skip
+    if lse is not None:
+        store_statistics(lse, lse_strides, sequence, head, rows, row_lse, state, factor)

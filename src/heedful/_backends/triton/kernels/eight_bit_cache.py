@@ -20,6 +20,7 @@ from heedful._backends.triton.kernels.eight_bit_codes import (
 )
 from heedful._backends.triton.kernels.eight_bit_frames import (
     WIDEST_ROTATION,
+    are_seen,
     frame_at,
     pick_sample,
     store_frame,
@@ -55,7 +56,7 @@ def find_cache_frames(
 
 @triton.jit
 def round_cache(
-    q, k, v, store, codes, scalars, by_rows, key_tiles, q_strides,
+    q, k, v, store, codes, extras, scalars, tiling, by_rows, key_tiles, q_strides,
     FORMS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -82,12 +83,27 @@ def round_cache(
                 round_values(values, codes, block)
             keys = _load_keys(source, item, kv_head, kv_heads, start, columns, live, FORMS, DIM)
             slices = _slices_of(_widen(keys.to(DTYPE), BLOCK_D))
+            sequence, mask = (
+                Sequence(batch, 0, sizes.q_len, 0, k_len),
+                Mask(*extras.mask, *tiling.mask),
+            )
+            seen = are_seen(first + columns, sequence, mask, kv_head * sizes.group)
             wait_for_previous_kernel(OVERLAPS)
             frame = frame_at(codes.frames, batch, kv_head, kv_heads, BLOCK_D)
-            round_keys(slices, frame, codes, block)
+            round_keys(slices, seen, frame, codes, block)
     else:
         round_query_tile(
-            tile - key_tiles, q, q_strides, codes, by_rows, None, None, DIM, ALIGN, BLOCK_D, OVERLAPS
+            tile - key_tiles,
+            q,
+            q_strides,
+            codes,
+            by_rows,
+            None,
+            None,
+            DIM,
+            ALIGN,
+            BLOCK_D,
+            OVERLAPS,
         )
 
 

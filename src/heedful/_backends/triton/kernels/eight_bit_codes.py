@@ -9,8 +9,9 @@ import triton.language as tl
 
 from heedful._backends.common.kernels.operands import load_slices, load_tile, point_at
 from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
-from heedful._backends.common.kernels.tiles import locate_tile
-from heedful._backends.triton.kernels.eight_bit_frames import frame_at, rotation
+from heedful._backends.common.kernels.tiles import locate_tile, transposed
+from heedful._backends.common.kernels.visibility import Mask
+from heedful._backends.triton.kernels.eight_bit_frames import are_seen, frame_at, rotation
 from heedful._spec import eight_bit
 
 BLOCK = tl.constexpr(eight_bit.BLOCK)
@@ -21,12 +22,14 @@ KEY_UNIT = tl.constexpr(eight_bit.KEY_UNIT)
 TINY = tl.constexpr(eight_bit.TINY)
 LARGEST_INT8 = tl.constexpr(eight_bit.LARGEST_INT8)
 LARGEST_E4M3 = tl.constexpr(eight_bit.LARGEST_E4M3)
+MOST_OVER_MEAN = tl.constexpr(eight_bit.MOST_OVER_MEAN)
+MOST_OVER_LEAST = tl.constexpr(eight_bit.MOST_OVER_LEAST)
 LEAST_SHARED = tl.constexpr(eight_bit.LEAST_SHARED)
 
 
 @triton.jit
 def round_tokens(
-    q, k, v, codes, rows_first, keys_first, by_rows, by_keys, strides,
+    q, k, v, codes, mask_tensors, rows_first, keys_first, by_rows, by_keys, strides, mask_scalars,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -52,9 +55,11 @@ def round_tokens(
             if tile >= 0:
                 k_tile = point_at(k, strides.k, batch, head, tokens, SIZE, ALIGN)
                 keys = load_slices(k_tile, strides.k, real, DIM, "ieee")
+                mask, own = Mask(*mask_tensors, *mask_scalars), first + tl.arange(0, BLOCK)
+                seen = are_seen(own, transposed(sequence), mask, head * sizes.group)
                 wait_for_previous_kernel(OVERLAPS)
                 frame = frame_at(codes.frames, batch, head, kv_heads, BLOCK_D)
-                round_keys(keys, frame, codes, block.to(tl.int64))
+                round_keys(keys, seen, frame, codes, block.to(tl.int64))
             elif codes.v is not None:
                 v_tile = point_at(v, strides.v, batch, head, tokens, BLOCK_V, ALIGN)
                 round_values(load_tile(v_tile, real, V_DIM, "ieee"), codes, block.to(tl.int64))
@@ -138,15 +143,22 @@ def to_e4m3(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def round_keys(slices, frame, codes, block):
+def round_keys(slices, seen, frame, codes, block):
     SIZE: tl.constexpr = slices[0].shape[1]
     rotated = ()
     for index in tl.static_range(len(slices)):
         centre, factors = _load_frame(frame, index, SIZE, len(slices))
         rotated += (_rotate(slices[index], 1 / factors) - centre[None, :],)
     places = block * BLOCK + tl.arange(0, BLOCK)
-    scales = _store_codes(rotated, codes.k, places, places >= 0)
+    reach = _reach_of(rotated)
+    counted = tl.where((seen != 0) & (reach < float("inf")), reach, 0.0)
+    largest, least, mean = tl.max(counted, 0), tl.min(counted, 0), tl.sum(counted, 0) * (1 / BLOCK)
+    shares = (largest <= mean * MOST_OVER_MEAN) & (largest < least * MOST_OVER_LEAST)
+    scales = _store_codes(rotated, tl.where(shares, largest, reach), codes.k, places, places >= 0)
     tl.store(codes.k_scales + places, scales * KEY_UNIT)
+    tl.store(
+        codes.shared_scales + block, tl.where(shares, largest * (1 / LARGEST_INT8) * KEY_UNIT, 0.0)
+    )
 
 
 @triton.jit
@@ -158,7 +170,9 @@ def _round_queries(slices, frame, codes, places, inside):
         centre, factors = _load_frame(frame, index, SIZE, len(slices))
         rotated += (_rotate(slices[index], factors),)
         offsets += tl.sum(rotated[index] * (centre * (1 / SIZE))[None, :], 1)
-    scales = _store_codes(rotated, codes.q, places, inside) * (1 / (SIZE * KEY_UNIT))
+    scales = _store_codes(rotated, _reach_of(rotated), codes.q, places, inside) * (
+        1 / (SIZE * KEY_UNIT)
+    )
     finite = scales < float("inf")
     tl.store(codes.q_scales + places, tl.where(finite, scales, 1.0), inside)
     tl.store(codes.q_offsets + places, tl.where(finite, offsets, float("nan")), inside)
@@ -177,12 +191,18 @@ def _rotate(tokens, factors):
 
 
 @triton.jit
-def _store_codes(slices, tensor, places, inside):
-    """Return the scales. One entry that was not finite has spread over its slice: that gives NaN."""
-    SIZE: tl.constexpr = slices[0].shape[1]
+def _reach_of(slices):
+    """One entry that was not finite has spread over its slice, so that this is not finite."""
     reach = tl.full([BLOCK], TINY, tl.float32)
     for index in tl.static_range(len(slices)):
         reach = tl.maximum(reach, tl.max(tl.abs(slices[index]), 1), tl.PropagateNan.ALL)
+    return reach
+
+
+@triton.jit
+def _store_codes(slices, reach, tensor, places, inside):
+    """Return the scales."""
+    SIZE: tl.constexpr = slices[0].shape[1]
     pointers = tensor + places[:, None] * (len(slices) * SIZE) + tl.arange(0, SIZE)[None, :]
     for index in tl.static_range(len(slices)):
         # The sum's last place is 1, so its lowest byte is the nearest code.

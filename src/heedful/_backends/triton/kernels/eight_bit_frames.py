@@ -23,8 +23,8 @@ CHUNK = tl.constexpr(256)
 
 @triton.jit
 def find_frames(
-    k, frames, extras, tiling, strides,
-    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
+    k, frames, extras, tiling, k_strides,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence and KV head."""
     wait_for_previous_kernel(OVERLAPS)
@@ -36,7 +36,8 @@ def find_frames(
     tokens = sequence.k_start + picks
     frame = frame_at(frames, batch, kv_head, kv_heads, BLOCK_D)
 
-    k_tile = point_at(k, strides.k, batch, kv_head, tokens, BLOCK_D, ALIGN)
+    # Without vector loads, each thread gets a whole channel, and can count in it alone.
+    k_tile = point_at(k, k_strides, batch, kv_head, tokens, BLOCK_D, 1)
     store_frame(frame, load_tile(k_tile, real, DIM, "ieee"), real, DIM)
 
 
@@ -92,10 +93,10 @@ def pick_sample(sequence, mask, head):
             picks = first + _ranks(slots, count)
         else:
             for key in range(0, sequence.k_len, CHUNK):
-                count += tl.sum(_are_seen(key + tl.arange(0, CHUNK), sequence, mask, head), 0)
+                count += tl.sum(are_seen(key + tl.arange(0, CHUNK), sequence, mask, head), 0)
             ranks = _ranks(slots, count)
             for key in range(0, sequence.k_len, CHUNK):
-                seen = _are_seen(key + tl.arange(0, CHUNK), sequence, mask, head)
+                seen = are_seen(key + tl.arange(0, CHUNK), sequence, mask, head)
                 picks += tl.sum((tl.cumsum(seen, 0)[None, :] <= ranks[:, None]).to(tl.int32), 1)
                 ranks -= tl.sum(seen, 0)
     return picks, slots < count
@@ -103,12 +104,11 @@ def pick_sample(sequence, mask, head):
 
 @triton.jit
 def _ranks(slots, count):
-    taken = tl.minimum(tl.maximum(count, 1), SAMPLES)
-    return ((2 * slots + 1).to(tl.int64) * count // (2 * taken)).to(tl.int32)
+    return tl.where(count < SAMPLES, slots, (2 * slots + 1) * count // (2 * SAMPLES))
 
 
 @triton.jit
-def _are_seen(keys, sequence, mask, head):
+def are_seen(keys, sequence, mask, head):
     """1 for the keys that the row at their own position sees, or the last row."""
     last = keys * 0 + sequence.q_len - 1
     own = tl.minimum(tl.maximum(keys - row_positions(keys * 0, sequence, mask), 0), last)
@@ -136,20 +136,21 @@ def _sees(rows, keys, sequence, mask, head):
 
 @triton.jit
 def _centre_and_factors(keys, real, DIM: tl.constexpr):
+    bits = keys.to(tl.int16, bitcast=True).to(tl.int32)
+    DTYPE: tl.constexpr = keys.dtype
     keys = keys.to(tl.float32)
-    real &= tl.sum(keys * 0, 1) == 0  # finite
+    real = real[:, None] & (tl.abs(keys) < float("inf"))
     count = tl.sum(real.to(tl.int32), 0)
-    # Both 16-bit dtypes fit the leading 19 bits of a float32.
-    magnitudes = tl.abs(keys).to(tl.int32, bitcast=True) >> 13
-    ordered = 2**18 + tl.where(keys < 0, -magnitudes, magnitudes)
-    signed = tl.where(count > 0, _ranked(ordered, real, (count - 1) // 2, 19) - 2**18, 0)
-    size = (tl.abs(signed) << 13).to(tl.float32, bitcast=True)
+    ordered = 2**15 + tl.where(bits < 0, -(bits & 0x7FFF), bits)
+    signed = tl.where(count > 0, _ranked(ordered, real, (count - 1) // 2, 16) - 2**15, 0)
+    size = tl.abs(signed).to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32)
     median = tl.where(signed < 0, -size, size)
 
     distances = tl.abs(keys - median[None, :]).to(tl.int32, bitcast=True) >> (32 - SPREAD_BITS)
     logs = tl.where(count > 0, _ranked(distances, real, count * 3 // 4, SPREAD_BITS - 1), 0)
-    is_channel = tl.arange(0, keys.shape[1]) < DIM
-    gaps = logs - _ranked(logs[:, None], is_channel, (DIM - 1) // 2, SPREAD_BITS - 1)
+    channels = tl.where(tl.arange(0, keys.shape[1]) < DIM, logs, 2**SPREAD_BITS)
+    smaller = tl.sum((channels[:, None] < channels[None, :]).to(tl.int32), 0)
+    gaps = logs - tl.max(tl.where(smaller <= (DIM - 1) // 2, channels, 0), 0)
     shifts = tl.minimum(tl.abs(gaps) >> (SPREAD_BITS - 9), MOST_SHIFT)
     shifts = tl.where(count >= FEWEST_TO_BALANCE, tl.where(gaps < 0, -shifts, shifts), 0)
     stands_out = size * 2 > (logs << (32 - SPREAD_BITS)).to(tl.float32, bitcast=True)
@@ -159,11 +160,11 @@ def _centre_and_factors(keys, real, DIM: tl.constexpr):
 @triton.jit
 def _ranked(x, real, rank, BITS: tl.constexpr):
     """Each column's entry of that rank among the real rows, found a bit at a time."""
-    bit = tl.full([], 1, tl.int32) << (BITS - 1)
-    x = tl.where(real[:, None], x, 2 * bit)
-    found = tl.zeros([x.shape[1]], tl.int32)
+    x = tl.where(real, x, 2**BITS).to(tl.float32)  # GPUs add floats twice as fast
+    bit = tl.full([], 2 ** (BITS - 1), tl.float32)
+    found = tl.zeros([x.shape[1]], tl.float32)
     for _ in range(BITS):
-        below = tl.sum((x < (found + bit)[None, :]).to(tl.int32), 0)
+        below = tl.sum(tl.clamp((found + bit)[None, :] - x, 0.0, 1.0), 0)
         found = tl.where(below <= rank, found + bit, found)
-        bit >>= 1
-    return found
+        bit *= 0.5
+    return found.to(tl.int32)
