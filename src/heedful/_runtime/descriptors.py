@@ -28,13 +28,13 @@ class Descriptor:
     rows off again, since addresses wrap round at 2 ** 64.
     """
 
-    def __init__(self, x: Tensor, rows: int, width: int) -> None:
+    def __init__(self, x: Tensor, rows: int, width: int, swizzle: int = 128) -> None:
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         shape, strides = self._axes = _axes(x.shape, x.stride())
         block = [1] * (len(shape) - 2) + [rows, width]
-        layout = NVMMASharedLayout(128, element_bitwidth=8 * x.itemsize, rank=len(shape))
+        layout = NVMMASharedLayout(swizzle, element_bitwidth=8 * x.itemsize, rank=len(shape))
         self._type = TensorDescriptor
         self._fields = vars(TensorDescriptor(x, shape, strides, block, layout)) | {"base": None}
 

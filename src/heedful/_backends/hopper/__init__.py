@@ -6,7 +6,7 @@ import importlib
 from heedful._backends import triton
 from heedful._backends.base import Plan, TrainingPlan
 from heedful._backends.common import split_k
-from heedful._backends.hopper import decode, forward
+from heedful._backends.hopper import decode, eight_bit, forward
 from heedful._backends.hopper.backward import plan as plan_backward
 from heedful._backends.hopper.forward import DTYPES
 from heedful._backends.triton import dense_copy, plan_append, plan_step
@@ -33,9 +33,12 @@ def why_not(problem: Problem) -> str | None:
     gpu = gpu_of(problem)
     if gpu.vendor != "nvidia" or gpu.capability != (9, 0):
         return "needs an NVIDIA GPU of compute capability 9.0"
-    if problem.rare_options and problem.cache is None:
+    if problem.variant.precision is not None:
+        if reason := eight_bit.why_not(problem):
+            return reason
+    elif problem.rare_options and problem.cache is None:
         return f"takes no {problem.rare_options[0]}"
-    if problem.rare_options and (reason := triton.why_not(problem)):  # whose kernel serves those
+    elif problem.rare_options and (reason := triton.why_not(problem)):  # whose kernel serves those
         return reason
     if problem.dtype not in DTYPES:
         return f"takes float16 and bfloat16, not {problem.dtype}"
@@ -59,6 +62,8 @@ def _why_no_gluon() -> str | None:
 
 
 def kernel_for(problem: Problem) -> str:
+    if problem.variant.precision is not None:
+        return "hopper_eight_bit"
     if problem.rare_options:
         return triton.kernel_for(problem)
     is_long = not split_k.suits(problem) or forward.suits_cache(problem)
@@ -68,6 +73,8 @@ def kernel_for(problem: Problem) -> str:
 
 
 def plan(problem: Problem) -> Plan:
+    if problem.variant.precision is not None:
+        return eight_bit.plan(problem)
     if problem.rare_options:
         return triton.plan(problem)
     if not split_k.suits(problem) or forward.suits_cache(problem):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import chosen, cpu, formula, invariant, packed
+from heedful._backends.torch import chosen, cpu, eight_bit, formula, invariant, packed
 from heedful._backends.torch.rules import Rules, make_rules, with_options
 from heedful._cache.store import find_faults, live_spans, mark_faults, read_tokens
 from heedful._runtime.shapes import is_traced
@@ -44,6 +44,7 @@ def _attend_live(
     in_place = store.page_table is None and reading.k_format is None and reading.v_format is None
     in_place &= store.items is None and not reading.latent and variant.dropout == 0
     in_place &= tensors.indices is None and tensors.tree is None and not variant.invariant
+    in_place &= variant.precision is None
     for items, (start, length, count) in _runs([starts, lengths, counts], variant.invariant):
         if count == 0 or (length == 0 and tensors.indices is None):
             continue
@@ -103,6 +104,9 @@ def _attend_by_readers(
         found = chosen.attend_over(q, keys, values, kv_heads, rules)
     elif rules.variant.invariant:
         found = invariant.attend_over(q, read_keys, read_values, out.shape[3], rules)
+    elif rules.variant.precision is not None:
+        slots = torch.arange(rules.k_len, device=q.device)
+        found = eight_bit.attend(q, read_keys(slots), read_values(slots), rules)
     elif is_traced(out):
         slots = torch.arange(rules.k_len, device=q.device)
         found = formula.attend_at_once(q, read_keys(slots), read_values(slots), rules)
