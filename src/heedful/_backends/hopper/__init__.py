@@ -54,7 +54,7 @@ def why_not(problem: Problem) -> str | None:
 def _why_no_gluon() -> str | None:
     try:
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
-        for name in ("forward", "backward", "decode"):
+        for name in ("forward", "backward", "decode", "eight_bit"):
             importlib.import_module(f"heedful._backends.hopper.kernels.{name}")
     except (ImportError, AttributeError) as error:  # Gluon is experimental, and its names change
         return f"cannot import Gluon from this Triton ({error})"

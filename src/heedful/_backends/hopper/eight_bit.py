@@ -3,17 +3,17 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from heedful._backends.base import ForwardPlan
+from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
 from heedful._backends.common.tiling import COMMON_OPERANDS, NO_EXTRAS, Tiling, strides_in
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS, CacheRows
 from heedful._backends.triton import eight_bit, eight_bit_cache
-from heedful._backends.triton.forward import ForwardStrides
 from heedful._backends.triton.operands import describe, layout_of
 from heedful._runtime.descriptors import VECTOR, Descriptor
 from heedful._runtime.gpu import gpu_of
@@ -24,6 +24,12 @@ from heedful._runtime.shapes import power_of_two_from
 from heedful._spec.eight_bit import BLOCK, width_of
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, output_layout
+
+
+class InputStrides(NamedTuple):
+    q: Strides
+    k: Strides
+    v: Strides
 
 
 @dataclass(frozen=True)
@@ -91,12 +97,16 @@ def _plan(problem: Problem) -> ForwardPlan:
             tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),
         )  # fmt: skip
         lse_shape, gather = tiling.lse_shape(extent), tiling.gatherer(extent)
-        strides = [strides_in(constants["ALIGN"], layout_of(x)) for x in tensors.qkv]
-        round_inputs: Callable[..., eight_bit.Codes]
+        q_strides = strides_in(constants["ALIGN"], layout_of(tensors.q))
+        round_inputs: Callable[[Tensors, Any, Any], eight_bit.Codes]
         if rounding is None:
-            round_inputs = eight_bit_cache.plan(problem, constants, extent, scalars, strides[0])
+            round_inputs = eight_bit_cache.plan(problem, constants, extent, scalars, q_strides)
         else:
-            round_inputs = rounding.fit(extent, scalars, ForwardStrides(*strides, strides[0]))
+            k, v = (strides_in(constants["ALIGN"], layout_of(x)) for x in (tensors.k, tensors.v))
+            round_plain = rounding.fit(extent, scalars, InputStrides(q_strides, k, v))
+
+            def round_inputs(tensors: Tensors, extras: Any, _: Any) -> eight_bit.Codes:
+                return round_plain(tensors, extras)
 
         def run(tensors: Tensors, store: Any = None) -> tuple[Tensor | None, ...]:
             q = tensors.q
@@ -104,11 +114,9 @@ def _plan(problem: Problem) -> ForwardPlan:
             lse = None if lse_shape is None else empty(q, torch.float32, lse_shape)
             counter = get_counter(q) if counting else out  # unused then, so any pointer will do
             extras = NO_EXTRAS if gather is None else gather(tensors, None)
+            codes = round_inputs(tensors, extras, store)
             if is_cache:  # its lengths stand for the keys' boundaries
-                codes = round_inputs(tensors, extras, store)
                 extras = (*extras[:-1], codes.lengths)
-            else:
-                codes = round_inputs(tensors, extras)
             v = tensors.v if codes.v is None else codes.v
             launch(codes.q, codes.k, v, out, counter, lse, extras, codes)
             return out, lse
