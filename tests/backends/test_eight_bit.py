@@ -156,12 +156,14 @@ def test_values_of_any_size(backend, precision):
         assert relative_error(out[:, :, rows], truth[:, :, rows]) <= 1.25 * BARS[precision]
 
 
-@pytest.mark.parametrize("window", [None, (300, 0)], ids=["full", "window"])
-def test_more_tiles_than_processors(backend, precision, window):
+@pytest.mark.parametrize("kind", ["full", "window", "padding"])
+def test_more_tiles_than_processors(backend, precision, kind):
     if backend.device == "cpu":
         pytest.skip("it needs a GPU")
     q, k, v = inputs(backend, 900, 1100, 128, heads=(16, 4), dtype=backend.half)
-    check(q, k, v, precision, window=window)
+    real = backend.tensor(torch.arange(1100) < torch.tensor([1000, 300]).view(2, 1, 1, 1))
+    options = {"full": {}, "window": {"window": (300, 0)}, "padding": {"mask": real}}
+    check(q, k, v, precision, **options[kind])
 
 
 @pytest.mark.parametrize(

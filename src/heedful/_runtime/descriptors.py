@@ -28,12 +28,13 @@ class Descriptor:
     rows off again, since addresses wrap round at 2 ** 64.
     """
 
-    def __init__(self, x: Tensor, rows: int, width: int, swizzle: int = 128) -> None:
+    def __init__(self, x: Tensor, rows: int, width: int) -> None:
         from triton.experimental.gluon.language import NVMMASharedLayout
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         shape, strides = self._axes = _axes(x.shape, x.stride())
         block = [1] * (len(shape) - 2) + [rows, width]
+        swizzle = min(width * x.itemsize, 128)
         layout = NVMMASharedLayout(swizzle, element_bitwidth=8 * x.itemsize, rank=len(shape))
         self._type = TensorDescriptor
         self._fields = vars(TensorDescriptor(x, shape, strides, block, layout)) | {"base": None}
@@ -51,6 +52,16 @@ class Descriptor:
         descriptor.base = x
         descriptor.shape, descriptor.strides = self._axes
         return descriptor
+
+
+class GroupDescriptor(Descriptor):
+    """Blocks of [tokens, heads, width] of packed sequences, so those two axes change places."""
+
+    def __init__(self, x: Tensor, tokens: int, heads: int, width: int) -> None:
+        super().__init__(x, tokens * heads, width)
+        shape, strides = ([axes[n] for n in (0, 1, 3, 2, 4)] for axes in self._axes)
+        self._axes = shape, strides
+        self._fields["block_shape"] = [1, 1, tokens, heads, width]
 
 
 def _axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -6,9 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from heedful._backends import triton
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common import segments
+from heedful._backends.common.device_functions import DeviceFunctions, device_functions
+from heedful._backends.common.mask_summary import is_key_mask
 from heedful._backends.common.passes import (
+    D_Q_SUMS,
     PASS_OPERANDS,
     Layouts,
     Pass,
@@ -22,6 +26,8 @@ from heedful._backends.common.passes import (
 from heedful._backends.common.records import Segment, Strides
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
 from heedful._backends.common.tiling import NO_EXTRAS, Layout, Tiling, score_scalars
+from heedful._backends.hopper import bias_tiles
+from heedful._backends.hopper.bias_tiles import BiasTiles
 from heedful._backends.hopper.forward import COUNTER, DTYPES, WARPGROUP_ROWS
 from heedful._backends.triton import backward
 from heedful._runtime.choosing import plan_tuned
@@ -37,6 +43,7 @@ from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 TILE = 2 * WARPGROUP_ROWS
+MOST_SUMMED = 320
 
 
 class OutputStrides(NamedTuple):
@@ -61,15 +68,27 @@ class Config:
     v_stages: int
     d_weights_early: bool  # whether dO times V runs beside the exponentials
     sums_v_early: bool  # whether the product into dV runs beside the scores' gradients
+    mods: DeviceFunctions | None
 
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     wanted, width = request.wanted, width_of(problem)
-    passes, sums_width = separate_passes(wanted, width), 0
+    if width > 256 or wanted.tables:
+        return triton.plan_backward(problem, results, request)
+    # Without their padding, dK and dV may fit in the registers together.
+    fit_together = sum(map(_summed_width, (problem.dim, problem.v_dim))) <= MOST_SUMMED
+    fit_together = fit_together and problem.tensors.mask is None
+    passes, sums_width = separate_passes(wanted, min(width, 128) if fit_together else width), 0
     if width < 256 and wanted.q and wanted.k and not request.deterministic:
         # Five products where separate passes take seven, but dQ adds up in no fixed order.
         passes, sums_width = [Pass(True, True, wanted.v, True)], width
-    return backward.plan(problem, results, request, passes, _plan_pass, sums_width)
+    return backward.plan(problem, results, request, passes, _plan_pass, sums_width, True)
+
+
+def _summed_width(dim: int) -> int:
+    """As `kernels.pieces` cuts it."""
+    half = power_of_two_from(dim, 64) // 2
+    return half + power_of_two_from(max(dim - half, 1), 16)
 
 
 def _plan_pass(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:
@@ -108,16 +127,20 @@ def _plan_pass_with(
     if kind.adds_d_queries:
         sums = torch.empty(q.shape, dtype=torch.float32, device="meta")
         blocks.append(Descriptor(sums, WARPGROUP_ROWS, WARPGROUP_ROWS))
+    bias = None
+    if bias_tiles.suits(problem) and kind.adds_d_queries:
+        bias = BiasTiles(problem, config.block_n, WARPGROUP_ROWS)
     get_counter = counter_source(problem)
 
     def fit(extent: Extent, layouts: Layouts) -> PassPlan:
         scalars, gather = tiling.scalars(extent), tiling.gatherer(extent)
         tiles = scalars.order.tiles
-        counting = tiles > processors and not tiling.are_equal
+        counting = tiling.needs_counter(extent, tiles)
         *inputs, d_held, d_held_v = kind.layouts(layouts)
         if kind.adds_d_queries:
             inputs.append(_sums_layout(layouts.q, config.block_d))
         descriptors = [x.resized(*layout) for x, layout in zip(blocks, inputs, strict=True)]
+        descriptors += [bias.descriptor] if bias else []
         strides = OutputStrides(
             shared_strides_in(VECTOR, d_held), shared_strides_in(VECTOR, d_held_v)
         )
@@ -128,10 +151,11 @@ def _plan_pass_with(
 
         def run(tensors: Tensors, work: Work) -> None:
             counter = get_counter(tensors.q) if counting else tensors.q  # unused then
+            biases = bias and bias.of(tensors)
             extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
             launch(
-                *kind.inputs(tensors, work.d_out), work.d_q_sums, *kind.outputs(work), counter,
-                work.terms, extras,
+                *kind.inputs(tensors, work.d_out), work.d_q_sums, biases, *kind.outputs(work),
+                counter, work.terms, extras,
             )  # fmt: skip
 
         return run
@@ -151,13 +175,20 @@ def _sums_layout(queries: Layout, width: int) -> Layout:
 
 def _choose_config(problem: Problem, kind: Pass) -> Config:
     width, masked = width_of(problem), problem.tensors.mask is not None
+    masked = masked and not is_key_mask(problem)
     # The two warpgroups' halves of dQ are 64 by 64: its rows at width 64, and its columns at 128.
     block_d = width if kind.adds_d_queries else power_of_two_from(problem.dim, 64)
+    block_v = power_of_two_from(problem.v_dim, 64)
     block_n = 128 if width == 64 or (width == 128 and not kind.by_keys and not masked) else 64
     if width == 256 and masked:
         block_n = 32
     # Measured on an H100. A tile of a dense mask, or capped scores, leave no registers for it.
     early = kind.sums and not masked and score_scalars(problem).tanh_scale is None
+    early = early and problem.variant.mods is None
+    has_bias = bias_tiles.suits(problem) and kind.adds_d_queries
+    is_crowded = block_d + block_v == 512 and kind.sums and not masked
+    is_crowded = is_crowded or (width == 64 and has_bias)  # either fills the shared memory
+    has_most_sums = kind.adds_d_queries if width == 128 else width == 256 and kind.sums_v
     return Config(
         by_keys=kind.by_keys,
         needs_d_scores=kind.sums,
@@ -165,13 +196,14 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         adds_d_queries=kind.adds_d_queries,
         block_n=block_n,
         block_d=block_d,
-        block_v=power_of_two_from(problem.v_dim, 64),
+        block_v=block_v,
         dim=problem.dim,
         v_dim=problem.v_dim,
         stages=2,
-        v_stages=1 if width == 256 and kind.sums and not masked else 2,
-        d_weights_early=early and not (width == 128 and kind.adds_d_queries),
+        v_stages=1 if is_crowded else 2,
+        d_weights_early=early and not has_most_sums,
         sums_v_early=width > 64 or not kind.sums,
+        mods=device_functions(problem),
     )
 
 
@@ -184,7 +216,8 @@ def _kernel() -> Kernel:
         hopper_backward,
         {
             **dict.fromkeys(inputs, Operand(DTYPES, (3, 4), alignment=16)),
-            "d_q_sums": Operand((torch.float32,), (3, 4), 16, contiguous=True, optional=True),
+            "d_q_sums": D_Q_SUMS,
+            "bias": bias_tiles.OPERAND,
             **dict.fromkeys(("d_held", "d_held_v"), Operand(DTYPES, (3, 4), 16, optional=True)),
             "counter": COUNTER,
             **PASS_OPERANDS,

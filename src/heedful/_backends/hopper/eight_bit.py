@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful._backends.base import ForwardPlan
+from heedful._backends.common.mask_summary import is_key_mask
 from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted, resizable
 from heedful._backends.common.tiling import COMMON_OPERANDS, NO_EXTRAS, Tiling, strides_in
@@ -128,9 +129,8 @@ def _plan(problem: Problem) -> ForwardPlan:
 
 
 def _describe(dtype: torch.dtype, rows: int, width: int) -> Descriptor:
-    swizzle = min(width * dtype.itemsize, 128)
     example = torch.empty(1, 1, rows, width, dtype=dtype, device="meta")
-    return Descriptor(example, rows, width, swizzle)
+    return Descriptor(example, rows, width)
 
 
 def _stack(count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -141,9 +141,10 @@ def _stack(count: int, rows: int, width: int) -> tuple[tuple[int, ...], tuple[in
 def _choose_config(problem: Problem) -> Config:
     block_v, coded = power_of_two_from(problem.v_dim, 64), problem.variant.precision == "fp8"
     wide = max(block_v, width_of(problem.dim)) > 128
+    has_mask = problem.tensors.mask is not None and not is_key_mask(problem)
     return Config(
         # The softmax takes longer than these products. A mask's summary has no tiles of 192 rows.
-        warpgroups=2 if wide or problem.tensors.mask is not None else 3,
+        warpgroups=2 if wide or has_mask else 3,
         block_v=block_v,
         v_dim=problem.v_dim,
         stages=2 if wide else 4 if coded or problem.tensors.mask is None else 3,

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
+from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.softmax import (
     SoftmaxState,
@@ -209,12 +209,14 @@ def _change(scores, key_scale, codes, block, held, mask, scoring, CONFIG: gl.con
         key_scale = 1.0
     scores = change_scores(scores, scoring, held.slope, held.positions - block.start, columns, True)
     if mask.dense is not None:
-        if block.reads_mask:
-            VECTORS: gl.constexpr = vector_layout(
-                product_layout(BLOCK), mask.dense.dtype.element_ty
-            )
-            BY_ENTRY: gl.constexpr = not CONFIG.regroups or mask.dense_strides.row is None
-            LOADS: gl.constexpr = LAYOUT if BY_ENTRY else VECTORS
+        if mask.dense_strides.row is None:
+            if block.reads_mask:
+                entries = load_key_mask(mask, held.sequence, held.head, block.start, columns)
+                scores = apply_mask(scores, entries[None, :])
+        elif block.reads_mask:
+            ENTRY: gl.constexpr = mask.dense.dtype.element_ty
+            VECTORS: gl.constexpr = vector_layout(product_layout(BLOCK), ENTRY)
+            LOADS: gl.constexpr = VECTORS if CONFIG.regroups else LAYOUT
             rows = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, LOADS))
             keys = gl.arange(0, BLOCK, gl.SliceLayout(0, LOADS))
             tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
