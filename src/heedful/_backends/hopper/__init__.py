@@ -4,7 +4,7 @@ import functools
 import importlib
 
 from heedful._backends import triton
-from heedful._backends.hopper import blocks, cached, forward, routes
+from heedful._backends.hopper import blocks, cached, eight_bit, forward, routes
 from heedful._backends.hopper.forward import DTYPES
 from heedful._backends.hopper.routes import kernel_for, plan, plan_backward, plan_training
 from heedful._backends.triton import plan_append, plan_step
@@ -39,6 +39,8 @@ def why_not(problem: Problem) -> str | None:
 def _why_not_options(problem: Problem) -> str | None:
     if not problem.rare_options:
         return None
+    if problem.variant.precision is not None:
+        return eight_bit.why_not(problem)
     if problem.cache or routes.takes_functions(problem) or routes.is_invariant(problem):
         return triton.why_not(problem)  # whose kernel serves what ours leave
     return f"takes no {problem.rare_options[0]}"
@@ -64,7 +66,7 @@ def _why_not_tensors(problem: Problem) -> str | None:
 def _why_no_gluon() -> str | None:
     try:
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
-        for name in ("forward", "backward", "decode", "cached"):
+        for name in ("forward", "backward", "decode", "cached", "eight_bit"):
             importlib.import_module(f"heedful._backends.hopper.kernels.{name}")
     except (ImportError, AttributeError) as error:  # Gluon is experimental, and its names change
         return f"cannot import Gluon from this Triton ({error})"

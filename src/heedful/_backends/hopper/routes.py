@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from heedful._backends import triton
 from heedful._backends.base import BackwardPlan, Plan, TrainingPlan
 from heedful._backends.common import split_k
-from heedful._backends.hopper import backward, blocks, cached, decode, forward, latent
+from heedful._backends.hopper import backward, blocks, cached, decode, eight_bit, forward, latent
 from heedful._backends.triton import as_cache, dense_copy
 from heedful._spec.gradients import Request, Results
 from heedful._spec.problem import Problem
@@ -38,6 +38,8 @@ def plan_backward(problem: Problem, results: Results, request: Request) -> Backw
 
 
 def _for_inference(problem: Problem) -> Route:
+    if problem.variant.precision is not None:
+        return Route("hopper_eight_bit", eight_bit.plan)
     if is_latent(problem):
         return Route("hopper_latent", _over_any_keys(problem, latent.plan))
     if blocks.suits(problem):

@@ -8,28 +8,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from heedful._backends.common import layouts
 from heedful._backends.common.boundaries import plan_screen
-from heedful._backends.common.records import Order, Sizes, TilingScalars
+from heedful._backends.common.records import Order, Sizes, Strides, TilingScalars
 from heedful._backends.common.resizing import Extent, Launches
 from heedful._backends.common.tiling import EXTRAS, OPTION_INDEX, score_scalars
 from heedful._backends.triton.tiles import Config, space_around
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
+from heedful._runtime.memory import empty
 from heedful._runtime.shapes import cdiv, is_traced
 from heedful._runtime.tuning.space import Space
+from heedful._runtime.wide import Wide
 from heedful._spec import eight_bit
-from heedful._spec.eight_bit import GRAIN, WEIGHT_BLOCK
+from heedful._spec.eight_bit import BLOCK
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
+WARPS = 8
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
 
 class Codes(NamedTuple):
-    """What the rounding leaves. The last three are None unless values are rounded too."""
+    """What the rounding leaves."""
 
     frames: Any
     q: Any
@@ -38,9 +42,11 @@ class Codes(NamedTuple):
     folded: Any  # `q_scales` again, if nothing needs true scores and the softmax can take them
     k: Any
     k_scales: Any
-    v: Any = None
-    v_scales: Any = None
-    uneven: Any = None  # for each grain: whether a value in its tile has a scale of its own
+    shared_scales: Any  # of each block of keys, or 0 if each has its own
+    v: Any = None  # codes, or else a copy of a cache's values
+    v_exponents: Any = None  # of the scales, which are powers of two
+    shared_exponents: Any = None  # of each block of values, or `UNEVEN`
+    lengths: Any = None  # of a cache's sequences; negative if faulty
 
 
 class Boundaries(NamedTuple):
@@ -63,14 +69,20 @@ _INT8, _FLOATS, _MAYBE = (
     _flat(torch.float32, optional=True),
 )
 CODES = Codes(
-    _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS,
-    _flat(torch.float8_e4m3fn, torch.float16, optional=True), _MAYBE,
+    _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS, _FLOATS,
+    _flat(torch.float8_e4m3fn, *DTYPES, optional=True), _MAYBE, _MAYBE,
     _flat(torch.int32, optional=True),
 )  # fmt: skip
 
 
 def why_not(problem: Problem) -> str | None:
     """Beside the reasons that hold for any call."""
+    if problem.cache is not None:
+        return f"reads no KVCache with precision={problem.variant.precision!r}"
+    return why_not_rounded(problem)
+
+
+def why_not_rounded(problem: Problem) -> str | None:
     gpu, what = gpu_of(problem), f"precision={problem.variant.precision!r}"
     if reason := eight_bit.why_not(problem):
         return reason
@@ -95,89 +107,130 @@ def resizing_choices(extent: Extent) -> tuple[()] | None:
 def space(problem: Problem) -> Space[Config]:
     """The defaults were chosen by their registers and spills. None has been timed."""
     width = eight_bit.width_of(max(problem.dim, problem.v_dim))
+    keys = BLOCK if problem.variant.precision == "fp8" else BLOCK // 2
     if width <= 64:
-        best = Config(128, WEIGHT_BLOCK, 4, 3)
+        best = Config(128, keys, 4 * keys // 64, 3)
     elif width <= 128:
         # Before Hopper, Triton gives each warp whole rows only if the tile is as tall as wide.
         on_hopper = gpu_of(problem).capability == (9, 0)
-        best = Config(64, WEIGHT_BLOCK, 4, 3) if on_hopper else Config(128, WEIGHT_BLOCK, 8, 3)
+        best = Config(64, keys, 4, 3) if on_hopper else Config(128, keys, 8, 3)
     else:
-        best = Config(64, WEIGHT_BLOCK, 8, 2)
+        best = Config(64, keys, 8, 2)
     # `space_around` counts in 16-bit entries, and two codes take the room of one.
     around = space_around(problem, best, width // 2, width * 3 // 2, width)
     if problem.variant.precision == "int8":
         return around
-    defaults = [best, Config(64, WEIGHT_BLOCK, 4, 1), Config(32, WEIGHT_BLOCK, 4, 1)]
+    defaults = [best, Config(64, keys, 4, 1), Config(32, keys, 4, 1)]
     values = {name: x for name, x in around.values.items() if name != "block_n"}
     return replace(around, defaults=defaults, values=values, seeds=[{"block_m": 128, "warps": 8}])
+
+
+class Shapes:
+    """How a family's codes are stored, and cut into the tiles of the pass that writes them."""
+
+    def __init__(self, problem: Problem, v_width: int) -> None:
+        self._heads, self._kv_heads, self._packed = problem.heads, problem.kv_heads, problem.packed
+        self.width, self._v_width = eight_bit.width_of(problem.dim), v_width
+        self.rounds_values = problem.variant.precision == "fp8"
+        self._is_cache = problem.cache is not None
+        self._v_dtype = problem.dtype if self._is_cache else None
+        if self.rounds_values:
+            has_fp8 = gpu_of(problem).capability >= (8, 9)
+            self._v_dtype = torch.float8_e4m3fn if has_fp8 else torch.float16
+        scoring, tensors = score_scalars(problem), problem.tensors
+        changes = scoring.tanh_scale, scoring.rescale, tensors.alibi, tensors.sinks
+        self._folds = all(x is None for x in changes)
+
+    def count(self, extent: Extent) -> tuple[int, int]:
+        """The rows of queries and the blocks of keys, in all heads."""
+        batch, _, _, q_tokens, k_tokens = extent
+        items, blocks = 1 if self._packed else batch, cdiv(k_tokens, BLOCK) + batch * self._packed
+        return items * self._heads * q_tokens, items * self._kv_heads * blocks
+
+    def by_rows(self, extent: Extent) -> Tiles:
+        return self._tiles(extent.batch, self._heads, extent.q_tokens, extent.k_tokens)
+
+    def by_keys(self, extent: Extent) -> Tiles:
+        return self._tiles(extent.batch, self._kv_heads, extent.k_tokens, extent.q_tokens)
+
+    def allocator(self, extent: Extent) -> Callable[[Tensor], Codes]:
+        """The function takes any tensor on the device."""
+        (rows, blocks), floats = self.count(extent), torch.float32
+        keys = blocks * BLOCK
+        sizes = {
+            "frames": (extent.batch * self._kv_heads * 2 * self.width, floats),
+            "q": (rows * self.width, torch.int8),
+            "q_scales": (rows, floats),
+            "q_offsets": (rows, floats),
+            "k": (keys * self.width, torch.int8),
+            "k_scales": (keys, floats),
+            "shared_scales": (blocks, floats),
+        }
+        if self._v_dtype is not None:
+            sizes["v"] = keys * self._v_width, self._v_dtype
+        if self.rounds_values:
+            sizes |= {"v_exponents": (keys, floats), "shared_exponents": (blocks, floats)}
+        if self._is_cache:
+            sizes["lengths"] = extent.batch, torch.int32
+
+        def allocate(like: Tensor) -> Codes:
+            new = {name: empty(like, dtype, (size,), (1,)) for name, (size, dtype) in sizes.items()}
+            return Codes(**new, folded=new["q_scales"] if self._folds else None)
+
+        return allocate
+
+    def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
+        each = held // BLOCK + batch + 2 if self._packed else cdiv(held, BLOCK)
+        count = each * heads * (1 if self._packed else batch)
+        sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
+        return Tiles(sizes, Order(BLOCK, each, 1, count, None))
 
 
 class Rounding:
     """The two launches that turn a family's inputs into `Codes`."""
 
     def __init__(self, problem: Problem, constants: dict[str, Any]) -> None:
-        """`constants` are the forward kernel's for 16-bit products."""
-        self._heads, self._kv_heads, self._packed = problem.heads, problem.kv_heads, problem.packed
-        self._width, self._v_width = eight_bit.width_of(problem.dim), constants["BLOCK_V"]
-        self._tokens = WEIGHT_BLOCK * (2 if max(self._width, self._v_width) <= 128 else 1)
+        """`constants` are the portable forward kernel's for 16-bit products."""
+        self._shapes, self._kv_heads = Shapes(problem, constants["BLOCK_V"]), problem.kv_heads
         self.constants = constants | {
-            "BLOCK_D": self._width,
+            "BLOCK_D": self._shapes.width,
             "PRECISION": problem.variant.precision,
         }
-        self._v_dtype = None
-        if problem.variant.precision == "fp8":
-            has_fp8 = gpu_of(problem).capability >= (8, 9)
-            self._v_dtype = torch.float8_e4m3fn if has_fp8 else torch.float16
-        scoring, tensors = score_scalars(problem), problem.tensors
-        changes = scoring.tanh_scale, scoring.rescale, tensors.alibi, tensors.sinks
-        self._folds = all(x is None for x in changes)
-        own = {"TOKENS": self._tokens, "ROUNDS_VALUES": self._v_dtype is not None}
-        self._find, self._round = (
-            Launches(x, problem.device, self.constants | own, {"num_warps": 8}) for x in _kernels()
-        )
+        fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
+        find, round_all = _kernels()
+        by_channel = layouts.launch_options(problem, self._shapes.width // 32)  # a thread for each
+        self._find = Launches(find, problem.device, fixed, by_channel)
+        options = layouts.launch_options(problem, WARPS)
+        self._round = Launches(round_all, problem.device, fixed, options)
         self._screen = plan_screen(problem, True, False) if problem.packed else None
 
     def fit(
         self, extent: Extent, tiling: TilingScalars, strides: Any
     ) -> Callable[[Tensors, Any], Codes]:
         """The function takes the forward kernel's `extras` too."""
-        batch, _, _, q_tokens, k_tokens = extent
-        by_rows = self._tiles(batch, self._heads, q_tokens, k_tokens)
-        by_keys = self._tiles(batch, self._kv_heads, k_tokens, q_tokens)
-        tiles = by_rows.order.tiles + by_keys.order.tiles
-        find = self._find.sized(batch * self._kv_heads, (), tiling=tiling, strides=strides)
-        round_all = self._round.sized(tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides)
+        shapes = self._shapes
+        by_rows, by_keys = shapes.by_rows(extent), shapes.by_keys(extent)
+        tiles = by_rows.order.tiles + by_keys.order.tiles * (1 + shapes.rounds_values)
+        in_entries = Strides(*[Wide(x * self.constants["ALIGN"]) for x in strides.k[:3]])
+        find = self._find.sized(
+            extent.batch * self._kv_heads, (),
+            tiling=tiling, k_strides=in_entries._replace(dim=strides.k.dim),
+        )  # fmt: skip
+        round_all = self._round.sized(
+            tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides, mask_scalars=tiling.mask
+        )
         screen = None if self._screen is None else self._screen(extent)
-        items, grains = 1 if self._packed else batch, cdiv(k_tokens, GRAIN) + batch * self._packed
-        rows, keys = items * self._heads * q_tokens, items * self._kv_heads * grains * GRAIN
+        allocate = shapes.allocator(extent)
 
         def run(tensors: Tensors, extras: Any) -> Codes:
             q, k, v = tensors.qkv
-            frames = q.new_empty(batch * self._kv_heads * 3 * self._width, dtype=torch.float32)
-            find(k, v, frames, extras)
-            codes = self._allocate(frames, rows, keys)
+            codes = allocate(q)
             keys_first = (None, None) if screen is None else screen(tensors)
-            round_all(q, k, v, codes, extras[-2:], keys_first)
+            find(k, codes.frames, extras)
+            round_all(q, k, v, codes, extras[0], extras[-2:], keys_first)
             return codes
 
         return run
-
-    def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
-        size = self._tokens
-        each = held // size + batch + 2 if self._packed else cdiv(held, size)
-        count = each * heads * (1 if self._packed else batch)
-        sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
-        return Tiles(sizes, Order(size, each, 1, count, None))
-
-    def _allocate(self, frames: Tensor, rows: int, keys: int) -> Codes:
-        new = frames.new_empty
-        q, k = (new(x * self._width, dtype=torch.int8) for x in (rows, keys))
-        scales = new(rows)
-        codes = Codes(frames, q, scales, new(rows), scales if self._folds else None, k, new(keys))
-        if self._v_dtype is None:
-            return codes
-        v = new(keys * self._v_width, dtype=self._v_dtype)
-        return codes._replace(v=v, v_scales=new(keys), uneven=new(keys // GRAIN, dtype=torch.int32))
 
 
 @functools.cache
@@ -188,6 +241,9 @@ def _kernels() -> tuple[Kernel, Kernel]:
     tensor = Operand(DTYPES, (3, 4))
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))
     return (
-        Kernel(find_frames, {"k": tensor, "v": tensor, "frames": _FLOATS, "extras": EXTRAS}),
-        Kernel(round_tokens, {**dict.fromkeys("qkv", tensor), "codes": CODES, **sides}),
+        Kernel(find_frames, {"k": tensor, "frames": _FLOATS, "extras": EXTRAS}),
+        Kernel(
+            round_tokens,
+            {**dict.fromkeys("qkv", tensor), "codes": CODES, "mask_tensors": EXTRAS.mask, **sides},
+        ),
     )
