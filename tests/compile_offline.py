@@ -122,6 +122,13 @@ def call_top_k(dtype, dim, v_dim, length):
     heedful.attention(q, k, k[..., :v_dim], indices=indices, causal=True).sum().backward()
 
 
+def call_blocks(dtype, dim, length):
+    q, k = (torch.zeros(1, n, length + 64, dim, dtype=getattr(torch, dtype)) for n in (32, 2))
+    indices = torch.zeros(1, 2, q.shape[2], 4, dtype=torch.int32)
+    q, k = q.requires_grad_(), k.requires_grad_()
+    heedful.attention(q, k, k, indices=indices, index_block=64, causal=True).sum().backward()
+
+
 def call_fbgemm(dtype, dim, length):
     q = torch.zeros(2, 1, 8, dim, dtype=getattr(torch, dtype))
     rows = torch.zeros(2, length + 1, 1, 16 + dim // 2, dtype=torch.uint8)
@@ -147,6 +154,8 @@ def call(dtype, dim, v_dim, kind, length):
         return call_step(dtype, dim, v_dim, kind, length)
     if kind == "top-k":
         return call_top_k(dtype, dim, v_dim, length)
+    if kind == "blocks":
+        return call_blocks(dtype, dim, length)
     if kind == "fbgemm":
         return call_fbgemm(dtype, dim, length)
     if kind == "two-launches":

@@ -30,6 +30,13 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700, "quant": "int4", "page_size": 16}),
         ("sm90", "hopper", "bfloat16", 128, 128, "fbgemm"),
     ],
+    "hopper-steps": [
+        ("sm90", "hopper", "bfloat16", 128, 128, "step"),
+        ("sm90", "hopper", "bfloat16", 128, 128, "step-tree-int8"),
+        ("sm90", "hopper", "bfloat16", 576, 512, "step-latent-indices-int8"),
+        ("sm90", "hopper", "bfloat16", 128, 128, "blocks"),
+        ("sm90", "hopper", "bfloat16", 128, 128, "causal+fp8"),
+    ],
     "hopper-training": [
         ("sm90", "hopper", "bfloat16", 128, 128, "causal-backward"),
         ("sm90", "hopper", "bfloat16", 192, 256, "causal-backward"),
@@ -89,6 +96,7 @@ CASES = {
     ],
 }
 
+ATTENDING = "ward", "decode", "hopper_cached", "hopper_latent", "hopper_blocks", "hopper_eight_bit"
 
 TARGETS = ["sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
 TARGETS += ["gfx90a", "gfx942", "gfx950", "gfx1100"]
@@ -135,7 +143,7 @@ def test_kernels_compile(release, family):
         assert all(x["needed_by_first_call"] for x in kernels), (case, kernels)
         assert all(x["shared_bytes"] <= x["shared_limit"] for x in kernels), (case, kernels)
         if case[0] != "sm75":  # for which Triton has no matrix instructions
-            attending = [x for x in kernels if x["kernel"].endswith(("ward", "decode"))]
+            attending = [x for x in kernels if x["kernel"].endswith(ATTENDING)]
             assert attending, case
             for kernel in attending:
                 assert_well_compiled(case, kernel)
