@@ -19,6 +19,18 @@ def is_describable(x: Tensor) -> bool:
     return aligned and x.stride(-1) == 1
 
 
+def row_distance(x: Tensor) -> int:
+    """From one row or page of a cache to the next, in tokens."""
+    return 0 if len(x) == 1 else x.stride(0) // max(x.stride(2), 1)
+
+
+def as_packed(x: Tensor) -> Tensor:
+    """A cache's rows or pages as packed sequences, which start `row_distance` apart."""
+    items, heads, slots, dim = x.shape
+    tokens = (items - 1) * row_distance(x) + slots
+    return x.as_strided((tokens, heads, dim), (x.stride(2), x.stride(1), 1))
+
+
 class Descriptor:
     """Reads blocks of [rows, width] from one head. Whatever lies out of bounds reads as zero.
 

@@ -189,7 +189,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
         out = empty(q, q.dtype, *out_layout)
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
         if is_step:
-            _fill_idle_rows(out, lse, tensors.sinks)
+            fill_idle_rows(out, lse, tensors.sinks)
         if workspace is None:
             partials = q.new_empty(partial_shape, dtype=torch.float32)
             # Zeros take a launch of their own.
@@ -277,7 +277,7 @@ def _split_query(
     )
 
 
-def _fill_idle_rows(out: Tensor, lse: Tensor | None, sinks: Tensor | None) -> None:
+def fill_idle_rows(out: Tensor, lse: Tensor | None, sinks: Tensor | None) -> None:
     """No tile holds the tokens of a packed step that are outside every sequence."""
     out.zero_()
     if lse is not None and sinks is not None:

@@ -16,7 +16,14 @@ from heedful._backends.common.segments import LONGEST_CHAIN
 from heedful._backends.common.tiling import MASK_TENSORS
 from heedful._backends.hopper import decode
 from heedful._backends.triton import dense_copy
-from heedful._runtime.descriptors import VECTOR, Descriptor, GroupDescriptor, is_describable
+from heedful._runtime.descriptors import (
+    VECTOR,
+    Descriptor,
+    GroupDescriptor,
+    as_packed,
+    is_describable,
+    row_distance,
+)
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.memory import empty
@@ -105,18 +112,7 @@ def _is_packable(x: Tensor) -> bool:
     """Whether its pages or rows can be read as packed sequences."""
     if not is_describable(x) or x.stride(2) == 0 or (len(x) > 1 and x.stride(0) % x.stride(2)):
         return False
-    return len(x) * _distance(x) + x.shape[2] < 2**31
-
-
-def _distance(x: Tensor) -> int:
-    """From one page or row to the next, in tokens."""
-    return 0 if len(x) == 1 else x.stride(0) // x.stride(2)
-
-
-def _as_packed(x: Tensor) -> Tensor:
-    items, heads, slots, dim = x.shape
-    tokens = (items - 1) * _distance(x) + slots
-    return x.as_strided((tokens, heads, dim), (x.stride(2), x.stride(1), 1))
+    return len(x) * row_distance(x) + x.shape[2] < 2**31
 
 
 def _describe(problem: Problem) -> tuple[Config, split_k.Scalars, MaskView | None]:
@@ -148,12 +144,12 @@ def _describe_tensors(problem: Problem, config: Config) -> tuple[list[Descriptor
     if config.staged_runs:
         return [], Distances()
     q, k, v = problem.tensors.qkv
-    descriptors = [Descriptor(_as_packed(x), config.run, STRIP) for x in (k, v)]
+    descriptors = [Descriptor(as_packed(x), config.run, STRIP) for x in (k, v)]
     out = torch.empty_strided(*output_layout(q, problem.v_dim), dtype=q.dtype, device="meta")
     if config.block_n < 128 or WARPGROUP_ROWS % config.group or not _is_packable(out):
-        return descriptors, Distances(_distance(k), _distance(v))
-    tiles = GroupDescriptor(_as_packed(out), WARPGROUP_ROWS // config.group, config.group, STRIP)
-    return [*descriptors, tiles], Distances(*map(_distance, (k, v, out)))
+        return descriptors, Distances(row_distance(k), row_distance(v))
+    tiles = GroupDescriptor(as_packed(out), WARPGROUP_ROWS // config.group, config.group, STRIP)
+    return [*descriptors, tiles], Distances(*map(row_distance, (k, v, out)))
 
 
 def plan(problem: Problem) -> Plan:

@@ -32,7 +32,7 @@ from heedful._backends.triton import decode, dense_copy, short_rows
 from heedful._backends.triton import forward as portable
 from heedful._mods.program import from_text
 from heedful._runtime.choosing import plan_tuned
-from heedful._runtime.descriptors import VECTOR, Descriptor, is_describable
+from heedful._runtime.descriptors import VECTOR, Descriptor, as_packed, is_describable, row_distance
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Operand
 from heedful._runtime.memory import empty
@@ -139,8 +139,8 @@ def _plan_with(
     processors *= 2 if config.warpgroups == 1 else 1  # such programs share an SM
     cache = None
     if problem.cache is not None:
-        cache = CacheRows(_row_distance(tensors.k), problem.reading.added)
-        tensors = tensors._replace(k=_as_packed(tensors.k), v=_as_packed(tensors.v))
+        cache = CacheRows(row_distance(tensors.k), problem.reading.added)
+        tensors = tensors._replace(k=as_packed(tensors.k), v=as_packed(tensors.v))
     launches = Launches(
         _kernel(),
         problem.device,
@@ -254,7 +254,7 @@ def suits_cache(problem: Problem) -> bool:
     only_lengths = store.lengths is not None and all(x is None for x in others)
     if not (_is_kept_busy(problem) and only_lengths) or reading.splits:
         return False
-    distance = _row_distance(k)
+    distance = row_distance(k)
     evenly_spaced = len(k) == 1 or all(x.stride(0) == distance * x.stride(2) for x in (k, v))
     return (
         evenly_spaced
@@ -277,17 +277,6 @@ def _is_kept_busy(problem: Problem) -> bool:
 
 def _is_readable(x: Tensor) -> bool:
     return is_describable(x) and x.stride(2) > 0
-
-
-def _row_distance(x: Tensor) -> int:
-    """From one row of a cache to the next, in tokens."""
-    return 0 if len(x) == 1 else x.stride(0) // max(x.stride(2), 1)
-
-
-def _as_packed(x: Tensor) -> Tensor:
-    batch, heads, capacity, dim = x.shape
-    tokens = (batch - 1) * _row_distance(x) + capacity
-    return x.as_strided((tokens, heads, dim), (x.stride(2), x.stride(1), 1))
 
 
 def _allows_tall_tiles(problem: Problem) -> bool:

@@ -101,7 +101,7 @@ def plan(problem: Problem) -> Plan:
         out, partials = empty(q, q.dtype, *out_layout), empty(q, torch.float32, room)
         lse = None if lse_size is None else empty(q, torch.float32, lse_size)
         if is_step:
-            split_k._fill_idle_rows(out, lse, tensors.sinks)
+            split_k.fill_idle_rows(out, lse, tensors.sinks)
         masks, scores = split_k.options_of(tensors, None, batch)
         attend(q, k, v, store, masks, scores, out, lse, partials)
         if entries:

@@ -134,8 +134,8 @@ def _plan_call(
         return lse_shape(q), RowStepStrides(*[shared_strides_in(fixed["ALIGN"], x) for x in by_row])
 
     row_shape, _strides = sizes = row_sizes(problem.tensors.q, by_row)
-    first_prepare = _plan_rows(problem, fixed, sizes, loops=True)
-    first_finish = _plan_rows(problem, fixed, sizes, loops=False) if sums_width else None
+    first_prepare = plan_rows(problem, fixed, sizes, loops=True)
+    first_finish = plan_rows(problem, fixed, sizes, loops=False) if sums_width else None
     first_passes = [plan_pass(problem, layouts, x) for x in passes]
     of_mask, of_slopes = (
         bias_gradient.plan(problem, layouts, slopes, request.merged) if needed else None
@@ -203,7 +203,7 @@ def _plan_call(
     return first
 
 
-def _plan_rows(
+def plan_rows(
     problem: Problem, fixed: dict[str, Any], sizes: tuple[Any, ...], loops: bool
 ) -> Callable[..., None]:
     """The step before the passes, which `loops` over a row, or the one after them."""

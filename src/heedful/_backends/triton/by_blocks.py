@@ -185,7 +185,7 @@ def _plan_prepare(problem: Problem, results: Results, sums_width: int) -> Callab
     layouts = [layout_of(x) for x in read if x is not None]
     fixed = describe(problem, layouts) | {"SUMS_WIDTH": sums_width}
     strides = backward.RowStepStrides(*(strides_in(fixed["ALIGN"], x) for x in layouts))
-    return backward._plan_rows(problem, fixed, (lse_shape(problem.tensors.q), strides), loops=True)
+    return backward.plan_rows(problem, fixed, (lse_shape(problem.tensors.q), strides), loops=True)
 
 
 @functools.cache
