@@ -55,6 +55,10 @@ def guarded(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "new_empty_strided", new_empty_strided)
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(
+        "heedful._runtime.memory.empty_on_current_gpu",
+        lambda *layout: new_empty_strided(torch.empty(0, device="cuda"), *layout),
+    )
     yield
     assert blocks
     assert all((torch.cat([x[:GUARD], x[-GUARD:]]) == GUARD_BYTE).all() for x in blocks)

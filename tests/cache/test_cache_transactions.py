@@ -118,6 +118,7 @@ def test_a_step_that_runs_out_of_memory_can_be_tried_again(backend, form, is_wat
 
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "new_empty_strided", fail)
+        patch.setattr("heedful._runtime.memory.empty_on_current_gpu", fail)
         for _ in range(3):
             watch = torch.device(backend.device) if is_watched else contextlib.nullcontext()
             with watch, pytest.raises(torch.OutOfMemoryError):

@@ -13,7 +13,7 @@ from tiny_models import (
     generate,
 )
 
-from heedful._ops import attention_ops
+from heedful._ops import attention_ops, cache_ops
 
 pytestmark = pytest.mark.usefixtures("transformers")
 TOKENS = torch.randint(1, 64, (2, 11), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -74,10 +74,14 @@ def test_generation_with_each_cache(transformers, name, options):
 def test_chosen_keys_reach_the_kernel_without_a_dense_mask(transformers, name, monkeypatch):
     if name == "deepseek_v32" and is_old(transformers):
         pytest.skip("in this version of transformers, the indexer itself needs a dense mask")
-    calls, attend = [], attention_ops.attention
-    monkeypatch.setattr(
-        attention_ops, "attention", lambda x, *y, **z: calls.append(x) or attend(x, *y, **z)
-    )
+    calls = []
+
+    def noting(attend):
+        return lambda tensors, *x, **y: calls.append(tensors) or attend(tensors, *x, **y)
+
+    # On a GPU, a short prompt with left padding is read as a cache.
+    monkeypatch.setattr(attention_ops, "attention", noting(attention_ops.attention))
+    monkeypatch.setattr(cache_ops, "attend", noting(cache_ops.attend))
     models(name)[0](TOKENS, attention_mask=TOKENS != 0)
     assert len(calls) == 2
     assert all(x.indices is not None and (x.mask is None or x.mask.shape[2] == 1) for x in calls)
