@@ -60,6 +60,7 @@ def suits(problem: Problem) -> bool:
         return False  # the portable kernel cuts long chains of sums
     fits = block_of(problem.v_dim, None) in FRONTS and tail <= WIDEST_TAIL
     fits &= problem.heads // problem.kv_heads <= LARGEST_TEAM * ROWS
+    fits &= reading.k_format is None or _tile_rows(problem) <= FEW_ROWS
     read = tensors.qkv if tail else tensors.qkv[:2]
     fits &= problem.v_dim % (VECTOR * (2 if reading.k_format else 1)) == tail % VECTOR == 0
     return fits and all(map(_is_aligned, read))
@@ -115,9 +116,9 @@ def _tile_rows(problem: Problem) -> int:
     group = problem.heads // problem.kv_heads
     if problem.tensors.indices is not None:  # each token has keys of its own
         return group
-    if problem.is_step:
-        return ROWS * cdiv(group, ROWS)
-    rows = group * problem.q_len
+    rows = max(group, ROWS) if problem.is_step else group * problem.q_len
+    if problem.reading.k_format is not None:  # taller tiles leave the loader too few registers
+        rows = min(rows, FEW_ROWS)
     return 16 * cdiv(rows, 16) if rows <= FEW_ROWS else ROWS * min(cdiv(rows, ROWS), LARGEST_TEAM)
 
 

@@ -15,7 +15,6 @@ from heedful._backends.common.kernels.stored import row_pointers
 from heedful._backends.hopper.kernels.lanes import relabel
 from heedful._backends.hopper.kernels.latent_feed import (
     COPY,
-    FEW_ROWS,
     KEYS,
     LOADERS,
     Counts,
@@ -31,6 +30,7 @@ from heedful._backends.hopper.kernels.latent_feed import (
 )
 from heedful._backends.hopper.kernels.versions import async_load, barrier
 
+STRIP = gl.constexpr(32)  # keys at a time: more would spill
 SIGN = gl.constexpr(0x8000)  # of a scale: its key was stored less the centre
 # Puts the first 8 of 16 codes in the words' low bytes, and the others in their high ones.
 INTERLEAVE = gl.constexpr(
@@ -124,7 +124,6 @@ def _expand(halves, all_pairs, centre, CONFIG: gl.constexpr):
     FORM: gl.constexpr = CONFIG.keys
     DTYPE: gl.constexpr = halves[0].dtype
     LAYOUT: gl.constexpr = _across(CONFIG.out.block // 2)
-    STRIP: gl.constexpr = 32 if CONFIG.block_m <= FEW_ROWS else 8  # keys: more would spill
     FMA: gl.constexpr = (
         "fma.rn." + ("bf16x2" if gl.bfloat16 == DTYPE else "f16x2") + " $0, $1, $2, $3;"
     )
