@@ -138,7 +138,8 @@ def test_wide_heads(kernels, monkeypatch, dim, v_dim, names, chunk_bytes):
 
 @pytest.mark.parametrize("q_len", [3, 40])
 def test_few_queries_on_many_keys(kernels, q_len):
-    tensors = inputs(kernels, q_len, 2100, heads=(2, 2), batch=1, dtype=kernels.half)
+    batch = 1 if kernels.emulated else 8
+    tensors = inputs(kernels, q_len, 2100, heads=(2, 2), batch=batch, dtype=kernels.half)
     check(*tensors)
     check_both_passes(*tensors)
 

@@ -48,6 +48,7 @@ DTYPES = (torch.float16, torch.bfloat16)
 COUNTER = Operand(DTYPES, (1, 3, 4), alignment=4)  # read as one int32
 WARPGROUP_ROWS = 64
 LEAST_SPLIT_KEYS = 2048
+LEAST_SPLIT_HEADS = 16  # a smaller call keeps to the kernel that serves every length
 LEAST_KEYS_OF_FEW_ROWS = 512
 LONGEST_SHORT_WALK = 512
 MOST_DIM = 512
@@ -122,7 +123,13 @@ def _plan(problem: Problem, training: bool) -> ForwardPlan:
     return plan_tuned(
         "hopper_forward",
         problem,
-        Space([_choose_config(problem)], values, [*seeds, {"active": 3}], allows, is_promising),
+        Space(
+            [_choose_config(problem, training)],
+            values,
+            [*seeds, {"active": 3}],
+            allows,
+            is_promising,
+        ),
         functools.partial(segments.plan_forward, _plan_with, problem, training),
         lambda: describe_attention(problem),
     )
@@ -235,7 +242,8 @@ def _splits_keys(problem: Problem) -> bool:
     sees_only_first_keys = variant.top_left and variant.right is not None
     if q_len > 2 * WARPGROUP_ROWS or k_len < LEAST_SPLIT_KEYS or sees_only_first_keys:
         return False
-    return bucket(problem.batch) * problem.heads <= gpu_of(problem).processors * 3 // 4
+    heads, processors = bucket(problem.batch) * problem.heads, gpu_of(problem).processors
+    return heads >= LEAST_SPLIT_HEADS and heads * cdiv(q_len, WARPGROUP_ROWS) <= processors * 3 // 4
 
 
 def suits_wide(problem: Problem) -> bool:
@@ -286,7 +294,7 @@ def _allows_tall_tiles(problem: Problem) -> bool:
     return problem.tensors.mask is None or is_key_mask(problem) or not is_worth_summarising(problem)
 
 
-def _choose_config(problem: Problem) -> Config:
+def _choose_config(problem: Problem, training: bool) -> Config:
     v_dim = problem.v_dim
     if v_dim > MOST_SUMMED:  # the halves may overlap
         v_dim = cdiv(v_dim, 2 * VECTOR) * VECTOR
@@ -311,9 +319,9 @@ def _choose_config(problem: Problem) -> Config:
         bias_stages=(2 if width == 64 else 1) if has_bias else 0,
         mods=device_functions(problem),
     )
-    if width <= 128 and _has_few_rows(problem):
+    if width <= 128 and training and _has_few_rows(problem):
         return replace(config, warpgroups=1, stages=3 if problem.tensors.mask is None else 2)
-    if width <= 128 and _has_short_walks(problem, width):
+    if width <= (128 if has_bias else 64) and _has_short_walks(problem, width):
         block_n, bias_stages = 2**13 // width, int(has_bias)
         return replace(config, warpgroups=1, block_n=block_n, bias_stages=bias_stages)
     if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
@@ -332,7 +340,8 @@ def _has_short_walks(problem: Problem, width: int) -> bool:
     mask = problem.tensors.mask
     # Such a program has no summary, which a bias hardly misses.
     is_pattern = mask is not None and not is_key_mask(problem) and compact_mask(mask).shape[1] == 1
-    most = SHORT_WALK if is_pattern or width > 64 else LONGEST_SHORT_WALK
+    is_plain = mask is None and problem.variant.dropout == 0  # three warpgroups then do as well
+    most = SHORT_WALK if is_plain or is_pattern or width > 64 else LONGEST_SHORT_WALK
     return short_rows.is_many(problem) and problem.k_len <= most
 
 

@@ -86,7 +86,9 @@ class Config:
 
 def suits_forward(problem: Problem) -> bool:
     """Whether the portable kernel serves it best, in a tile that holds all the keys."""
-    return is_many(problem) and _is_narrow(problem) and problem.k_len <= MOST_FORWARD_KEYS
+    if not (is_many(problem) and _is_narrow(problem) and problem.k_len <= MOST_FORWARD_KEYS):
+        return False
+    return width_of(problem) == 64 or problem.q_len <= MOST_FORWARD_KEYS
 
 
 def suits_backward(problem: Problem) -> bool:

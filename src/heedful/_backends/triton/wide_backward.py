@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.passes import (
     PASS_OPERANDS,
     Layouts,
@@ -110,13 +109,12 @@ def _plan_with(problem: Problem, layouts: Layouts, config: Config) -> PassPlan:
     group_heads, extent = group_heads_of(problem), extent_of(problem)
     tiling = Tiling(problem, tile, tile, training=True, summarises=False)
     fixed = describe(problem, layouts)
-    fixed |= {"tiling": tiling.scalars(extent), "TILE": tile}
-    fixed |= {"STEP": config.step, "OVERLAPS": overlaps_launches(problem)}
+    fixed |= {"tiling": tiling.scalars(extent), "TILE": tile, "STEP": config.step}
     align, gather = fixed["ALIGN"], tiling.gatherer(extent)
     chunks = list(_cut(problem, group_heads, tile))
 
     def launches_of(kernel: Kernel, **arguments: Any) -> Launches:
-        options = launch_options(problem, config.warps) | {"num_stages": config.stages}
+        options = {"num_warps": config.warps, "num_stages": config.stages}
         return Launches(kernel, problem.device, fixed | arguments, options)
 
     def plan_product(factors: Any, result: Any, scale: float, by_keys: bool) -> list[Launch]:

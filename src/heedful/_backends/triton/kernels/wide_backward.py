@@ -16,7 +16,6 @@ from heedful._backends.common.kernels.gradients import (
     zero_unseeing,
 )
 from heedful._backends.common.kernels.operands import point_at, round_for
-from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
 from heedful._backends.common.kernels.scores import Scoring, load_slope, through_cap
 from heedful._backends.common.kernels.statistics import load_terms
 from heedful._backends.common.kernels.tiles import Sequence
@@ -33,7 +32,7 @@ from heedful._backends.triton.kernels.backward import Held, add_products, weigh
 def write_scores(
     q, d_out, k, v, weights_out, d_scores_out, terms, extras, tiling, strides, chunk,
     DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr, FAST_TANH: tl.constexpr, OVERLAPS: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr, FAST_TANH: tl.constexpr,
 ):  # fmt: skip
     """One tile of the weights and of the products' gradients. Both are [planes, rows, keys]."""
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
@@ -45,7 +44,6 @@ def write_scores(
     sequence = Sequence(batch, 0, sizes.q_len, 0, sizes.k_len)
     first_row, key = (chunk.first_row_tile + row_tile) * TILE, key_tile * TILE
     walk = plan_walk(first_row, first_row + TILE - 1, sequence, mask, None, TILE)
-    wait_for_previous_kernel(OVERLAPS)
     if (key_tile < walk.first_block) | (key_tile >= walk.first_block + walk.steps):
         return
 
@@ -84,7 +82,7 @@ def write_scores(
 def multiply_scores(
     scores, factors, result, terms, extras, tiling, strides, chunk, group_heads, scale,
     DIM: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr, BY_KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr, BY_KEYS: tl.constexpr,
 ):  # fmt: skip
     """`WIDTH` dims of one tile of dQ, or `BY_KEYS` of dK or dV. The longest sums go first."""
     mask, sizes = Mask(*extras.mask, *tiling.mask), tiling.sizes
@@ -112,7 +110,6 @@ def multiply_scores(
     in_dims = (tl.arange(0, WIDTH) < (DIM - first_dim if DIM % WIDTH else WIDTH))[None, :]
     factors += first_dim if strides.factors.dim is None else first_dim * strides.factors.dim
     sums = (tl.zeros([TILE, WIDTH], tl.float32),)
-    wait_for_previous_kernel(OVERLAPS)
     for member in range(group_heads):
         plane, head = first_plane + member, first_head + member
         source = head if BY_KEYS else head // sizes.group
