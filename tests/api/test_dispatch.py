@@ -42,6 +42,7 @@ def test_explain_gives_every_other_back_end_a_reason():
         (lambda x: x[..., 1:9], {}, "triton", "16 bytes, which q lacks"),
         (lambda x: x.repeat(1, 1, 1, 2), {}, "hopper", ""),
         (lambda x: x.repeat(1, 1, 1, 2), {"mask": torch.zeros(3, 3)}, "triton", "up to 256"),
+        (lambda x: x.repeat(1, 1, 1, 2)[..., :260], {}, "triton", "multiples of 8"),
         (lambda x: x.repeat(1, 1, 1, 3), {}, "torch", "up to 512"),
         (lambda x: x.double(), {}, "torch", "not torch.float64"),
         (lambda x: x.requires_grad_(), {}, "hopper", ""),
