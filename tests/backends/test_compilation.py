@@ -33,7 +33,7 @@ CASES = {
     "hopper-steps": [
         ("sm90", "hopper", "bfloat16", 128, 128, "step"),
         ("sm90", "hopper", "bfloat16", 128, 128, "step-tree-int8"),
-        ("sm90", "hopper", "bfloat16", 576, 512, "step-latent-indices-int8"),
+        ("sm90", "hopper", "bfloat16", 576, 512, "step-latent-indices"),
         ("sm90", "hopper", "bfloat16", 128, 128, "blocks"),
         ("sm90", "hopper", "bfloat16", 128, 128, "causal+fp8"),
     ],

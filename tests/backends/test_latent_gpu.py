@@ -55,11 +55,12 @@ def test_speculative_blocks_with_options_and_narrower_keys(backend):
 @pytest.mark.parametrize(("quant", "heads"), [("fp8", 16), ("int8", 128)])
 def test_eight_bit_keys_with_a_centre(backend, quant, heads):
     form = {"value_dim": 512, "latent": True, "quant": quant, "page_size": 64}
-    cache = backend.cache(4, 1, 1024, 576, dtype=torch.bfloat16, **form)
     is_near = backend.randn(4, 1, 1000, 1) > -1
     k = backend.randn(4, 1, 1000, 576) + 2 * backend.randn(576) * is_near
-    cache.append(k.bfloat16(), counts=[1000, 3, 0, 129])
-    check_latent(backend.randn(4, heads, 1, 576, dtype=torch.bfloat16), cache)
+    with heedful.use_backend("triton"):  # to which `hopper` leaves them
+        cache = backend.cache(4, 1, 1024, 576, dtype=torch.bfloat16, **form)
+        cache.append(k.bfloat16(), counts=[1000, 3, 0, 129])
+        check_cached(backend.randn(4, heads, 1, 576, dtype=torch.bfloat16), cache)
 
 
 def test_a_tree(backend):

@@ -33,7 +33,6 @@ WIDEST_TAIL = 64
 ENTRY = 8  # as in `kernels/latent_merge.py`
 MERGING_PROGRAMS = 512  # for all tiles together
 MERGE_COST = 1 / 16  # low, since all processors share the merging
-FORMATS = (None, "fp8", "int8")
 _SERVED = {"latent cache", "indices", "packed step", "tree"}
 
 
@@ -49,7 +48,7 @@ class Merges(NamedTuple):
 def suits(problem: Problem) -> bool:
     """For a call whose keys are latent."""
     tensors, reading, tail = problem.tensors, problem.reading, problem.dim - problem.v_dim
-    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format not in FORMATS:
+    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format is not None:
         return False
     if not _SERVED.issuperset(problem.rare_options) or tensors.mask is not None or reading.splits:
         return False
@@ -60,9 +59,8 @@ def suits(problem: Problem) -> bool:
         return False  # the portable kernel cuts long chains of sums
     fits = block_of(problem.v_dim, None) in FRONTS and tail <= WIDEST_TAIL
     fits &= problem.heads // problem.kv_heads <= LARGEST_TEAM * ROWS
-    fits &= reading.k_format is None or _tile_rows(problem) <= FEW_ROWS
     read = tensors.qkv if tail else tensors.qkv[:2]
-    fits &= problem.v_dim % (VECTOR * (2 if reading.k_format else 1)) == tail % VECTOR == 0
+    fits &= problem.v_dim % VECTOR == tail % VECTOR == 0
     return fits and all(map(_is_aligned, read))
 
 
@@ -117,8 +115,6 @@ def _tile_rows(problem: Problem) -> int:
     if problem.tensors.indices is not None:  # each token has keys of its own
         return group
     rows = max(group, ROWS) if problem.is_step else group * problem.q_len
-    if problem.reading.k_format is not None:  # taller tiles leave the loader too few registers
-        rows = min(rows, FEW_ROWS)
     return 16 * cdiv(rows, 16) if rows <= FEW_ROWS else ROWS * min(cdiv(rows, ROWS), LARGEST_TEAM)
 
 

@@ -25,7 +25,6 @@ from heedful._backends.common.kernels.splits import (
 from heedful._backends.common.kernels.tile_scores import KeyRange, Tile, share_of_keys
 from heedful._backends.common.kernels.tiles import Sequence
 from heedful._backends.common.kernels.visibility import Mask
-from heedful._backends.hopper.kernels.latent_codes import load_quantized_tile
 from heedful._backends.hopper.kernels.latent_feed import FEW_ROWS, Counts, load_tile, make_feed
 from heedful._backends.hopper.kernels.latent_merge import Merge, list_merge
 from heedful._backends.hopper.kernels.latent_sums import sum_values
@@ -142,9 +141,7 @@ def _walk(feed, call, dealt, LOADS: gl.constexpr, CONFIG: gl.constexpr):
             tile, member * ROWS, _keys_of(tile, share, call.mask, CONFIG), splits, slot,
             step >= stop,
         )  # fmt: skip
-        if LOADS and CONFIG.keys.per_word > 1:
-            counts = load_quantized_tile(feed, call, work, counts, CONFIG)
-        elif LOADS:
+        if LOADS:
             counts = load_tile(feed, call, work, counts, CONFIG)
         else:
             is_listed = (splits > 1) | (call.merges.by_tile != 0)

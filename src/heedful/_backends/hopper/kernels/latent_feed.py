@@ -48,7 +48,6 @@ class Feed(NamedTuple):
     turns: Any  # likewise
     factors: Ring  # at a tile's end, by row
     targets: Any
-    pairs: Any  # of 8-bit keys, for two blocks: each key's scale and shift
 
 
 @record
@@ -73,7 +72,6 @@ def make_feed(DTYPE: gl.constexpr, HALF: gl.constexpr):
         _make_barriers(BLOCKS, 1),
         _make_ring(gl.float32, 1, [ROWS], PLAIN, 1, 2),
         gl.allocate_shared_memory(gl.int64, [ROWS], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [2, KEYS], PLAIN),
     )
 
 
@@ -92,12 +90,6 @@ def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers
-
-
-@gluon.constexpr_function
-def takes_turns(config):
-    """The loader of 8-bit keys needs their buffers back sooner."""
-    return config.keys.per_word == 1
 
 
 @gluon.jit
@@ -122,11 +114,8 @@ def _query_place(work, CONFIG: gl.constexpr):
 
 @gluon.jit
 def dims_of(PART: gl.constexpr, columns, CONFIG: gl.constexpr):
-    """What some columns of a half hold. The halves of 8-bit keys alternate in runs of 8 dims."""
-    if CONFIG.keys.per_word == 1:
-        return PART * (CONFIG.out.block // 2) + columns
-    else:
-        return columns + (columns // 8 + PART) * 8
+    """What some columns of a half hold."""
+    return PART * (CONFIG.out.block // 2) + columns
 
 
 @gluon.jit

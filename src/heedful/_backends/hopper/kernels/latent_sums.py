@@ -23,7 +23,6 @@ from heedful._backends.hopper.kernels.latent_feed import (
     ONE,
     dims_of,
     left_half,
-    takes_turns,
 )
 from heedful._backends.hopper.kernels.ring import place
 from heedful._backends.hopper.kernels.versions import barrier
@@ -53,7 +52,7 @@ def sum_values(feed, PART: gl.constexpr, CONFIG: gl.constexpr):
             decay = feed.notes.index(slot).slice(0, HEIGHT).load(gl.SliceLayout(AXIS, SUMS))
             first, second = first * decay.expand_dims(AXIS), second * decay.expand_dims(AXIS)
             fence_async_shared()  # for the weights: their writers have no time to spare
-            if PART == 1 and takes_turns(CONFIG):
+            if PART == 1:
                 mbarrier.wait(feed.turns.index(slot), lap)
             half = feed.fronts.slot(left_half(tiles, block) + PART)
             weights = feed.tails.buffers.index(slot).slice(0, HEIGHT)

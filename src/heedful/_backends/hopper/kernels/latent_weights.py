@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -33,7 +32,6 @@ from heedful._backends.hopper.kernels.latent_feed import (
     Counts,
     left_half,
     opaque,
-    takes_turns,
 )
 from heedful._backends.hopper.kernels.versions import barrier
 from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
@@ -59,8 +57,6 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
     sums = thread_sums(zeros) + nan_if(faulty, 0.0)
     for key in range(keys.low, gl.maximum(keys.high, keys.low + 1), KEYS):
         k = feed.fronts.wait(left_half(tiles, block))
-        if CONFIG.keys.per_word > 1:
-            fence_async_shared()  # in the loader, it would wait for the next block's copies
         qk = warpgroup_mma(left, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
         tail, slot = feed.tails.wait(block), feed.tails.slot(block)
         feed.queries.wait(counts.tiles)
@@ -70,7 +66,7 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
             qk = warpgroup_mma(q_tail, tail.permute((1, 0)), qk, is_async=True)
         k = feed.fronts.wait(left_half(tiles, block) + 1)
         qk = warpgroup_mma(right, k.permute((1, 0)), qk, is_async=True)
-        _give_turn(feed, block, key > keys.low, CONFIG)
+        _give_turn(feed, block, key > keys.low)
         bias = feed.notes.index(slot).load(gl.SliceLayout(0, SCORES))
         products = warpgroup_mma_wait(0, deps=[qk])
 
@@ -86,7 +82,7 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
         barrier()
         mbarrier.arrive(feed.weighed.index(slot))
         block = opaque(block + 1)
-    _give_turn(feed, block, True, CONFIG)
+    _give_turn(feed, block, True)
     feed.queries.release(counts.tiles)
 
     row_sum = gl.convert_layout(gl.sum(sums, 1), rows.type.layout, assert_trivial=True)
@@ -104,10 +100,9 @@ def weigh_tile(feed, call, work, counts, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def _give_turn(feed, block, when, CONFIG: gl.constexpr):
+def _give_turn(feed, block, when):
     """The right half of the previous block's values waits until now, to run beside the softmax."""
-    if takes_turns(CONFIG):
-        mbarrier.arrive(feed.turns.index(feed.tails.slot(block + (BLOCKS - 1))), pred=when)
+    mbarrier.arrive(feed.turns.index(feed.tails.slot(block + (BLOCKS - 1))), pred=when)
 
 
 @gluon.jit
