@@ -105,6 +105,8 @@ def call_step(dtype, dim, v_dim, kind, length):
         books = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 4, dtype=torch.int32)
         cache = heedful.KVCache.wrap(*pools, *books, k_scale=1, v_scale=1, dtype=q.dtype)
     options = {"invariant": "invariant" in kinds}
+    if "pool" in kinds:  # or the longer steps would read a dense copy, and not the pool
+        options["window"] = (30, 0)
     if "tree" in kinds:
         options["tree"] = torch.ones(2, tokens, tokens, dtype=torch.bool)
     if "indices" in kinds:
