@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._backends.common import block_kinds
+from heedful._dispatch.scope import forced
 from heedful._mods import block_masks
 from heedful._mods.tape import trace
 from heedful._ops import attention_ops
 from heedful._ops.library import is_watched
+from heedful._spec import torch_private as private
 from heedful._spec.options import Variant, flag, parse_own_variant, split_options, tensor
 
 # The log-sum-exp of scores times this is their maximum times this, to within float32's rounding.
@@ -51,8 +54,11 @@ def flex_attention(
     key, value = (_beside(query, x) for x in (key, value))
     mask_mod = None
     if block_mask is not None:
-        is_replayed = is_watched() or (query.is_cuda and torch.cuda.is_current_stream_capturing())
-        mask_mod = block_masks.as_function(block_mask, query, key, not is_replayed)
+        watched = is_watched()
+        is_replayed = watched or (query.is_cuda and private.is_capturing())
+        in_torch = watched or forced.backend == "torch" or query.dtype == torch.float64
+        sort = block_masks.kinds_of if in_torch else block_kinds.kinds_of
+        mask_mod = block_masks.as_function(block_mask, query, key, not is_replayed, sort)
 
     def attend(score_mod: Any, return_lse: bool) -> tuple[Tensor, Any]:
         mods = None if score_mod is None and mask_mod is None else trace(score_mod, mask_mod, query)

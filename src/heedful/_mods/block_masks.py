@@ -13,7 +13,9 @@ WHOLE = 1 << 30  # the block size of the mask that PyTorch makes where there is 
 _known: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
-def as_function(block_mask: Any, q: Tensor, k: Tensor, may_keep: bool) -> Callable[..., Any]:
+def as_function(
+    block_mask: Any, q: Tensor, k: Tensor, may_keep: bool, sort: Callable[[Any], Tensor]
+) -> Callable[..., Any]:
     """As in the compiled FlexAttention, only partial blocks ask the mask's own function.
 
     With `may_keep`, what is worked out from the mask's lists serves until they change.
@@ -25,7 +27,7 @@ def as_function(block_mask: Any, q: Tensor, k: Tensor, may_keep: bool) -> Callab
     if rows == keys == WHOLE:
         return own
     _check(block_mask, q, k)
-    kinds = _kept_kinds(block_mask) if may_keep else _kinds(block_mask)
+    kinds = _kept_kinds(block_mask, sort) if may_keep else sort(block_mask)
     by_item, by_head = bool(kinds.shape[0] > 1), bool(kinds.shape[1] > 1)
     kinds = kinds[slice(None) if by_item else 0, slice(None) if by_head else 0]
 
@@ -56,15 +58,15 @@ def _check(block_mask: Any, q: Tensor, k: Tensor) -> None:
         )
 
 
-def _lists(block_mask: Any) -> tuple[Any, ...]:
+def lists_of(block_mask: Any) -> tuple[Any, ...]:
     partial = block_mask.kv_num_blocks, block_mask.kv_indices
     return *partial, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
 
 
-def _kept_kinds(block_mask: Any) -> Tensor:
-    lists = [x for x in _lists(block_mask) if x is not None]
+def _kept_kinds(block_mask: Any, sort: Callable[[Any], Tensor]) -> Tensor:
+    lists = [x for x in lists_of(block_mask) if x is not None]
     if any(x.is_inference() for x in lists):  # these do not count their changes
-        return _kinds(block_mask)
+        return sort(block_mask)
     stream = torch.cuda.current_stream(lists[0].device) if lists[0].is_cuda else None
     versions, sizes = (
         [(id(x), x._version) for x in lists],
@@ -73,13 +75,13 @@ def _kept_kinds(block_mask: Any) -> Tensor:
     state = versions, sizes, stream, torch.is_inference_mode_enabled()
     known = _known.get(block_mask)
     if known is None or known[0] != state:
-        known = _known[block_mask] = state, lists, _kinds(block_mask)  # the lists keep their ids
+        known = _known[block_mask] = state, lists, sort(block_mask)  # the lists keep their ids
     return known[2]
 
 
-def _kinds(block_mask: Any) -> Tensor:
+def kinds_of(block_mask: Any) -> Tensor:
     """Of every block: `[batch, heads, rows, keys]`."""
-    counts, indices, full_counts, full_indices = _lists(block_mask)
+    counts, indices, full_counts, full_indices = lists_of(block_mask)
     size = block_mask.BLOCK_SIZE[1]
     width = (block_mask.shape[-1] + size - 1) // size
     # The last column takes the entries that name no block.

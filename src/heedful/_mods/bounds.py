@@ -2,12 +2,18 @@
 
 The tile runs from `q_idx` to `q_last` and from `kv_idx` to `kv_last`. That settles most tiles of a
 rule about positions, or of a `BlockMask`, in a few operations each. The others are left undecided.
+
+Bounds also tell where a read is *settled*: it takes the same entry for the whole tile, as a table
+of clamped distances does far from the diagonal.
 """
 
 import functools
 from typing import NamedTuple
 
-from heedful._mods.program import READS, Builder, Program, Step
+from heedful._mods.program import BOTH, READS, Builder, Program, Step, axes_of
+
+# These can give one value for many.
+_FLATTENING = ("minimum", "maximum", "where", "floor_divide", "bitwise_right_shift")
 
 
 class Bounds(NamedTuple):
@@ -22,14 +28,57 @@ class TileTests(NamedTuple):
     program: Program
     may_keep: int  # false only if the tile is empty
     must_keep: int  # true only if it is full
+    settled: int  # true only if the mask's `settling_steps` have one value each
 
 
 @functools.lru_cache(1024)
 def tile_tests(program: Program) -> TileTests:
     assert program.keep is not None
     builder = Builder(program.steps)
+    found = _bound_all(builder, program, program.keep, program.sound)
+    kept = found[program.keep]
+    full = kept.low if program.sound is None else builder.all(kept.low, found[program.sound].low)
+    settled = _are_points(builder, [found[x] for x in sorted(settling_steps(program, program.keep))])
+    return TileTests(Program(tuple(builder.steps)), kept.high, full, settled)
+
+
+def settling_test(program: Program, places: set[int]) -> tuple[Program, int]:
+    """A step that is true only if each of these has one value all over the tile."""
+    builder = Builder(program.steps)
+    found = _bound_all(builder, program, *places)
+    settled = _are_points(builder, [found[x] for x in sorted(places)])
+    return Program(tuple(builder.steps)), settled
+
+
+def settling_steps(program: Program, result: int | None) -> set[int]:
+    """The operands of the reads that go by both row and key, and may yet be settled."""
+    axes, flat, found = axes_of(program.steps), set[int](), set[int]()
+    for place in program.needed_for(result):
+        name, _, operands, _ = program.steps[place]
+        if _wraps(program, place):
+            is_flat = operands[2] in flat
+        else:
+            is_flat = name in _FLATTENING or (bool(operands) and flat.issuperset(operands))
+        if is_flat or not axes[place]:
+            flat.add(place)
+        if name in READS and axes[operands[0]] == BOTH and operands[0] in flat:
+            found.update(operands)
+    return found
+
+
+def _wraps(program: Program, place: int) -> bool:
+    """Whether it is the choice by which a negative index counts from the end."""
+    name, _, operands, _ = program.steps[place]
+    return name == "where" and operands[2] in program.steps[operands[1]].operands
+
+
+def _are_points(builder: Builder, found: list[Bounds]) -> int:
+    return builder.all(*(builder.all(x.known, _is_point(builder, x)) for x in found))
+
+
+def _bound_all(builder: Builder, program: Program, *results: int | None) -> dict[int, Bounds]:
     always, found = builder.constant(True), dict[int, Bounds]()
-    for place in program.needed_for(program.keep, program.sound):
+    for place in program.needed_for(*results):
         step = program.steps[place]
         operands = [found[x] for x in step.operands]
         if step.operation in ("q_idx", "kv_idx"):
@@ -42,9 +91,7 @@ def tile_tests(program: Program) -> TileTests:
             if step.kind == "bool":
                 low, high = builder.all(low, known), builder.any(high, builder.negate(known))
             found[place] = Bounds(low, high, always if step.kind == "bool" else known)
-    kept = found[program.keep]
-    full = kept.low if program.sound is None else builder.all(kept.low, found[program.sound].low)
-    return TileTests(Program(tuple(builder.steps)), kept.high, full)
+    return found
 
 
 def _bound(builder: Builder, step: Step, operands: list[Bounds]) -> Bounds:

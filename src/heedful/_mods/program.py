@@ -11,17 +11,23 @@ PyTorch's pointwise operations by its name in ATen, with operands of one kind, o
 
 import functools
 import json
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 ARGUMENTS = {
     "score": "float", "b": "int", "h": "int", "q_idx": "int", "kv_idx": "int",
-    "d_result": "float", "q_last": "int", "kv_last": "int",
+    "d_result": "float", "q_last": "int", "kv_last": "int", "q_first": "int", "kv_first": "int",
+    "product": "float", "scale": "float",
 }  # fmt: skip
 READS = ("table", "lookup")
 NARROWINGS = ("int32", "float16", "bfloat16")
 COMPARISONS = ("eq", "ne", "lt", "le")
+# What a step varies with inside a tile, as bits.
+ROWS, KEYS, BOTH, SCORES = 1, 2, 3, 7
+_AXES = {"q_idx": ROWS, "kv_idx": KEYS, "gap": BOTH}
+_AXES |= dict.fromkeys(("score", "product", "d_result"), SCORES)
 
 
 class Step(NamedTuple):
@@ -68,6 +74,14 @@ def needed_for(steps: tuple[Step, ...] | list[Step], results: Iterable[int | Non
     return sorted(needed)
 
 
+def axes_of(steps: Iterable[Step]) -> list[int]:
+    axes: list[int] = []
+    for step in steps:
+        own = _AXES.get(step.operation, 0)
+        axes.append(functools.reduce(operator.or_, (axes[x] for x in step.operands), own))
+    return axes
+
+
 @functools.lru_cache(4096)
 def _needed_by(program: Program, results: tuple[int | None, ...]) -> list[int]:
     return needed_for(program.steps, results)
@@ -103,6 +117,9 @@ class Builder:
         if place == len(self.steps):
             self.steps.append(step)
         return place
+
+    def add_step(self, step: Step) -> int:
+        return self.add(step.operation, step.kind, *step.operands, value=step.value)
 
     def argument(self, name: str) -> int:
         return self.add(name, ARGUMENTS[name])

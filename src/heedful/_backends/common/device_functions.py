@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from heedful._backends.common.records import ModScalars
-from heedful._mods.bounds import tile_tests
-from heedful._mods.program import ARGUMENTS, READS, Program, Step, from_text
+from heedful._mods.bounds import settling_steps, settling_test, tile_tests
+from heedful._mods.program import ARGUMENTS, BOTH, READS, SCORES, Builder, Program, Step, axes_of, from_text
+from heedful._mods.simplify import at_first_corner, simplified
+from heedful._runtime.gpu import gpu_of
 from heedful._runtime.shapes import is_traced
 from heedful._runtime.tuning.keys import digest, source_digest
 from heedful._runtime.wide import Wide
@@ -36,7 +38,6 @@ _FORMS = {
     "bitwise_not": "~{0}",
     "div": "tl.div_rn(*tl.broadcast({0}, {1}))",
     "sqrt": "tl.sqrt_rn({0})",
-    "tanh": "tanh({0}, False)",
     "pow": "power({0}, {1})",
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
@@ -51,18 +52,29 @@ _FORMS = {
     "table": "read(scoring.tables, {0}, {1}).to(tl.float32)",
     "lookup": "read(scoring.lookups, {0}, {1}).to(tl.int64)",
 }
-_KNOWN = {*_FORMS, *ARGUMENTS, "constant", "number", "cast"}
-_PLACES = "scoring, b, h, q_idx, kv_idx"
+_KNOWN = {*_FORMS, *ARGUMENTS, "constant", "number", "cast", "tanh"}
+_TILE, _PLACES = "scoring, places", "scoring, places, corners"
+_SCORES = f"{_PLACES}, product"
+_SPELLINGS = {
+    "product": "product", "scale": "scoring.mods.scale", "d_result": "d_result",
+    "q_first": "corners.q_idx", "kv_first": "corners.kv_idx",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class DeviceFunctions:
     """A kernel's `MODS`. `kernels/mods.py` calls them; those that a call lacks are None."""
 
-    score: Any
-    d_score: Any
-    mask: Any
-    bounds: Any  # of `mask` over whole tiles
+    score: Any = None
+    d_score: Any = None
+    mask: Any = None
+    bounds: Any = None  # of `mask` over whole tiles
+    may_be_unsound: bool = False  # of `mask`
+    # For tiles whose reads are settled, as `_mods/bounds.py` has it.
+    settles: Any = None  # whether those of `score` are
+    settled_score: Any = None
+    settled_d_score: Any = None
+    settled_mask: Any = None
 
 
 def why_not(problem: Problem) -> str | None:
@@ -87,14 +99,40 @@ def why_not(problem: Problem) -> str | None:
 def device_functions(problem: Problem) -> DeviceFunctions | None:
     if (text := problem.variant.mods) is None:
         return None
-    return _functions(text, _is_wide(problem), problem.request is not None)
+    fast_tanh = gpu_of(problem).vendor == "nvidia" and problem.dtype != torch.float32
+    return _functions(text, _is_wide(problem), problem.request is not None, fast_tanh)
 
 
 def mod_scalars(problem: Problem, scale: float) -> ModScalars:
     # Triton has no type for an empty tuple.
     integers, floats = (*problem.variant.mod_integers, 0), (*problem.variant.mod_floats, 0.0)
-    integers = tuple(map(Wide, integers)) if _is_wide(problem) else integers
-    return ModScalars(scale, integers, tuple(map(_in_float32, floats)))
+    floats = tuple(map(_in_float32, floats))
+    if _is_wide(problem):
+        return ModScalars(scale, tuple(map(Wide, integers)), floats, (_reciprocal(1),))
+    assert problem.variant.mods is not None
+    divisors = tuple(_reciprocal(integers[x]) for x in _divisors(from_text(problem.variant.mods)))
+    return ModScalars(scale, integers, floats, divisors or (_reciprocal(1),))
+
+
+def _reciprocal(divisor: int) -> tuple[int, int, int]:
+    """A sign, a factor and a shift, with which one product divides 31 bits by it."""
+    size = max(abs(divisor), 1)
+    shift = (size - 1).bit_length()
+    factor = -(-(1 << (31 + shift)) // size)
+    return -1 if divisor < 0 else 1, factor - 2**32, shift
+
+
+@functools.lru_cache(1024)
+def _divisors(program: Program) -> tuple[int, ...]:
+    return tuple(sorted({x for step in program.steps if (x := _divisor_of(program, step)) is not None}))
+
+
+def _divisor_of(program: Program, step: Step) -> int | None:
+    """The place of the number that a step divides an integer by."""
+    if step.operation not in ("floor_divide", "remainder"):
+        return None
+    divisor = program.steps[step.operands[1]]
+    return divisor.value if divisor.operation == "number" else None
 
 
 def _is_wide(problem: Problem) -> bool:
@@ -110,57 +148,88 @@ def _in_float32(x: float) -> float:
 
 
 @functools.lru_cache(1024)
-def _functions(text: str, is_wide: bool, is_backward: bool) -> DeviceFunctions:
-    program, bound = from_text(text), WIDE if is_wide else USUAL_BOUND
-    score = d_score = mask = bounds = None
+def _functions(text: str, is_wide: bool, is_backward: bool, fast_tanh: bool) -> DeviceFunctions:
+    program = from_text(text)
+    writer = _Writer(WIDE if is_wide else USUAL_BOUND, _divisors(program), fast_tanh)
+    found: dict[str, Any] = {}
     if program.score is not None:
-        lines = _lines(program, bound, program.score)
-        score = _define("score_mod", f"{_PLACES}, score", *lines, f"return x{program.score}")
-    if program.d_score is not None and is_backward:
-        parameters = f"{_PLACES}, score, d_result, counts, d_tables"
-        d_score = _define("score_mod_backward", parameters, *_gradient_lines(program, bound))
+        places = settling_steps(program, program.score)
+        for prefix, variant in _variants(program, places).items():
+            found[f"{prefix}score"] = writer.define("score_mod", _SCORES, variant, variant.score)
+            if is_backward and program.d_score is not None:
+                found[f"{prefix}d_score"] = writer.gradients(variant, bool(places))
+        if places:
+            found["settles"] = writer.define("settles", _TILE, *settling_test(program, places))
     if program.keep is not None:
-        sound = "tl.cast(1, tl.int1)" if program.sound is None else f"x{program.sound}"
-        lines = _lines(program, bound, program.keep, program.sound)
-        mask = _define("mask_mod", _PLACES, *lines, f"return x{program.keep}, {sound}")
-        tests, may, must = tile_tests(program)
-        lines = _lines(tests, bound, may, must)
-        bounds = _define(
-            "mask_bounds", f"{_PLACES}, q_last, kv_last", *lines, f"return x{may}, x{must}"
-        )
-    return DeviceFunctions(score, d_score, mask, bounds)
+        for prefix, variant in _variants(program, settling_steps(program, program.keep)).items():
+            results = variant.keep, variant.sound
+            found[f"{prefix}mask"] = writer.define("mask_mod", _PLACES, variant, *results)
+        found["bounds"] = writer.define("mask_bounds", _TILE, *tile_tests(program))
+    return DeviceFunctions(**found, may_be_unsound=program.sound is not None)
 
 
-def _gradient_lines(program: Program, bound: int) -> list[str]:
-    assert program.d_score is not None
-    lines = _lines(program, bound, program.d_score, *sum(program.shares, ()))
-    for place, inside, gradient in program.shares:
-        lines += [
-            "if d_tables is not None:",
-            f"    add_to_table(d_tables, x{place}, x{inside}, x{gradient}, counts)",
-        ]
-    if program.steps[program.d_score].operation == "d_result":
-        return [*lines, "return d_result"]
-    return [*lines, f"return tl.where(counts, x{program.d_score}, 0.0)"]
+def _variants(program: Program, settling: set[int]) -> dict[str, Program]:
+    variants = {"": simplified(program)}
+    if settling:
+        variants["settled_"] = simplified(at_first_corner(program, settling))
+    return variants
 
 
-def _lines(program: Program, usual: int, *results: int | None) -> list[str]:
-    lines, bounds, follow_score = [], dict[int, int](), set[int]()
-    for place in program.needed_for(*results):
-        step = program.steps[place]
-        if step.operation in ("score", "d_result") or follow_score.intersection(step.operands):
-            follow_score.add(place)
-        whole = [bounds[x] for x in step.operands if x in bounds]
-        if step.kind == "int":
-            bounds[place] = min(_bound(step, whole, usual), WIDE)
-        dtype = _type_of(step.kind, bounds.get(place, 0))
-        common = _type_of("int", max([bounds.get(place, 0), *whole]))
-        operands = [f"x{x:d}" + f".to({common})" * (x in bounds) for x in step.operands]
-        if step.operation in READS and usual < WIDE:
-            operands[0] += ".to(tl.int32)"
-        expression = _expression(step, operands, dtype, place in follow_score)
-        lines.append(f"x{place} = ({expression}).to({dtype})")
-    return lines
+@dataclass(frozen=True)
+class _Writer:
+    usual: int  # the bound on lengths and numbers
+    divisors: tuple[int, ...]
+    fast_tanh: bool
+
+    def define(self, role: str, parameters: str, program: Program, *results: int | None) -> Any:
+        """A result that is None is true."""
+        spelt = ", ".join("tl.cast(1, tl.int1)" if x is None else f"x{x}" for x in results)
+        return _define(role, parameters, *self._lines(program, *results), f"return {spelt}")
+
+    def gradients(self, program: Program, is_clamped: bool) -> Any:
+        assert program.d_score is not None
+        lines = self._lines(program, program.d_score, *sum(program.shares, ()))
+        d_result = Builder(program.steps).argument("d_result")
+        for place, inside, gradient in program.shares:
+            counts = "real" if gradient == d_result else "(d_result != 0) & real"
+            given = f"x{place}{self._narrowing}, x{inside}, x{gradient}, {counts}, {is_clamped}"
+            lines += ["if d_tables is not None:", f"    add_to_table(d_tables, {given})"]
+        if program.d_score == d_result:
+            lines.append("return d_result")
+        else:
+            # The derivative of a hidden score may be anything.
+            lines.append(f"return tl.where(d_result != 0, x{program.d_score}, 0.0)")
+        return _define("score_mod_backward", f"{_SCORES}, d_result, real, d_tables", *lines)
+
+    @property
+    def _narrowing(self) -> str:
+        """Of a place in a table."""
+        return ".to(tl.int32)" if self.usual < WIDE else ""
+
+    def _lines(self, program: Program, *results: int | None) -> list[str]:
+        lines, bounds, axes = [], dict[int, int](), axes_of(program.steps)
+        for place in program.needed_for(*results):
+            step = program.steps[place]
+            whole = [bounds[x] for x in step.operands if x in bounds]
+            if step.kind == "int":
+                bounds[place] = min(_bound(step, whole, self.usual), WIDE)
+            dtype = _type_of(step.kind, bounds.get(place, 0))
+            common = _type_of("int", max([bounds.get(place, 0), *whole]))
+            operands = [f"x{x:d}" + f".to({common})" * (x in bounds) for x in step.operands]
+            if step.operation in (*READS, "table_or_nan"):
+                operands[0] += self._narrowing
+            if (number := _divisor_of(program, step)) is not None and max(whole) < NARROW:
+                divisor = f"scoring.mods.divisors[{self.divisors.index(number)}]"
+                expression = f"{step.operation}_by_number({', '.join(operands)}, {divisor})"
+            elif step.operation == "table_or_nan":
+                repeats = f"len(places) > 4 and {axes[place] == BOTH and self.usual < WIDE}"
+                expression = f"read_or_nan(scoring.tables, {', '.join(operands)}, {repeats})"
+            elif step.operation == "tanh":
+                expression = f"tanh({operands[0]}, {self.fast_tanh and axes[place] == SCORES})"
+            else:
+                expression = _expression(step, operands, dtype, axes[place] == SCORES)
+            lines.append(f"x{place} = ({expression}).to({dtype})")
+        return lines
 
 
 def _type_of(kind: str, bound: int) -> str:
@@ -173,6 +242,8 @@ def _bound(step: Step, operands: list[int], usual: int) -> int:
     name = step.operation
     if name in ARGUMENTS or name == "number":
         return usual
+    if name == "gap":
+        return 2 * usual
     if name == "constant":
         return abs(int(step.value)) + 1
     if name == "int32":
@@ -195,7 +266,9 @@ def _bound(step: Step, operands: list[int], usual: int) -> int:
 def _expression(step: Step, operands: list[str], dtype: str, follows_score: bool) -> str:
     name, value = step.operation, step.value
     if name in ARGUMENTS:
-        return f"tl.cast({name}, {dtype})"
+        return f"tl.cast({_SPELLINGS.get(name, f'places.{name}')}, {dtype})"
+    if name == "gap":
+        return f"gap_between(places, {value:d}, {dtype})"
     if name == "number":
         numbers = "integers" if step.kind == "int" else "floats"
         return f"tl.cast(scoring.mods.{numbers}[{value:d}], {dtype})"

@@ -1,22 +1,40 @@
-"""The launches that summarise a mask function, so that attention can skip its empty tiles."""
+"""The launch that summarises a mask function; `kernels/function_summary.py` has the format."""
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.mask_summary import MOST_TILE_ENTRIES, SUMMARY
 from heedful._backends.common.records import MaskStrides, ScoreAxes, Sizes
 from heedful._mods.program import from_text
-from heedful._runtime.launcher import Kernel, Launch, Operands
+from heedful._runtime.gpu import gpu_of
+from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
+from heedful._runtime.memory import empty
+from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import axis_strides, cdiv
 from heedful._runtime.wide import Wide
 from heedful._spec.problem import Problem
 
-SPAN = 32  # the blocks of a program
+SPAN = 32  # the most blocks of a program
+PROGRAMS_PER_PROCESSOR = 8
+WARPS = 4
+WORDS_PER_ROW, LINE = 4, 32
 MOST_TILES = 2**26  # half a gigabyte, which only many packed sequences beside a long one reach
+_SEMAPHORES = Operand((torch.int32,), (1,), contiguous=True)
+
+
+class SummaryPlan(NamedTuple):
+    parts: int  # the programs that share a row of tiles
+    width: int  # of a row of the summary
+    quota: int | None  # the tiles whose bits a program has room for
+
+
+def has_mask_function(problem: Problem) -> bool:
+    return problem.variant.mods is not None and from_text(problem.variant.mods).keep is not None
 
 
 def mask_depends_on(problem: Problem, argument: str) -> bool:
@@ -28,9 +46,7 @@ def shape_of_summary(
     problem: Problem, tile_rows: int, block_n: int, by_keys: bool
 ) -> ScoreAxes | None:
     """In tiles. None for a call without one, whose kernel asks the function about every score."""
-    if problem.variant.mods is None or from_text(problem.variant.mods).keep is None:
-        return None
-    if problem.tensors.mask is not None or problem.cache is not None:
+    if not has_mask_function(problem) or problem.tensors.mask is not None or problem.cache:
         return None
     height, length = (problem.k_len, problem.q_len) if by_keys else (problem.q_len, problem.k_len)
     shape = ScoreAxes(
@@ -43,38 +59,53 @@ def shape_of_summary(
     return shape if fits else None
 
 
+def room_for_bits(problem: Problem) -> int:
+    """In bytes. The attention kernel works out those of any further tiles, for each head."""
+    return max(2**25, problem.tensors.q.numel() * problem.dtype.itemsize // 2)
+
+
 class FunctionSummary:
-    """`operands` declares the kernel's tensors after the first; `arguments` has the rest."""
+    """`operands` declares the tensors that the function needs; `arguments` has its other needs."""
 
     def __init__(
-        self, problem: Problem, shape: ScoreAxes, operands: Operands, arguments: dict[str, Any]
-    ) -> None:
+        self, problem: Problem, shape: ScoreAxes, operands: Operands, arguments: dict[str, Any],
+        keeps_bits: bool,
+    ) -> None:  # fmt: skip
         batch, heads, row_tiles, blocks = shape
-        width, rows = 2 * (blocks + 1), batch * heads * row_tiles
+        rows, gpu = batch * heads * row_tiles, gpu_of(problem)
+        wanted = cdiv(PROGRAMS_PER_PROCESSOR * gpu.processors, max(rows, 1))
+        # An odd count shares out the mixed blocks of a pattern that repeats at a power of two.
+        parts = max(min(wanted, blocks), cdiv(blocks, SPAN)) | 1
+        width, quota = 2 * (blocks + 1), 0
+        if keeps_bits:
+            words, room = arguments["BLOCK_M"] * WORDS_PER_ROW, room_for_bits(problem) // 4
+            quota = min(cdiv(blocks, parts), room // max(rows * parts * words, 1))
+            width = cdiv(width, LINE) * LINE + parts * quota * words + cdiv(blocks, LINE) * LINE
         self._shape = batch, heads, row_tiles, width
         strides = heads * row_tiles * width, row_tiles * width, width, 1
-        self.strides = MaskStrides(*map(Wide, axis_strides(self._shape, strides)))
+        self.strides = MaskStrides(*map(Wide, (*axis_strides(self._shape, strides)[:2], width)))
         lengths = (problem.q_len, problem.k_len)[:: -1 if arguments["BY_KEYS"] else 1]
-        arguments = arguments | {"sizes": Sizes(batch, heads, 1, *lengths), "shape": shape}
-        sorting, listing = _kernels()
-        self._sort = Launch(
-            Kernel(sorting, {"summary": SUMMARY, **operands}),
-            problem.device,
-            rows * cdiv(blocks, SPAN),
-            arguments | {"SPAN": SPAN},
-            {"num_warps": 4},
-        )
-        self._list = Launch(listing, problem.device, rows, {"blocks": blocks}, {"num_warps": 4})
+        arguments = arguments | {
+            "sizes": Sizes(batch, heads, 1, *lengths),
+            "shape": shape,
+            "plan": SummaryPlan(parts, width, quota if keeps_bits else None),
+            "SPAN": SPAN,
+            "OVERLAPS": overlaps_launches(problem),
+        }
+        kernel = Kernel(_kernel(), {"summary": SUMMARY, "semaphores": _SEMAPHORES, **operands})
+        options = launch_options(problem, WARPS)
+        self._launch = Launch(kernel, problem.device, rows * parts, arguments, options)
+        self._workspace = workspace_source(problem.device, 1, rows)
+        self._may_keep = not problem.through_operator
 
     def summarise(self, q: Tensor, *tensors: Any) -> Tensor:
-        summary = q.new_empty(self._shape, dtype=torch.int32)
-        self._sort(summary, *tensors)
-        self._list(summary)
+        summary = empty(q, torch.int32, self._shape)
+        self._launch(summary, self._workspace(self._may_keep).semaphores, *tensors)
         return summary
 
 
 @functools.cache
-def _kernels() -> tuple[Any, Kernel]:
-    from heedful._backends.common.kernels.function_summary import list_summary, summarise_function
+def _kernel() -> Any:
+    from heedful._backends.common.kernels.function_summary import summarise_function
 
-    return summarise_function, Kernel(list_summary, {"summary": SUMMARY})
+    return summarise_function

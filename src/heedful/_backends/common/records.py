@@ -127,6 +127,7 @@ class ModScalars(NamedTuple):
     scale: float  # from a capped product to the score function's argument
     integers: tuple[int, ...]
     floats: tuple[float, ...]
+    divisors: tuple[tuple[int, int, int], ...]  # the reciprocals of some of the integers
 
 
 class ScoreScalars(NamedTuple):

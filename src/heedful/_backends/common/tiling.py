@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heedful._backends.common.boundaries import Screen, plan_screen
 from heedful._backends.common.device_functions import device_functions, mod_scalars
-from heedful._backends.common.function_summary import FunctionSummary, shape_of_summary
+from heedful._backends.common.function_summary import FunctionSummary, has_mask_function, shape_of_summary
 from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary, is_worth_summarising
 from heedful._backends.common.records import (
     Extras,
@@ -90,7 +90,7 @@ def count_heads(problem: Problem) -> int:
 def tiles_are_equal(problem: Problem) -> bool:
     unbounded = problem.variant.left is None and problem.variant.right is None
     plain = problem.tensors.mask is None or not is_worth_summarising(problem)
-    plain = plain and problem.tensors.documents is None and problem.variant.mods is None
+    plain = plain and problem.tensors.documents is None and not has_mask_function(problem)
     return unbounded and plain and not problem.packed and problem.cache is None
 
 
@@ -100,13 +100,14 @@ class Tiling:
     In `training`, the statistics take the place of `lse`. With `group_heads`, the tiles are of
     keys, each serves so many query heads, and keys and queries change places throughout.
     A launch that is `padded` has tiles only up to packed sequences' stated maximum lengths.
-    Unless it `summarises` a dense mask, every block reads that.
+    Unless it `summarises` a dense mask, every block reads that. With `mask_bits`, a mask
+    function's summary holds its results for the mixed tiles.
     """
 
     def __init__(
         self, problem: Problem, tile_rows: int, block_n: int, training: bool = False,
         group_heads: int | None = None, padded: bool = False, segment: Segment | None = None,
-        summarises: bool = True,
+        summarises: bool = True, mask_bits: bool = False,
     ) -> None:  # fmt: skip
         tensors, variant, gpu = problem.tensors, problem.variant, gpu_of(problem)
         self.are_equal = tiles_are_equal(problem)
@@ -144,7 +145,7 @@ class Tiling:
                 "scalars": self._scoring,
                 "MODS": device_functions(problem),
             }
-            self._function_summary = FunctionSummary(problem, tiles, _SUMMARISED, fixed)
+            self._function_summary = FunctionSummary(problem, tiles, _SUMMARISED, fixed, mask_bits)
             self._mask = self._mask._replace(summary_strides=self._function_summary.strides)
 
     def count_tiles(self, extent: Extent, tile_rows: int) -> tuple[int, int]:

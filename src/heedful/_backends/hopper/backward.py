@@ -73,7 +73,7 @@ class Config:
 
 def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
     wanted, width = request.wanted, width_of(problem)
-    if width > 256 or wanted.tables:
+    if width > 256:
         return triton.plan_backward(problem, results, request)
     # Without their padding, dK and dV may fit in the registers together.
     fit_together = sum(map(_summed_width, (problem.dim, problem.v_dim))) <= MOST_SUMMED
@@ -114,7 +114,7 @@ def _plan_pass_with(
 ) -> PassPlan:
     q, processors = problem.tensors.q, gpu_of(problem).processors
     group_heads = group_heads_of(problem) if kind.by_keys else None
-    tiling = Tiling(problem, TILE, config.block_n, True, group_heads, segment=segment)
+    tiling = Tiling(problem, TILE, config.block_n, True, group_heads, segment=segment, mask_bits=True)
     launches = Launches(
         _kernel(),
         problem.device,
@@ -130,7 +130,7 @@ def _plan_pass_with(
     bias = None
     if bias_tiles.suits(problem) and kind.adds_d_queries:
         bias = BiasTiles(problem, config.block_n, WARPGROUP_ROWS)
-    get_counter = counter_source(problem)
+    get_counter, sums_tables = counter_source(problem), kind.adds_d_queries or not kind.by_keys
 
     def fit(extent: Extent, layouts: Layouts) -> PassPlan:
         scalars, gather = tiling.scalars(extent), tiling.gatherer(extent)
@@ -155,7 +155,7 @@ def _plan_pass_with(
             extras = NO_EXTRAS if gather is None else gather(tensors, work.seed)
             launch(
                 *kind.inputs(tensors, work.d_out), work.d_q_sums, biases, *kind.outputs(work),
-                counter, work.terms, extras,
+                work.d_tables if sums_tables else None, counter, work.terms, extras,
             )  # fmt: skip
 
         return run
@@ -184,7 +184,8 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         block_n = 32
     # Measured on an H100. A tile of a dense mask, or capped scores, leave no registers for it.
     early = kind.sums and not masked and score_scalars(problem).tanh_scale is None
-    early = early and problem.variant.mods is None
+    mods = device_functions(problem)
+    early = early and (mods is None or mods.score is None)
     has_bias = bias_tiles.suits(problem) and kind.adds_d_queries
     is_crowded = block_d + block_v == 512 and kind.sums and not masked
     is_crowded = is_crowded or (width == 64 and has_bias)  # either fills the shared memory
@@ -203,7 +204,7 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         v_stages=1 if is_crowded else 2,
         d_weights_early=early and not has_most_sums,
         sums_v_early=width > 64 or not kind.sums,
-        mods=device_functions(problem),
+        mods=mods,
     )
 
 
@@ -219,6 +220,7 @@ def _kernel() -> Kernel:
             "d_q_sums": D_Q_SUMS,
             "bias": bias_tiles.OPERAND,
             **dict.fromkeys(("d_held", "d_held_v"), Operand(DTYPES, (3, 4), 16, optional=True)),
+            "d_tables": Operand((torch.float32,), (1,), contiguous=True, optional=True),
             "counter": COUNTER,
             **PASS_OPERANDS,
         },

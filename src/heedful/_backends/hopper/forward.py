@@ -30,7 +30,7 @@ from heedful._backends.hopper import bias_tiles
 from heedful._backends.hopper.bias_tiles import BiasTiles
 from heedful._backends.triton import decode, dense_copy, short_rows
 from heedful._backends.triton import forward as portable
-from heedful._mods.program import from_text
+from heedful._mods.program import KEYS, READS, axes_of, from_text
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, as_packed, is_describable, row_distance
 from heedful._runtime.gpu import gpu_of
@@ -141,7 +141,7 @@ def _plan_with(
     tensors, processors = problem.tensors, gpu_of(problem).processors
     summarises = config.warpgroups > 1 or is_key_mask(problem)
     tile = 2 * WARPGROUP_ROWS, config.block_n
-    tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises)
+    tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises, mask_bits=True)
     registers = 168 if config.warpgroups == 2 else 128
     processors *= 2 if config.warpgroups == 1 else 1  # such programs share an SM
     cache = None
@@ -220,11 +220,12 @@ def _plan_with(
 
 
 def suits_functions(problem: Problem) -> bool:
-    """Each function is compiled for 256 scores of a thread, which for a long one takes minutes."""
+    """A score function is compiled for 256 scores, which for a long one takes minutes."""
     if problem.variant.mods is None or problem.cache is not None:
         return False
     program = from_text(problem.variant.mods)
-    steps = (program.steps[x] for x in program.needed_for(program.score, program.keep))
+    axes = axes_of(program.steps)
+    steps = (program.steps[x] for x in program.needed_for(program.score) if axes[x] & KEYS)
     return sum(_COSTS.get(x.operation, 1) for x in steps if x.operands) <= MOST_FUNCTION_COST
 
 
@@ -303,7 +304,7 @@ def _choose_config(problem: Problem, training: bool) -> Config:
     has_bias = bias_tiles.suits(problem)
     # A tile that the warpgroups load takes the registers that each of these choices would use.
     has_tile = not (problem.tensors.mask is None or is_key_mask(problem) or has_bias)
-    roomy = not has_tile and problem.tensors.tables is None
+    roomy = not has_tile and not _reads_by_key(problem)
     config = Config(
         # At head dim 64 the softmax takes longer than the products, so more warps share it.
         warpgroups=3 if width == 64 and roomy and _allows_tall_tiles(problem) else 2,
@@ -327,6 +328,15 @@ def _choose_config(problem: Problem, training: bool) -> Config:
     if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
         return replace(config, warpgroups=2)  # three would spill
     return config
+
+
+def _reads_by_key(problem: Problem) -> bool:
+    """Whether a score function loads many entries for each thread."""
+    if problem.variant.mods is None:
+        return False
+    program = from_text(problem.variant.mods)
+    axes, places = axes_of(program.steps), program.needed_for(program.score)
+    return any(program.steps[x].operation in READS and axes[x] & KEYS for x in places)
 
 
 def _has_few_rows(problem: Problem) -> bool:

@@ -22,6 +22,31 @@ class Places(NamedTuple):
     kv_idx: tl.tensor
 
 
+@record
+class Corners(NamedTuple):
+    """What bounds take: the first and the last arguments of a tile."""
+
+    b: tl.tensor
+    h: tl.tensor
+    q_idx: tl.tensor
+    kv_idx: tl.tensor
+    q_last: tl.tensor
+    kv_last: tl.tensor
+
+
+@record
+class TilePlaces(NamedTuple):
+    """`Places` from a kernel that knows more. `gap + further` is `kv_idx - q_idx`."""
+
+    b: tl.tensor
+    h: tl.tensor
+    q_idx: tl.tensor
+    kv_idx: tl.tensor
+    corners: Corners
+    gap: tl.tensor  # one value for each thread
+    further: tl.tensor  # constants in the code
+
+
 @triton.jit
 def places_of(sequence, mask, head, held, walked, BY_KEYS: tl.constexpr):
     """For a block of the `held` tokens by the `walked` ones. `sequence` has its rows first."""
@@ -39,9 +64,18 @@ def apply_score_mod(capped, scoring, places, MODS: tl.constexpr):
     scores = capped
     if MODS is not None:
         if MODS.score is not None:
-            changed = MODS.score(scoring, *places, capped * scoring.mods.scale)
-            scores = tl.broadcast(changed, capped)[0]
+            if len(places) > 4 and MODS.settles is not None and MODS.settles(scoring, places.corners):
+                changed = MODS.settled_score(scoring, places, places.corners, capped)
+                scores = pinned(tl.broadcast(changed, capped)[0])
+            else:
+                scores = tl.broadcast(MODS.score(scoring, places, None, capped), capped)[0]
     return scores
+
+
+@triton.jit
+def pinned(x):
+    """LLVM would move its last operations into a later block, with all that they take."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, False, 1)
 
 
 @triton.jit
@@ -56,7 +90,7 @@ def apply_mask_mod(scores, scoring, places, mask, reads_mask, MODS: tl.constexpr
 
 @triton.jit
 def _hide(scores, scoring, places, MODS: tl.constexpr):
-    kept, sound = MODS.mask(scoring, *places)
+    kept, sound = MODS.mask(scoring, places, None)
     scores = tl.where(sound | (scores == float("-inf")), scores, float("nan"))
     return tl.where(kept, scores, float("-inf"))
 
@@ -66,8 +100,9 @@ def through_score_mod(d_scores, capped, scoring, places, d_tables, real, MODS: t
     """From the gradients of its results to those of its scores. `real` marks the held tokens."""
     if MODS is not None:
         if MODS.score is not None:
-            # The derivative of a hidden score may be anything.
-            counts = (d_scores != 0) & real[:, None]
-            scores = capped * scoring.mods.scale
-            d_scores = MODS.d_score(scoring, *places, scores, d_scores, counts, d_tables)
+            given = capped, d_scores, real[:, None]
+            if len(places) > 4 and MODS.settles is not None and MODS.settles(scoring, places.corners):
+                d_scores = MODS.settled_d_score(scoring, places, places.corners, *given, d_tables)
+            else:
+                d_scores = MODS.d_score(scoring, places, None, *given, d_tables)
     return d_scores

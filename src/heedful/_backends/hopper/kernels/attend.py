@@ -8,7 +8,6 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
 from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
-from heedful._backends.common.kernels.mods import Places, apply_mask_mod
 from heedful._backends.common.kernels.remainder import remainder_of, undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores, load_slope
 from heedful._backends.common.kernels.softmax import (
@@ -21,6 +20,7 @@ from heedful._backends.common.kernels.softmax import (
 from heedful._backends.common.kernels.statistics import store_statistics
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
+from heedful._backends.hopper.kernels.functions import apply_mask_bits, tile_places
 from heedful._backends.hopper.kernels.mask_feed import add_bias
 from heedful._backends.hopper.kernels.pieces import (
     cut,
@@ -224,8 +224,7 @@ def _score(
     MODS: gl.constexpr = None if scoring.mods is None else CONFIG.mods
     places = None
     if MODS is not None:
-        keys = (block.start + columns)[None, :]
-        places = Places(held.sequence.batch, held.head, held.positions[:, None], keys)
+        places = tile_places(products, held, mask, block, False)
     distances = held.positions - block.start
     scores = change_scores(products, scoring, held.slope, distances, columns, True, places, MODS)
     if HIDE is not None:
@@ -243,7 +242,7 @@ def _score(
             keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
             tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
             scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
-    scores = apply_mask_mod(scores, scoring, places, mask, block.reads_mask, MODS)
+    scores = apply_mask_bits(scores, scoring, held, mask, block, False, MODS)
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
         scores = hide_invisible(scores, block, columns, held.intervals)
     exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)

@@ -13,6 +13,7 @@ from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.visibility import Mask
 from heedful._backends.hopper.kernels.d_queries import make_exchange
 from heedful._backends.hopper.kernels.differentiate import Feed, Given, Outputs, differentiate_tiles
+from heedful._backends.hopper.kernels.functions import prefetch_mask_bits
 from heedful._backends.hopper.kernels.mask_feed import load_bias
 from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.row_feed import feed_rows, make_row_buffers
@@ -28,8 +29,8 @@ from heedful._backends.hopper.kernels.warpgroup import ROWS
 
 @gluon.jit
 def hopper_backward(
-    held, held_v, walked, walked_v, d_q_sums, bias, d_held, d_held_v, counter, terms, extras,
-    tiling, strides, counting, group_heads, scale, CONFIG: gl.constexpr,
+    held, held_v, walked, walked_v, d_q_sums, bias, d_held, d_held_v, d_tables, counter, terms,
+    extras, tiling, strides, counting, group_heads, scale, CONFIG: gl.constexpr,
 ):  # fmt: skip
     BY_KEYS: gl.constexpr = CONFIG.by_keys
     N: gl.constexpr = CONFIG.block_n
@@ -52,7 +53,7 @@ def hopper_backward(
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
     boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
     queue = Queue(counter, counting, tiling.sizes, tiling.order, *boundaries, None, None)
-    given = Given(mask, terms, tiling.lse_strides, scoring)
+    given = Given(mask, terms, tiling.lse_strides, scoring, d_tables)
     outputs = Outputs(d_held, d_held_v, strides, scale, exchange)
     group = tiling.sizes.group
     if BY_KEYS:
@@ -113,6 +114,7 @@ def _load_tiles(feed, mask, held, walked, walked_v, held_v, bias, group, CONFIG:
                         first = work.first_row + part * ROWS
                         corner = work.sequence.batch, head, block.start, first
                         load_bias(feed.bias, item * 2 + part, bias, corner, block)
+                prefetch_mask_bits(mask, work, block, CONFIG.block_n)
                 item += 1
         done += 1
         work = mailbox.read(done)

@@ -14,12 +14,7 @@ from heedful._backends.common.kernels.gradients import (
     score_gradients,
     zero_unseeing,
 )
-from heedful._backends.common.kernels.mods import (
-    apply_mask_mod,
-    apply_score_mod,
-    places_of,
-    through_score_mod,
-)
+from heedful._backends.common.kernels.mods import apply_score_mod, pinned, through_score_mod
 from heedful._backends.common.kernels.scores import bias_scores, cap_scores, load_slope, through_cap
 from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.statistics import load_terms
@@ -31,6 +26,7 @@ from heedful._backends.hopper.kernels.d_queries import (
     start_share,
     write_d_scores,
 )
+from heedful._backends.hopper.kernels.functions import apply_mask_bits, tile_places
 from heedful._backends.hopper.kernels.lanes import row_layout
 from heedful._backends.hopper.kernels.mask_feed import add_bias
 from heedful._backends.hopper.kernels.pieces import (
@@ -82,6 +78,7 @@ class Given(NamedTuple):
     terms: Any
     lse_strides: Any
     scoring: Any
+    d_tables: Any  # as in `Work`, if this pass sums them
 
 
 @record
@@ -133,6 +130,8 @@ def differentiate_tiles(feed, given, outputs, PART: gl.constexpr, CONFIG: gl.con
         elif PACKED:  # nothing else can be faulty
             fill = nan_if(steps == FAULTY, 0.0)
             sums, v_sums = sums + fill, v_sums + fill
+            if given.d_tables is not None:
+                gl.store(given.d_tables, float("nan"), steps == FAULTY)
         place = work.sequence, work.head, work.first_row + PART * ROWS
         if outputs.d_held is not None:
             sums *= outputs.scale
@@ -214,6 +213,8 @@ def _step(
     PIECES: gl.constexpr = 2 if TAIL else 1
     V_PIECES: gl.constexpr = 2 if V_TAIL else 1
     MODS: gl.constexpr = CONFIG.mods
+    # A score function's derivative is a factor. Put into the weights, it frees the scores' registers.
+    DERIVES_EARLY: gl.constexpr = CONFIG.needs_d_scores and given.d_tables is None
     slot = feed.walked.slot(item)
 
     walked = feed.walked.wait(item)
@@ -224,9 +225,13 @@ def _step(
     products = warpgroup_mma_wait(V_PIECES if CONFIG.d_weights_early else 0, deps=[products])
     columns = gl.arange(0, CONFIG.block_n, gl.SliceLayout(0, products.type.layout))
     tokens = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
-    natural, others = rows_first(held.sequence, CONFIG.by_keys), block.start + columns
-    places = places_of(natural, given.mask, held.head, tokens, others, CONFIG.by_keys)
+    places = None
+    if MODS is not None:
+        places = tile_places(products, held, given.mask, block, CONFIG.by_keys)
     weights, capped = _weigh(products, block, held, places, given, feed, item, PART, CONFIG)
+    real, slopes = tokens < held.sequence.q_len, weights
+    if MODS is not None and MODS.score is not None and DERIVES_EARLY:
+        slopes = pinned(through_score_mod(weights, capped, scoring, places, None, real, MODS))
     kept = keeps(scoring, held.hashes, block.start, columns)
     if SUMS_V_EARLY:
         shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
@@ -245,9 +250,10 @@ def _step(
             delta = read_plane(feed.rows, slot, DELTA, weights)
         else:
             delta = held.terms.delta[:, None]
-        d_scores = score_gradients(weights, d_weights, delta, kept, scoring)
-        real = tokens < held.sequence.q_len
-        d_scores = through_score_mod(d_scores, capped, scoring, places, None, real, MODS)
+        d_scores = score_gradients(slopes, d_weights, delta, kept, scoring)
+        if not DERIVES_EARLY:
+            table_sums = given.d_tables + 1
+            d_scores = through_score_mod(d_scores, capped, scoring, places, table_sums, real, MODS)
         d_scores = _operand(through_cap(d_scores, capped, scoring), DTYPE, sums)
         if CONFIG.sums_v and not SUMS_V_EARLY:
             shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
@@ -315,7 +321,7 @@ def _weigh(
         elif block.reads_mask:
             tile = _load_mask(mask, held, block.start, products.shape[1], BY_KEYS)
             scores = apply_mask(scores, gl.convert_layout(tile, products.type.layout))
-    scores = apply_mask_mod(scores, scoring, places, mask, block.reads_mask, MODS)
+    scores = apply_mask_bits(scores, scoring, held, mask, block, BY_KEYS, MODS)
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
         scores = hide_invisible(scores, block, columns, held.intervals)
     if BY_KEYS:

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.visibility import Mask
 from heedful._backends.hopper.kernels.attend import Feed, Outputs, attend_tiles
+from heedful._backends.hopper.kernels.functions import prefetch_mask_bits
 from heedful._backends.hopper.kernels.mask_feed import load_bias, prefetch_key_mask
 from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.schedule import (
@@ -114,6 +115,7 @@ def _load_tiles(feed, mask, q, k, v, bias, group, CONFIG: gl.constexpr):
                     corner = work.sequence.batch, work.head, row, block.start
                     load_bias(feed.bias, item * CONFIG.warpgroups + part, bias, corner, block)
             prefetch_key_mask(mask, work, block, CONFIG.block_n)
+            prefetch_mask_bits(mask, work, block, CONFIG.block_n)
             feed.v.load(item, v, at)
             item += 1
         done += 1

@@ -1,0 +1,38 @@
+"""A mask function's results for one tile, as bits.
+
+Each held token has a word for each *lane*. The walked tokens are dealt to the lanes in pairs, as
+NVIDIA's tensor cores deal a row's scores to four threads, so a thread needs only its own word.
+"""
+
+import triton
+import triton.language as tl
+
+from heedful._backends.common.kernels.gradients import rows_first
+from heedful._backends.common.kernels.mods import places_of
+
+LANES = tl.constexpr(4)
+
+
+@triton.jit
+def ask_mask(
+    scoring, sequence, mask, head, held, lanes, start, corners,
+    BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr, FUNCTION: tl.constexpr,
+):  # fmt: skip
+    """The bits of hidden scores, those of unsound ones, and those that were asked about.
+
+    It is a loop so that a long function compiles quickly, and takes few registers.
+    """
+    natural, STEP = rows_first(sequence, BY_KEYS), 2 * lanes.shape[0]
+    held = tl.minimum(held, sequence.q_len - 1)
+    hidden = held[:, None] * 0 + lanes[None, :] * 0
+    unsound, asked = hidden, start * 0
+    for pair in range(tl.cdiv(tl.minimum(sequence.k_len - start, BLOCK_N), STEP)):
+        for odd in tl.static_range(2):
+            walked = tl.minimum(start + pair * STEP + 2 * lanes + odd, sequence.k_len - 1)
+            places = places_of(natural, mask, head, held, walked, BY_KEYS)
+            kept, sound = FUNCTION(scoring, places, corners)
+            bit = (1 + odd) << (2 * pair)
+            hidden = tl.where(kept, hidden, hidden | bit)
+            unsound = tl.where(sound, unsound, unsound | bit)
+            asked |= bit
+    return hidden, unsound, asked
