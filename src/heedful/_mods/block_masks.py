@@ -7,29 +7,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._mods.tape import make_lasting
+from heedful._spec import torch_private as private
+
 EMPTY, PARTIAL, FULL = 0, 1, 2
 WHOLE = 1 << 30  # the block size of the mask that PyTorch makes where there is none
 
-_known: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Tensor]] = weakref.WeakKeyDictionary()
+Function = Callable[..., Any]
+Sort = Callable[[Any], Tensor]  # as `kinds_of`
+
+_known: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Function]] = weakref.WeakKeyDictionary()
 
 
-def as_function(
-    block_mask: Any, q: Tensor, k: Tensor, may_keep: bool, sort: Callable[[Any], Tensor]
-) -> Callable[..., Any]:
+def as_function(block_mask: Any, q: Tensor, k: Tensor, may_keep: bool, sort: Sort) -> Function:
     """As in the compiled FlexAttention, only partial blocks ask the mask's own function.
 
     With `may_keep`, what is worked out from the mask's lists serves until they change.
     """
     if not hasattr(block_mask, "kv_num_blocks"):
         raise TypeError(f"block_mask: expected a BlockMask, found {type(block_mask).__name__}")
-    own: Callable[..., Any] = block_mask.mask_mod
+    if not may_keep:
+        return _as_function(block_mask, q, k, sort, False)
+    lists = lists_of(block_mask)
+    try:
+        versions = [x if x is None else (id(x), x._version) for x in lists]
+    except RuntimeError:  # inference tensors do not count their changes
+        return _as_function(block_mask, q, k, sort, False)
+    stream = private.current_stream(q.get_device()) if q.is_cuda else None
+    state = (
+        versions, block_mask.BLOCK_SIZE, block_mask.seq_lengths, block_mask.mask_mod, q.shape,
+        k.shape, q.device, stream, torch.is_inference_mode_enabled(),
+    )  # fmt: skip
+    known = _known.get(block_mask)
+    if known is None or known[0] != state:
+        function = _as_function(block_mask, q, k, sort, True)
+        known = _known[block_mask] = state, lists, function  # the lists keep their ids
+    return known[2]
+
+
+def _as_function(block_mask: Any, q: Tensor, k: Tensor, sort: Sort, lasts: bool) -> Function:
+    own: Function = block_mask.mask_mod
     rows, keys = block_mask.BLOCK_SIZE
     if rows == keys == WHOLE:
         return own
     _check(block_mask, q, k)
-    kinds = _kept_kinds(block_mask, sort) if may_keep else sort(block_mask)
-    by_item, by_head = bool(kinds.shape[0] > 1), bool(kinds.shape[1] > 1)
-    kinds = kinds[slice(None) if by_item else 0, slice(None) if by_head else 0]
+    whole = sort(block_mask)
+    by_item, by_head = bool(whole.shape[0] > 1), bool(whole.shape[1] > 1)
+    kinds = whole[slice(None) if by_item else 0, slice(None) if by_head else 0]
+    if lasts:
+        make_lasting(kinds, whole.flatten())
 
     def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         planes = ((b,) if by_item else ()) + ((h,) if by_head else ())
@@ -61,22 +87,6 @@ def _check(block_mask: Any, q: Tensor, k: Tensor) -> None:
 def lists_of(block_mask: Any) -> tuple[Any, ...]:
     partial = block_mask.kv_num_blocks, block_mask.kv_indices
     return *partial, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
-
-
-def _kept_kinds(block_mask: Any, sort: Callable[[Any], Tensor]) -> Tensor:
-    lists = [x for x in lists_of(block_mask) if x is not None]
-    if any(x.is_inference() for x in lists):  # these do not count their changes
-        return sort(block_mask)
-    stream = torch.cuda.current_stream(lists[0].device) if lists[0].is_cuda else None
-    versions, sizes = (
-        [(id(x), x._version) for x in lists],
-        (block_mask.BLOCK_SIZE, block_mask.shape),
-    )
-    state = versions, sizes, stream, torch.is_inference_mode_enabled()
-    known = _known.get(block_mask)
-    if known is None or known[0] != state:
-        known = _known[block_mask] = state, lists, sort(block_mask)  # the lists keep their ids
-    return known[2]
 
 
 def kinds_of(block_mask: Any) -> Tensor:

@@ -1,16 +1,18 @@
-"""Runs the users' functions on symbols, at every call, and notes what they do.
+"""Runs the users' functions on symbols, and notes what they do.
 
-That is cheap, and it sees every change of a captured tensor or number. Those become arguments, so
-the tape stays the same and its program is found in a cache. Dynamo traces this file as it is.
+That happens at every call, unless `guards` shows that nothing has changed. Captured tensors and
+numbers become arguments, so the tape stays the same and its program is found in a cache. Dynamo
+traces this file as it is.
 """
 
 import math
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from heedful._mods import guards
 from heedful._mods.symbols import BINARY, FIRST_STEP, OTHERS, Indexing, Row, Symbol
 from heedful._spec import torch_private as private
 from heedful._spec.errors import UnsupportedError
@@ -25,10 +27,72 @@ _TAKE_TENSORS = frozenset((
     "bitwise_and", "bitwise_or", "bitwise_xor",
 ))  # fmt: skip
 _CONSTANTS = bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format
+MOST_KNOWN = 1024
+
+
+class Captured(NamedTuple):
+    tensor: Tensor
+    repeats: tuple[bool, ...]  # which dimensions are expanded
+    flat: Tensor
+
+
+class _Known(NamedTuple):
+    """A trace without its tensors. For each, it has the place among the key's, and `repeats`."""
+
+    mods: Mods
+    tables: list[tuple[int, tuple[bool, ...]]]
+    lookups: list[tuple[int, tuple[bool, ...]]]
+
+
+_known: dict[Any, _Known | None] = {}
 
 
 def trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
-    tape = Tape(wide_dtype(tensor("q", q).dtype), q.device)
+    dtype, device, seen = tensor("q", q).dtype, q.device, []  # type: ignore[var-annotated]
+    if not (torch.compiler.is_compiling() or private.is_jit_tracing()):
+        if (key := guards.key_of((score_mod, mask_mod), seen)) is not None:
+            if (known := _known.get(key := (dtype, device, key), key)) is key:
+                return _trace_to_keep(score_mod, mask_mod, q, key, seen)
+            if known is not None:
+                return _with_tensors(known, seen, device) if seen else known.mods
+    return _trace(score_mod, mask_mod, Tape(wide_dtype(dtype), device))
+
+
+def _trace_to_keep(score_mod: Any, mask_mod: Any, q: Tensor, key: Any, seen: list[Tensor]) -> Mods:
+    tape = _WatchedTape(wide_dtype(q.dtype), q.device)
+    mods, places = _trace(score_mod, mask_mod, tape), {id(x): at for at, x in enumerate(seen)}
+    if len(_known) >= MOST_KNOWN:
+        _known.clear()
+    groups, known = (tape.tables, tape.lookups), None
+    if not tape.watch.has_noticed and all(id(x.tensor) in places for xs in groups for x in xs):
+        read = ([(places[id(x.tensor)], x.repeats) for x in xs if mods.text] for xs in groups)
+        known = _Known(mods._replace(tables=None, lookups=None), *read)
+    _known[key] = known
+    return mods
+
+
+def _with_tensors(known: _Known, seen: list[Tensor], device: torch.device) -> Mods:
+    mods, tables, lookups = known
+    flat_tables = flat_lookups = None
+    if tables:
+        flat_tables = _end_to_end([_flat(seen[at], x, device) for at, x in tables])
+    if len(lookups) == 1:
+        flat_lookups = getattr(seen[lookups[0][0]], "heedful_flat", None)
+    if lookups and flat_lookups is None:
+        flat_lookups = _end_to_end([_flat(seen[at], x, device) for at, x in lookups])
+    return Mods(flat_tables, flat_lookups, *mods[2:])
+
+
+def make_lasting(x: Tensor, flat: Tensor) -> None:
+    """For integers of our own that never change, so that what follows from them may be kept."""
+    x.heedful_flat, flat.heedful_lasts = flat, True  # type: ignore[attr-defined]
+
+
+def is_lasting(lookups: Tensor) -> bool:
+    return hasattr(lookups, "heedful_lasts")
+
+
+def _trace(score_mod: Any, mask_mod: Any, tape: "Tape") -> Mods:
     score = Symbol(tape, 0, tape.wide)
     places = [Symbol(tape, place, torch.int64) for place in range(1, FIRST_STEP)]
     if mask_mod is not None:
@@ -38,8 +102,8 @@ def trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
     text = _program_of(tuple(tape.steps))
     if not text:
         return NO_MODS
-    flat = _end_to_end(tape.tables), _end_to_end(tape.lookups)
-    return Mods(*flat, text, tuple(tape.integers), tuple(tape.floats))
+    tables, lookups = (_end_to_end([x.flat for x in xs]) for xs in (tape.tables, tape.lookups))
+    return Mods(tables, lookups, text, tuple(tape.integers), tuple(tape.floats))
 
 
 @private.constant_under_dynamo
@@ -49,8 +113,18 @@ def _program_of(steps: tuple[Any, ...]) -> str:
     return lowering.lower(steps)
 
 
-def _end_to_end(captured: list[tuple[Tensor, Tensor]]) -> Tensor | None:
-    parts = [flat for _, flat in captured]
+def _flat(x: Tensor, repeats: tuple[bool, ...], device: torch.device) -> Tensor:
+    if not repeats:  # it has no dimensions, and may be on any device
+        x = x.to(device)
+    if True in repeats:
+        for axis, is_repeated in enumerate(repeats):
+            x = x.narrow(axis, 0, 1) if is_repeated else x
+    if x.element_size() == 1 and x.is_floating_point():
+        x = x.to(torch.bfloat16)  # which holds every 8-bit float
+    return x if len(repeats) == 1 else x.flatten()
+
+
+def _end_to_end(parts: list[Tensor]) -> Tensor | None:
     if not parts:
         return None
     whole = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
@@ -69,8 +143,8 @@ class Tape:
         self.steps: list[Any] = []
         self.integers: list[int] = []
         self.floats: list[float] = []
-        self.tables: list[tuple[Tensor, Tensor]] = []  # each as it was captured, and flat
-        self.lookups: list[tuple[Tensor, Tensor]] = []
+        self.tables: list[Captured] = []
+        self.lookups: list[Captured] = []
 
     def run(self, role: str, function: Any, arguments: list[Symbol]) -> None:
         if not callable(function):
@@ -149,29 +223,39 @@ class Tape:
 
     def _start_of(self, tensor: Tensor, repeats: tuple[bool, ...]) -> int:
         captured, start = self.tables if tensor.is_floating_point() else self.lookups, 0
-        for known, flat in captured:
+        for known, _, flat in captured:
             if known is tensor:
                 return start
             start += flat.shape[0]
         if tensor.is_complex():
             self.refuse(f"a captured tensor of {tensor.dtype}")
-        own = tensor
-        if tensor.device != self.device:
-            if tensor.dim() > 0:
-                raise ValueError(
-                    f"{self.role}: expected captured tensors on {self.device}, found one of shape "
-                    f"{list(tensor.shape)} on {tensor.device}"
-                )
-            own = tensor.to(self.device)
-        for axis, is_repeated in enumerate(repeats):
-            own = own.narrow(axis, 0, 1) if is_repeated else own
-        if own.is_floating_point() and own.element_size() == 1:
-            own = own.to(torch.bfloat16)  # which holds every 8-bit float
-        captured.append((tensor, own if own.dim() == 1 else own.reshape(-1)))
+        if tensor.device != self.device and tensor.dim() > 0:
+            raise ValueError(
+                f"{self.role}: expected captured tensors on {self.device}, found one of shape "
+                f"{list(tensor.shape)} on {tensor.device}"
+            )
+        captured.append(Captured(tensor, repeats, _flat(tensor, repeats, self.device)))
         return start
 
     def refuse(self, what: str) -> NoReturn:
         raise UnsupportedError(f"{self.role}: cannot trace {what}")
+
+
+class _WatchedTape(Tape):
+    def __init__(self, wide: torch.dtype, device: torch.device) -> None:
+        super().__init__(wide, device)
+        self.watch = guards.Watch()
+
+    def run(self, role: str, function: Any, arguments: list[Symbol]) -> None:
+        with self.watch:
+            super().run(role, function, arguments)
+
+    def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> Symbol:
+        was_paused, self.watch.is_paused = self.watch.is_paused, True
+        try:
+            return super().index(tensor, indices)
+        finally:
+            self.watch.is_paused = was_paused
 
 
 def _is_small_power(x: Any) -> bool:

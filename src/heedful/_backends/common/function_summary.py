@@ -11,12 +11,14 @@ from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.mask_summary import MOST_TILE_ENTRIES, SUMMARY
 from heedful._backends.common.records import MaskStrides, ScoreAxes, Sizes
 from heedful._mods.program import from_text
+from heedful._mods.tape import is_lasting
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
 from heedful._runtime.memory import empty
 from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import axis_strides, cdiv
 from heedful._runtime.wide import Wide
+from heedful._spec import torch_private as private
 from heedful._spec.problem import Problem
 
 SPAN = 32  # the most blocks of a program
@@ -24,6 +26,8 @@ PROGRAMS_PER_PROCESSOR = 8
 WARPS = 4
 WORDS_PER_ROW, LINE = 4, 32
 MOST_TILES = 2**26  # half a gigabyte, which only many packed sequences beside a long one reach
+MOST_KEPT, MOST_KEPT_BYTES = 16, 2**20  # summaries, and the size of each
+_kept: dict[tuple[Any, int, int], tuple[Tensor, Tensor | None]] = {}
 _SEMAPHORES = Operand((torch.int32,), (1,), contiguous=True)
 
 
@@ -97,10 +101,26 @@ class FunctionSummary:
         self._launch = Launch(kernel, problem.device, rows * parts, arguments, options)
         self._workspace = workspace_source(problem.device, 1, rows)
         self._may_keep = not problem.through_operator
+        program = from_text(problem.variant.mods)
+        self._looks_up, reads_table = (program.uses(x, program.keep) for x in ("lookup", "table"))
+        is_small = problem.device.type == "cuda" and 4 * rows * width <= MOST_KEPT_BYTES
+        self._may_last = is_small and self._may_keep and not (reads_table or problem.packed)
 
-    def summarise(self, q: Tensor, *tensors: Any) -> Tensor:
+    def summarise(self, q: Tensor, scoring: tuple[Any, ...], *boundaries: Any) -> Tensor:
+        """A small call is bound by the host, and keeps its summary if that cannot change."""
+        key, lookups = None, scoring[-1] if self._looks_up else None
+        if self._may_last and (lookups is None or is_lasting(lookups)):
+            device = q.get_device()
+            if device == private.current_gpu() and not private.is_capturing():
+                key = self, private.current_stream(device), id(lookups)
+                if (kept := _kept.get(key)) is not None:
+                    return kept[0]
         summary = empty(q, torch.int32, self._shape)
-        self._launch(summary, self._workspace(self._may_keep).semaphores, *tensors)
+        self._launch(summary, self._workspace(self._may_keep).semaphores, scoring, *boundaries)
+        if key is not None:
+            if len(_kept) >= MOST_KEPT:
+                _kept.clear()
+            _kept[key] = summary, lookups  # which thus keep their id
         return summary
 
 
