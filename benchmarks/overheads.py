@@ -1,19 +1,25 @@
-"""What a call costs on a GPU besides its kernel: compilation, host time and memory."""
+"""What a call costs on a GPU besides its kernel: compilation, host time and memory.
+
+With the argument `functions`, it measures calls that have a `score_mod` or a `mask_mod` instead.
+"""
 
 import functools
 import itertools
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import heedful
 from heedful import scaled_dot_product_attention as our_sdpa
+from heedful._tools.bench.functions import make_rules
 
 LAYERS = 24
 
@@ -115,9 +121,44 @@ def report(cache: str) -> None:
     print(f"memory at 65,536 tokens beyond the inputs and the output: {extra:,} bytes")
 
 
+def report_functions() -> None:
+    length = 256
+    q, k, v = inputs(8, length)
+    rules = make_rules(8, length, q.new_zeros(8, 257))
+    masks = {
+        name: rule.mask_mod and create_block_mask(rule.mask_mod, None, None, length, length)
+        for name, rule in rules.items()
+    }
+
+    def both_passes(name: str) -> None:
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = heedful.flex_attention(*leaves, rules[name].score_mod, masks[name])
+        torch.autograd.grad(out, leaves, q)
+
+    for name, cache in (("ALiBi", "an empty cache"), ("block diffusion", "another function's")):
+        first = seconds(functools.partial(both_passes, name), 1, wait=True)
+        print(f"first forward and backward call of {name}, with {cache}: {first:.1f} s")
+
+    for name in ("causal", "ALiBi", "documents", "learnt positions"):
+        score_mod, mask_mod, _ = rules[name]
+        calls = (
+            functools.partial(pytorch_sdpa, q, k, v, is_causal=True),
+            functools.partial(heedful.attention, q, k, v, score_mod=score_mod, mask_mod=mask_mod),
+            functools.partial(heedful.flex_attention, q, k, v, score_mod, masks[name]),
+        )
+        theirs, own, flex = (x * 1e6 for x in host_times(*calls))
+        print(
+            f"{name}: attention {own:.1f} us and flex_attention {flex:.1f} us, "
+            f"{own / theirs:.2f} and {flex / theirs:.2f} times SDPA's {theirs:.1f} us"
+        )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["TRITON_CACHE_DIR"] = empty_cache
-        report(empty_cache)
-        report_host_times()
-        report_new_lengths()
+        if sys.argv[1:] == ["functions"]:
+            report_functions()
+        else:
+            report(empty_cache)
+            report_host_times()
+            report_new_lengths()

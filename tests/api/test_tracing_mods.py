@@ -11,7 +11,7 @@ from mod_cases import random_case
 
 import heedful
 from heedful._backends.torch.mods import functions_of
-from heedful._mods.tape import trace
+from heedful._mods.tape import Tape, trace
 from heedful._spec.options import Tensors, Variant
 from heedful._spec.reference import reference
 
@@ -81,6 +81,55 @@ def test_changes_are_seen_and_compile_nothing(qkv):
         assert_same(qkv, functions)
         texts.add(trace(*functions.values(), qkv[0]).text)
     assert len(texts) == 1
+
+
+WIDTH = 3
+
+
+def test_a_function_is_traced_again_whenever_something_that_it_sees_changes(qkv, monkeypatch):
+    class Settings:
+        reach = 1
+
+    settings, sizes, gain = Settings(), [1, 2], 0.5
+    table, other, count = torch.randn(12), torch.randn(12), torch.tensor(2)
+
+    def helper(x, shift=1):
+        return x + shift + sizes[1]
+
+    def by_names(score, b, h, q, kv):
+        near = (q - kv).abs() < helper(WIDTH) + settings.reach
+        return score * gain + torch.where(near, table[kv % len(table)], other[q])
+
+    def by_values(score, b, h, q, kv):
+        return score + table.exp()[kv % 5] + (q + kv) % int(count) + (other * 2)[q]
+
+    def check():
+        for function in (by_names, by_values, by_names, by_values):
+            assert_same(qkv, {"score_mod": function})
+
+    check()
+    for change in (
+        lambda: monkeypatch.setitem(globals(), "WIDTH", 0),
+        lambda: setattr(settings, "reach", 3),
+        lambda: sizes.__setitem__(1, -1),
+        lambda: setattr(helper, "__defaults__", (4,)),
+        lambda: table.data.mul_(2),
+        lambda: other.data.add_(1),
+        lambda: count.add_(1),
+    ):
+        change()
+        check()
+    for gain, table in ((2, other), (2, torch.randn(12)), (0.25, torch.randn(20)[::3])):  # noqa: B007
+        check()
+
+
+def test_an_equal_closure_is_not_traced_again(qkv, monkeypatch):
+    def make(table, reach):
+        return lambda score, b, h, q, kv: score + table[h, torch.clamp(q - kv, 0, reach)]
+
+    assert_same(qkv, {"score_mod": make(torch.randn(2, 5), 4)})
+    monkeypatch.setattr(Tape, "run", None)
+    assert_same(qkv, {"score_mod": make(torch.randn(2, 5), 4)})
 
 
 @pytest.mark.parametrize(
