@@ -158,6 +158,7 @@ def test_what_cannot_be_traced_is_named(qkv, function, message):
     ("mask_mod", "error", "message"),
     [
         (3, TypeError, "expected a function or None, found int"),
+        (lambda score, b, h, q, kv: score, TypeError, r"expected a function of \(b, h, q_idx"),
         (lambda b, h, q, kv: None, TypeError, "expected it to return a value"),
         (lambda b, h, q, kv: q - kv, TypeError, "expected it to return a bool"),
         (lambda b, h, q, kv: torch.ones(3)[q / 2] > 0, TypeError, "expected integers"),

@@ -38,7 +38,9 @@ def tile_tests(program: Program) -> TileTests:
     found = _bound_all(builder, program, program.keep, program.sound)
     kept = found[program.keep]
     full = kept.low if program.sound is None else builder.all(kept.low, found[program.sound].low)
-    settled = _are_points(builder, [found[x] for x in sorted(settling_steps(program, program.keep))])
+    settled = _are_points(
+        builder, [found[x] for x in sorted(settling_steps(program, program.keep))]
+    )
     return TileTests(Program(tuple(builder.steps)), kept.high, full, settled)
 
 

@@ -48,7 +48,7 @@ def _rebuilt(program: Program, rule: Rule) -> Program:
         steps=tuple(builder.steps),
         bias=None,
         shares=tuple(Share(*(new[x] for x in share)) for share in program.shares),
-        **{name: x if x is None else new[x] for name, x in results.items()},  # type: ignore[arg-type]
+        **{name: x if x is None else new[x] for name, x in results.items()},
     )
 
 
@@ -113,7 +113,7 @@ def _gather_factors(builder: Builder, place: int, step: Step) -> int | None:
         return None
     if step.operation == "div":
         y = builder.apply("div", builder.constant(1.0), y)
-    axes, factors = axes_of(builder.steps), []
+    axes, factors = axes_of(builder.steps), list[int]()
     for operand in (x, y):
         name, _, inner, _ = builder.steps[operand]
         is_scaled = name == "mul" and axes[operand] == SCORES and not axes[inner[1]]
@@ -139,7 +139,10 @@ def _spoil_early(builder: Builder, place: int, step: Step) -> int | None:
             result = builder.apply("where", condition, last, nan)
         for above in reversed(path):
             name, _, operands, _ = builder.steps[above]
-            result, last = builder.apply(name, *(result if x == last else x for x in operands)), above
+            result, last = (
+                builder.apply(name, *(result if x == last else x for x in operands)),
+                above,
+            )
     return result
 
 

@@ -44,17 +44,18 @@ class _Known(NamedTuple):
     lookups: list[tuple[int, tuple[bool, ...]]]
 
 
-_known: dict[Any, _Known | None] = {}
+_known: dict[Any, _Known | None] = {}  # None where the key does not cover all that a trace used
 
 
 def trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
-    dtype, device, seen = tensor("q", q).dtype, q.device, []  # type: ignore[var-annotated]
-    if not (torch.compiler.is_compiling() or private.is_jit_tracing()):
-        if (key := guards.key_of((score_mod, mask_mod), seen)) is not None:
-            if (known := _known.get(key := (dtype, device, key), key)) is key:
-                return _trace_to_keep(score_mod, mask_mod, q, key, seen)
-            if known is not None:
-                return _with_tensors(known, seen, device) if seen else known.mods
+    dtype, device = tensor("q", q).dtype, q.device
+    seen: list[Tensor] = []
+    is_eager = not (torch.compiler.is_compiling() or private.is_jit_tracing())
+    if is_eager and (key := guards.key_of((score_mod, mask_mod, dtype, device), seen)):
+        if (known := _known.get(key)) is not None:
+            return _with_tensors(known, seen, device) if seen else known.mods
+        if key not in _known:
+            return _trace_to_keep(score_mod, mask_mod, q, key, seen)
     return _trace(score_mod, mask_mod, Tape(wide_dtype(dtype), device))
 
 
@@ -154,7 +155,7 @@ class Tape:
             with Indexing(self):
                 result = function(*arguments)
         else:
-            result = function(*arguments)
+            result = _call(role, function, arguments)
         if not isinstance(result, (Symbol, Tensor, bool, int, float)):
             raise TypeError(f"{role}: expected it to return a value, found {type(result).__name__}")
         self.note("result", "result", (result,))
@@ -256,6 +257,16 @@ class _WatchedTape(Tape):
             return super().index(tensor, indices)
         finally:
             self.watch.is_paused = was_paused
+
+
+def _call(role: str, function: Any, arguments: list[Symbol]) -> Any:
+    try:
+        return function(*arguments)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        expected = "score, " * (role == "score_mod") + "b, h, q_idx, kv_idx"
+        raise TypeError(f"{role}: expected a function of ({expected}), but {error}") from None
 
 
 def _is_small_power(x: Any) -> bool:

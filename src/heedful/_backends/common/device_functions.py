@@ -10,7 +10,17 @@ import torch
 
 from heedful._backends.common.records import ModScalars
 from heedful._mods.bounds import settling_steps, settling_test, tile_tests
-from heedful._mods.program import ARGUMENTS, BOTH, READS, SCORES, Builder, Program, Step, axes_of, from_text
+from heedful._mods.program import (
+    ARGUMENTS,
+    BOTH,
+    READS,
+    SCORES,
+    Builder,
+    Program,
+    Step,
+    axes_of,
+    from_text,
+)
 from heedful._mods.simplify import at_first_corner, simplified
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.shapes import is_traced
@@ -124,7 +134,9 @@ def _reciprocal(divisor: int) -> tuple[int, int, int]:
 
 @functools.lru_cache(1024)
 def _divisors(program: Program) -> tuple[int, ...]:
-    return tuple(sorted({x for step in program.steps if (x := _divisor_of(program, step)) is not None}))
+    return tuple(
+        sorted({x for step in program.steps if (x := _divisor_of(program, step)) is not None})
+    )
 
 
 def _divisor_of(program: Program, step: Step) -> int | None:

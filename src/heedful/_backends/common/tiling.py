@@ -8,7 +8,11 @@ from torch import Tensor
 
 from heedful._backends.common.boundaries import Screen, plan_screen
 from heedful._backends.common.device_functions import device_functions, mod_scalars
-from heedful._backends.common.function_summary import FunctionSummary, has_mask_function, shape_of_summary
+from heedful._backends.common.function_summary import (
+    FunctionSummary,
+    has_mask_function,
+    shape_of_summary,
+)
 from heedful._backends.common.mask_summary import MASK, SUMMARY, MaskSummary, is_worth_summarising
 from heedful._backends.common.records import (
     Extras,

@@ -114,7 +114,9 @@ def _plan_pass_with(
 ) -> PassPlan:
     q, processors = problem.tensors.q, gpu_of(problem).processors
     group_heads = group_heads_of(problem) if kind.by_keys else None
-    tiling = Tiling(problem, TILE, config.block_n, True, group_heads, segment=segment, mask_bits=True)
+    tiling = Tiling(
+        problem, TILE, config.block_n, True, group_heads, segment=segment, mask_bits=True
+    )
     launches = Launches(
         _kernel(),
         problem.device,

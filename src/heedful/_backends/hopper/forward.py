@@ -141,7 +141,9 @@ def _plan_with(
     tensors, processors = problem.tensors, gpu_of(problem).processors
     summarises = config.warpgroups > 1 or is_key_mask(problem)
     tile = 2 * WARPGROUP_ROWS, config.block_n
-    tiling = Tiling(problem, *tile, training, segment=segment, summarises=summarises, mask_bits=True)
+    tiling = Tiling(
+        problem, *tile, training, segment=segment, summarises=summarises, mask_bits=True
+    )
     registers = 168 if config.warpgroups == 2 else 128
     processors *= 2 if config.warpgroups == 1 else 1  # such programs share an SM
     cache = None

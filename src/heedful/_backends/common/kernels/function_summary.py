@@ -69,7 +69,9 @@ def summarise_function(
                 keeps = (kept < plan.quota) & ~is_unsound
                 bits = tl.cdiv(2 * (shape.key + 1), LINE) * LINE
                 bits += (part * plan.quota + kept) * (BLOCK_M * LANES)
-                tl.store(own + bits + (held - first)[:, None] * LANES + lanes[None, :], hidden, keeps)
+                tl.store(
+                    own + bits + (held - first)[:, None] * LANES + lanes[None, :], hidden, keeps
+                )
                 tl.store(own + (plan.width - 1 - block), tl.where(keeps, bits, 0))
                 kept += keeps.to(tl.int32)
     if arrives_last(semaphores + row, plan.parts):

@@ -32,7 +32,9 @@ def floor_divide_by_number(x, y, reciprocal):
     x *= sign
     flip = x >> 31
     doubled = ((x ^ flip) * 2).to(tl.uint32)
-    return (tl.umulhi(doubled, tl.cast(factor, tl.int32).to(tl.uint32)).to(tl.int32) >> shift) ^ flip
+    return (
+        tl.umulhi(doubled, tl.cast(factor, tl.int32).to(tl.uint32)).to(tl.int32) >> shift
+    ) ^ flip
 
 
 @triton.jit

@@ -213,7 +213,7 @@ def _step(
     PIECES: gl.constexpr = 2 if TAIL else 1
     V_PIECES: gl.constexpr = 2 if V_TAIL else 1
     MODS: gl.constexpr = CONFIG.mods
-    # A score function's derivative is a factor. Put into the weights, it frees the scores' registers.
+    # A score function's derivative is a factor. In the weights, it frees the scores' registers.
     DERIVES_EARLY: gl.constexpr = CONFIG.needs_d_scores and given.d_tables is None
     slot = feed.walked.slot(item)
 

@@ -28,7 +28,9 @@ def tile_places(scores, held, mask, block, BY_KEYS: gl.constexpr):
     if BY_KEYS:
         q, kv = block.start + offset, held.first
         corners = Corners(b, h, q, kv, q + (N - 1), kv + (ROWS - 1))
-        return TilePlaces(b, h, q + by_thread + constant, kv + rows, corners, kv - q - gap, -further)
+        return TilePlaces(
+            b, h, q + by_thread + constant, kv + rows, corners, kv - q - gap, -further
+        )
     else:
         q, kv = held.first + offset, block.start
         corners = Corners(b, h, q, kv, q + (ROWS - 1), kv + (N - 1))
@@ -37,7 +39,7 @@ def tile_places(scores, held, mask, block, BY_KEYS: gl.constexpr):
 
 @gluon.jit
 def apply_mask_bits(scores, scoring, held, mask, block, BY_KEYS: gl.constexpr, MODS: gl.constexpr):
-    """After a dense mask. The bits come from the function's summary, or else are worked out here."""
+    """After a dense mask. The bits come from the function's summary, or are worked out here."""
     if MODS is not None:
         if MODS.mask is not None:
             if mask.summary is None or mask.dense is not None or block.reads_mask:
@@ -51,7 +53,9 @@ def prefetch_mask_bits(mask, work, block, N: gl.constexpr):
         if block.reads_mask:
             row, start = _find_bits(mask, work.sequence, work.head, work.first_row, block, N)
             if start != 0:
-                sectors = gl.arange(0, PAIR_ROWS * LANES // 8, gl.BlockedLayout([1], [32], [1], [0]))
+                sectors = gl.arange(
+                    0, PAIR_ROWS * LANES // 8, gl.BlockedLayout([1], [32], [1], [0])
+                )
                 prefetch(row + start + sectors * 8, "L1")
 
 
@@ -81,7 +85,9 @@ def _find_bits(mask, sequence, head, first, block, N: gl.constexpr):
 
 
 @gluon.jit
-def _ask(scores, scoring, held, mask, block, rows, lanes, BY_KEYS: gl.constexpr, MODS: gl.constexpr):
+def _ask(
+    scores, scoring, held, mask, block, rows, lanes, BY_KEYS: gl.constexpr, MODS: gl.constexpr
+):
     """The scores, which are NaN where the function is not sound, and the bits."""
     # Hidden from LLVM, which would keep all that follows from the rows in the walk's registers.
     first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [held.first], gl.int32, False, 1)
