@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._mods.symbols import read_in_range
 from heedful._mods.tape import make_lasting
 from heedful._spec import torch_private as private
 
@@ -59,7 +60,7 @@ def _as_function(block_mask: Any, q: Tensor, k: Tensor, sort: Sort, lasts: bool)
 
     def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         planes = ((b,) if by_item else ()) + ((h,) if by_head else ())
-        kind = kinds[(*planes, q_idx // rows, kv_idx // keys)]
+        kind = read_in_range(kinds, (*planes, q_idx // rows, kv_idx // keys))
         return (kind == FULL) | ((kind == PARTIAL) & own(b, h, q_idx, kv_idx))
 
     return keeps

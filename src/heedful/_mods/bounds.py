@@ -10,10 +10,14 @@ of clamped distances does far from the diagonal.
 import functools
 from typing import NamedTuple
 
-from heedful._mods.program import BOTH, READS, Builder, Program, Step, axes_of
+from heedful._mods.program import BOTH, COMPARISONS, DIVISIONS, KEYS, READS, ROWS, SCANS, Builder, Program, Step, axes_of
 
 # These can give one value for many.
 _FLATTENING = ("minimum", "maximum", "where", "floor_divide", "bitwise_right_shift")
+_BOUNDED = (
+    "q_idx", "kv_idx", "add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "int32",
+    "bitwise_and", *COMPARISONS, *DIVISIONS,
+)  # fmt: skip
 
 
 class Bounds(NamedTuple):
@@ -28,26 +32,49 @@ class TileTests(NamedTuple):
     program: Program
     may_keep: int  # false only if the tile is empty
     must_keep: int  # true only if it is full
-    settled: int  # true only if the mask's `settling_steps` have one value each
+    settled: int  # true only if the mask's `settling_steps` are, and its `safe_steps` hold
 
 
 @functools.lru_cache(1024)
-def tile_tests(program: Program) -> TileTests:
+def tile_tests(program: Program, scans: bool = False) -> TileTests:
+    """With `scans`, a lookup by row or by key is bounded by reading it for `q_all` or `kv_all`."""
     assert program.keep is not None
     builder = Builder(program.steps)
-    found = _bound_all(builder, program, program.keep, program.sound)
+    found = _bound_all(builder, program, scans, program.keep, program.sound)
     kept = found[program.keep]
     full = kept.low if program.sound is None else builder.all(kept.low, found[program.sound].low)
-    settled = _are_points(
-        builder, [found[x] for x in sorted(settling_steps(program, program.keep))]
-    )
+    points = [found[x] for x in sorted(settling_steps(program, program.keep))]
+    safe = [found[x].low for x in sorted(safe_steps(program))]
+    settled = builder.all(_are_points(builder, points), *safe)
     return TileTests(Program(tuple(builder.steps)), kept.high, full, settled)
+
+
+def safe_steps(program: Program) -> set[int]:
+    """The tests of the mask's indices and divisors that bounds can show to hold."""
+    if program.sound is None:
+        return set()
+    steps, axes, needed = program.steps, axes_of(program.steps), program.needed_for(program.keep)
+    divisors = {steps[x].operands[1] for x in needed if steps[x].operation in DIVISIONS}
+    tests = [steps[x].operands[1] for x in needed if steps[x].operation in READS]
+    tests += [x for x in needed if steps[x].operation == "ne" and steps[x].operands[0] in divisors]
+
+    def is_bounded(place: int) -> bool:
+        name, kind, _, _ = steps[place]
+        is_read = name == "lookup" and axes[place] != BOTH
+        return not axes[place] or is_read or (kind != "float" and name in _BOUNDED)
+
+    return {x for x in tests if all(map(is_bounded, program.needed_for(x)))}
+
+
+def is_scanned(program: Program) -> bool:
+    axes, needed = axes_of(program.steps), program.needed_for(program.keep)
+    return any(program.steps[x].operation == "lookup" and axes[x] in (ROWS, KEYS) for x in needed)
 
 
 def settling_test(program: Program, places: set[int]) -> tuple[Program, int]:
     """A step that is true only if each of these has one value all over the tile."""
     builder = Builder(program.steps)
-    found = _bound_all(builder, program, *places)
+    found = _bound_all(builder, program, False, *places)
     settled = _are_points(builder, [found[x] for x in sorted(places)])
     return Program(tuple(builder.steps)), settled
 
@@ -78,8 +105,8 @@ def _are_points(builder: Builder, found: list[Bounds]) -> int:
     return builder.all(*(builder.all(x.known, _is_point(builder, x)) for x in found))
 
 
-def _bound_all(builder: Builder, program: Program, *results: int | None) -> dict[int, Bounds]:
-    always, found = builder.constant(True), dict[int, Bounds]()
+def _bound_all(builder: Builder, program: Program, scans: bool, *results: int | None) -> dict[int, Bounds]:
+    always, found, axes = builder.constant(True), dict[int, Bounds](), axes_of(program.steps)
     for place in program.needed_for(*results):
         step = program.steps[place]
         operands = [found[x] for x in step.operands]
@@ -88,6 +115,13 @@ def _bound_all(builder: Builder, program: Program, *results: int | None) -> dict
             found[place] = Bounds(place, last, always)
         elif all(x == (at, at, always) for x, at in zip(operands, step.operands, strict=True)):
             found[place] = Bounds(place, place, always)  # the same all over the tile
+        elif scans and step.operation == "lookup" and axes[place] != BOTH:
+            tokens = {f"{x}_idx": builder.argument(f"{x}_all") for x in ("q", "kv")}
+            entries = builder.copy(program.steps, place, tokens)
+            low, high = (builder.apply(x, entries) for x in SCANS)
+            # Sums of hashes wrap round.
+            limits = (builder.constant(-(2**48)), low), (high, builder.constant(2**48))
+            found[place] = Bounds(low, high, builder.all(*(builder.apply("lt", *x) for x in limits)))
         else:
             low, high, known = _bound(builder, step, operands)
             if step.kind == "bool":

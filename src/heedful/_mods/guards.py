@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from heedful._mods.symbols import Symbol
+from heedful._mods.symbols import Symbol, read_in_range
 
 LONGEST_KEY = 512  # which also ends a function's calls of itself
 _PLAIN = frozenset((int, bool, str, type(None), torch.dtype, torch.device, torch.Size, range))
@@ -86,7 +86,7 @@ def _operations() -> frozenset[Any]:
     overridable = torch.overrides.get_overridable_functions()
     own = (*overridable[torch], *overridable[torch.nn.functional])
     others = *vars(math).values(), *(getattr(builtins, name) for name in _BUILT_IN)
-    return frozenset(x for x in (*own, *others) if callable(x))
+    return frozenset(x for x in (*own, *others, read_in_range) if callable(x))
 
 
 @functools.lru_cache(1024)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from heedful._mods.program import READS, Builder, Program, Share, needed_for, to_text
+from heedful._mods.program import DIVISIONS, READS, Builder, Program, Share, needed_for, to_text
 from heedful._mods.recorder import Recorder, UntraceableError, kind_of
 from heedful._spec.errors import UnsupportedError
 
@@ -46,6 +46,7 @@ class _Replay:
         places = map(builder.argument, ("b", "h", "q_idx", "kv_idx"))
         self.values = [self.score, *(recorder.value(x, torch.int64) for x in places)]
         self.reads: list[tuple[Tensor, int]] = []  # of tables
+        self.sure: set[int] = set()  # reads that are in range, and numbers that are not 0
         self.results: dict[str, Tensor] = {}
         for role, operation, arguments, keywords in tape:
             given = [self._argument(*x) for x in arguments]
@@ -53,12 +54,13 @@ class _Replay:
             self.values.append(self._run(role, operation, given, named))
 
     def _argument(self, form: str, x: Any) -> Any:
-        if form in ("integer", "real"):
+        if form in ("integer", "nonzero", "real"):
             # With no dimensions, it takes part in the promotion of dtypes as a number does.
-            dtype = torch.int64 if form == "integer" else torch.float32
-            return self.recorder.value(
-                self.builder.add("number", kind_of(dtype), value=x), dtype, ()
-            )
+            dtype = torch.float32 if form == "real" else torch.int64
+            step = self.builder.add("number", kind_of(dtype), value=x)
+            if form == "nonzero":
+                self.sure.add(step)
+            return self.recorder.value(step, dtype, ())
         return self.values[x] if form == "symbol" else x
 
     def _run(self, role: str, operation: Any, given: list[Any], named: dict[str, Any]) -> Tensor:
@@ -88,8 +90,9 @@ class _Replay:
         return result
 
     def _read(
-        self, role: str, given: list[Tensor], dtype: torch.dtype, repeats: tuple[bool, ...]
-    ) -> Tensor:
+        self, role: str, given: list[Tensor], dtype: torch.dtype, repeats: tuple[bool, ...],
+        is_sure: bool,
+    ) -> Tensor:  # fmt: skip
         """`given` holds where the tensor starts, its sizes, and the indices."""
         builder, rank = self.builder, len(repeats)
         start, *others = map(self.recorder.step_of, given)
@@ -98,8 +101,9 @@ class _Replay:
             if (kind := builder.steps[index].kind) != "int":
                 raise TypeError(f"{role}: expected integers as a tensor's indices, found a {kind}")
             if builder.steps[index].operation not in ("b", "h", "kv_idx"):  # never negative
-                from_end = builder.apply("add", index, size)
-                index = builder.apply("where", builder.apply("lt", index, zero), from_end, index)
+                if not is_sure:
+                    is_back, back = builder.apply("lt", index, zero), builder.apply("add", index, size)
+                    index = builder.apply("where", is_back, back, index)
                 conditions.append(builder.apply("le", zero, index))
             conditions.append(builder.apply("lt", index, size))
             if not is_repeated and place is not None:
@@ -112,6 +116,8 @@ class _Replay:
             self.reads.append((self.recorder.value(step, dtype).requires_grad_(), step))
             return self.reads[-1][0]
         step = builder.add("lookup", "int", place, builder.all(*conditions))
+        if is_sure:
+            self.sure.add(step)
         step = builder.apply("int32", step) if dtype.itemsize <= 4 else step
         return self.recorder.value(builder.cast(step, kind_of(dtype)), dtype)
 
@@ -121,7 +127,7 @@ class _Replay:
             if kept.dtype != torch.bool:
                 raise TypeError(f"mask_mod: expected it to return a bool, found {kept.dtype}")
             keep, always = self.recorder.step_of(kept), builder.constant(True)
-            sound = _soundness(builder, keep)
+            sound = _soundness(builder, keep, self.sure)
             if keep != always:
                 keep = builder.any(keep, builder.negate(sound))
                 program = replace(program, keep=keep, sound=None if sound == always else sound)
@@ -129,8 +135,8 @@ class _Replay:
         if changed is not None and changed is not self.score:
             score = builder.cast(self.recorder.step_of(changed), "float")
             bias = _added_to_score(builder, score)
-            bias = None if bias is None else _nan_unless_sound(builder, bias)
-            program = replace(program, score=_nan_unless_sound(builder, score), bias=bias)
+            bias = None if bias is None else _nan_unless_sound(builder, bias, self.sure)
+            program = replace(program, score=_nan_unless_sound(builder, score, self.sure), bias=bias)
             try:
                 program = self._with_gradients(program, changed)
             except (UntraceableError, RuntimeError) as error:
@@ -167,13 +173,13 @@ def _added_to_score(builder: Builder, result: int) -> int | None:
     return None
 
 
-def _nan_unless_sound(builder: Builder, result: int) -> int:
-    if (sound := _soundness(builder, result)) == builder.constant(True):
+def _nan_unless_sound(builder: Builder, result: int, sure: set[int]) -> int:
+    if (sound := _soundness(builder, result, sure)) == builder.constant(True):
         return result
     return builder.apply("where", sound, result, builder.constant(math.nan))
 
 
-def _soundness(builder: Builder, result: int) -> int:
+def _soundness(builder: Builder, result: int, sure: set[int]) -> int:
     """A step that is false where the result needs an index out of range, or an integer over 0.
 
     It does not need what `where`, `&` or `|` discards, since functions guard their reads by those.
@@ -183,9 +189,9 @@ def _soundness(builder: Builder, result: int) -> int:
     for place in needed_for(builder.steps, [result]):
         operation, kind, operands, _ = builder.steps[place]
         own = builder.all(*(sound[x] for x in operands))
-        if operation in READS:
+        if operation in READS and place not in sure:
             own = builder.all(own, operands[1])
-        elif operation in ("floor_divide", "remainder"):
+        elif operation in DIVISIONS and operands[1] not in sure:
             own = builder.all(own, builder.apply("ne", operands[1], builder.constant(0)))
         elif own != always and operation == "where":
             condition, one, other = operands

@@ -12,16 +12,18 @@ PyTorch's pointwise operations by its name in ATen, with operands of one kind, o
 import functools
 import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 ARGUMENTS = {
     "score": "float", "b": "int", "h": "int", "q_idx": "int", "kv_idx": "int",
     "d_result": "float", "q_last": "int", "kv_last": "int", "q_first": "int", "kv_first": "int",
-    "product": "float", "scale": "float",
+    "product": "float", "scale": "float", "q_all": "int", "kv_all": "int",
 }  # fmt: skip
 READS = ("table", "lookup")
+DIVISIONS = ("floor_divide", "remainder")
+SCANS = ("least", "most")  # of a value for each of a tile's tokens
 NARROWINGS = ("int32", "float16", "bfloat16")
 COMPARISONS = ("eq", "ne", "lt", "le")
 # What a step varies with inside a tile, as bits.
@@ -65,7 +67,7 @@ class Program:
         return any(self.steps[x].operation == operation for x in self.needed_for(*results))
 
 
-def needed_for(steps: tuple[Step, ...] | list[Step], results: Iterable[int | None]) -> list[int]:
+def needed_for(steps: Sequence[Step], results: Iterable[int | None]) -> list[int]:
     """The places of the steps that these results take, in order."""
     needed = {x for x in results if x is not None}
     for place in range(max(needed, default=0), -1, -1):
@@ -120,6 +122,15 @@ class Builder:
 
     def add_step(self, step: Step) -> int:
         return self.add(step.operation, step.kind, *step.operands, value=step.value)
+
+    def copy(self, steps: Sequence[Step], result: int, arguments: Mapping[str, int]) -> int:
+        """One of these steps, with others in the place of some arguments."""
+        new: dict[int, int] = {}
+        for place in needed_for(steps, [result]):
+            step = steps[place]._replace(operands=tuple(new[x] for x in steps[place].operands))
+            is_replaced = step.operation in arguments
+            new[place] = arguments[step.operation] if is_replaced else self.add_step(step)
+        return new[result]
 
     def argument(self, name: str) -> int:
         return self.add(name, ARGUMENTS[name])

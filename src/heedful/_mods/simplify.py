@@ -9,10 +9,10 @@ They add three steps:
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from heedful._mods.program import BOTH, SCORES, Builder, Program, Share, Step, axes_of, needed_for
+from heedful._mods.program import BOTH, READS, SCORES, Builder, Program, Share, Step, axes_of
 
 # Takes a step's old place, and the step with its new operands. None keeps the step.
 Rule = Callable[[Builder, int, Step], int | None]
@@ -24,14 +24,20 @@ def simplified(program: Program) -> Program:
     return functools.reduce(_rebuilt, rules, _with_gaps(program))
 
 
-def at_first_corner(program: Program, places: set[int]) -> Program:
-    """For a tile all over which these steps have one value each."""
+def settled(program: Program, places: Collection[int], true: Collection[int] = ()) -> Program:
+    """For a tile all over which these steps have one value each, and the others are `true`."""
+
+    def own_value(builder: Builder, place: int) -> int:
+        corner = {"q_idx": builder.argument("q_first"), "kv_idx": builder.argument("kv_first")}
+        return builder.copy(program.steps, place, corner if place in places else {})
 
     def rule(builder: Builder, place: int, step: Step) -> int | None:
-        if place not in places:
-            return None
-        corner = {"q_idx": builder.argument("q_first"), "kv_idx": builder.argument("kv_first")}
-        return _copy(builder, program, place, corner)
+        if place in true:
+            return builder.constant(True)
+        if step.operation in READS:  # whose own test stays, whatever bounds say
+            inside = own_value(builder, program.steps[place].operands[1])
+            return builder.add_step(step._replace(operands=(step.operands[0], inside)))
+        return own_value(builder, place) if place in places else None
 
     return _rebuilt(program, rule)
 
@@ -52,17 +58,6 @@ def _rebuilt(program: Program, rule: Rule) -> Program:
     )
 
 
-def _copy(builder: Builder, program: Program, result: int, arguments: Mapping[str, int]) -> int:
-    """A step of `program`, with other steps in the place of some arguments."""
-    new: dict[int, int] = {}
-    for place in needed_for(program.steps, [result]):
-        step = program.steps[place]
-        step = step._replace(operands=tuple(new[x] for x in step.operands))
-        is_replaced = step.operation in arguments
-        new[place] = arguments[step.operation] if is_replaced else builder.add_step(step)
-    return new[result]
-
-
 def _with_gaps(program: Program) -> Program:
     axes, slopes = axes_of(program.steps), _slopes(program)
 
@@ -73,7 +68,7 @@ def _with_gaps(program: Program) -> Program:
             if not any(program.steps[x].operands for x in operands):
                 return gap
             origin = dict.fromkeys(("q_idx", "kv_idx"), builder.constant(0))
-            return builder.apply("add", gap, _copy(builder, program, place, origin))
+            return builder.apply("add", gap, builder.copy(program.steps, place, origin))
         if (step.operation, step.kind) == ("cast", "float"):
             return _as_float(builder, builder.steps[step.operands[0]])
         return None

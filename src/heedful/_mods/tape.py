@@ -26,6 +26,7 @@ _TAKE_TENSORS = frozenset((
     "clamp_min", "clamp_max", "greater", "greater_equal", "less", "less_equal", "not_equal",
     "bitwise_and", "bitwise_or", "bitwise_xor",
 ))  # fmt: skip
+_DIVIDE = ("floordiv", "mod", "floor_divide", "remainder", "fmod", "div")
 _CONSTANTS = bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format
 MOST_KNOWN = 1024
 
@@ -135,8 +136,9 @@ def _end_to_end(parts: list[Tensor]) -> Tensor | None:
 class Tape:
     """A step is `(function's role, operation, arguments, keywords)`, and can be hashed.
 
-    An argument is `("symbol", place)`, `("integer", place)`, `("real", place)`, or a constant
-    after its type's name. A read's operation is `("read", dtype, which dimensions repeat)`.
+    An argument is `("symbol", place)`, `("integer", place)`, `("nonzero", place)`,
+    `("real", place)`, or a constant after its type's name. A read's operation is
+    `("read", dtype, which dimensions repeat, whether its indices are surely in range)`.
     """
 
     def __init__(self, wide: torch.dtype, device: torch.device) -> None:
@@ -177,7 +179,8 @@ class Tape:
             return "symbol", x.place
         if lifts and (kind is int or kind is torch.SymInt):
             self.integers.append(x)
-            return "integer", len(self.integers) - 1
+            is_sure = name in _DIVIDE and kind is int and x != 0
+            return "nonzero" if is_sure else "integer", len(self.integers) - 1
         if lifts and kind is float and -math.inf < x < math.inf:
             self.floats.append(x)
             return "real", len(self.floats) - 1
@@ -200,7 +203,7 @@ class Tape:
             return "tuple", tuple(x)
         self.refuse(f"{name} of a {kind.__name__}")
 
-    def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> Symbol:
+    def index(self, tensor: Tensor, indices: tuple[Any, ...], is_sure: bool = False) -> Symbol:
         for x in indices:
             if not isinstance(x, (Symbol, int, Tensor, torch.SymInt, Integral)):
                 self.refuse(f"indexing by {type(x).__name__}; give an integer for each dimension")
@@ -218,7 +221,7 @@ class Tape:
             sizes = zip(shape, tensor.stride(), strict=True)
             repeats = tuple([bool(stride == 0 and size > 1) for size, stride in sizes])
         numbers = self._start_of(tensor, repeats), *shape, *indices
-        symbol = self.note("read", ("read", dtype, repeats), numbers)
+        symbol = self.note("read", ("read", dtype, repeats, is_sure), numbers)
         symbol.known_dtype = self.wide if dtype.is_floating_point else dtype
         return symbol
 
@@ -251,10 +254,10 @@ class _WatchedTape(Tape):
         with self.watch:
             super().run(role, function, arguments)
 
-    def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> Symbol:
+    def index(self, tensor: Tensor, indices: tuple[Any, ...], is_sure: bool = False) -> Symbol:
         was_paused, self.watch.is_paused = self.watch.is_paused, True
         try:
-            return super().index(tensor, indices)
+            return super().index(tensor, indices, is_sure)
         finally:
             self.watch.is_paused = was_paused
 

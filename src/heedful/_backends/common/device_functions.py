@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from heedful._backends.common.records import ModScalars
-from heedful._mods.bounds import settling_steps, settling_test, tile_tests
+from heedful._mods.bounds import safe_steps, settling_steps, settling_test, tile_tests
 from heedful._mods.program import (
     ARGUMENTS,
-    BOTH,
+    BOTH, DIVISIONS,
     READS,
     SCORES,
     Builder,
@@ -21,7 +21,7 @@ from heedful._mods.program import (
     axes_of,
     from_text,
 )
-from heedful._mods.simplify import at_first_corner, simplified
+from heedful._mods.simplify import settled, simplified
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.shapes import is_traced
 from heedful._runtime.tuning.keys import digest, source_digest
@@ -56,6 +56,8 @@ _FORMS = {
     "remainder": "remainder({0}, {1})",
     "bitwise_left_shift": "shift_left({0}, {1})",
     "bitwise_right_shift": "shift_right({0}, {1})",
+    "least": "tl.min({0}, 1)",
+    "most": "tl.max({0}, 1)",
     "int32": "{0}.to(tl.int32)",
     "float16": "{0}.to(tl.float16).to(tl.float32)",
     "bfloat16": "round_to_bfloat16({0})",
@@ -67,7 +69,7 @@ _TILE, _PLACES = "scoring, places", "scoring, places, corners"
 _SCORES = f"{_PLACES}, product"
 _SPELLINGS = {
     "product": "product", "scale": "scoring.mods.scale", "d_result": "d_result",
-    "q_first": "corners.q_idx", "kv_first": "corners.kv_idx",
+    "q_all": "q_all", "kv_all": "kv_all", "q_first": "corners.q_idx", "kv_first": "corners.kv_idx",
 }  # fmt: skip
 
 
@@ -80,7 +82,7 @@ class DeviceFunctions:
     mask: Any = None
     bounds: Any = None  # of `mask` over whole tiles
     may_be_unsound: bool = False  # of `mask`
-    # For tiles whose reads are settled, as `_mods/bounds.py` has it.
+    # For tiles that are settled, as `_mods/bounds.py` has it.
     settles: Any = None  # whether those of `score` are
     settled_score: Any = None
     settled_d_score: Any = None
@@ -141,7 +143,7 @@ def _divisors(program: Program) -> tuple[int, ...]:
 
 def _divisor_of(program: Program, step: Step) -> int | None:
     """The place of the number that a step divides an integer by."""
-    if step.operation not in ("floor_divide", "remainder"):
+    if step.operation not in DIVISIONS:
         return None
     divisor = program.steps[step.operands[1]]
     return divisor.value if divisor.operation == "number" else None
@@ -166,24 +168,25 @@ def _functions(text: str, is_wide: bool, is_backward: bool, fast_tanh: bool) -> 
     found: dict[str, Any] = {}
     if program.score is not None:
         places = settling_steps(program, program.score)
-        for prefix, variant in _variants(program, places).items():
+        for prefix, variant in _variants(program, places, set()).items():
             found[f"{prefix}score"] = writer.define("score_mod", _SCORES, variant, variant.score)
             if is_backward and program.d_score is not None:
                 found[f"{prefix}d_score"] = writer.gradients(variant, bool(places))
         if places:
             found["settles"] = writer.define("settles", _TILE, *settling_test(program, places))
     if program.keep is not None:
-        for prefix, variant in _variants(program, settling_steps(program, program.keep)).items():
+        places = settling_steps(program, program.keep)
+        for prefix, variant in _variants(program, places, safe_steps(program)).items():
             results = variant.keep, variant.sound
             found[f"{prefix}mask"] = writer.define("mask_mod", _PLACES, variant, *results)
-        found["bounds"] = writer.define("mask_bounds", _TILE, *tile_tests(program))
+        found["bounds"] = writer.define("mask_bounds", f"{_TILE}, q_all, kv_all", *tile_tests(program, True))
     return DeviceFunctions(**found, may_be_unsound=program.sound is not None)
 
 
-def _variants(program: Program, settling: set[int]) -> dict[str, Program]:
+def _variants(program: Program, settling: set[int], safe: set[int]) -> dict[str, Program]:
     variants = {"": simplified(program)}
-    if settling:
-        variants["settled_"] = simplified(at_first_corner(program, settling))
+    if settling or safe:
+        variants["settled_"] = simplified(settled(program, settling, safe))
     return variants
 
 

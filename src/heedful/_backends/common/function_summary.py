@@ -10,6 +10,7 @@ from torch import Tensor
 from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.mask_summary import MOST_TILE_ENTRIES, SUMMARY
 from heedful._backends.common.records import MaskStrides, ScoreAxes, Sizes
+from heedful._mods.bounds import is_scanned
 from heedful._mods.program import from_text
 from heedful._mods.tape import is_lasting
 from heedful._runtime.gpu import gpu_of
@@ -21,8 +22,9 @@ from heedful._runtime.wide import Wide
 from heedful._spec import torch_private as private
 from heedful._spec.problem import Problem
 
-SPAN = 32  # the most blocks of a program
+SPAN, SCANNED_SPAN = 32, 4  # the blocks that a program bounds at once
 PROGRAMS_PER_PROCESSOR = 8
+LONGEST_PART = 256
 WARPS = 4
 WORDS_PER_ROW, LINE = 4, 32
 MOST_TILES = 2**26  # half a gigabyte, which only many packed sequences beside a long one reach
@@ -34,6 +36,7 @@ _SEMAPHORES = Operand((torch.int32,), (1,), contiguous=True)
 class SummaryPlan(NamedTuple):
     parts: int  # the programs that share a row of tiles
     width: int  # of a row of the summary
+    first_bits: int  # their place in a row
     quota: int | None  # the tiles whose bits a program has room for
 
 
@@ -76,15 +79,17 @@ class FunctionSummary:
         keeps_bits: bool,
     ) -> None:  # fmt: skip
         batch, heads, row_tiles, blocks = shape
+        program = from_text(problem.variant.mods)
         rows, gpu = batch * heads * row_tiles, gpu_of(problem)
         wanted = cdiv(PROGRAMS_PER_PROCESSOR * gpu.processors, max(rows, 1))
         # An odd count shares out the mixed blocks of a pattern that repeats at a power of two.
-        parts = max(min(wanted, blocks), cdiv(blocks, SPAN)) | 1
-        width, quota = 2 * (blocks + 1), 0
+        parts = max(min(wanted, blocks), cdiv(blocks, LONGEST_PART)) | 1
+        width = 2 * (blocks + 1)
+        first_bits, quota = cdiv(width, LINE) * LINE, 0
         if keeps_bits:
             words, room = arguments["BLOCK_M"] * WORDS_PER_ROW, room_for_bits(problem) // 4
             quota = min(cdiv(blocks, parts), room // max(rows * parts * words, 1))
-            width = cdiv(width, LINE) * LINE + parts * quota * words + cdiv(blocks, LINE) * LINE
+            width = first_bits + parts * quota * words + cdiv(blocks, LINE) * LINE
         self._shape = batch, heads, row_tiles, width
         strides = heads * row_tiles * width, row_tiles * width, width, 1
         self.strides = MaskStrides(*map(Wide, (*axis_strides(self._shape, strides)[:2], width)))
@@ -92,8 +97,8 @@ class FunctionSummary:
         arguments = arguments | {
             "sizes": Sizes(batch, heads, 1, *lengths),
             "shape": shape,
-            "plan": SummaryPlan(parts, width, quota if keeps_bits else None),
-            "SPAN": SPAN,
+            "plan": SummaryPlan(parts, width, first_bits, quota if keeps_bits else None),
+            "SPAN": SCANNED_SPAN if is_scanned(program) else SPAN,
             "OVERLAPS": overlaps_launches(problem),
         }
         kernel = Kernel(_kernel(), {"summary": SUMMARY, "semaphores": _SEMAPHORES, **operands})
@@ -101,7 +106,6 @@ class FunctionSummary:
         self._launch = Launch(kernel, problem.device, rows * parts, arguments, options)
         self._workspace = workspace_source(problem.device, 1, rows)
         self._may_keep = not problem.through_operator
-        program = from_text(problem.variant.mods)
         self._looks_up, reads_table = (program.uses(x, program.keep) for x in ("lookup", "table"))
         is_small = problem.device.type == "cuda" and 4 * rows * width <= MOST_KEPT_BYTES
         self._may_last = is_small and self._may_keep and not (reads_table or problem.packed)

@@ -30,7 +30,7 @@ from heedful._backends.hopper import bias_tiles
 from heedful._backends.hopper.bias_tiles import BiasTiles
 from heedful._backends.triton import decode, dense_copy, short_rows
 from heedful._backends.triton import forward as portable
-from heedful._mods.program import KEYS, READS, axes_of, from_text
+from heedful._mods.program import KEYS, axes_of, from_text
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.descriptors import VECTOR, Descriptor, as_packed, is_describable, row_distance
 from heedful._runtime.gpu import gpu_of
@@ -306,7 +306,7 @@ def _choose_config(problem: Problem, training: bool) -> Config:
     has_bias = bias_tiles.suits(problem)
     # A tile that the warpgroups load takes the registers that each of these choices would use.
     has_tile = not (problem.tensors.mask is None or is_key_mask(problem) or has_bias)
-    roomy = not has_tile and not _reads_by_key(problem)
+    roomy = not has_tile
     config = Config(
         # At head dim 64 the softmax takes longer than the products, so more warps share it.
         warpgroups=3 if width == 64 and roomy and _allows_tall_tiles(problem) else 2,
@@ -330,15 +330,6 @@ def _choose_config(problem: Problem, training: bool) -> Config:
     if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
         return replace(config, warpgroups=2)  # three would spill
     return config
-
-
-def _reads_by_key(problem: Problem) -> bool:
-    """Whether a score function loads many entries for each thread."""
-    if problem.variant.mods is None:
-        return False
-    program = from_text(problem.variant.mods)
-    axes, places = axes_of(program.steps), program.needed_for(program.score)
-    return any(program.steps[x].operation in READS and axes[x] & KEYS for x in places)
 
 
 def _has_few_rows(problem: Problem) -> bool:

@@ -18,8 +18,6 @@ from heedful._backends.common.kernels.summary import CHANGES, VISIBLE, list_bloc
 from heedful._backends.common.kernels.tiles import sequence_at
 from heedful._backends.common.kernels.visibility import row_positions
 
-LINE = tl.constexpr(32)
-
 
 @triton.jit
 def summarise_function(
@@ -29,7 +27,7 @@ def summarise_function(
 ):  # fmt: skip
     """Programs take a row's blocks in turn, and the last to finish lists them. `shape` is in tiles.
 
-    Bounds on the function decide all of a program's blocks at once, and it is run on the rest.
+    Bounds on the function decide `SPAN` blocks at once, and it is run on the rest.
     """
     scoring = Scoring(*scores, *scalars)
     row, part = tl.program_id(0) // plan.parts, tl.program_id(0) % plan.parts
@@ -39,43 +37,72 @@ def summarise_function(
     wait_for_previous_kernel(OVERLAPS)
     sequence, _faulty = sequence_at(batch, sizes, cu_seqlens_q, cu_seqlens_k)
 
-    blocks = part + tl.arange(0, SPAN) * plan.parts
-    corners = _corners(sequence, mask, head, first, blocks * BLOCK_N, BLOCK_M, BLOCK_N, BY_KEYS)
-    may, must, settled = MODS.bounds(scoring, corners)
-    may &= (blocks < shape.key) & (blocks * BLOCK_N < sequence.k_len) & (first < sequence.q_len)
-    is_open = may & ~must
-    tl.store(own + 2 * blocks, tl.where(may, VISIBLE, 0), (blocks < shape.key) & ~is_open)
-    # A bit for each undecided block, and 32 places further up one if it is settled.
-    places = tl.arange(0, SPAN).to(tl.int64)
-    open_blocks = tl.sum(tl.where(is_open, (1 + (settled.to(tl.int64) << 32)) << places, 0), 0)
-
-    held = first + tl.arange(0, BLOCK_M)
-    lanes = tl.arange(0, LANES if BLOCK_N <= 32 * LANES else BLOCK_N // 32)
-    kept = 0
-    for turn in range(tl.cdiv(shape.key - part, plan.parts)):
-        if (open_blocks >> turn) & 1:
-            block = part + turn * plan.parts
-            start = block * BLOCK_N
-            tile = scoring, sequence, mask, head, held, lanes, start
-            if MODS.settled_mask is not None and (open_blocks >> (32 + turn)) & 1 != 0:
-                at = _corners(sequence, mask, head, first, start, BLOCK_M, BLOCK_N, BY_KEYS)
-                hidden, unsound, asked = ask_mask(*tile, at, BLOCK_N, BY_KEYS, MODS.settled_mask)
-            else:
-                hidden, unsound, asked = ask_mask(*tile, None, BLOCK_N, BY_KEYS, MODS.mask)
-            is_visible, is_changed, is_unsound = _any_of(hidden != asked, hidden != 0, unsound != 0)
-            kind = tl.where(is_visible, tl.where(is_changed | is_unsound, CHANGES, 0) + VISIBLE, 0)
-            tl.store(own + 2 * block, kind)
-            if plan.quota is not None and kind == VISIBLE + CHANGES:
-                keeps = (kept < plan.quota) & ~is_unsound
-                bits = tl.cdiv(2 * (shape.key + 1), LINE) * LINE
-                bits += (part * plan.quota + kept) * (BLOCK_M * LANES)
-                tl.store(
-                    own + bits + (held - first)[:, None] * LANES + lanes[None, :], hidden, keeps
-                )
-                tl.store(own + (plan.width - 1 - block), tl.where(keeps, bits, 0))
-                kept += keeps.to(tl.int32)
+    kept, turns = 0, tl.cdiv(shape.key - part, plan.parts)
+    for first_turn in range(0, turns, SPAN):
+        places = tl.arange(0, SPAN)
+        blocks = part + (first_turn + places) * plan.parts
+        may, must, settled = _bound(
+            scoring, sequence, mask, head, first, blocks * BLOCK_N, BLOCK_M, BLOCK_N, BY_KEYS, MODS
+        )
+        may &= (blocks * BLOCK_N < sequence.k_len) & (first < sequence.q_len)
+        is_open = may & ~must & (blocks < shape.key)
+        tl.store(own + 2 * blocks, tl.where(may, VISIBLE, 0), (blocks < shape.key) & ~is_open)
+        # A bit for each undecided block, and 32 places further up one if it is settled.
+        flags = (1 + (settled.to(tl.int64) << 32)) << places.to(tl.int64)
+        left, block = tl.sum(tl.where(is_open, flags, 0), 0), part + first_turn * plan.parts
+        while left != 0:
+            if left & 1:
+                hidden, kind, is_sound = _sort(
+                    scoring, sequence, mask, head, first, block * BLOCK_N, (left >> 32) & 1,
+                    BLOCK_M, BLOCK_N, BY_KEYS, MODS,
+                )  # fmt: skip
+                tl.store(own + 2 * block, kind)
+                if plan.quota is not None and kind == VISIBLE + CHANGES:
+                    keeps = (kept < plan.quota) & is_sound
+                    start = plan.first_bits + (part * plan.quota + kept) * (BLOCK_M * LANES)
+                    words = tl.arange(0, BLOCK_M)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+                    tl.store(own + start + words, hidden, keeps)
+                    tl.store(own + (plan.width - 1 - block), tl.where(keeps, start, 0))
+                    kept += keeps.to(tl.int32)
+            left, block = (left >> 1) & 0x7FFFFFFF7FFFFFFF, block + plan.parts
     if arrives_last(semaphores + row, plan.parts):
         list_blocks(own, shape.key)
+
+
+@triton.jit
+def _bound(
+    scoring, sequence, mask, head, first, starts,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr, MODS: tl.constexpr,
+):  # fmt: skip
+    corners = _corners(sequence, mask, head, first, starts, BLOCK_M, BLOCK_N, BY_KEYS)
+    held = tl.minimum(first + tl.arange(0, BLOCK_M), sequence.q_len - 1)[None, :]
+    walked = tl.minimum(starts[:, None] + tl.arange(0, BLOCK_N)[None, :], sequence.k_len - 1)
+    # An empty sequence has no last token, and a key's index is taken not to be negative.
+    held, walked, natural = tl.maximum(held, 0), tl.maximum(walked, 0), rows_first(sequence, BY_KEYS)
+    if BY_KEYS:
+        return MODS.bounds(scoring, corners, row_positions(walked, natural, mask), held)
+    else:
+        return MODS.bounds(scoring, corners, row_positions(held, natural, mask), walked)
+
+
+@triton.jit
+def _sort(
+    scoring, sequence, mask, head, first, start, settled,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr, MODS: tl.constexpr,
+):  # fmt: skip
+    """One tile's bits, its kind, and whether the function is sound there."""
+    lanes = tl.arange(0, LANES if BLOCK_N <= 32 * LANES else BLOCK_N // 32)
+    tile = scoring, sequence, mask, head, first + tl.arange(0, BLOCK_M), lanes, start
+    if MODS.settled_mask is not None and settled != 0:
+        corners = _corners(sequence, mask, head, first, start, BLOCK_M, BLOCK_N, BY_KEYS)
+        hidden, unsound, asked = ask_mask(*tile, corners, BLOCK_N, BY_KEYS, MODS.settled_mask)
+    else:
+        hidden, unsound, asked = ask_mask(*tile, None, BLOCK_N, BY_KEYS, MODS.mask)
+    # Three counts in one sum.
+    flags = (hidden != asked).to(tl.int64) + (((hidden | unsound) != 0).to(tl.int64) << 20)
+    counts = tl.sum(tl.sum(flags + ((unsound != 0).to(tl.int64) << 40), 0), 0)
+    kind = VISIBLE + tl.where(((counts >> 20) & 0xFFFFF) != 0, CHANGES, 0)
+    return hidden, tl.where((counts & 0xFFFFF) != 0, kind, 0), (counts >> 40) == 0
 
 
 @triton.jit
@@ -92,11 +119,3 @@ def _corners(
         rows, keys = held, walked
     upper, lower = row_positions(rows[0], natural, mask), row_positions(rows[1], natural, mask)
     return Corners(sequence.batch, head, upper, keys[0], lower, keys[1])
-
-
-@triton.jit
-def _any_of(first, second, third):
-    """Of three matrices of conditions, in one sum."""
-    flags = first.to(tl.int64) + (second.to(tl.int64) << 20) + (third.to(tl.int64) << 40)
-    counts = tl.sum(tl.sum(flags, 0), 0)
-    return (counts & 0xFFFFF) != 0, ((counts >> 20) & 0xFFFFF) != 0, (counts >> 40) != 0

@@ -26,13 +26,12 @@ def ask_mask(
     held = tl.minimum(held, sequence.q_len - 1)
     hidden = held[:, None] * 0 + lanes[None, :] * 0
     unsound, asked = hidden, start * 0
-    for pair in range(tl.cdiv(tl.minimum(sequence.k_len - start, BLOCK_N), STEP)):
-        for odd in tl.static_range(2):
-            walked = tl.minimum(start + pair * STEP + 2 * lanes + odd, sequence.k_len - 1)
-            places = places_of(natural, mask, head, held, walked, BY_KEYS)
-            kept, sound = FUNCTION(scoring, places, corners)
-            bit = (1 + odd) << (2 * pair)
-            hidden = tl.where(kept, hidden, hidden | bit)
-            unsound = tl.where(sound, unsound, unsound | bit)
-            asked |= bit
+    for place in range(2 * tl.cdiv(tl.minimum(sequence.k_len - start, BLOCK_N), STEP)):
+        first = start + (place >> 1) * STEP + (place & 1)
+        walked = tl.minimum(first + 2 * lanes, sequence.k_len - 1)
+        places = places_of(natural, mask, head, held, walked, BY_KEYS)
+        kept, sound = FUNCTION(scoring, places, corners)
+        hidden = tl.where(kept, hidden, hidden | (1 << place))
+        unsound = tl.where(sound, unsound, unsound | (1 << place))
+        asked |= 1 << place
     return hidden, unsound, asked
