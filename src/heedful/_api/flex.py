@@ -9,8 +9,9 @@ from torch import Tensor
 from heedful._backends.common import block_kinds
 from heedful._dispatch.scope import forced
 from heedful._mods import block_masks
-from heedful._mods.tape import trace
-from heedful._ops import attention_ops
+from heedful._mods.block_masks import Blocks
+from heedful._ops import attention_ops, function_calls
+from heedful._ops.function_calls import Functions
 from heedful._ops.library import is_watched
 from heedful._spec import torch_private as private
 from heedful._spec.options import Variant, flag, parse_own_variant, split_options, tensor
@@ -39,33 +40,22 @@ def flex_attention(
     It is fused without `torch.compile`, and has gradients on the CPU too. `kernel_options` only
     tune PyTorch's kernels, and have no effect.
     """
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if tensor(name, x).dim() != 4:
-            raise ValueError(
-                f"{name}: expected [batch, heads, length, dim], found shape {list(x.shape)}"
-            )
-    if not flag("enable_gqa", enable_gqa) and query.shape[1] != key.shape[1]:
-        raise ValueError(
-            f"key: expected the query's {query.shape[1]} heads, or enable_gqa=True, "
-            f"found {key.shape[1]}"
-        )
-    if flag("return_lse", return_lse) and return_aux is not None:
+    if not (
+        type(query) is type(key) is type(value) is Tensor
+        and type(enable_gqa) is type(return_lse) is bool
+        and not (query.is_nested or key.is_nested or value.is_nested)
+        and len(shape := query.shape) == len(keys := key.shape) == len(values := value.shape) == 4
+        and (enable_gqa or shape[1] == keys[1])
+        and shape[0] == keys[0] == values[0]
+        and query.dtype is key.dtype is value.dtype
+    ):
+        _check(query, key, value, enable_gqa, return_lse)
+        key, value = (_beside(query, x) for x in (key, value))
+    if return_lse and return_aux is not None:
         raise ValueError("return_lse: expected False with return_aux, found True")
-    key, value = (_beside(query, x) for x in (key, value))
-    mask_mod = None
-    if block_mask is not None:
-        watched = is_watched()
-        is_replayed = watched or (query.is_cuda and private.is_capturing())
-        in_torch = watched or forced.backend == "torch" or query.dtype == torch.float64
-        sort = block_masks.kinds_of if in_torch else block_kinds.kinds_of
-        mask_mod = block_masks.as_function(block_mask, query, key, not is_replayed, sort)
-
-    def attend(score_mod: Any, return_lse: bool) -> tuple[Tensor, Any]:
-        mods = None if score_mod is None and mask_mod is None else trace(score_mod, mask_mod, query)
-        call = split_options(query, key, value, scale=scale, return_lse=return_lse, mods=mods)
-        return attention_ops.attention(call[0], _parse_variant, call[1])
-
-    out, lse = attend(score_mod, return_lse or (return_aux is not None and bool(return_aux.lse)))
+    mask = (None, None) if block_mask is None else _take_apart(block_mask, query)
+    with_lse = return_lse or (return_aux is not None and bool(return_aux.lse))
+    out, lse = _attend(query, key, value, scale, with_lse, (score_mod, *mask))
     if return_aux is None:
         return (out, lse) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput
@@ -76,8 +66,46 @@ def flex_attention(
     max_scores = None
     if return_aux.max_scores:
         with torch.no_grad():
-            max_scores = attend(sharpened, True)[1] / SHARPNESS
+            max_scores = _attend(query, key, value, scale, True, (sharpened, *mask))[1] / SHARPNESS
     return out, AuxOutput(lse=lse, max_scores=max_scores)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: Any, return_lse: bool, functions: Functions
+) -> tuple[Tensor, Any]:
+    tensors, settings = split_options(q, k, v, scale=scale, return_lse=return_lse)
+    if functions[0] is None and functions[1] is None:
+        return attention_ops.attention(tensors, _parse_variant, settings)
+    return function_calls.attention(tensors, _parse_variant, settings, functions)
+
+
+def _take_apart(block_mask: Any, query: Tensor) -> tuple[Function, Blocks | None]:
+    if not hasattr(block_mask, "kv_num_blocks"):
+        raise TypeError(f"block_mask: expected a BlockMask, found {type(block_mask).__name__}")
+    if is_watched():
+        return block_mask.mask_mod, block_masks.blocks_of(block_mask, block_masks.kinds_of)
+    sort = block_masks.kinds_of if query.dtype is torch.float64 else _sort
+    if query.is_cuda and private.is_capturing():
+        return block_mask.mask_mod, block_masks.blocks_of(block_mask, sort)
+    return block_mask.mask_mod, block_masks.kept_blocks_of(block_mask, sort)
+
+
+def _sort(block_mask: Any) -> Tensor:
+    return (block_masks if forced.backend == "torch" else block_kinds).kinds_of(block_mask)
+
+
+def _check(query: Any, key: Any, value: Any, enable_gqa: Any, return_lse: Any) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if tensor(name, x).dim() != 4:
+            raise ValueError(
+                f"{name}: expected [batch, heads, length, dim], found shape {list(x.shape)}"
+            )
+    if not flag("enable_gqa", enable_gqa) and query.shape[1] != key.shape[1]:
+        raise ValueError(
+            f"key: expected the query's {query.shape[1]} heads, or enable_gqa=True, "
+            f"found {key.shape[1]}"
+        )
+    flag("return_lse", return_lse)
 
 
 def _beside(query: Tensor, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from heedful._api.per_row import PerRow
 from heedful._dispatch import choice
 from heedful._dispatch.scope import forced
 from heedful._mods.tape import trace
-from heedful._ops import attention_ops
+from heedful._ops import attention_ops, function_calls
 from heedful._spec.autocast import autocast
 from heedful._spec.options import (
     CAUSAL,
@@ -90,12 +90,15 @@ def attention(
     """
     if scale is not None and isinstance(scale, Tensor):
         q, k, scale = attention_ops.take_scale(autocast(Tensors(q, k, v)), scale)
-    mods = None if score_mod is None and mask_mod is None else trace(score_mod, mask_mod, q)
     tensors, settings = split_options(
         q, k, v, mask, causal, window, prefix, documents, alibi, softcap, sinks, scale, dropout,
-        return_lse, indices, index_block, precision, invariant, mods,
+        return_lse, indices, index_block, precision, invariant,
     )  # fmt: skip
-    out, lse = attention_ops.attention(tensors, parse_own_variant, settings)
+    if score_mod is None and mask_mod is None:
+        out, lse = attention_ops.attention(tensors, parse_own_variant, settings)
+    else:
+        functions = score_mod, mask_mod, None
+        out, lse = function_calls.attention(tensors, parse_own_variant, settings, functions)
     return out if lse is None else (out, lse)
 
 

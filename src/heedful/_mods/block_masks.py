@@ -2,13 +2,11 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from heedful._mods.symbols import read_in_range
-from heedful._mods.tape import make_lasting
 from heedful._spec import torch_private as private
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
@@ -17,57 +15,76 @@ WHOLE = 1 << 30  # the block size of the mask that PyTorch makes where there is 
 Function = Callable[..., Any]
 Sort = Callable[[Any], Tensor]  # as `kinds_of`
 
-_known: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Function]] = weakref.WeakKeyDictionary()
+
+class Form(NamedTuple):
+    sizes: tuple[int, int]  # of a block
+    shape: tuple[int, ...]  # of the mask
+    counts: tuple[int, ...]  # of the blocks, by `[batch, heads, rows, keys]`
+    device: torch.device
 
 
-def as_function(block_mask: Any, q: Tensor, k: Tensor, may_keep: bool, sort: Sort) -> Function:
-    """As in the compiled FlexAttention, only partial blocks ask the mask's own function.
+class Blocks(NamedTuple):
+    kinds: Tensor  # without a batch or heads of one
+    flat: Tensor
+    form: Form
 
-    With `may_keep`, what is worked out from the mask's lists serves until they change.
-    """
-    if not hasattr(block_mask, "kv_num_blocks"):
-        raise TypeError(f"block_mask: expected a BlockMask, found {type(block_mask).__name__}")
-    if not may_keep:
-        return _as_function(block_mask, q, k, sort, False)
-    lists = lists_of(block_mask)
+
+_known: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Blocks | None]] = weakref.WeakKeyDictionary()
+
+
+def blocks_of(block_mask: Any, sort: Sort) -> Blocks | None:
+    """None if its function decides everywhere."""
+    rows, keys = block_mask.BLOCK_SIZE
+    if rows == keys == WHOLE:
+        return None
+    whole = sort(block_mask)
+    items, heads = (slice(None) if size > 1 else 0 for size in whole.shape[:2])
+    form = Form((rows, keys), tuple(block_mask.shape), tuple(whole.shape), whole.device)
+    return Blocks(whole[items, heads], whole.flatten(), form)
+
+
+def kept_blocks_of(block_mask: Any, sort: Sort) -> Blocks | None:
+    """They serve until the mask's lists change."""
+    lists = counts, indices, full_counts, full_indices = lists_of(block_mask)
     try:
-        versions = [x if x is None else (id(x), x._version) for x in lists]
+        versions = counts._version, indices._version
+        if full_counts is not None:
+            versions += full_counts._version, full_indices._version
     except RuntimeError:  # inference tensors do not count their changes
-        return _as_function(block_mask, q, k, sort, False)
-    stream = private.current_stream(q.get_device()) if q.is_cuda else None
-    state = (
-        versions, block_mask.BLOCK_SIZE, block_mask.seq_lengths, block_mask.mask_mod, q.shape,
-        k.shape, q.device, stream, torch.is_inference_mode_enabled(),
-    )  # fmt: skip
+        return blocks_of(block_mask, sort)
+    stream = private.current_stream(device) if (device := counts.get_device()) >= 0 else None
+    sizes, in_inference = block_mask.BLOCK_SIZE, torch.is_inference_mode_enabled()
+    ids = id(counts), id(indices), id(full_counts), id(full_indices)
+    state = versions, ids, sizes, block_mask.seq_lengths, stream, in_inference
     known = _known.get(block_mask)
     if known is None or known[0] != state:
-        function = _as_function(block_mask, q, k, sort, True)
-        known = _known[block_mask] = state, lists, function  # the lists keep their ids
+        if (blocks := blocks_of(block_mask, sort)) is not None:
+            blocks.flat.heedful_lasts = True  # type: ignore[attr-defined]
+        known = _known[block_mask] = state, lists, blocks  # the lists keep their ids
     return known[2]
 
 
-def _as_function(block_mask: Any, q: Tensor, k: Tensor, sort: Sort, lasts: bool) -> Function:
-    own: Function = block_mask.mask_mod
-    rows, keys = block_mask.BLOCK_SIZE
-    if rows == keys == WHOLE:
-        return own
-    _check(block_mask, q, k)
-    whole = sort(block_mask)
-    by_item, by_head = bool(whole.shape[0] > 1), bool(whole.shape[1] > 1)
-    kinds = whole[slice(None) if by_item else 0, slice(None) if by_head else 0]
-    if lasts:
-        make_lasting(kinds, whole.flatten())
+def is_lasting(lookups: Tensor) -> bool:
+    """Whether they are kept kinds. Those never change, so what follows from them may be kept."""
+    return hasattr(lookups, "heedful_lasts")
+
+
+def as_function(blocks: Blocks, own: Function, q: Tensor, k: Tensor) -> Function:
+    """As in the compiled FlexAttention, only partial blocks ask the mask's own function."""
+    kinds, _, form = blocks
+    _check(form, q, k)
+    (rows, keys), by_item, by_head = form.sizes, bool(form.counts[0] > 1), bool(form.counts[1] > 1)
 
     def keeps(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         planes = ((b,) if by_item else ()) + ((h,) if by_head else ())
-        kind = read_in_range(kinds, (*planes, q_idx // rows, kv_idx // keys))
+        kind = q_idx.tape.index(kinds, (*planes, q_idx // rows, kv_idx // keys), True)
         return (kind == FULL) | ((kind == PARTIAL) & own(b, h, q_idx, kv_idx))
 
     return keeps
 
 
-def _check(block_mask: Any, q: Tensor, k: Tensor) -> None:
-    *planes, q_len, k_len = block_mask.shape
+def _check(form: Form, q: Tensor, k: Tensor) -> None:
+    *planes, q_len, k_len = form.shape
     if q_len != q.shape[2] or k_len != k.shape[2]:
         raise ValueError(
             f"block_mask: expected one made for {q.shape[2]} queries and {k.shape[2]} keys, "
@@ -79,15 +96,13 @@ def _check(block_mask: Any, q: Tensor, k: Tensor) -> None:
             f"block_mask: expected batch and heads that broadcast to {list(q.shape[:2])}, "
             f"found {planes}"
         )
-    if block_mask.kv_indices.device != q.device:
-        raise ValueError(
-            f"block_mask: expected device {q.device}, found {block_mask.kv_indices.device}"
-        )
+    if form.device != q.device:
+        raise ValueError(f"block_mask: expected device {q.device}, found {form.device}")
 
 
 def lists_of(block_mask: Any) -> tuple[Any, ...]:
-    partial = block_mask.kv_num_blocks, block_mask.kv_indices
-    return *partial, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
+    mask = block_mask
+    return mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
 
 
 def kinds_of(block_mask: Any) -> Tensor:

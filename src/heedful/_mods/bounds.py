@@ -10,7 +10,19 @@ of clamped distances does far from the diagonal.
 import functools
 from typing import NamedTuple
 
-from heedful._mods.program import BOTH, COMPARISONS, DIVISIONS, KEYS, READS, ROWS, SCANS, Builder, Program, Step, axes_of
+from heedful._mods.program import (
+    BOTH,
+    COMPARISONS,
+    DIVISIONS,
+    KEYS,
+    READS,
+    ROWS,
+    SCANS,
+    Builder,
+    Program,
+    Step,
+    axes_of,
+)
 
 # These can give one value for many.
 _FLATTENING = ("minimum", "maximum", "where", "floor_divide", "bitwise_right_shift")
@@ -105,7 +117,9 @@ def _are_points(builder: Builder, found: list[Bounds]) -> int:
     return builder.all(*(builder.all(x.known, _is_point(builder, x)) for x in found))
 
 
-def _bound_all(builder: Builder, program: Program, scans: bool, *results: int | None) -> dict[int, Bounds]:
+def _bound_all(
+    builder: Builder, program: Program, scans: bool, *results: int | None
+) -> dict[int, Bounds]:
     always, found, axes = builder.constant(True), dict[int, Bounds](), axes_of(program.steps)
     for place in program.needed_for(*results):
         step = program.steps[place]
@@ -121,7 +135,9 @@ def _bound_all(builder: Builder, program: Program, scans: bool, *results: int | 
             low, high = (builder.apply(x, entries) for x in SCANS)
             # Sums of hashes wrap round.
             limits = (builder.constant(-(2**48)), low), (high, builder.constant(2**48))
-            found[place] = Bounds(low, high, builder.all(*(builder.apply("lt", *x) for x in limits)))
+            found[place] = Bounds(
+                low, high, builder.all(*(builder.apply("lt", *x) for x in limits))
+            )
         else:
             low, high, known = _bound(builder, step, operands)
             if step.kind == "bool":

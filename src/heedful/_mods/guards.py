@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from heedful._mods.symbols import Symbol, read_in_range
+from heedful._mods.symbols import Symbol
 
 LONGEST_KEY = 512  # which also ends a function's calls of itself
 _PLAIN = frozenset((int, bool, str, type(None), torch.dtype, torch.device, torch.Size, range))
@@ -37,7 +37,7 @@ class _NoKeyError(Exception):
 
 
 def key_of(functions: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...] | None:
-    """It appends the tensors that they see, whose entries are not in the key."""
+    """It appends the tensors that they see, whose shapes, dtypes and so on the caller must add."""
     key: list[Any] = []
     try:
         _describe(functions, key, tensors)
@@ -46,28 +46,31 @@ def key_of(functions: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]
     return tuple(key)
 
 
-def _describe(values: Any, key: list[Any], tensors: list[Tensor]) -> None:
-    for x in values:
+def _describe(given: Any, key: list[Any], tensors: list[Tensor]) -> None:
+    for x in given:
         kind = type(x)
         if kind in _PLAIN:
             key += kind, x
         elif kind is float:
             key += kind, x.hex()  # which tells 0.0 from -0.0
         elif kind in _TENSORS:
-            for place, known in enumerate(tensors):
+            place = 0
+            for known in tensors:
                 if known is x:
-                    key.append(place)
                     break
+                place += 1
             else:
                 tensors.append(x)
-                key += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+            key.append(place)
         elif len(key) > LONGEST_KEY:
             raise _NoKeyError
         elif kind is FunctionType and x not in _operations():
             if (read := _reader(x.__code__)) is None or x.__dict__:
                 raise _NoKeyError
             key.append(read)
-            _describe(read(x), key, tensors)
+            if values := read(x):
+                key.append(-len(values))
+                _describe(values, key, tensors)
         elif kind is tuple or kind is list:
             key += kind, len(x)
             _describe(x, key, tensors)
@@ -86,7 +89,7 @@ def _operations() -> frozenset[Any]:
     overridable = torch.overrides.get_overridable_functions()
     own = (*overridable[torch], *overridable[torch.nn.functional])
     others = *vars(math).values(), *(getattr(builtins, name) for name in _BUILT_IN)
-    return frozenset(x for x in (*own, *others, read_in_range) if callable(x))
+    return frozenset(x for x in (*own, *others) if callable(x))
 
 
 @functools.lru_cache(1024)
@@ -99,7 +102,7 @@ def _reader(code: CodeType) -> Callable[[Any], tuple[Any, ...]] | None:
     seen = [f"follow({root}, {names})" if names else root for root, names in paths]
     if code.co_kwonlyargcount:
         seen.append("tuple((f.__kwdefaults__ or {}).items())")
-    source = f"lambda f: ({''.join(f'{x}, ' for x in seen)}*(f.__defaults__ or ()), None)"
+    source = f"lambda f: ({''.join(f'{x}, ' for x in seen)}*(f.__defaults__ or ()),)"
     return eval(source, {"follow": _follow})  # type: ignore[no-any-return]
 
 

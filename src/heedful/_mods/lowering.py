@@ -102,7 +102,10 @@ class _Replay:
                 raise TypeError(f"{role}: expected integers as a tensor's indices, found a {kind}")
             if builder.steps[index].operation not in ("b", "h", "kv_idx"):  # never negative
                 if not is_sure:
-                    is_back, back = builder.apply("lt", index, zero), builder.apply("add", index, size)
+                    is_back, back = (
+                        builder.apply("lt", index, zero),
+                        builder.apply("add", index, size),
+                    )
                     index = builder.apply("where", is_back, back, index)
                 conditions.append(builder.apply("le", zero, index))
             conditions.append(builder.apply("lt", index, size))
@@ -136,7 +139,9 @@ class _Replay:
             score = builder.cast(self.recorder.step_of(changed), "float")
             bias = _added_to_score(builder, score)
             bias = None if bias is None else _nan_unless_sound(builder, bias, self.sure)
-            program = replace(program, score=_nan_unless_sound(builder, score, self.sure), bias=bias)
+            program = replace(
+                program, score=_nan_unless_sound(builder, score, self.sure), bias=bias
+            )
             try:
                 program = self._with_gradients(program, changed)
             except (UntraceableError, RuntimeError) as error:

@@ -126,11 +126,6 @@ class Indexing(TorchFunctionMode):
         return function(*arguments, **(keywords or {}))
 
 
-def read_in_range(tensor: Tensor, indices: tuple[Symbol, ...]) -> Symbol:
-    """For indices that are in range at every real score, so that kernels need not tell if not."""
-    return indices[-1].tape.index(tensor, indices, True)
-
-
 def _as_tuple(indices: Any) -> tuple[Any, ...]:
     return tuple(indices) if isinstance(indices, (list, tuple)) else (indices,)
 

@@ -6,6 +6,7 @@ traces this file as it is.
 """
 
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple, NoReturn
 
@@ -37,15 +38,14 @@ class Captured(NamedTuple):
     flat: Tensor
 
 
-class _Known(NamedTuple):
-    """A trace without its tensors. For each, it has the place among the key's, and `repeats`."""
+class Reads(NamedTuple):
+    """From the tensors that a key covers, these make a call's `tables` and `lookups`."""
 
-    mods: Mods
-    tables: list[tuple[int, tuple[bool, ...]]]
-    lookups: list[tuple[int, tuple[bool, ...]]]
+    tables: Callable[[list[Tensor]], Tensor | None] | None
+    lookups: Callable[[list[Tensor]], Tensor | None] | None
 
 
-_known: dict[Any, _Known | None] = {}  # None where the key does not cover all that a trace used
+_known: dict[Any, tuple[tuple[Any, ...], Reads | None]] = {}
 
 
 def trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
@@ -53,45 +53,38 @@ def trace(score_mod: Any, mask_mod: Any, q: Tensor) -> Mods:
     seen: list[Tensor] = []
     is_eager = not (torch.compiler.is_compiling() or private.is_jit_tracing())
     if is_eager and (key := guards.key_of((score_mod, mask_mod, dtype, device), seen)):
-        if (known := _known.get(key)) is not None:
-            return _with_tensors(known, seen, device) if seen else known.mods
-        if key not in _known:
-            return _trace_to_keep(score_mod, mask_mod, q, key, seen)
+        key = key, *[(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in seen]
+        if (known := _known.get(key)) is None:
+            mods, reads = trace_reads(score_mod, mask_mod, q, seen)
+            if len(_known) >= MOST_KNOWN:
+                _known.clear()
+            _known[key] = mods[2:], reads
+            return mods
+        if known[1] is not None:
+            tables, lookups = known[1]
+            return Mods(tables and tables(seen), lookups and lookups(seen), *known[0])
     return _trace(score_mod, mask_mod, Tape(wide_dtype(dtype), device))
 
 
-def _trace_to_keep(score_mod: Any, mask_mod: Any, q: Tensor, key: Any, seen: list[Tensor]) -> Mods:
+def trace_reads(
+    score_mod: Any, mask_mod: Any, q: Tensor, seen: list[Tensor]
+) -> tuple[Mods, Reads | None]:
+    """There are no `Reads` if the trace depends on more than the forms of the tensors in `seen`."""
     tape = _WatchedTape(wide_dtype(q.dtype), q.device)
     mods, places = _trace(score_mod, mask_mod, tape), {id(x): at for at, x in enumerate(seen)}
-    if len(_known) >= MOST_KNOWN:
-        _known.clear()
-    groups, known = (tape.tables, tape.lookups), None
-    if not tape.watch.has_noticed and all(id(x.tensor) in places for xs in groups for x in xs):
-        read = ([(places[id(x.tensor)], x.repeats) for x in xs if mods.text] for xs in groups)
-        known = _Known(mods._replace(tables=None, lookups=None), *read)
-    _known[key] = known
-    return mods
+    groups = tape.tables, tape.lookups
+    if tape.watch.has_noticed or any(id(x.tensor) not in places for xs in groups for x in xs):
+        return mods, None
+    return mods, Reads(*(_reader(xs, places) if xs and mods.text else None for xs in groups))
 
 
-def _with_tensors(known: _Known, seen: list[Tensor], device: torch.device) -> Mods:
-    mods, tables, lookups = known
-    flat_tables = flat_lookups = None
-    if tables:
-        flat_tables = _end_to_end([_flat(seen[at], x, device) for at, x in tables])
-    if len(lookups) == 1:
-        flat_lookups = getattr(seen[lookups[0][0]], "heedful_flat", None)
-    if lookups and flat_lookups is None:
-        flat_lookups = _end_to_end([_flat(seen[at], x, device) for at, x in lookups])
-    return Mods(flat_tables, flat_lookups, *mods[2:])
-
-
-def make_lasting(x: Tensor, flat: Tensor) -> None:
-    """For integers of our own that never change, so that what follows from them may be kept."""
-    x.heedful_flat, flat.heedful_lasts = flat, True  # type: ignore[attr-defined]
-
-
-def is_lasting(lookups: Tensor) -> bool:
-    return hasattr(lookups, "heedful_lasts")
+def _reader(group: list[Captured], places: dict[int, int]) -> Callable[[list[Tensor]], Any]:
+    parts, first = [(places[id(x.tensor)], x.repeats) for x in group], group[0].tensor
+    place, device = parts[0][0], group[0].flat.device
+    is_plain = first.dim() > 0 and first.numel() > 0 and first.dtype == group[0].flat.dtype
+    if len(group) == 1 and is_plain and first.is_contiguous():
+        return lambda seen: seen[place].flatten()
+    return lambda seen: _end_to_end([_flat(seen[at], x, device) for at, x in parts])
 
 
 def _trace(score_mod: Any, mask_mod: Any, tape: "Tape") -> Mods:
@@ -204,6 +197,7 @@ class Tape:
         self.refuse(f"{name} of a {kind.__name__}")
 
     def index(self, tensor: Tensor, indices: tuple[Any, ...], is_sure: bool = False) -> Symbol:
+        """Indices that are sure to be in range at every real score need not give NaN if not."""
         for x in indices:
             if not isinstance(x, (Symbol, int, Tensor, torch.SymInt, Integral)):
                 self.refuse(f"indexing by {type(x).__name__}; give an integer for each dimension")

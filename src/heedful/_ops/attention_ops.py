@@ -39,7 +39,7 @@ def attention(
     # A call that nothing is watching saves the host time of the operator and of parsing.
     if not is_watched() and tensors.q is not None:
         call = parse, settings, backend, tokens_first, deterministic
-        if (plan := plans.find(_plan, call, tensors, tensors, call)) is not None:
+        if (plan := plans.find(plan_call, call, tensors, tensors, call)) is not None:
             return plan(tensors)  # type: ignore[no-any-return]
     check_are_tensors(tensors)
     variant = parse(*settings)
@@ -50,7 +50,7 @@ def attention(
     return out, lse if variant.return_lse else None
 
 
-def _plan(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
+def plan_call(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
     """The operator's settings are parsed already, so its `parse` is `Variant` itself."""
     parse, settings, backend, tokens_first, deterministic = call
     variant, through_operator = parse(*settings), parse is Variant
@@ -70,7 +70,7 @@ def _plan(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
         problem = replace(problem, through_operator=through_operator, tokens_first=tokens_first)
         return backend_for(problem, backend).plan(problem)
 
-    facts = _plan, backend, through_operator, tokens_first
+    facts = plan_call, backend, through_operator, tokens_first
     return with_checks(plans.of_family(keep, facts, plan_anew, variant, tensors), tensors, variant)
 
 
@@ -125,7 +125,7 @@ def _is_transformed_eagerly() -> bool:
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, variant, backend, *_ = unflatten(arguments, Tensors, Variant)
     call = Variant, variant, backend, False, False
-    return as_pair(plans.require(_plan, call, tensors, tensors, call)(tensors))
+    return as_pair(plans.require(plan_call, call, tensors, tensors, call)(tensors))
 
 
 def _attention_autograd(*arguments: Any) -> Any:

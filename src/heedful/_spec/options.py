@@ -214,6 +214,13 @@ def split_options(
     ), settings
 
 
+def with_mods(tensors: Tensors, settings: Settings, mods: Mods) -> tuple[Tensors, Settings]:
+    """What `split_options` would have given with these too."""
+    *usual, rare = settings
+    rare = *(rare[:3] or (1, None, False)), *mods[2:]
+    return tensors._replace(tables=mods.tables, lookups=mods.lookups), (*usual, rare)
+
+
 def _check_rare(
     indices: Tensor | None, index_block: int, precision: str | None, invariant: bool
 ) -> Settings:

@@ -32,6 +32,7 @@ def _suits(counts: Tensor, indices: Tensor, full_counts: Any, full_indices: Any)
     return (
         gpu.describe(counts.device) is not None
         and gpu.has_triton()
+        and 1 <= counts.dim() <= 3
         and 0 < counts.numel() < 2**31
         and (full_counts is None) == (full_indices is None)
         and all(x.shape == y.shape[:-1] == counts.shape for x, y in pairs)

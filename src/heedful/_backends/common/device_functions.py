@@ -12,7 +12,8 @@ from heedful._backends.common.records import ModScalars
 from heedful._mods.bounds import safe_steps, settling_steps, settling_test, tile_tests
 from heedful._mods.program import (
     ARGUMENTS,
-    BOTH, DIVISIONS,
+    BOTH,
+    DIVISIONS,
     READS,
     SCORES,
     Builder,
@@ -179,7 +180,9 @@ def _functions(text: str, is_wide: bool, is_backward: bool, fast_tanh: bool) -> 
         for prefix, variant in _variants(program, places, safe_steps(program)).items():
             results = variant.keep, variant.sound
             found[f"{prefix}mask"] = writer.define("mask_mod", _PLACES, variant, *results)
-        found["bounds"] = writer.define("mask_bounds", f"{_TILE}, q_all, kv_all", *tile_tests(program, True))
+        found["bounds"] = writer.define(
+            "mask_bounds", f"{_TILE}, q_all, kv_all", *tile_tests(program, True)
+        )
     return DeviceFunctions(**found, may_be_unsound=program.sound is not None)
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from heedful._backends.common.layouts import launch_options, overlaps_launches
 from heedful._backends.common.mask_summary import MOST_TILE_ENTRIES, SUMMARY
 from heedful._backends.common.records import MaskStrides, ScoreAxes, Sizes
+from heedful._mods.block_masks import is_lasting
 from heedful._mods.bounds import is_scanned
 from heedful._mods.program import from_text
-from heedful._mods.tape import is_lasting
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
 from heedful._runtime.memory import empty

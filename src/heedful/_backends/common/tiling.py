@@ -127,6 +127,7 @@ class Tiling:
         self._larger: Callable[[int, int], int] = larger if is_traced(tensors.q) else max
         options = tensors.mask, tensors.prefix, tensors.documents, tensors.alibi, tensors.sinks
         self._has_options = any(x is not None for x in options) or variant.dropout > 0
+        self._has_only_functions = variant.mods is not None and not self._has_options
         self._has_options |= variant.mods is not None
         self._summary = self._screen = self._function_summary = None
         tiles = shape_of_summary(problem, tile_rows, block_n, self._by_keys)
@@ -201,12 +202,20 @@ class Tiling:
 
     def gatherer(self, extent: Extent) -> Gather | None:
         """None if `extras` is always `NO_EXTRAS`."""
+        if self._screen is None and self._has_only_functions:
+            return self._gather_functions
         if self._screen is None:
             return self._gather if self._has_options else None
         screen = self._screen(extent)
         if self._has_options:
             return lambda tensors, seed: self._gather(tensors, seed, screen)
         return lambda tensors, seed: (_NO_MASK, _NO_SCORING, *screen(tensors))
+
+    def _gather_functions(self, tensors: Tensors, seed: Tensor | None) -> tuple[Any, ...]:
+        """`_gather`, in a third of its time."""
+        scoring, summary = (None, None, None, *captured(tensors)), self._function_summary
+        dense = None, summary and summary.summarise(tensors.q, scoring, None, None)
+        return dense + _NO_MASK[2:], scoring, None, None
 
     def _gather(
         self, tensors: Tensors, seed: Tensor | None, screen: Screen | None = None
@@ -228,10 +237,11 @@ class Tiling:
 
 def captured(tensors: Tensors) -> tuple[Tensor | None, Tensor | None]:
     """What the users' functions read, as kernels take it."""
-    tables, lookups = _contiguous(tensors.tables), _contiguous(tensors.lookups)
-    if lookups is not None and lookups.dtype == torch.bool:
-        return tables, lookups.view(torch.uint8)
-    return tables, lookups
+    tables, lookups = tensors.tables, tensors.lookups
+    if lookups is not None:
+        lookups = lookups.contiguous()
+        lookups = lookups.view(torch.uint8) if lookups.dtype is torch.bool else lookups
+    return tables if tables is None else tables.contiguous(), lookups
 
 
 def allocate_statistics(

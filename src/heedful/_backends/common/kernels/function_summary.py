@@ -78,7 +78,8 @@ def _bound(
     held = tl.minimum(first + tl.arange(0, BLOCK_M), sequence.q_len - 1)[None, :]
     walked = tl.minimum(starts[:, None] + tl.arange(0, BLOCK_N)[None, :], sequence.k_len - 1)
     # An empty sequence has no last token, and a key's index is taken not to be negative.
-    held, walked, natural = tl.maximum(held, 0), tl.maximum(walked, 0), rows_first(sequence, BY_KEYS)
+    held, walked = tl.maximum(held, 0), tl.maximum(walked, 0)
+    natural = rows_first(sequence, BY_KEYS)
     if BY_KEYS:
         return MODS.bounds(scoring, corners, row_positions(walked, natural, mask), held)
     else:

@@ -36,7 +36,10 @@ class Corners(NamedTuple):
 
 @record
 class TilePlaces(NamedTuple):
-    """`Places` from a kernel that knows more. `gap + further` is `kv_idx - q_idx`."""
+    """`Places` from a kernel that knows more. The two are told apart by their lengths.
+
+    `gap + further` is `kv_idx - q_idx`.
+    """
 
     b: tl.tensor
     h: tl.tensor
@@ -64,11 +67,8 @@ def apply_score_mod(capped, scoring, places, MODS: tl.constexpr):
     scores = capped
     if MODS is not None:
         if MODS.score is not None:
-            if (
-                len(places) > 4
-                and MODS.settles is not None
-                and MODS.settles(scoring, places.corners)
-            ):
+            MAY_SETTLE: tl.constexpr = len(places) > 4 and MODS.settles is not None
+            if MAY_SETTLE and MODS.settles(scoring, places.corners):
                 changed = MODS.settled_score(scoring, places, places.corners, capped)
                 scores = pinned(tl.broadcast(changed, capped)[0])
             else:
@@ -105,11 +105,8 @@ def through_score_mod(d_scores, capped, scoring, places, d_tables, real, MODS: t
     if MODS is not None:
         if MODS.score is not None:
             given = capped, d_scores, real[:, None]
-            if (
-                len(places) > 4
-                and MODS.settles is not None
-                and MODS.settles(scoring, places.corners)
-            ):
+            MAY_SETTLE: tl.constexpr = len(places) > 4 and MODS.settles is not None
+            if MAY_SETTLE and MODS.settles(scoring, places.corners):
                 d_scores = MODS.settled_d_score(scoring, places, places.corners, *given, d_tables)
             else:
                 d_scores = MODS.d_score(scoring, places, None, *given, d_tables)
