@@ -24,6 +24,7 @@ from heedful.integrations.transformers import HeedfulCache, register
 
 DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16
 ROUNDS, FORWARD_ROUNDS, CHECKED_STEPS = 3, 15, 4
+DEEPSEEK_LAYERS = 9  # of 27: at full depth, sdpa's two caches alone would fill 80 GB
 PAGE = 256  # transformers' default, in tokens
 
 
@@ -58,7 +59,7 @@ def sizes_of(tiny: bool) -> Sizes:
         )  # fmt: skip
     return Sizes(
         llama(2048, 8192, 16, 32, 8, 128256), whisper(1280, 5120, 32, 20, 1500),
-        deepseek(512, 64, 128, 128, 2048, 1408, 27, 16, 16, 102400), 128, 16, 8192, 200,
+        deepseek(512, 64, 128, 128, 2048, 1408, DEEPSEEK_LAYERS, 16, 16, 102400), 128, 16, 8192, 200,
     )  # fmt: skip
 
 
@@ -219,7 +220,7 @@ def serve(model: Any, attention: str, prompts: list[list[int]], new: int) -> lis
 
 def batching(sizes: Sizes) -> None:
     model, new = build_llama(sizes), sizes.new_tokens
-    lengths = torch.randint(4, sizes.context // 4, (sizes.requests,))
+    lengths = torch.randint(4, sizes.context // 8, (sizes.requests,))
     prompts = [torch.randint(3, 90, (x,)).tolist() for x in lengths]
     wide = in_float32(model)
     answers = serve(wide, "heedful", prompts, CHECKED_STEPS)
