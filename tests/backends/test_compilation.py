@@ -72,6 +72,7 @@ CASES = {
         ("sm80", "triton", "bfloat16", 128, 128, "causal+int8"),
         ("sm80", "triton", "float16", 64, 64, "everything+fp8"),
     ],
+    "hopper-functions": [("sm90", "hopper", "bfloat16", 128, 128, "functions-training")],
     "triton-functions": [
         ("sm90", "triton", "bfloat16", 64, 64, "functions-training"),
         ("sm80", "triton", "bfloat16", 64, 64, {"functions": True}),
