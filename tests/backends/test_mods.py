@@ -174,6 +174,21 @@ def test_integers_are_exact_past_32_bits(backend):
     check(*small(backend, 20, 30), mask_mod=lambda b, h, q, kv: (q * 2654435761 + kv) % 7 < 4)
 
 
+def test_any_number_divides_exactly(backend):
+    for start, n in ((0, 1), (-(2**25), 7), (2**25, -3), (2**25, 2**25 + 9), (-9, -16), (5, 64)):
+
+        def by_parts(score, b, h, q, kv, start=start, n=n):
+            return score + (kv + start - q) // n % 5 - (kv + start - q) % n % 3
+
+        check(*small(backend, 20, 30), score_mod=by_parts)
+
+
+def test_bounds_hold_for_lookups_of_any_size(backend):
+    for ids in ([7] * 70 + [9] * 80, [2**63 - 1] * 50 + [-(2**63)] * 30 + [2**62] * 70):
+        ids = backend.tensor(ids)
+        check(*small(backend, 150, 150), mask_mod=lambda b, h, q, kv, x=ids: x[q] - x[kv] <= 0)
+
+
 def test_empty_tiles_are_skipped(backend, monkeypatch):
     """A value that is NaN would reach every row of a tile that read it."""
     if backend.name == "torch" and backend.device != "cpu":

@@ -135,6 +135,8 @@ def _follow(x: Any, names: tuple[str, ...]) -> Any:
     for name in names:
         if type(x) in _TENSORS and name in _FACTS:
             break
+        if isinstance(getattr(type(x), name, None), property):  # running it may have effects
+            raise _NoKeyError
         x = getattr(x, name)
     return x
 
