@@ -53,9 +53,9 @@ def flex_attention(
         key, value = (_beside(query, x) for x in (key, value))
     if return_lse and return_aux is not None:
         raise ValueError("return_lse: expected False with return_aux, found True")
-    mask = (None, None) if block_mask is None else _take_apart(block_mask, query)
+    mask_mod, blocks = (None, None) if block_mask is None else _take_apart(block_mask, query)
     with_lse = return_lse or (return_aux is not None and bool(return_aux.lse))
-    out, lse = _attend(query, key, value, scale, with_lse, (score_mod, *mask))
+    out, lse = _attend(query, key, value, scale, with_lse, (score_mod, mask_mod, blocks))
     if return_aux is None:
         return (out, lse) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput
@@ -66,7 +66,8 @@ def flex_attention(
     max_scores = None
     if return_aux.max_scores:
         with torch.no_grad():
-            max_scores = _attend(query, key, value, scale, True, (sharpened, *mask))[1] / SHARPNESS
+            functions = sharpened, mask_mod, blocks
+            max_scores = _attend(query, key, value, scale, True, functions)[1] / SHARPNESS
     return out, AuxOutput(lse=lse, max_scores=max_scores)
 
 
@@ -91,7 +92,8 @@ def _take_apart(block_mask: Any, query: Tensor) -> tuple[Function, Blocks | None
 
 
 def _sort(block_mask: Any) -> Tensor:
-    return (block_masks if forced.backend == "torch" else block_kinds).kinds_of(block_mask)
+    sort = block_masks.kinds_of if forced.backend == "torch" else block_kinds.kinds_of
+    return sort(block_mask)
 
 
 def _check(query: Any, key: Any, value: Any, enable_gqa: Any, return_lse: Any) -> None:

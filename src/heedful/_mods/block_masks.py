@@ -47,7 +47,7 @@ def kept_blocks_of(block_mask: Any, sort: Sort) -> Blocks | None:
     """They serve until the mask's lists change."""
     lists = counts, indices, full_counts, full_indices = lists_of(block_mask)
     try:
-        versions = counts._version, indices._version
+        versions: tuple[int, ...] = counts._version, indices._version
         if full_counts is not None:
             versions += full_counts._version, full_indices._version
     except RuntimeError:  # inference tensors do not count their changes
