@@ -95,6 +95,25 @@ def test_a_bias(kernels, items, k_len, dim):
     check_both_passes(*inputs(kernels, 200, k_len, dim, dtype=kernels.half), mask=bias)
 
 
+@pytest.mark.parametrize(("length", "dim"), [(196, 80), (236, 128), (300, 128), (240, 64)])
+def test_a_bias_is_read_before_the_next_one_arrives(kernels, length, dim):
+    """Only a GPU that is full of tiles delays the reads enough."""
+    if kernels.emulated:
+        pytest.skip("the interpreter does nothing at once")
+    tensors = inputs(kernels, length, length, dim, heads=(16, 16), batch=48, dtype=kernels.half)
+    bias = 3 * kernels.randn(48, 16, length, length, dtype=kernels.half)
+    check_both_passes(*tensors, mask=bias)
+    q, k, v = (x.detach().requires_grad_() for x in tensors)
+
+    def without_atomics():
+        out = heedful.attention(q, k, v, mask=bias)
+        return out, *torch.autograd.grad(out, (k, v), out.detach())
+
+    first = without_atomics()
+    for _ in range(50):
+        assert all(map(torch.equal, without_atomics(), first))
+
+
 @pytest.mark.parametrize(
     ("q_len", "k_len", "dim", "heads", "names"),
     [

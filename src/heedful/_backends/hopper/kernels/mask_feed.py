@@ -6,6 +6,7 @@ themselves, from a cache that the loader has warmed.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, key_mask_at
 from heedful._backends.common.kernels.overlap import prefetch
@@ -28,6 +29,8 @@ def add_bias(scores, ring, item, block, TRANSPOSED: gl.constexpr):
             scores = apply_mask(scores, tile.permute((1, 0)).load(scores.type.layout))
         else:
             scores = apply_mask(scores, tile.load(scores.type.layout))
+        # The loads queue behind the tensor cores', and no barrier keeps TMA from overtaking them.
+        fence_async_shared()
     ring.release(item)
     return scores
 
