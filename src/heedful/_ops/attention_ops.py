@@ -58,7 +58,9 @@ def _plan(keep: plans.Keep, tensors: Tensors, call: tuple[Any, ...]) -> Plan:
         check_are_tensors(tensors)
     _check_eight_bit(tensors, variant)
     if (differentiable := needs_gradients(tensors)) or variant.dropout > 0:
-        forward = training_ops.plan_forward(keep, tensors, variant, backend, through_operator)
+        forward = training_ops.plan_forward(
+            keep, tensors, variant, backend, through_operator, forward_only=not differentiable
+        )
         if differentiable:
             given = max(place for place, x in enumerate(tensors, 1) if x is not None)
             setting = autograd.Setting(variant, backend, deterministic, forward, given)

@@ -55,14 +55,16 @@ def backward(
 
 def plan_forward(
     keep: plans.Keep, tensors: Tensors, variant: Variant, backend: str | None,
-    through_operator: bool,
+    through_operator: bool, forward_only: bool = False,
 ) -> TrainingPlan:  # fmt: skip
     def plan_anew() -> TrainingPlan:
-        problem = replace(check_call(tensors, variant), through_operator=through_operator)
+        problem = check_call(tensors, variant)
+        problem = replace(problem, through_operator=through_operator, forward_only=forward_only)
         return backend_for(problem, backend).plan_training(problem)
 
     # A back end may serve a call's forward pass, and refuse its gradients.
-    facts = plan_forward, backend, through_operator, any(x.requires_grad for x in tensors.qkv)
+    trains = any(x.requires_grad for x in tensors.qkv)
+    facts = plan_forward, backend, through_operator, forward_only, trains
     return with_checks(plans.of_family(keep, facts, plan_anew, variant, tensors), tensors, variant)
 
 

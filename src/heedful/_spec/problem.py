@@ -40,6 +40,7 @@ class Problem:
     needs_formula: bool = False  # under a transform that the fused passes have no rule for
     resident: bool = False  # the cache is on a Vulkan device, and `k` and `v` only give its sizes
     tokens_first: bool = False  # the caller would otherwise copy the output into that order
+    forward_only: bool = False  # though it takes the training pass, for its dropout
     request: "Request | None" = None  # of a backward pass
 
     @property

@@ -105,7 +105,7 @@ def _is_narrow(problem: Problem) -> bool:
 
 def needs_remainder(problem: Problem) -> bool:
     """The short backward pass does not read the output. An operator returns one anyway."""
-    return problem.through_operator or not suits_backward(problem)
+    return not problem.forward_only and (problem.through_operator or not suits_backward(problem))
 
 
 def is_many(problem: Problem) -> bool:

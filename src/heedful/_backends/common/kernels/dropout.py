@@ -33,17 +33,23 @@ def start_dropout(scoring, batch, head, tokens, SIDE: tl.constexpr):
 
 @triton.jit
 def keeps(scoring, hashes, first_column, columns):
-    """A block starts at a multiple of its width. Each score then takes one multiplication."""
     kept = True
     if scoring.seed is not None:
-        if columns.shape[0] > FINE_BITS:
-            coarse, fine = first_column + (columns & COARSE_BITS), columns
-        else:
-            coarse, fine = (first_column + columns) & COARSE_BITS, first_column + columns
-        side = hashes.walked_side
-        shared = hashes.held[:, None] * _coarse_factor(hashes.walked_salt, coarse, side)[None, :]
-        kept = shared * _fine_factor(fine, side)[None, :] >= scoring.dropout_threshold
+        shared, fine = hash_factors(hashes, first_column, columns)
+        kept = shared * fine >= scoring.dropout_threshold
     return kept
+
+
+@triton.jit
+def hash_factors(hashes, first_column, columns):
+    """A block starts at a multiple of its width. Each score then takes one multiplication."""
+    if columns.shape[0] > FINE_BITS:
+        coarse, fine = first_column + (columns & COARSE_BITS), columns
+    else:
+        coarse, fine = (first_column + columns) & COARSE_BITS, first_column + columns
+    side = hashes.walked_side
+    shared = hashes.held[:, None] * _coarse_factor(hashes.walked_salt, coarse, side)[None, :]
+    return shared, _fine_factor(fine, side)[None, :]
 
 
 @triton.jit

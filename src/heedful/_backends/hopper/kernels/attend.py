@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
-from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
+from heedful._backends.common.kernels.dropout import boost, start_dropout
 from heedful._backends.common.kernels.mods import Places, apply_mask_mod
 from heedful._backends.common.kernels.remainder import remainder_of, undo_max_rounding
 from heedful._backends.common.kernels.scores import change_scores, load_slope
@@ -21,6 +21,7 @@ from heedful._backends.common.kernels.softmax import (
 from heedful._backends.common.kernels.statistics import store_statistics
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
+from heedful._backends.hopper.kernels.dropout import drop
 from heedful._backends.hopper.kernels.mask_feed import add_bias
 from heedful._backends.hopper.kernels.pieces import (
     cut,
@@ -162,7 +163,7 @@ def _walk(
     )
     weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
-    pairs = pack(_drop(weights, scoring, hashes, block.start), DTYPE)
+    pairs = pack(drop(weights, scoring, hashes, block.start), DTYPE)
 
     for step in range(1, work.walk.steps):
         block = block_at(step, work, mask, N)
@@ -190,7 +191,7 @@ def _walk(
             )
         weights = softmax_weights(scores, exponent, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
-        pairs = pack(_drop(weights, scoring, hashes, block.start), DTYPE)
+        pairs = pack(drop(weights, scoring, hashes, block.start), DTYPE)
         accumulator *= by_row(decay, accumulator)
         item += 1
 
@@ -248,9 +249,3 @@ def _score(
         scores = hide_invisible(scores, block, columns, held.intervals)
     exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)
     return scores, exponent, decay, state
-
-
-@gluon.jit
-def _drop(weights, scoring, hashes, first_key):
-    columns = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
-    return drop(weights, keeps(scoring, hashes, first_key, columns), scoring)

@@ -7,13 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
-from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
-from heedful._backends.common.kernels.gradients import (
-    held_intervals,
-    rows_first,
-    score_gradients,
-    zero_unseeing,
-)
+from heedful._backends.common.kernels.dropout import boost, start_dropout
+from heedful._backends.common.kernels.gradients import held_intervals, rows_first, zero_unseeing
 from heedful._backends.common.kernels.mods import (
     apply_mask_mod,
     apply_score_mod,
@@ -31,6 +26,7 @@ from heedful._backends.hopper.kernels.d_queries import (
     start_share,
     write_d_scores,
 )
+from heedful._backends.hopper.kernels.dropout import drop
 from heedful._backends.hopper.kernels.lanes import row_layout
 from heedful._backends.hopper.kernels.mask_feed import add_bias
 from heedful._backends.hopper.kernels.pieces import (
@@ -227,9 +223,8 @@ def _step(
     natural, others = rows_first(held.sequence, CONFIG.by_keys), block.start + columns
     places = places_of(natural, given.mask, held.head, tokens, others, CONFIG.by_keys)
     weights, capped = _weigh(products, block, held, places, given, feed, item, PART, CONFIG)
-    kept = keeps(scoring, held.hashes, block.start, columns)
     if SUMS_V_EARLY:
-        shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
+        shares = _operand(drop(weights, scoring, held.hashes, block.start), DTYPE, v_sums)
     # Its branch also stops ptxas from moving the wait for `d_weights` above the exponentials.
     walked_v = feed.walked_v.wait(item)
     if CONFIG.needs_d_scores and not CONFIG.d_weights_early:
@@ -245,12 +240,13 @@ def _step(
             delta = read_plane(feed.rows, slot, DELTA, weights)
         else:
             delta = held.terms.delta[:, None]
-        d_scores = score_gradients(weights, d_weights, delta, kept, scoring)
+        d_weights = drop(boost(d_weights, scoring), scoring, held.hashes, block.start)
+        d_scores = weights * (d_weights - delta)
         real = tokens < held.sequence.q_len
         d_scores = through_score_mod(d_scores, capped, scoring, places, None, real, MODS)
         d_scores = _operand(through_cap(d_scores, capped, scoring), DTYPE, sums)
         if CONFIG.sums_v and not SUMS_V_EARLY:
-            shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
+            shares = _operand(drop(weights, scoring, held.hashes, block.start), DTYPE, v_sums)
             v_started = start_sums(shares, cut(walked_v, V_TAIL), v_sums)
         if CONFIG.adds_d_queries:
             share = start_share(exchange, item, _held(feed.held, item), PART)
