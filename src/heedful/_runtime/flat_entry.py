@@ -18,7 +18,7 @@ from torch import Tensor
 from heedful._runtime.shapes import is_symbol
 from heedful._runtime.wide import Wide, WideSymbol
 from heedful._spec.errors import UnsupportedError
-from heedful._spec.torch_private import remember_analyses_of
+from heedful._spec.torch_private import mend_wrapper_arrays, remember_analyses_of
 
 
 def trace_launch(
@@ -91,4 +91,5 @@ def _define(source: str, function: Any, kinds: tuple[tuple[Any, str], ...]) -> A
     exec(compile(source, path, "exec"), names)
     entry = triton.jit(names[f"{name}_entry"])
     remember_analyses_of(entry)
+    mend_wrapper_arrays()
     return entry

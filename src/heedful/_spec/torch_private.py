@@ -5,6 +5,7 @@ saves each call the lookups.
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -251,6 +252,25 @@ def is_recording() -> bool:
 def has_hooks(module: Any) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
     return any(len(x) > 0 for x in (*hooks, module._backward_pre_hooks))
+
+
+@functools.cache
+def mend_wrapper_arrays() -> None:
+    """Older AOTInductors reuse a declared array by the `id` of a bound method that has since died.
+
+    With Triton kernels that take views, a package's C++ then fails to compile, at random.
+    """
+    if torch.__version__ >= "2.14":
+        return
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    declare = CppWrapperCpu.codegen_int_array_var
+
+    def keeping_writers(self: Any, array: str, writeline: Any, *others: Any, **named: Any) -> str:
+        writers = vars(self).setdefault("_heedful_writers", {})
+        return declare(self, array, writers.setdefault(writeline, writeline), *others, **named)
+
+    CppWrapperCpu.codegen_int_array_var = keeping_writers  # type: ignore[method-assign,assignment]
 
 
 def remember_analyses_of(kernel: Any) -> None:

@@ -24,7 +24,7 @@ from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
 from heedful._runtime.semaphores import workspace_source
-from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
+from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from, surely
 from heedful._runtime.tuning.keys import describe_rows
 from heedful._runtime.tuning.space import Space
 from heedful._spec.kv_source import RECEIPT_COLUMNS, Addition, Store
@@ -82,9 +82,11 @@ def plan(problem: Problem, new: Addition) -> AppendPlan:
 
 
 def _count_booked(problem: Problem, new: Addition) -> int | None:
-    """None unless `write_rows` finds room itself. A traced launch has no semaphores to keep."""
+    """None unless `write_rows` may find room itself."""
     store, _ = cache_of(problem)
-    if store.overflowed is None or problem.is_step or is_traced(new.k):
+    if store.overflowed is None or problem.is_step:
+        return None
+    if is_traced(new.k) and not (new.free is None and surely(problem.q_len == 1)):
         return None
     if problem.q_len > rows.MOST_STEP_TOKENS:
         return None
@@ -123,6 +125,9 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
     values, v_strides = _describe_side(problem, new.v, reading.v_format, source.values, chosen)
     booked, overlaps = _count_booked(problem, new), layouts.overlaps_launches(problem)
     batch, device, own_rows = problem.batch, problem.device, problem.heads * problem.q_len
+    # A traced launch has no semaphores to keep, so each sequence must be one program's.
+    if is_traced(new.k) and booked and problem.heads > chosen.rows:
+        booked = None
     scalars = Scalars(batch, problem.heads, problem.q_len, k_strides, v_strides, source.scalars)
     config = Config(keys, values, source.page, chosen.rows, booked, overlaps)
     arguments = {"scalars": scalars, "CONFIG": config}
@@ -138,6 +143,9 @@ def _plan_with(problem: Problem, new: Addition, chosen: rows.Config) -> AppendPl
 
     if store.overflowed is None or store.lengths is None:  # the lengths stay
         return lambda k, v, store, new: write(k, v, store, new, None)
+
+    if booked and is_traced(new.k):
+        return lambda k, v, store, new: write(k, v, store, with_receipts(new), None)
 
     if booked:
         workspace = workspace_source(device, 1, batch)

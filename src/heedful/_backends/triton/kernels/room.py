@@ -62,12 +62,16 @@ def reserve_slots(
 
 @triton.jit
 def reserve_own(source, new, semaphores, sequence, programs, scalars, CONFIG: tl.constexpr):
-    """The first slot and page of a sequence. Each of its `programs` calls this."""
+    """The first slot and page of a sequence. Each of its `programs` calls this.
+
+    Without `semaphores`, there is only one.
+    """
     batch = tl.arange(0, CONFIG.booked)
     if new.free_count is None:
         available = 0
         batch += sequence
-        semaphores += sequence
+        if semaphores is not None:
+            semaphores += sequence
     else:  # its pages depend on what all earlier sequences take
         available = tl.load(new.free_count)
         programs = tl.num_programs(0)
@@ -75,7 +79,7 @@ def reserve_own(source, new, semaphores, sequence, programs, scalars, CONFIG: tl
     is_last = programs == 1
     if is_last:
         tl.debug_barrier()  # every thread has read the books
-    else:
+    elif semaphores is not None:
         is_last = arrives_last(semaphores, programs)
     if is_last:
         _enter(source, new, batch, room, scalars)
