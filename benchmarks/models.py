@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heedful._tools.bench import timing
 from heedful.integrations.transformers import HeedfulCache, register
@@ -25,6 +26,8 @@ from heedful.integrations.transformers import HeedfulCache, register
 DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16
 ROUNDS, FORWARD_ROUNDS, CHECKED_STEPS = 3, 15, 4
 DEEPSEEK_LAYERS = 9  # of 27: at full depth, sdpa's two caches alone would fill 80 GB
+# cuDNN would make a new plan for each step of a batch, whose keys are never as many as before.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 PAGE = 256  # transformers' default, in tokens
 
 
@@ -234,7 +237,8 @@ def batching(sizes: Sizes) -> None:
     times: dict[str, list[float]] = {"sdpa": [], "heedful": []}
     for _, name in itertools.product(range(ROUNDS + 1), times):  # the first round warms up
         start = time.perf_counter()
-        serve(model, name, prompts, new)
+        with sdpa_kernel(WITHOUT_CUDNN):
+            serve(model, name, prompts, new)
         times[name].append(time.perf_counter() - start)
     rates = {name: len(prompts) * new / statistics.median(x[1:]) for name, x in times.items()}
     for name, rate in rates.items():

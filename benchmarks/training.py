@@ -121,30 +121,35 @@ def models(tiny: bool) -> Iterator[tuple[str, Any, Any, dict[str, torch.Tensor]]
     yield "Swin-T", hf.SwinForImageClassification, swin, images(128)
 
 
-def backpropagate(model: Any, batch: dict[str, Any], way: str, mixed: bool = True) -> None:
-    with WAYS[way][1]():
-        with torch.autocast(DEVICE.type, DTYPE, enabled=mixed):
-            loss = model(**batch).loss
-        loss.backward()
+def backpropagate(model: Any, batch: dict[str, Any], mixed: bool = True) -> None:
+    with torch.autocast(DEVICE.type, DTYPE, enabled=mixed):
+        loss = model(**batch).loss
+    loss.backward()
 
 
 def gradient_of(model: Any, batch: dict[str, Any], way: str, mixed: bool = True) -> torch.Tensor:
     """Of a few sequences, and with no dropout."""
-    backpropagate(model.eval(), {name: x[:4] for name, x in batch.items()}, way, mixed)
+    with WAYS[way][1]():
+        backpropagate(model.eval(), {name: x[:4] for name, x in batch.items()}, mixed)
     found = torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
     model.train().zero_grad()
     return found
 
 
-def training_step(model: Any, batch: dict[str, Any], way: str) -> timing.Call:
+def step_timer(model: Any, batch: dict[str, Any], way: str) -> timing.Timer:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
     def run() -> None:
-        backpropagate(model, batch, way)
+        backpropagate(model, batch)
         optimizer.step()
         optimizer.zero_grad()
 
-    return run
+    def timer(repetitions: int) -> float:
+        with WAYS[way][1]():  # a program switches once, not at each step
+            return timing.wall_timer(run, DEVICE)(repetitions)
+
+    timer(1)  # compiles what the check did not need
+    return timer
 
 
 def report_models(tiny: bool) -> None:
@@ -171,7 +176,7 @@ def report_models(tiny: bool) -> None:
             elif way != "sdpa" and not seen.served:
                 print(f"{name}, {way}: its attention does not reach heedful")
             else:
-                timers[way] = timing.wall_timer(training_step(model, batch, way), DEVICE)
+                timers[way] = step_timer(model, batch, way)
         samples = timing.race(timers, ROUNDS, round_seconds=0.01 if tiny else 0.2)
         times = {way: statistics.median(x) for way, x in samples.items()}
         figures = (
