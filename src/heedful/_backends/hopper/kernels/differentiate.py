@@ -7,13 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_key_mask, load_mask
-from heedful._backends.common.kernels.dropout import boost, drop, keeps, start_dropout
-from heedful._backends.common.kernels.gradients import (
-    held_intervals,
-    rows_first,
-    score_gradients,
-    zero_unseeing,
-)
+from heedful._backends.common.kernels.dropout import boost, start_dropout
+from heedful._backends.common.kernels.gradients import held_intervals, rows_first, zero_unseeing
 from heedful._backends.common.kernels.mods import apply_score_mod, pinned, through_score_mod
 from heedful._backends.common.kernels.scores import bias_scores, cap_scores, load_slope, through_cap
 from heedful._backends.common.kernels.softmax import LOG2_E
@@ -26,6 +21,7 @@ from heedful._backends.hopper.kernels.d_queries import (
     start_share,
     write_d_scores,
 )
+from heedful._backends.hopper.kernels.dropout import drop
 from heedful._backends.hopper.kernels.functions import apply_mask_bits, tile_places
 from heedful._backends.hopper.kernels.lanes import row_layout
 from heedful._backends.hopper.kernels.mask_feed import add_bias
@@ -232,9 +228,8 @@ def _step(
     real, slopes = tokens < held.sequence.q_len, weights
     if MODS is not None and MODS.score is not None and DERIVES_EARLY:
         slopes = pinned(through_score_mod(weights, capped, scoring, places, None, real, MODS))
-    kept = keeps(scoring, held.hashes, block.start, columns)
     if SUMS_V_EARLY:
-        shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
+        shares = _operand(drop(weights, scoring, held.hashes, block.start), DTYPE, v_sums)
     # Its branch also stops ptxas from moving the wait for `d_weights` above the exponentials.
     walked_v = feed.walked_v.wait(item)
     if CONFIG.needs_d_scores and not CONFIG.d_weights_early:
@@ -250,13 +245,14 @@ def _step(
             delta = read_plane(feed.rows, slot, DELTA, weights)
         else:
             delta = held.terms.delta[:, None]
-        d_scores = score_gradients(slopes, d_weights, delta, kept, scoring)
+        d_weights = drop(boost(d_weights, scoring), scoring, held.hashes, block.start)
+        d_scores = slopes * (d_weights - delta)
         if not DERIVES_EARLY:
             table_sums = given.d_tables + 1
             d_scores = through_score_mod(d_scores, capped, scoring, places, table_sums, real, MODS)
         d_scores = _operand(through_cap(d_scores, capped, scoring), DTYPE, sums)
         if CONFIG.sums_v and not SUMS_V_EARLY:
-            shares = _operand(drop(weights, kept, scoring), DTYPE, v_sums)
+            shares = _operand(drop(weights, scoring, held.hashes, block.start), DTYPE, v_sums)
             v_started = start_sums(shares, cut(walked_v, V_TAIL), v_sums)
         if CONFIG.adds_d_queries:
             share = start_share(exchange, item, _held(feed.held, item), PART)
