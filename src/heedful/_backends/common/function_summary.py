@@ -25,7 +25,7 @@ from heedful._spec.problem import Problem
 SPAN, SCANNED_SPAN = 32, 4  # the blocks that a program bounds at once
 PROGRAMS_PER_PROCESSOR = 8
 LONGEST_PART = 256
-WARPS = 4
+WARPS, PIECES = 4, 2
 WORDS_PER_ROW, LINE = 4, 32
 MOST_TILES = 2**26  # half a gigabyte, which only many packed sequences beside a long one reach
 MOST_KEPT, MOST_KEPT_BYTES = 16, 2**20  # summaries, and the size of each
@@ -99,6 +99,7 @@ class FunctionSummary:
             "shape": shape,
             "plan": SummaryPlan(parts, width, first_bits, quota if keeps_bits else None),
             "SPAN": SCANNED_SPAN if is_scanned(program) else SPAN,
+            "PIECES": PIECES,
             "OVERLAPS": overlaps_launches(problem),
         }
         kernel = Kernel(_kernel(), {"summary": SUMMARY, "semaphores": _SEMAPHORES, **operands})

@@ -23,7 +23,7 @@ from heedful._backends.common.kernels.visibility import row_positions
 def summarise_function(
     summary, semaphores, scores, cu_seqlens_q, cu_seqlens_k, sizes, shape, plan, mask, scalars,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPAN: tl.constexpr, BY_KEYS: tl.constexpr,
-    OVERLAPS: tl.constexpr, MODS: tl.constexpr,
+    PIECES: tl.constexpr, OVERLAPS: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     """Programs take a row's blocks in turn, and the last to finish lists them. `shape` is in tiles.
 
@@ -54,14 +54,15 @@ def summarise_function(
             if left & 1:
                 hidden, kind, is_sound = _sort(
                     scoring, sequence, mask, head, first, block * BLOCK_N, (left >> 32) & 1,
-                    BLOCK_M, BLOCK_N, BY_KEYS, MODS,
+                    BLOCK_M, BLOCK_N, PIECES, BY_KEYS, MODS,
                 )  # fmt: skip
                 tl.store(own + 2 * block, kind)
                 if plan.quota is not None and kind == VISIBLE + CHANGES:
                     keeps = (kept < plan.quota) & is_sound
                     start = plan.first_bits + (part * plan.quota + kept) * (BLOCK_M * LANES)
                     words = tl.arange(0, BLOCK_M)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-                    tl.store(own + start + words, hidden, keeps)
+                    whole = tl.sum(hidden.reshape([BLOCK_M, LANES, PIECES]), 2)
+                    tl.store(own + start + words, whole, keeps)
                     tl.store(own + (plan.width - 1 - block), tl.where(keeps, start, 0))
                     kept += keeps.to(tl.int32)
             left, block = (left >> 1) & 0x7FFFFFFF7FFFFFFF, block + plan.parts
@@ -89,16 +90,19 @@ def _bound(
 @triton.jit
 def _sort(
     scoring, sequence, mask, head, first, start, settled,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BY_KEYS: tl.constexpr, MODS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PIECES: tl.constexpr, BY_KEYS: tl.constexpr,
+    MODS: tl.constexpr,
 ):  # fmt: skip
     """One tile's bits, its kind, and whether the function is sound there."""
-    lanes = tl.arange(0, LANES if BLOCK_N <= 32 * LANES else BLOCK_N // 32)
+    lanes = tl.arange(0, PIECES * (LANES if BLOCK_N <= 32 * LANES else BLOCK_N // 32))
     tile = scoring, sequence, mask, head, first + tl.arange(0, BLOCK_M), lanes, start
     if MODS.settled_mask is not None and settled != 0:
         corners = _corners(sequence, mask, head, first, start, BLOCK_M, BLOCK_N, BY_KEYS)
-        hidden, unsound, asked = ask_mask(*tile, corners, BLOCK_N, BY_KEYS, MODS.settled_mask)
+        hidden, unsound, asked = ask_mask(
+            *tile, corners, BLOCK_N, PIECES, BY_KEYS, MODS.settled_mask
+        )
     else:
-        hidden, unsound, asked = ask_mask(*tile, None, BLOCK_N, BY_KEYS, MODS.mask)
+        hidden, unsound, asked = ask_mask(*tile, None, BLOCK_N, PIECES, BY_KEYS, MODS.mask)
     # Three counts in one sum.
     flags = (hidden != asked).to(tl.int64) + (((hidden | unsound) != 0).to(tl.int64) << 20)
     counts = tl.sum(tl.sum(flags + ((unsound != 0).to(tl.int64) << 40), 0), 0)

@@ -21,7 +21,12 @@ from heedful._backends.common.kernels.statistics import store_statistics
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import hide_invisible, row_positions, visible_keys
 from heedful._backends.hopper.kernels.dropout import drop
-from heedful._backends.hopper.kernels.functions import apply_mask_bits, tile_places
+from heedful._backends.hopper.kernels.functions import (
+    apply_mask_bits,
+    find_mask_bits,
+    load_mask_bits,
+    tile_places,
+)
 from heedful._backends.hopper.kernels.mask_feed import add_bias
 from heedful._backends.hopper.kernels.pieces import (
     cut,
@@ -154,13 +159,17 @@ def _walk(
     q = cut(queries.wait(query_item), TAIL)
     if CONFIG.queries_in_registers:
         q = _load_queries(q, N)
-    products = warpgroup_mma_wait(0, deps=[start_dots(q, cut(keys.wait(item), TAIL))])
+    start = find_mask_bits(mask, held, block, N)
+    qk = start_dots(q, cut(keys.wait(item), TAIL))
+    bits = load_mask_bits(mask, held, start, N)
+    products = warpgroup_mma_wait(0, deps=[qk])
     keys.release(item)
     if CONFIG.queries_in_registers:
         queries.release(query_item)
     scores, exponent, decay, state = _score(
-        products, softmax_start(rows), block, held, mask, scoring, feed, item, PART, CONFIG, HIDE
-    )
+        products, softmax_start(rows), block, bits, held, mask, scoring, feed, item,
+        PART, CONFIG, HIDE,
+    )  # fmt: skip
     weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
     pairs = pack(drop(weights, scoring, hashes, block.start), DTYPE)
@@ -172,13 +181,26 @@ def _walk(
         if CONFIG.warpgroups > 1:
             await_turn(PART)
         qk = start_dots(q, cut(k, TAIL))
+        start = find_mask_bits(mask, held, block, N)
         pv = start_sums(operand, cut(values.wait(item), V_TAIL), accumulator)
         if CONFIG.warpgroups > 1:
             pass_turn(PART, feed.active)
+        bits = load_mask_bits(mask, held, start, N)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         if CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(
-                products, state, block, held, mask, scoring, feed, item + 1, PART, CONFIG, HIDE
+                products,
+                state,
+                block,
+                bits,
+                held,
+                mask,
+                scoring,
+                feed,
+                item + 1,
+                PART,
+                CONFIG,
+                HIDE,
             )
             # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
@@ -187,7 +209,18 @@ def _walk(
         values.release(item)
         if not CONFIG.scores_during_pv:
             scores, exponent, decay, state = _score(
-                products, state, block, held, mask, scoring, feed, item + 1, PART, CONFIG, HIDE
+                products,
+                state,
+                block,
+                bits,
+                held,
+                mask,
+                scoring,
+                feed,
+                item + 1,
+                PART,
+                CONFIG,
+                HIDE,
             )
         weights = softmax_weights(scores, exponent, True)
         sums = sums * by_row(decay, sums) + thread_sums(weights)
@@ -215,7 +248,7 @@ def _load_queries(pieces, N: gl.constexpr):
 
 @gluon.jit
 def _score(
-    products, state, block, held, mask, scoring, feed, item,
+    products, state, block, bits, held, mask, scoring, feed, item,
     PART: gl.constexpr, CONFIG: gl.constexpr, HIDE: gl.constexpr,
 ):  # fmt: skip
     """Return the block's scores, and what `softmax_advance` makes of them."""
@@ -243,7 +276,7 @@ def _score(
             keys = gl.arange(0, N, gl.SliceLayout(0, VECTORS))
             tile = load_mask(mask, held.sequence, held.head, rows, block.start, keys)
             scores = apply_mask(scores, gl.convert_layout(tile, LAYOUT))
-    scores = apply_mask_bits(scores, scoring, held, mask, block, False, MODS)
+    scores = apply_mask_bits(scores, bits, scoring, held, mask, block, False, MODS)
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
         scores = hide_invisible(scores, block, columns, held.intervals)
     exponent, decay, state = softmax_advance(scores, state, scoring.softmax_scale, True)

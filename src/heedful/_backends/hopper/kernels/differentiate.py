@@ -22,7 +22,12 @@ from heedful._backends.hopper.kernels.d_queries import (
     write_d_scores,
 )
 from heedful._backends.hopper.kernels.dropout import drop
-from heedful._backends.hopper.kernels.functions import apply_mask_bits, tile_places
+from heedful._backends.hopper.kernels.functions import (
+    apply_mask_bits,
+    find_mask_bits,
+    load_mask_bits,
+    tile_places,
+)
 from heedful._backends.hopper.kernels.lanes import row_layout
 from heedful._backends.hopper.kernels.mask_feed import add_bias
 from heedful._backends.hopper.kernels.pieces import (
@@ -215,16 +220,17 @@ def _step(
 
     walked = feed.walked.wait(item)
     products = _start_products(_held(feed.held, item), walked, PART, TAIL)
+    start = find_mask_bits(given.mask, held, block, CONFIG.block_n)
     if CONFIG.d_weights_early:
         held_v = _held(feed.held_v, item)
         d_weights = _start_products(held_v, feed.walked_v.wait(item), PART, V_TAIL)
+    bits = load_mask_bits(given.mask, held, start, CONFIG.block_n)
     products = warpgroup_mma_wait(V_PIECES if CONFIG.d_weights_early else 0, deps=[products])
-    columns = gl.arange(0, CONFIG.block_n, gl.SliceLayout(0, products.type.layout))
     tokens = held.first + gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
     places = None
     if MODS is not None:
         places = tile_places(products, held, given.mask, block, CONFIG.by_keys)
-    weights, capped = _weigh(products, block, held, places, given, feed, item, PART, CONFIG)
+    weights, capped = _weigh(products, block, bits, held, places, given, feed, item, PART, CONFIG)
     real, slopes = tokens < held.sequence.q_len, weights
     if MODS is not None and MODS.score is not None and DERIVES_EARLY:
         slopes = pinned(through_score_mod(weights, capped, scoring, places, None, real, MODS))
@@ -293,8 +299,9 @@ def _operand(matrix, DTYPE: gl.constexpr, accumulator):
 
 @gluon.jit
 def _weigh(
-    products, block, held, places, given, feed, item, PART: gl.constexpr, CONFIG: gl.constexpr
-):
+    products, block, bits, held, places, given, feed, item,
+    PART: gl.constexpr, CONFIG: gl.constexpr,
+):  # fmt: skip
     """A block's weights as the forward pass had them, and what `through_cap` takes."""
     BY_KEYS: gl.constexpr = CONFIG.by_keys
     MODS: gl.constexpr = CONFIG.mods
@@ -317,7 +324,7 @@ def _weigh(
         elif block.reads_mask:
             tile = _load_mask(mask, held, block.start, products.shape[1], BY_KEYS)
             scores = apply_mask(scores, gl.convert_layout(tile, products.type.layout))
-    scores = apply_mask_bits(scores, scoring, held, mask, block, BY_KEYS, MODS)
+    scores = apply_mask_bits(scores, bits, scoring, held, mask, block, BY_KEYS, MODS)
     if block.cut_below | block.cut_above:  # a full block, the common kind, passes with one branch
         scores = hide_invisible(scores, block, columns, held.intervals)
     if BY_KEYS:

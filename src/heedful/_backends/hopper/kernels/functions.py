@@ -11,7 +11,7 @@ from heedful._backends.common.kernels.overlap import prefetch
 from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import row_positions
 from heedful._backends.hopper.kernels.schedule import PAIR_ROWS
-from heedful._backends.hopper.kernels.warpgroup import ROWS
+from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
 
 
 @gluon.jit
@@ -38,62 +38,83 @@ def tile_places(scores, held, mask, block, BY_KEYS: gl.constexpr):
 
 
 @gluon.jit
-def apply_mask_bits(scores, scoring, held, mask, block, BY_KEYS: gl.constexpr, MODS: gl.constexpr):
-    """After a dense mask. The bits come from the function's summary, or are worked out here."""
+def prefetch_mask_bits(mask, work, block, N: gl.constexpr):
+    if mask.summary is not None and mask.dense is None:
+        if block.reads_mask:
+            row = _row_of_summary(mask, work.sequence, work.head, work.first_row)
+            start = gl.load(row + (mask.summary_strides.row - 1 - block.start // N))
+            if start != 0:
+                WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+                prefetch(row + start + gl.arange(0, PAIR_ROWS * LANES // 8, WARP) * 8, "L1")
+
+
+@gluon.jit
+def find_mask_bits(mask, held, block, N: gl.constexpr):
+    """Where a block's bits start in the function's summary, or 0 if it has none.
+
+    Loads are slow beside the products, so this one and the next are made while those run.
+    """
+    start = 0
+    if mask.summary is not None and mask.dense is None:
+        end = _row_of_summary(mask, held.sequence, held.head, held.first) + mask.summary_strides.row
+        start = gl.load(end - 1 - block.start // N, block.reads_mask, 0)
+    return start
+
+
+@gluon.jit
+def load_mask_bits(mask, held, start, N: gl.constexpr):
+    """`start`, and the words that lie there."""
+    if mask.summary is not None and mask.dense is None:
+        rows, lanes = _rows_and_lanes(N)
+        row = _row_of_summary(mask, held.sequence, held.head, held.first)
+        first = start + (held.first & (PAIR_ROWS - 1)) * LANES
+        return start, gl.load(row + (first + rows[:, None] * LANES + lanes[None, :]), start != 0)
+    else:
+        return start, 0
+
+
+@gluon.jit
+def apply_mask_bits(
+    scores, bits, scoring, held, mask, block, BY_KEYS: gl.constexpr, MODS: gl.constexpr
+):
+    """After a dense mask. Bits that the summary lacks are worked out here."""
     if MODS is not None:
         if MODS.mask is not None:
-            if mask.summary is None or mask.dense is not None or block.reads_mask:
-                scores = _hide_by_bits(scores, scoring, held, mask, block, BY_KEYS, MODS)
+            if mask.summary is None or mask.dense is not None:
+                scores, hidden = _ask(scores, scoring, held, mask, block, BY_KEYS, MODS)
+                scores = gl.where(_spread(hidden, scores), float("-inf"), scores)
+            elif block.reads_mask:
+                start, hidden = bits
+                if start == 0:
+                    scores, hidden = _ask(scores, scoring, held, mask, block, BY_KEYS, MODS)
+                scores = gl.where(_spread(hidden, scores), float("-inf"), scores)
     return scores
 
 
 @gluon.jit
-def prefetch_mask_bits(mask, work, block, N: gl.constexpr):
-    if mask.summary is not None and mask.dense is None:
-        if block.reads_mask:
-            row, start = _find_bits(mask, work.sequence, work.head, work.first_row, block, N)
-            if start != 0:
-                sectors = gl.arange(
-                    0, PAIR_ROWS * LANES // 8, gl.BlockedLayout([1], [32], [1], [0])
-                )
-                prefetch(row + start + sectors * 8, "L1")
+def _row_of_summary(mask, sequence, head, first):
+    return mask.summary + summary_offset(mask, sequence, head, first // PAIR_ROWS)
 
 
 @gluon.jit
-def _hide_by_bits(scores, scoring, held, mask, block, BY_KEYS: gl.constexpr, MODS: gl.constexpr):
-    N: gl.constexpr = scores.shape[1]
+def _rows_and_lanes(N: gl.constexpr):
+    """The axes of a block's words, each of which lies in the thread that has its scores."""
+    scores = gl.full([ROWS, N], 0, gl.int32, product_layout(N))
     PAIRS: gl.constexpr = scores.reshape([ROWS, N // 8, LANES, 2]).type.layout
     WORDS: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, PAIRS))
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, WORDS))
-    lanes = gl.arange(0, LANES, gl.SliceLayout(0, WORDS))
-    if mask.summary is not None and mask.dense is None:
-        row, start = _find_bits(mask, held.sequence, held.head, held.first, block, N)
-        if start != 0:
-            start += (held.first & (PAIR_ROWS - 1)) * LANES
-            hidden = gl.load(row + start + (rows[:, None] * LANES + lanes[None, :]))
-        else:
-            scores, hidden = _ask(scores, scoring, held, mask, block, rows, lanes, BY_KEYS, MODS)
-    else:
-        scores, hidden = _ask(scores, scoring, held, mask, block, rows, lanes, BY_KEYS, MODS)
-    return gl.where(_spread(hidden, scores), float("-inf"), scores)
+    return rows, gl.arange(0, LANES, gl.SliceLayout(0, WORDS))
 
 
 @gluon.jit
-def _find_bits(mask, sequence, head, first, block, N: gl.constexpr):
-    row = mask.summary + summary_offset(mask, sequence, head, first // PAIR_ROWS)
-    return row, gl.load(row + (mask.summary_strides.row - 1 - block.start // N))
-
-
-@gluon.jit
-def _ask(
-    scores, scoring, held, mask, block, rows, lanes, BY_KEYS: gl.constexpr, MODS: gl.constexpr
-):
+def _ask(scores, scoring, held, mask, block, BY_KEYS: gl.constexpr, MODS: gl.constexpr):
     """The scores, which are NaN where the function is not sound, and the bits."""
     # Hidden from LLVM, which would keep all that follows from the rows in the walk's registers.
     first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [held.first], gl.int32, False, 1)
+    rows, lanes = _rows_and_lanes(scores.shape[1])
     hidden, unsound, _asked = ask_mask(
         scoring, held.sequence, mask, held.head, first + rows, lanes, block.start, None,
-        scores.shape[1], BY_KEYS, MODS.mask,
+        scores.shape[1], 1, BY_KEYS, MODS.mask,
     )  # fmt: skip
     if MODS.may_be_unsound:
         spoilt = _spread(unsound, scores) & (scores != float("-inf"))
