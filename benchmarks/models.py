@@ -62,7 +62,8 @@ def sizes_of(tiny: bool) -> Sizes:
         )  # fmt: skip
     return Sizes(
         llama(2048, 8192, 16, 32, 8, 128256), whisper(1280, 5120, 32, 20, 1500),
-        deepseek(512, 64, 128, 128, 2048, 1408, DEEPSEEK_LAYERS, 16, 16, 102400), 128, 16, 8192, 200,
+        deepseek(512, 64, 128, 128, 2048, 1408, DEEPSEEK_LAYERS, 16, 16, 102400),
+        128, 16, 8192, 200,
     )  # fmt: skip
 
 

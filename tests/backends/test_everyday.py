@@ -123,6 +123,9 @@ def test_a_bias_is_read_before_the_next_one_arrives(kernels, length, dim):
         (100, 128, 64, (8, 8), ("documents", "mask")),
         (300, 77, 64, (8, 8), ("bias",)),
         (200, 60, 128, (8, 4), ()),
+        (200, 150, 64, (8, 8), ()),
+        (140, 140, 128, (8, 4), ("causal",)),
+        (3, 150, 64, (8, 8), ()),
     ],
 )
 def test_many_short_rows(many, q_len, k_len, dim, heads, names):
@@ -184,7 +187,26 @@ def test_short_walks_in_programs_of_one_warpgroup(many, names):
     check(*inputs(many, 300, 333, batch=40, dtype=many.half), **options)
 
 
-def test_float32_gradients_by_plain_products(many):
+@pytest.mark.parametrize(
+    ("q_len", "k_len", "dim", "names"),
+    [
+        (150, 200, 64, ("causal",)),
+        (150, 300, 128, ("causal",)),
+        (50, 50, 128, ()),
+        (30, 27, 64, ("bias",)),
+        (70, 20, 32, ("key-mask", "softcap")),
+    ],
+)
+def test_many_rows_in_float32(many, q_len, k_len, dim, names):
     if many.name != "triton":
         pytest.skip("hopper takes no float32")
-    check_both_passes(*inputs(many, 150, 200, heads=(2, 1), dtype=torch.float32), causal=True)
+    tensors = inputs(many, q_len, k_len, dim, heads=(2, 1), dtype=torch.float32)
+    check_both_passes(*tensors, **make_options(names, many, 2, 2, q_len, k_len))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_one_query_for_each_of_many_heads(kernels, dim):
+    if kernels.name != "hopper":
+        pytest.skip("only hopper has a shape for them")
+    for k_len in (5, 154, 1000):
+        check(*inputs(kernels, 1, k_len, dim, heads=(12, 12), batch=23, dtype=kernels.half))

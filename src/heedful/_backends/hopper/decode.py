@@ -16,6 +16,7 @@ MOST_SUMS = 2048  # of a warp: more would spill
 BUFFER_BYTES = 200 * 1024
 BYTES_IN_FLIGHT = 144 * 1024  # more than this hides no more of the memory's latency
 LEAST_IN_FLIGHT = 72 * 1024  # enough for int4, whose time goes into unpacking
+LEAST_NARROW_HEADS = 32
 COPY_BYTES = 4  # the least that an asynchronous copy moves
 _VALUES = {
     "block_m": (8, 16),
@@ -52,6 +53,8 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     elif quantized:
         has_registers = block_m == 8 or problem.tensors.mask is None
         block_n, warps, resident = 256 if row_bytes <= 200 and has_registers else 128, 8, 1
+    elif block_m == 8 and _has_many_heads(problem, width):
+        block_n, warps, resident = 64, 4, 2
     else:
         block_n, warps, resident = 128, 4 if block_m == 8 else 8, 1
     while 3 * resident * block_n * row_bytes > BUFFER_BYTES and block_n > 64:
@@ -70,6 +73,13 @@ def space_for(problem: Problem) -> Space[Shape] | None:
         return buffers <= gpu_of(problem).shared_bytes
 
     return Space([best], _VALUES, _SEEDS, allows, is_promising)
+
+
+def _has_many_heads(problem: Problem, width: int) -> bool:
+    """Then a program starts many tiles, and a second one hides those waits. Measured on an H200."""
+    least = {64: LEAST_NARROW_HEADS, 128: gpu_of(problem).processors + 1}.get(width)
+    is_dense = cache_of(problem)[0].page_table is None
+    return is_dense and least is not None and problem.batch * problem.kv_heads >= least
 
 
 def row_bytes_of(problem: Problem, least_block: int = 1) -> int | None:

@@ -53,8 +53,8 @@ LEAST_KEYS_OF_FEW_ROWS = 512
 LONGEST_SHORT_WALK = 512
 MOST_DIM = 512
 MOST_SUMMED = 256  # dims of the output. A launch serves half of wider values.
-# Measured on an H100 at head dim 64: the time of one block of keys, by active warpgroups.
-STEP_COST = {2: 0.74, 3: 1.0}
+# Measured on an H200 at head dim 64: the time of one block of keys, by active warpgroups.
+STEP_COST = {2: 0.78, 3: 1.0}
 # The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
 WINDOW_OVERHANG = {2: 128, 3: 320}
 MOST_FUNCTION_COST = 100  # in instructions, roughly
@@ -96,7 +96,13 @@ class Config:
 
 
 def plan(problem: Problem, training: bool = False) -> ForwardPlan:
-    return resizable(problem, functools.partial(_plan, training=training))
+    heads = problem.heads
+
+    def choices(extent: Extent) -> bool:
+        batch, q_len, k_len, *_ = extent
+        return _ends_in_half_a_block(k_len) and short_rows.fills_gpu(batch, heads, q_len)
+
+    return resizable(problem, functools.partial(_plan, training=training), choices=choices)
 
 
 def _plan(problem: Problem, training: bool) -> ForwardPlan:
@@ -321,9 +327,11 @@ def _choose_config(problem: Problem, training: bool) -> Config:
     )
     if width <= 128 and training and _has_few_rows(problem):
         return replace(config, warpgroups=1, stages=3 if problem.tensors.mask is None else 2)
-    if width <= (128 if has_bias else 64) and _has_short_walks(problem, width):
-        block_n, bias_stages = 2**13 // width, int(has_bias)
-        return replace(config, warpgroups=1, block_n=block_n, bias_stages=bias_stages)
+    if _has_short_walks(problem, width, training):
+        is_ragged = _ends_in_half_a_block(problem.k_len) or problem.variant.right is not None
+        is_plain = problem.tensors.mask is None and problem.k_len <= SHORT_WALK
+        block_n = 64 if width > 64 or (is_plain and is_ragged) else 128
+        return replace(config, warpgroups=1, block_n=block_n, bias_stages=int(has_bias))
     if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
         return replace(config, warpgroups=2)  # three would spill
     return config
@@ -335,14 +343,30 @@ def _has_few_rows(problem: Problem) -> bool:
     return is_plain and q_len <= WARPGROUP_ROWS and k_len >= LEAST_KEYS_OF_FEW_ROWS
 
 
-def _has_short_walks(problem: Problem, width: int) -> bool:
-    """Then a tile's start and end count, and two programs on an SM hide each other's."""
-    mask = problem.tensors.mask
-    # Such a program has no summary, which a bias hardly misses.
-    is_pattern = mask is not None and not is_key_mask(problem) and compact_mask(mask).shape[1] == 1
-    is_plain = mask is None and problem.variant.dropout == 0  # three warpgroups then do as well
-    most = SHORT_WALK if is_plain or is_pattern or width > 64 else LONGEST_SHORT_WALK
-    return short_rows.is_many(problem) and problem.k_len <= most
+def _has_short_walks(problem: Problem, width: int, training: bool) -> bool:
+    """Then a tile's start and end count, and two programs on an SM hide each other's.
+
+    Measured on an H200.
+    """
+    mask, variant, keys = problem.tensors.mask, problem.variant, problem.k_len
+    if width > 128 or not short_rows.is_many(problem):
+        return False
+    if mask is not None:
+        if width > 64:
+            return bias_tiles.suits(problem) and keys <= SHORT_WALK
+        # Such a program has no summary, which a bias hardly misses.
+        is_pattern = not is_key_mask(problem) and compact_mask(mask).shape[1] == 1
+        return keys <= (SHORT_WALK if is_pattern else LONGEST_SHORT_WALK)
+    is_causal = variant.right is not None
+    if variant.dropout > 0 or (width > 64 and training and is_causal):
+        return keys <= LONGEST_SHORT_WALK
+    if 64 < keys <= 128 and not (training or is_causal):
+        return width == 64 and problem.v_dim % 16 == 0  # two warpgroups win the rest
+    return keys <= SHORT_WALK
+
+
+def _ends_in_half_a_block(k_len: int) -> bool:
+    return k_len <= SHORT_WALK and cdiv(k_len, 64) % 2 == 1
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from heedful._backends.common.passes import (
 from heedful._backends.common.records import Segment
 from heedful._backends.common.resizing import Extent, Launches, extent_of, fitted
 from heedful._backends.common.tiling import NO_EXTRAS, Tiling
+from heedful._backends.triton import short_rows
 from heedful._backends.triton.hints import hinted_tile
 from heedful._backends.triton.operands import (
     RESULT,
@@ -45,7 +46,8 @@ LEAST_KEYS = 512  # beside so few rows; a smaller call keeps to the kernels that
 def has_few_rows(problem: Problem) -> bool:
     """Whether this kernel's low blocks of rows beat Hopper's, in a pass that also sums dQ."""
     is_plain = not (problem.packed or problem.rare_options)
-    return is_plain and problem.q_len <= FEW_ROWS and bucket(problem.k_len) >= LEAST_KEYS
+    is_large = bucket(problem.k_len) >= LEAST_KEYS or short_rows.is_many(problem)
+    return is_plain and problem.q_len <= FEW_ROWS and is_large
 
 
 def plan(problem: Problem, layouts: Layouts, kind: Pass) -> PassPlan:

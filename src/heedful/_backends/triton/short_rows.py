@@ -20,7 +20,14 @@ from heedful._backends.common.passes import (
 )
 from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import extent_of
-from heedful._backends.common.tiling import EXTRAS, NO_EXTRAS, Layout, Tiling, strides_in
+from heedful._backends.common.tiling import (
+    EXTRAS,
+    NO_EXTRAS,
+    SHORT_WALK,
+    Layout,
+    Tiling,
+    strides_in,
+)
 from heedful._backends.triton import group_sums, tiles
 from heedful._backends.triton.hints import is_measured
 from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
@@ -36,6 +43,7 @@ from heedful._spec.options import FLOATS, Tensors
 from heedful._spec.problem import Problem
 
 MOST_KEYS = 128
+MOST_FLOAT32_KEYS = 32
 MOST_FORWARD_KEYS = 64
 MOST_DIM = 128
 LEAST_ROWS = 2**14  # a smaller call keeps to the kernels that serve every length
@@ -85,22 +93,24 @@ class Config:
 
 
 def suits_forward(problem: Problem) -> bool:
-    """Whether the portable kernel serves it best, in a tile that holds all the keys."""
-    if not (is_many(problem) and _is_narrow(problem) and problem.k_len <= MOST_FORWARD_KEYS):
+    """Whether the portable kernel serves it best, in small tiles. Measured on an H200."""
+    if not is_many(problem) or (width := width_of(problem)) > MOST_DIM:
         return False
-    return width_of(problem) == 64 or problem.q_len <= MOST_FORWARD_KEYS
+    has_mask = problem.tensors.mask is not None
+    if problem.k_len > MOST_FORWARD_KEYS:  # small tiles have no summary
+        is_float32 = problem.dtype.itemsize == 4
+        return is_float32 and width == 64 and not has_mask and problem.k_len <= SHORT_WALK
+    is_square = problem.q_len <= MOST_FORWARD_KEYS
+    return is_square or problem.dtype.itemsize == 4 or (has_mask and width == 64)
 
 
 def suits_backward(problem: Problem) -> bool:
-    tensors = problem.tensors
+    tensors, width = problem.tensors, width_of(problem)
     if tensors.alibi is not None or tensors.sinks is not None or problem.variant.return_lse:
         return False  # their gradients take `delta`
-    most_keys = MOST_KEYS * 64 // width_of(problem)  # whose sums the registers hold
-    return is_many(problem) and _is_narrow(problem) and problem.k_len <= most_keys
-
-
-def _is_narrow(problem: Problem) -> bool:
-    return problem.dtype.itemsize == 2 and width_of(problem) <= MOST_DIM
+    # The registers must hold the keys' sums.
+    most_keys = (MOST_KEYS if problem.dtype.itemsize == 2 else MOST_FLOAT32_KEYS) * 64 // width
+    return is_many(problem) and width <= MOST_DIM and problem.k_len <= most_keys
 
 
 def needs_remainder(problem: Problem) -> bool:
@@ -114,13 +124,18 @@ def is_many(problem: Problem) -> bool:
         return False
     if problem.packed or problem.cache is not None or problem.rare_options:
         return False
-    rows = bucket(problem.batch) * problem.heads * max(bucket(problem.q_len), MOST_KEYS)
-    return rows >= LEAST_ROWS
+    return fills_gpu(problem.batch, problem.heads, problem.q_len)
+
+
+def fills_gpu(batch: int, heads: int, q_len: int) -> bool:
+    return bucket(batch) * heads * max(bucket(q_len), MOST_KEYS) >= LEAST_ROWS
 
 
 def forward_tile(problem: Problem) -> tiles.Config:
     rows, keys = (power_of_two_from(x, MIN_BLOCK) for x in (problem.q_len, problem.k_len))
     rows = min(rows, 64)
+    if problem.dtype.itemsize == 4 and keys > 32:
+        return tiles.Config(rows, 32, rows // MIN_BLOCK, 2 if width_of(problem) == 64 else 1)
     return tiles.Config(rows, keys, rows // MIN_BLOCK, 1)
 
 
@@ -128,7 +143,7 @@ def _choose_tile(problem: Problem) -> Tile:
     keys = power_of_two_from(problem.k_len, MIN_BLOCK)
     warps = keys // MIN_BLOCK
     programs = 16 // warps if warps < 4 else 8 // warps
-    return Tile(keys, keys, warps, 2, programs)
+    return Tile(keys, keys, warps, 2 if problem.dtype.itemsize == 2 else 1, programs)
 
 
 def plan_backward(problem: Problem, results: Results, wanted: Wanted) -> BackwardPlan:
@@ -147,7 +162,8 @@ def _plan_with(problem: Problem, d_out: Layout | None, wanted: Wanted, tile: Til
     steps = cdiv(problem.q_len, tile.block_m) * heads // kv_heads
     programs = tile.programs * gpu_of(problem).processors
     if steps == 1:
-        shares = Shares(cdiv(batch, cdiv(batch * heads, programs)), 1)
+        # One program too many would take a second wave, as long as the first.
+        shares = Shares(min(max(programs // heads, 1), batch), 1)
     else:
         shares = Shares(batch, min(max(programs // (batch * kv_heads), 1), steps))
     shares_mask = steps == 1 and tensors.mask is not None and MaskView(problem).shape[0] == 1

@@ -84,16 +84,18 @@ def suits(problem: Problem) -> bool:
 
 
 def _is_small(problem: Problem) -> bool:
-    """Whether a fused pass, with its tiles of 128 keys, would leave most processors idle."""
+    """Whether a fused pass, with its tiles of 128 keys, would leave processors idle for long."""
     heads = bucket(problem.batch) * problem.heads
-    tiles = heads * cdiv(bucket(problem.k_len), 128)
-    return heads >= LEAST_HEADS and 2 * tiles <= gpu_of(problem).processors
+    tiles, processors = cdiv(bucket(problem.k_len), 128), gpu_of(problem).processors
+    most = 2 * processors if tiles <= 2 and problem.q_len <= 256 else processors // 2
+    return heads >= LEAST_HEADS and heads * tiles <= most
 
 
 def _choose_config(problem: Problem) -> Config:
     """Measured on an H200."""
     if problem.dtype.itemsize == 4:
-        return Config(128, 128, 32, 8, 3)
+        is_small = width_of(problem) == 64 or problem.k_len <= 256
+        return Config(64, 64, 32, 4, 2) if is_small else Config(128, 128, 32, 8, 3)
     return Config(128, 256, 64, 8, 4) if width_of(problem) > 256 else Config(64, 64, 64, 4, 3)
 
 
