@@ -14,7 +14,7 @@ from heedful._ops import attention_ops, function_calls
 from heedful._ops.function_calls import Functions
 from heedful._ops.library import is_watched
 from heedful._spec import torch_private as private
-from heedful._spec.options import Variant, flag, parse_own_variant, split_options, tensor
+from heedful._spec.options import Settings, Tensors, Variant, flag, parse_own_variant, tensor
 
 # The log-sum-exp of scores times this is their maximum times this, to within float32's rounding.
 SHARPNESS = 2.0**40
@@ -43,13 +43,14 @@ def flex_attention(
     if not (
         type(query) is type(key) is type(value) is Tensor
         and type(enable_gqa) is type(return_lse) is bool
+        and (scale is None or type(scale) is float)
         and not (query.is_nested or key.is_nested or value.is_nested)
         and len(shape := query.shape) == len(keys := key.shape) == len(values := value.shape) == 4
         and (enable_gqa or shape[1] == keys[1])
         and shape[0] == keys[0] == values[0]
         and query.dtype is key.dtype is value.dtype
     ):
-        _check(query, key, value, enable_gqa, return_lse)
+        _check(query, key, value, scale, enable_gqa, return_lse)
         key, value = (_beside(query, x) for x in (key, value))
     if return_lse and return_aux is not None:
         raise ValueError("return_lse: expected False with return_aux, found True")
@@ -74,7 +75,7 @@ def flex_attention(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, scale: Any, return_lse: bool, functions: Functions
 ) -> tuple[Tensor, Any]:
-    tensors, settings = split_options(q, k, v, scale=scale, return_lse=return_lse)
+    tensors, settings = Tensors(q, k, v), (scale, return_lse, ())
     if functions[0] is None and functions[1] is None:
         return attention_ops.attention(tensors, _parse_variant, settings)
     return function_calls.attention(tensors, _parse_variant, settings, functions)
@@ -96,7 +97,7 @@ def _sort(block_mask: Any) -> Tensor:
     return sort(block_mask)
 
 
-def _check(query: Any, key: Any, value: Any, enable_gqa: Any, return_lse: Any) -> None:
+def _check(query: Any, key: Any, value: Any, scale: Any, enable_gqa: Any, return_lse: Any) -> None:
     for name, x in (("query", query), ("key", key), ("value", value)):
         if tensor(name, x).dim() != 4:
             raise ValueError(
@@ -107,7 +108,7 @@ def _check(query: Any, key: Any, value: Any, enable_gqa: Any, return_lse: Any) -
             f"key: expected the query's {query.shape[1]} heads, or enable_gqa=True, "
             f"found {key.shape[1]}"
         )
-    flag("return_lse", return_lse)
+    _parse_variant(scale, flag("return_lse", return_lse), ())
 
 
 def _beside(query: Tensor, x: Tensor) -> Tensor:
@@ -117,5 +118,6 @@ def _beside(query: Tensor, x: Tensor) -> Tensor:
     return x.expand(query.shape[0], -1, -1, -1) if x.shape[0] == 1 != query.shape[0] else x
 
 
-def _parse_variant(*settings: Any) -> Variant:
+def _parse_variant(scale: Any, return_lse: bool, rare: Settings) -> Variant:
+    settings = False, None, None, False, None, scale, 0.0, return_lse, rare
     return parse_own_variant(*settings)._replace(top_left=True)

@@ -53,12 +53,13 @@ def kept_blocks_of(block_mask: Any, sort: Sort) -> Blocks | None:
     except RuntimeError:  # inference tensors do not count their changes
         return blocks_of(block_mask, sort)
     stream = private.current_stream(device) if (device := counts.get_device()) >= 0 else None
-    sizes, in_inference = block_mask.BLOCK_SIZE, torch.is_inference_mode_enabled()
     ids = id(counts), id(indices), id(full_counts), id(full_indices)
-    state = versions, ids, sizes, block_mask.seq_lengths, stream, in_inference
+    state = versions, ids, block_mask.BLOCK_SIZE, block_mask.seq_lengths, stream
     known = _known.get(block_mask)
     if known is None or known[0] != state:
-        if (blocks := blocks_of(block_mask, sort)) is not None:
+        with torch.inference_mode(False):  # a later call may save them for its backward pass
+            blocks = blocks_of(block_mask, sort)
+        if blocks is not None:
             blocks.flat.heedful_lasts = True  # type: ignore[attr-defined]
         known = _known[block_mask] = state, lists, blocks  # the lists keep their ids
     return known[2]

@@ -6,6 +6,7 @@ traces this file as it is.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple, NoReturn
@@ -83,7 +84,7 @@ def _reader(group: list[Captured], places: dict[int, int]) -> Callable[[list[Ten
     place, device = parts[0][0], group[0].flat.device
     is_plain = first.dim() > 0 and first.numel() > 0 and first.dtype == group[0].flat.dtype
     if len(group) == 1 and is_plain and first.is_contiguous():
-        return lambda seen: seen[place].flatten()
+        return operator.itemgetter(place) if first.dim() == 1 else lambda x: x[place].flatten()
     return lambda seen: _end_to_end([_flat(seen[at], x, device) for at, x in parts])
 
 
