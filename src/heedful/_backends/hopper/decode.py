@@ -48,6 +48,10 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := row_bytes_of(problem)):
         return None
 
+    # FBGEMM's rows are copied four bytes at a time, which takes many warps.
+    if reading.keeps_parts and quantized and block_m == 8 and width <= 128:
+        block_n, resident = (128, 3) if row_bytes <= 200 else (64, 4)
+        return _around(Shape(block_m, block_n, 4, 2, resident), problem, width, row_bytes)
     if reading.keeps_parts:  # many short programs, so two take turns on a processor
         block_n, warps, resident = 128, 4, 2
     elif quantized:
@@ -64,7 +68,10 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     if quantized and block_n == 256 and 2 * block_n * row_bytes >= LEAST_IN_FLIGHT:
         stages = 2
     best = Shape(block_m, block_n, warps, stages, resident, merge_rows=warps * block_m // 8)
+    return _around(best, problem, width, row_bytes)
 
+
+def _around(best: Shape, problem: Problem, width: int, row_bytes: int) -> Space[Shape]:
     def allows(shape: Shape) -> bool:
         return shape.block_m * width <= MOST_SUMS and 16 * shape.warps <= shape.block_n
 
