@@ -53,8 +53,9 @@ LEAST_KEYS_OF_FEW_ROWS = 512
 LONGEST_SHORT_WALK = 512
 MOST_DIM = 512
 MOST_SUMMED = 256  # dims of the output. A launch serves half of wider values.
-# Measured on an H200 at head dim 64: the time of one block of keys, by active warpgroups.
-STEP_COST = {2: 0.78, 3: 1.0}
+# Measured at head dim 64: the time of a block of keys for two warpgroups, over that for three.
+# Where tiles are unequal, the taller ones also hide more of their scores.
+EQUAL_STEP_COST, UNEQUAL_STEP_COST = 0.78, 0.74
 # The keys beyond its window that a tile walks. One of 192 rows straddles a block more.
 WINDOW_OVERHANG = {2: 128, 3: 320}
 MOST_FUNCTION_COST = 100  # in instructions, roughly
@@ -170,6 +171,7 @@ def _plan_with(
     keeps_remainder = training and short_rows.needs_remainder(problem)
     v_dim, rest = problem.v_dim, problem.v_dim - config.v_dim
     tokens_first, get_counter = problem.tokens_first, counter_source(problem)
+    low_step_cost = EQUAL_STEP_COST if tiling.are_equal else UNEQUAL_STEP_COST
 
     def estimate_time(extent: Extent, active: int) -> float:
         """Taller tiles run faster, but fill the last wave worse and overhang a window more."""
@@ -180,7 +182,7 @@ def _plan_with(
         keys = extent.k_len
         if window is not None:
             keys = min(keys, window + WINDOW_OVERHANG[active])
-        return waves * keys * STEP_COST[active]
+        return waves * keys * (1.0 if active == 3 else low_step_cost)
 
     def fit(extent: Extent, tensors: Tensors) -> ForwardPlan:
         q, k, v = tensors.q, tensors.k, tensors.v

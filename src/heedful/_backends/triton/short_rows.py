@@ -100,8 +100,9 @@ def suits_forward(problem: Problem) -> bool:
     if problem.k_len > MOST_FORWARD_KEYS:  # small tiles have no summary
         is_float32 = problem.dtype.itemsize == 4
         return is_float32 and width == 64 and not has_mask and problem.k_len <= SHORT_WALK
-    is_square = problem.q_len <= MOST_FORWARD_KEYS
-    return is_square or problem.dtype.itemsize == 4 or (has_mask and width == 64)
+    if problem.q_len <= MOST_FORWARD_KEYS or problem.dtype.itemsize == 4:
+        return True
+    return width == 64 and (has_mask or problem.k_len <= 32 or problem.v_dim % 16 > 0)
 
 
 def suits_backward(problem: Problem) -> bool:

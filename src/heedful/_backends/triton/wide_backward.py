@@ -94,7 +94,7 @@ def _is_small(problem: Problem) -> bool:
 def _choose_config(problem: Problem) -> Config:
     """Measured on an H200."""
     if problem.dtype.itemsize == 4:
-        is_small = width_of(problem) == 64 or problem.k_len <= 256
+        is_small = width_of(problem) == 64 or problem.k_len <= 64
         return Config(64, 64, 32, 4, 2) if is_small else Config(128, 128, 32, 8, 3)
     return Config(128, 256, 64, 8, 4) if width_of(problem) > 256 else Config(64, 64, 64, 4, 3)
 
