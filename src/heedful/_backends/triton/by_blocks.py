@@ -11,7 +11,7 @@ from torch import Tensor
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common.layouts import INDEX, MIN_BLOCK
 from heedful._backends.common.passes import STATISTICS
-from heedful._backends.common.records import MaskScalars, Strides
+from heedful._backends.common.records import MaskScalars
 from heedful._backends.common.split_k import options_of
 from heedful._backends.common.tiling import MASK_TENSORS, mask_scalars, score_scalars, strides_in
 from heedful._backends.triton import backward
@@ -22,6 +22,7 @@ from heedful._backends.triton.by_tokens import (
     with_indices_as_read,
     zero_sums,
 )
+from heedful._backends.triton.gradient_strides import GradientStrides
 from heedful._backends.triton.operands import RESULT, TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.launcher import Kernel, Launch, Operands
@@ -69,15 +70,6 @@ class Config:
     index_block: int
 
 
-class AllStrides(NamedTuple):
-    q: Strides
-    k: Strides
-    v: Strides
-    d_out: Strides
-    d_k: Strides
-    d_v: Strides
-
-
 class Scalars(NamedTuple):
     q_tokens: int
     k_tokens: int
@@ -87,7 +79,7 @@ class Scalars(NamedTuple):
     blocks: int
     scale: float
     mask: MaskScalars
-    strides: AllStrides
+    strides: GradientStrides
 
 
 def suits(problem: Problem) -> bool:
@@ -117,7 +109,7 @@ def plan_kernel(
     kernel: Kernel, problem: Problem, results: Results, request: Request, shape: Shape
 ) -> BackwardPlan:
     (q, k, v), variant, wanted = problem.tensors.qkv, problem.variant, request.wanted
-    sums = (empty_gradient(x.to("meta")) for x in (k, v))
+    sums = (empty_gradient(x.to("meta")) for x in (q, k, v))
     layouts = [layout_of(x) for x in (q, k, v, results.d_out, *sums)]
     block_d, block_v = (
         power_of_two_from(x, shape.least_width) for x in (problem.dim, problem.v_dim)
@@ -135,7 +127,7 @@ def plan_kernel(
     run_tokens = min(cdiv(BIN_ROWS * blocks, chosen * config.group), tokens)
     scalars = Scalars(
         tokens, k.shape[axis], Wide(rows), run_tokens, cdiv(tokens, run_tokens), blocks,
-        problem.scale, mask, AllStrides(*(strides_in(config.align, x) for x in layouts)),
+        problem.scale, mask, GradientStrides(*(strides_in(config.align, x) for x in layouts)),
     )  # fmt: skip
     units = rows // config.group
     bin_count = units // tokens * scalars.runs * blocks

@@ -20,6 +20,7 @@ from heedful._backends.triton.by_tokens import (
     with_indices_as_read,
     zero_sums,
 )
+from heedful._backends.triton.gradient_strides import GradientStrides
 from heedful._backends.triton.operands import TENSOR, describe, layout_of
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand
@@ -49,24 +50,13 @@ class Config:
     slice_width: int = 128  # of a program's gradient
 
 
-class AllStrides(NamedTuple):
-    q: Strides
-    k: Strides
-    v: Strides
-    out: Strides
-    d_out: Strides
-    d_q: Strides
-    d_k: Strides
-    d_v: Strides
-
-
 class Scalars(NamedTuple):
     q_tokens: int
     k_tokens: int
     blocks: int  # of a unit's keys
     scale: float
     mask: MaskScalars
-    strides: AllStrides
+    strides: GradientStrides
 
 
 class Side(NamedTuple):
@@ -162,7 +152,7 @@ def plan(problem: Problem, results: Results, request: Request) -> BackwardPlan:
 def _describe(problem: Problem, results: Results) -> tuple[Config, Scalars]:
     (q, k, v), group = problem.tensors.qkv, problem.heads // problem.kv_heads
     sums = (empty_gradient(x.to("meta")) for x in (q, k, v))
-    layouts = [layout_of(x) for x in (q, k, v, results.out, results.d_out, *sums)]
+    layouts = [layout_of(x) for x in (q, k, v, results.d_out, *sums, results.out)]
     is_latent = problem.v_dim % Config.step == 0 and is_front_of(v, k, may_be_whole=True)
     config = Config(
         power_of_two_from(group, MIN_BLOCK), problem.kv_heads, group, problem.dim, problem.v_dim,
@@ -171,7 +161,7 @@ def _describe(problem: Problem, results: Results) -> tuple[Config, Scalars]:
     mask = mask_scalars(replace(problem, tensors=with_indices_as_read(problem.tensors)))
     assert mask.chosen is not None
     blocks, extent = cdiv(mask.chosen * config.index_block, config.block_n), extent_of(problem)
-    strides = AllStrides(*(strides_in(config.align, x) for x in layouts))
+    strides = GradientStrides(*(strides_in(config.align, x) for x in layouts))
     return config, Scalars(extent.q_tokens, extent.k_tokens, blocks, problem.scale, mask, strides)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from heedful._backends.base import BackwardPlan
 from heedful._backends.common.layouts import INDEX, MIN_BLOCK
 from heedful._backends.common.mask_summary import MaskView
-from heedful._backends.common.records import MaskScalars, ScoreScalars, Strides
+from heedful._backends.common.records import MaskScalars, ScoreScalars
 from heedful._backends.common.split_k import options_of
 from heedful._backends.common.tiling import (
     MASK_TENSORS,
@@ -20,6 +20,7 @@ from heedful._backends.common.tiling import (
     strides_in,
 )
 from heedful._backends.triton.decode import MAX_DIM
+from heedful._backends.triton.gradient_strides import GradientStrides
 from heedful._backends.triton.operands import RESULT, TENSOR, describe, layout_of
 from heedful._runtime.choosing import plan_tuned
 from heedful._runtime.gpu import gpu_of
@@ -70,23 +71,13 @@ class Packing(NamedTuple):
     cu_seqlens_k: Any = None
 
 
-class AllStrides(NamedTuple):
-    q: Strides
-    k: Strides
-    v: Strides
-    d_out: Strides
-    d_q: Strides
-    d_k: Strides
-    d_v: Strides
-
-
 class Scalars(NamedTuple):
     q_tokens: int
     k_tokens: int
     scale: float
     mask: MaskScalars
     scoring: ScoreScalars
-    strides: AllStrides
+    strides: GradientStrides
 
 
 def suits(problem: Problem) -> bool:
@@ -134,7 +125,7 @@ def _plan_with(problem: Problem, results: Results, request: Request, shape: Shap
     scalars = Scalars(
         q.shape[axis], k.shape[axis], problem.scale,
         mask_scalars(as_read, None if mask is None else mask.strides), score_scalars(problem),
-        AllStrides(*(strides_in(config.align, x) for x in layouts)),
+        GradientStrides(*(strides_in(config.align, x) for x in layouts)),
     )  # fmt: skip
     programs = q.shape[:-1].numel() // group * cdiv(group, shape.block_m)
     arguments = {"scalars": scalars, "CONFIG": config}
