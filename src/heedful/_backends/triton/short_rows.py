@@ -18,10 +18,10 @@ from heedful._backends.common.passes import (
     is_ordinary,
     width_of,
 )
-from heedful._backends.common.records import Strides
 from heedful._backends.common.resizing import extent_of
 from heedful._backends.common.tiling import EXTRAS, NO_EXTRAS, Layout, Tiling, strides_in
 from heedful._backends.triton import group_sums, tiles
+from heedful._backends.triton.gradient_strides import GradientStrides
 from heedful._backends.triton.hints import is_measured
 from heedful._backends.triton.operands import TENSOR, describe, layout_of, slice_width
 from heedful._runtime.choosing import plan_tuned
@@ -39,16 +39,6 @@ MOST_KEYS = 128
 MOST_FORWARD_KEYS = 64
 MOST_DIM = 128
 LEAST_ROWS = 2**14  # a smaller call keeps to the kernels that serve every length
-
-
-class ShortStrides(NamedTuple):
-    q: Strides
-    k: Strides
-    v: Strides
-    d_out: Strides
-    d_q: Strides
-    d_k: Strides
-    d_v: Strides
 
 
 class Shares(NamedTuple):
@@ -169,7 +159,7 @@ def _plan_with(problem: Problem, d_out: Layout | None, wanted: Wanted, tile: Til
     extent = extent_of(problem)
     arguments = {
         "tiling": tiling.scalars(extent),
-        "strides": ShortStrides._make(strides_in(config.align, x) for x in layouts),
+        "strides": GradientStrides(*(strides_in(config.align, x) for x in layouts)),
         "shares": shares,
         "scale": problem.scale,
         "CONFIG": config,
