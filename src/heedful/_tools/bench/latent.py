@@ -104,6 +104,7 @@ class TopKCase(Workload):
     queries: int = 0
     chosen: int = 0  # keys or blocks
     block: int = 1
+    alike: int = 1  # so many neighbouring queries choose the same
 
     @property
     def q_len(self) -> int:
@@ -111,7 +112,8 @@ class TopKCase(Workload):
 
     @property
     def variant(self) -> str:
-        return f"top {self.chosen}" + f" blocks of {self.block}" * (self.block > 1)
+        name = f"top {self.chosen}" + f" blocks of {self.block}" * (self.block > 1)
+        return name + f", shared by {self.alike}" * (self.alike > 1)
 
     def reduced(self) -> Self:
         queries = self.queries // 128
@@ -170,6 +172,7 @@ class TopKCase(Workload):
     def _choose(self, device: torch.device) -> Tensor:
         firsts = torch.arange(0, self.length, self.block, device=device)
         merits = torch.rand(1, self.queries, self.kv_heads, len(firsts), device=device)
+        merits = merits[:, :: self.alike].repeat_interleave(self.alike, 1)[:, : self.queries]
         if self.block > 1:
             merits.masked_fill_(
                 firsts > torch.arange(self.queries, device=device)[:, None, None], -1
@@ -203,5 +206,9 @@ SECTIONS = [
     Section(
         "blocks, backward, against dense causal", with_passes(_BLOCKS, "backward"),
         _PLAIN, _PLAIN, [Target(_PLAIN, least=3)],
+    ),
+    Section(
+        "blocks that neighbours share, against dense causal",
+        [replace(_BLOCKS[0], alike=64)], _PLAIN, _PLAIN,
     ),
 ]  # fmt: skip
