@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import (
     assert_close,
+    assert_ragged_close,
     assert_step_close,
     boundaries,
     check,
@@ -34,6 +35,35 @@ def drawn(backend, *shape, stop):
     return backend.tensor(torch.randint(-1, stop, shape), torch.int32)
 
 
+def near_a_centre(backend, *shape):
+    is_near = backend.randn(*shape[:-1], 1) > -1
+    return backend.randn(*shape) + 2 * backend.randn(shape[-1]) * is_near
+
+
+def unrounded_keys(cache):
+    """Kernels add the centre in float32, and `dequantize` rounds that sum."""
+    table = cache._calls.contents.store.centres
+    entries = table[:, :, torch.arange(cache.capacity).clamp(max=table.shape[2] - 1)]
+    kept, found = table.clone(), []
+    for stand_in in (0, torch.nan):
+        table.fill_(stand_in)
+        found.append(cache.dequantize()[0].float())
+    table.copy_(kept)
+    keys, dim = found[0], table.shape[3]
+    keys[..., :dim] += entries.where(found[1][..., :dim].isnan(), 0)
+    return keys
+
+
+def check_chosen(q, cache, indices, **options):
+    assert heedful.explain(q, cache, indices=indices, **options).kernel == "hopper_latent"
+    out = heedful.cached_attention(q, cache, indices=indices, **options)
+    for row, length in enumerate(cache.lengths.tolist()):
+        own = q[row, None], *(x[row, None, :, :length] for x in cache.dequantize())
+        options |= {"indices": indices[row, None], "causal": True}
+        truths = (reference(*own, dtype=x, **options)[0] for x in (torch.float64, q.dtype))
+        assert_close(out[row, None], *truths)
+
+
 @pytest.mark.parametrize("heads", [16, 128])
 def test_ragged_rows_in_pages(backend, heads):
     cache = latent_cache(backend, [1, 64, 0, 1500, 65, 333, 17, 700], page_size=64)
@@ -55,12 +85,42 @@ def test_speculative_blocks_with_options_and_narrower_keys(backend):
 @pytest.mark.parametrize(("quant", "heads"), [("fp8", 16), ("int8", 128)])
 def test_eight_bit_keys_with_a_centre(backend, quant, heads):
     form = {"value_dim": 512, "latent": True, "quant": quant, "page_size": 64}
-    is_near = backend.randn(4, 1, 1000, 1) > -1
-    k = backend.randn(4, 1, 1000, 576) + 2 * backend.randn(576) * is_near
-    with heedful.use_backend("triton"):  # to which `hopper` leaves them
-        cache = backend.cache(4, 1, 1024, 576, dtype=torch.bfloat16, **form)
-        cache.append(k.bfloat16(), counts=[1000, 3, 0, 129])
-        check_cached(backend.randn(4, heads, 1, 576, dtype=torch.bfloat16), cache)
+    cache = backend.cache(4, 1, 1024, 576, dtype=torch.bfloat16, **form)
+    cache.append(near_a_centre(backend, 4, 1, 1000, 576).bfloat16(), counts=[1000, 3, 0, 129])
+    q, k = backend.randn(4, heads, 1, 576, dtype=torch.bfloat16), unrounded_keys(cache)
+    assert heedful.explain(q, cache).kernel == "hopper_latent"
+    out, lse = heedful.cached_attention(q, cache, return_lse=True)
+    assert_ragged_close(out, q, k, k[..., :512], cache.lengths.tolist(), lse=lse)
+
+
+@pytest.mark.parametrize("quant", ["fp8", "int8"])
+@pytest.mark.parametrize("size", [2.0**-90, 2.0**90])
+def test_eight_bit_keys_of_any_size(backend, quant, size):
+    form = {"value_dim": 512, "latent": True, "quant": quant, "page_size": 64}
+    cache = backend.cache(4, 1, 1024, 576, dtype=torch.bfloat16, **form)
+    k = (backend.randn(4, 1, 300, 576).float() * size).bfloat16()
+    k[3, 0, 100, 7] = torch.inf
+    cache.append(k)
+    q = (backend.randn(4, 16, 1, 576).float() / size).bfloat16()
+    out, lse = heedful.cached_attention(q, cache, return_lse=True)
+    k = unrounded_keys(cache)[:3] / size
+    assert_ragged_close(out[:3] / size, q[:3] * size, k, k[..., :512], [300] * 3, lse=lse[:3])
+    assert out[3].isnan().all()
+
+
+def test_narrower_eight_bit_keys_with_options_and_stale_slots(backend):
+    cache = latent_cache(backend, [900, 5, 130], 232, 208, 2, torch.float16, quant="fp8")
+    options = {"sinks": backend.randn(12), "alibi": backend.randn(12).abs() / 50, "softcap": 3.0}
+    q = backend.randn(3, 12, 7, 232)
+    check_latent(q, cache, counts=[7, 2, 5], window=(300, 0), prefix=7, **options)
+
+
+def test_top_k_of_eight_bit_keys_some_of_which_are_exact(backend):
+    form = {"value_dim": 512, "latent": True, "quant": "int8", "page_size": 16}
+    cache = backend.cache(2, 1, 1024, 576, dtype=torch.bfloat16, **form)
+    cache.append(near_a_centre(backend, 2, 1, 900, 576).bfloat16(), counts=[900, 400])
+    q = backend.randn(2, 40, 2, 576, dtype=torch.bfloat16)
+    check_chosen(q, cache, drawn(backend, 2, 1, 2, 300, stop=400))
 
 
 def test_a_tree(backend):
@@ -107,16 +167,8 @@ def test_top_k(backend, heads, dim, tokens):
 
 def test_top_k_in_pages_reads_only_what_is_chosen(backend):
     cache = latent_cache(backend, [900, 200], page_size=16)
-    q, indices = (
-        backend.randn(2, 64, 2, 576, dtype=torch.bfloat16),
-        drawn(backend, 2, 1, 2, 90, stop=50),
-    )
-    out = heedful.cached_attention(q, cache, indices=indices, index_block=4)
-    for row, length in enumerate([900, 200]):
-        own = q[row, None], *(x[row, None, :, :length] for x in cache.dequantize())
-        options = {"indices": indices[row, None], "index_block": 4, "causal": True}
-        truths = (reference(*own, dtype=x, **options)[0] for x in (torch.float64, q.dtype))
-        assert_close(out[row, None], *truths)
+    q = backend.randn(2, 64, 2, 576, dtype=torch.bfloat16)
+    check_chosen(q, cache, drawn(backend, 2, 1, 2, 90, stop=50), index_block=4)
 
 
 def test_packed_top_k(backend):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from heedful._backends.base import Plan, Result
 from heedful._backends.common import layouts, split_k
 from heedful._backends.common.dealing import Dealing, Shape, deal, deal_step
-from heedful._backends.common.kv_source import NO_STORE, block_of
+from heedful._backends.common.kv_source import NO_STORE, block_of, cache_of
 from heedful._backends.common.layouts import INDEX
 from heedful._backends.common.segments import LONGEST_CHAIN
 from heedful._backends.common.tiling import SCORE_TENSORS
@@ -20,13 +20,15 @@ from heedful._runtime.descriptors import VECTOR
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.memory import empty
-from heedful._runtime.shapes import cdiv, is_traced
+from heedful._runtime.shapes import cdiv, is_traced, power_of_two_from
 from heedful._runtime.wide import Wide
 from heedful._spec.kv_source import Store
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem, lse_shape, output_layout
 
-ROWS, FEW_ROWS, KEYS = 64, 32, 64  # as in `kernels/latent_feed.py`
+ROWS, KEYS = 64, 64  # as in `kernels/latent_feed.py`
+FEW_ROWS = 32  # of a short tile
+FORMATS = (None, "fp8", "int8")
 LARGEST_TEAM = 4
 FRONTS = (256, 512)
 WIDEST_TAIL = 64
@@ -34,6 +36,14 @@ ENTRY = 8  # as in `kernels/latent_merge.py`
 MERGING_PROGRAMS = 512  # for all tiles together
 MERGE_COST = 1 / 16  # low, since all processors share the merging
 _SERVED = {"latent cache", "indices", "packed step", "tree"}
+
+
+@dataclass(frozen=True)
+class Config(split_k.Config):
+    """`stages` counts the blocks that may be under way."""
+
+    height: int  # of a program's part of a tile
+    team: int
 
 
 class Merges(NamedTuple):
@@ -48,7 +58,7 @@ class Merges(NamedTuple):
 def suits(problem: Problem) -> bool:
     """For a call whose keys are latent."""
     tensors, reading, tail = problem.tensors, problem.reading, problem.dim - problem.v_dim
-    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format is not None:
+    if is_traced(tensors.q) or problem.dtype not in DTYPES or reading.k_format not in FORMATS:
         return False
     if not _SERVED.issuperset(problem.rare_options) or tensors.mask is not None or reading.splits:
         return False
@@ -60,7 +70,9 @@ def suits(problem: Problem) -> bool:
     fits = block_of(problem.v_dim, None) in FRONTS and tail <= WIDEST_TAIL
     fits &= problem.heads // problem.kv_heads <= LARGEST_TEAM * ROWS
     read = tensors.qkv if tail else tensors.qkv[:2]
-    fits &= problem.v_dim % VECTOR == tail % VECTOR == 0
+    fits &= problem.v_dim % (VECTOR * (2 if reading.k_format else 1)) == tail % VECTOR == 0
+    if reading.k_format is not None and cache_of(problem)[0].page_table is not None:
+        fits &= all(x.stride(0) * x.itemsize < 2**31 for x in tensors.qkv[1:])
     return fits and all(map(_is_aligned, read))
 
 
@@ -73,10 +85,14 @@ def plan(problem: Problem) -> Plan:
     """For a latent cache."""
     q, group = problem.tensors.q, problem.heads // problem.kv_heads
     block_m = _tile_rows(problem)
-    team, rows = cdiv(block_m, ROWS), min(group * q.shape[2], block_m)
-    shape = Shape(block_m, KEYS, warps=4, stages=1, resident=1, merge_rows=math.gcd(block_m, 4))
+    is_quantized = problem.reading.k_format is not None
+    height = min(power_of_two_from(block_m, 16), FEW_ROWS if is_quantized else ROWS)
+    team, rows = cdiv(block_m, height), min(group * q.shape[2], block_m)
+    stages = 4 if is_quantized else 3
+    shape = Shape(block_m, KEYS, 4, stages, resident=1, merge_rows=math.gcd(block_m, 4))
     teams, slots, tiles, dealing = _deal(problem, shape, team, rows)
-    config, scalars, _ = split_k.describe_launch(problem, shape, dealing)
+    shared, scalars, _ = split_k.describe_launch(problem, shape, dealing)
+    config = Config(**vars(shared), height=height, team=team)
 
     by_tile = not problem.is_step and (tiles <= teams or dealing.splits > 0)
     entries = 0 if dealing.splits == 1 else tiles if by_tile else teams
@@ -114,8 +130,9 @@ def _tile_rows(problem: Problem) -> int:
     group = problem.heads // problem.kv_heads
     if problem.tensors.indices is not None:  # each token has keys of its own
         return group
-    rows = max(group, ROWS) if problem.is_step else group * problem.q_len
-    return 16 * cdiv(rows, 16) if rows <= FEW_ROWS else ROWS * min(cdiv(rows, ROWS), LARGEST_TEAM)
+    most = ROWS if problem.reading.k_format is None else FEW_ROWS
+    rows = max(group, most) if problem.is_step else group * problem.q_len
+    return 16 * cdiv(rows, 16) if rows <= FEW_ROWS else most * min(cdiv(rows, most), LARGEST_TEAM)
 
 
 def _deal(problem: Problem, shape: Shape, team: int, rows: int) -> tuple[int, int, int, Dealing]:

@@ -4,6 +4,10 @@ The sums of 64 rows fill half of a processor's registers, so one warpgroup canno
 the scores. Four warpgroups therefore each have a role: one copies keys, one turns them into
 weights, and two each sum half of the values. A tile of more than 64 rows goes to a team of
 programs, which run side by side so that only one of them reads its keys from memory.
+
+A product's height is at least 64 but its width is free, so in a tile of up to 32 rows both products
+are transposed. Keys are then their left operand, which may come from registers, so quantized keys
+always take such short tiles. A fifth warpgroup multiplies those with the queries.
 """
 
 from typing import Any, NamedTuple
@@ -25,12 +29,17 @@ from heedful._backends.common.kernels.splits import (
 from heedful._backends.common.kernels.tile_scores import KeyRange, Tile, share_of_keys
 from heedful._backends.common.kernels.tiles import Sequence
 from heedful._backends.common.kernels.visibility import Mask
-from heedful._backends.hopper.kernels.latent_feed import FEW_ROWS, Counts, load_tile, make_feed
+from heedful._backends.hopper.kernels.latent_codes import multiply_tile, sum_codes
+from heedful._backends.hopper.kernels.latent_feed import Counts, load_tile, make_feed
 from heedful._backends.hopper.kernels.latent_merge import Merge, list_merge
 from heedful._backends.hopper.kernels.latent_sums import sum_values
 from heedful._backends.hopper.kernels.latent_weights import weigh_tile
 from heedful._backends.hopper.kernels.warpgroup import ROWS
 from heedful._runtime.records import record
+
+LOADS = gl.constexpr(0)
+MULTIPLIES = gl.constexpr(1)
+WEIGHS = gl.constexpr(2)
 
 
 @record
@@ -65,7 +74,7 @@ class Work(NamedTuple):
 def hopper_latent(
     q, k, v, store, masks, scores, out, lse, partials, scalars, merges, CONFIG: gl.constexpr
 ):
-    TEAM: gl.constexpr = (CONFIG.block_m + ROWS - 1) // ROWS
+    TEAM: gl.constexpr = CONFIG.team
     source = KVSource(k, v, *store, *scalars.source)
     call = Call(
         q, scalars.q_strides, scalars.q_len, source, Mask(*masks, *scalars.mask),
@@ -83,24 +92,36 @@ def hopper_latent(
     if (merges.by_tile == 0) & (gl.program_id(0) % TEAM == 0):
         list_merge(partials, merges, team, Merge(zero, zero, zero, zero, zero))
     if team * dealt.quota < dealt.steps:
-        feed = make_feed(q.dtype.element_ty, CONFIG.out.block // 2)
+        feed = make_feed(q.dtype.element_ty, CONFIG)
         # The last list shares out the registers. The first partition gets what is left.
-        gl.warp_specialize(
-            [
-                (_walk, (feed, call, dealt, False, CONFIG)),
-                (sum_values, (feed, 0, CONFIG)),
-                (sum_values, (feed, 1, CONFIG)),
-                (_walk, (feed, call, dealt, True, CONFIG)),
-            ],
-            [4, 4, 4],
-            [96, 96, 136] if CONFIG.block_m <= FEW_ROWS else [160, 160, 48],
-        )
+        if CONFIG.keys.code is None:
+            gl.warp_specialize(
+                [
+                    (_walk, (feed, call, dealt, WEIGHS, CONFIG)),
+                    (sum_values, (feed, 0, CONFIG)),
+                    (sum_values, (feed, 1, CONFIG)),
+                    (_walk, (feed, call, dealt, LOADS, CONFIG)),
+                ],
+                [4, 4, 4],
+                [96, 96, 136] if CONFIG.height < ROWS else [160, 160, 48],
+            )
+        else:
+            gl.warp_specialize(
+                [
+                    (_walk, (feed, call, dealt, WEIGHS, CONFIG)),
+                    (sum_codes, (feed, source.centres, CONFIG)),
+                    (_walk, (feed, call, dealt, MULTIPLIES, CONFIG)),
+                    (_walk, (feed, call, dealt, LOADS, CONFIG)),
+                ],
+                [8, 4, 4],
+                [104, 128, 72] if CONFIG.height == 16 else [128, 104, 56],
+            )
 
 
 @gluon.jit
-def _walk(feed, call, dealt, LOADS: gl.constexpr, CONFIG: gl.constexpr):
+def _walk(feed, call, dealt, ROLE: gl.constexpr, CONFIG: gl.constexpr):
     """Through the team's share of the tiles. Teams take the splits of an even batch in turn."""
-    TEAM: gl.constexpr = (CONFIG.block_m + ROWS - 1) // ROWS
+    TEAM: gl.constexpr = CONFIG.team
     source, team, member = call.source, gl.program_id(0) // TEAM, gl.program_id(0) % TEAM
     counts = Counts(gl.to_tensor(0), gl.to_tensor(0))
     batch, begins, step = dealt.batch, dealt.begins, team * dealt.quota
@@ -138,11 +159,13 @@ def _walk(feed, call, dealt, LOADS: gl.constexpr, CONFIG: gl.constexpr):
             slot = first + team
             step = tile_start + cost
         work = Work(
-            tile, member * ROWS, _keys_of(tile, share, call.mask, CONFIG), splits, slot,
+            tile, member * CONFIG.height, _keys_of(tile, share, call.mask, CONFIG), splits, slot,
             step >= stop,
         )  # fmt: skip
-        if LOADS:
+        if ROLE == LOADS:
             counts = load_tile(feed, call, work, counts, CONFIG)
+        elif ROLE == MULTIPLIES:
+            counts = multiply_tile(feed, call, work, counts, CONFIG)
         else:
             is_listed = (splits > 1) | (call.merges.by_tile != 0)
             if is_listed & (share.start == 0) & (member == 0):

@@ -1,7 +1,6 @@
 """The latent kernel's two warpgroups that each sum half of the values.
 
-They know nothing of tiles but what the weighing warpgroup tells them. The sums of a few rows are
-kept transposed, since a product's height is at least 64 but its width is free.
+They know nothing of tiles but what the weighing warpgroup tells them.
 """
 
 from triton.experimental import gluon
@@ -15,13 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from heedful._backends.common.kernels.softmax import normalise
 from heedful._backends.hopper.kernels.latent_feed import (
-    BLOCKS,
     COPY,
     ENDS_PROGRAM,
-    FEW_ROWS,
     IS_SPLIT,
     ONE,
-    dims_of,
     left_half,
 )
 from heedful._backends.hopper.kernels.ring import place
@@ -31,41 +27,42 @@ from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
 
 @gluon.jit
 def sum_values(feed, PART: gl.constexpr, CONFIG: gl.constexpr):
-    IS_FEW: gl.constexpr = CONFIG.block_m <= FEW_ROWS
-    HEIGHT: gl.constexpr = (CONFIG.block_m + 15) // 16 * 16 if IS_FEW else ROWS
+    HEIGHT: gl.constexpr = CONFIG.height
+    IS_TALL: gl.constexpr = HEIGHT == ROWS
     # ptxas refuses one product of 256 columns in a program of four warpgroups.
     WIDTH: gl.constexpr = CONFIG.out.block // 4
-    SUMS: gl.constexpr = product_layout(HEIGHT if IS_FEW else WIDTH)
+    SUMS: gl.constexpr = product_layout(WIDTH if IS_TALL else HEIGHT)
+    AXIS: gl.constexpr = 1 if IS_TALL else 0
     tiles = 0
     block = 0
     sequel = 0
     while sequel < ENDS_PROGRAM:
         tiles += 1
-        first = gl.zeros([WIDTH, HEIGHT] if IS_FEW else [HEIGHT, WIDTH], gl.float32, SUMS)
+        first = gl.zeros([HEIGHT, WIDTH] if IS_TALL else [WIDTH, HEIGHT], gl.float32, SUMS)
         second = first
         sequel = 0
         while sequel == 0:
-            slot, lap = place(block, BLOCKS)
+            slot, lap = place(block, CONFIG.stages)
             mbarrier.wait(feed.weighed.index(slot), lap)
             sequel = gl.sum(feed.sequels.index(slot).load(ONE), 0)
-            AXIS: gl.constexpr = 0 if IS_FEW else 1
             decay = feed.notes.index(slot).slice(0, HEIGHT).load(gl.SliceLayout(AXIS, SUMS))
             first, second = first * decay.expand_dims(AXIS), second * decay.expand_dims(AXIS)
             fence_async_shared()  # for the weights: their writers have no time to spare
-            if PART == 1:
-                mbarrier.wait(feed.turns.index(slot), lap)
-            half = feed.fronts.slot(left_half(tiles, block) + PART)
+            if IS_TALL and PART == 1:
+                mbarrier.wait(feed.keys.turns.index(slot), lap)
+            half = feed.keys.fronts.slot(left_half(tiles, block, CONFIG) + PART)
             weights = feed.tails.buffers.index(slot).slice(0, HEIGHT)
-            values = feed.fronts.buffers.index(half)
+            values = feed.keys.fronts.buffers.index(half)
             one = _start_product(weights, values.slice(0, WIDTH, 1), first)
             other = _start_product(weights, values.slice(WIDTH, WIDTH, 1), second)
             first, second = warpgroup_mma_wait(0, deps=[one, other])
             barrier()
-            mbarrier.arrive(feed.fronts.emptied.index(half), pred=sequel == 0)
+            mbarrier.arrive(feed.keys.fronts.emptied.index(half), pred=sequel == 0)
             mbarrier.arrive(feed.tails.emptied.index(slot))
             block += 1
-        sums = (first.permute(1, 0), second.permute(1, 0)) if IS_FEW else (first, second)
-        _store_sums(feed, sums, sequel, tiles - 1, left_half(tiles, block - 1) + PART, PART, CONFIG)
+        sums = (first, second) if IS_TALL else (first.permute(1, 0), second.permute(1, 0))
+        last = left_half(tiles, block - 1, CONFIG) + PART
+        _store_sums(feed, sums, sequel, tiles - 1, last, PART, CONFIG)
 
 
 @gluon.jit
@@ -79,34 +76,32 @@ def _start_product(weights, values, sums):
 @gluon.jit
 def _store_sums(feed, sums, sequel, tile, half, PART: gl.constexpr, CONFIG: gl.constexpr):
     """A result is regrouped for wide stores in the buffer of its last values."""
-    DTYPE: gl.constexpr = feed.fronts.buffers.dtype
-    HEIGHT: gl.constexpr = sums[0].shape[0]
-    WIDTH: gl.constexpr = sums[0].shape[1]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums[0].type.layout)
+    DTYPE: gl.constexpr = feed.tails.buffers.dtype
+    FIRST: gl.constexpr = PART * (CONFIG.out.block // 2)
+    DIM: gl.constexpr = CONFIG.out.width
     mbarrier.wait(feed.factors.filled.index(0), tile & 1)
-    factors = feed.factors.buffers.index(0).slice(0, HEIGHT).load(BY_ROW)[:, None]
+    WIDTH: gl.constexpr = sums[0].shape[1]
+    factors = feed.factors.buffers.index(0).load(gl.SliceLayout(1, sums[0].type.layout))[:, None]
     if (sequel & IS_SPLIT) != 0:
         for index in gl.static_range(2):
-            _store_rows(feed, sums[index] * factors, PART, index * WIDTH, 4 * WIDTH, CONFIG)
+            store_rows(feed, sums[index] * factors, FIRST + index * WIDTH, CONFIG.out.block)
     else:
-        buffer = feed.fronts.buffers.index(feed.fronts.slot(half)).slice(0, HEIGHT)
+        buffer = feed.keys.fronts.buffers.index(feed.keys.fronts.slot(half)).slice(0, CONFIG.height)
         for index in gl.static_range(2):
             buffer.slice(index * WIDTH, WIDTH, 1).store(normalise(sums[index], factors).to(DTYPE))
         barrier()
-        _store_rows(feed, buffer.load(COPY), PART, 0, CONFIG.out.width, CONFIG)
+        store_rows(feed, buffer.load(COPY), FIRST, DIM)
     barrier()
-    feed.fronts.release(half)
+    feed.keys.fronts.release(half)
     feed.factors.release(tile)
 
 
 @gluon.jit
-def _store_rows(
-    feed, tile, PART: gl.constexpr, FIRST: gl.constexpr, DIM: gl.constexpr, CONFIG: gl.constexpr
-):
+def store_rows(feed, tile, FIRST: gl.constexpr, DIM: gl.constexpr):
     LAYOUT: gl.constexpr = tile.type.layout
-    addresses = feed.targets.slice(0, tile.shape[0]).load(gl.SliceLayout(1, LAYOUT))
+    addresses = feed.targets.load(gl.SliceLayout(1, LAYOUT))
     starts = gl.multiple_of(addresses.to(gl.pointer_type(tile.dtype)), 16)
-    dims = dims_of(PART, FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT)), CONFIG)
+    dims = FIRST + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))
     gl.store(
         starts[:, None] + dims[None, :], tile, (addresses != 0)[:, None] & (dims < DIM)[None, :]
     )
