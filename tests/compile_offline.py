@@ -59,6 +59,20 @@ def machine_code(binary):
     return binary.asm["amdgcn"] if "amdgcn" in binary.asm else dump_cubin(binary, "-sass")
 
 
+def count_idle_barriers(ttgir):
+    """Triton gives their memory to another buffer, over which the GPU later writes their state."""
+
+    def users(value):
+        return re.findall(rf"^ *(%\S+ = )?(\w+\.\w+).*{value}\b(?! =)", ttgir, re.MULTILINE)
+
+    def ends(value):
+        for result, operation in users(value):
+            yield from ends(result[:-3]) if operation == "ttg.memdesc_index" else [operation]
+
+    buffers = re.findall(r"(%\w+) = ttg.local_alloc.*xi64,", ttgir)
+    return sum(set(ends(x)) == {"ttng.init_barrier"} for x in buffers)
+
+
 def every_option(q_len, k_len):
     return {
         "mask": torch.zeros(q_len, k_len),
@@ -212,6 +226,7 @@ def compile_case(target, backend, *case):
             "product_kinds": sorted(set(re.findall(PRODUCTS, code))),
             "scalar_products": len(re.findall(SCALAR_PRODUCTS, binary.asm["ttgir"])),
             "moved_scores": len(re.findall(MOVED_SCORES, binary.asm["ttgir"])),
+            "idle_barriers": count_idle_barriers(binary.asm["ttgir"]),
             "waits": code.count("WARPGROUP.DEPBAR"),
             **resources_of(binary)._asdict(),
         }

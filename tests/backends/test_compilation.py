@@ -34,6 +34,7 @@ CASES = {
         ("sm90", "hopper", "bfloat16", 128, 128, "step"),
         ("sm90", "hopper", "bfloat16", 128, 128, "step-tree-int8"),
         ("sm90", "hopper", "bfloat16", 576, 512, "step-latent-indices"),
+        ("sm90", "hopper", "bfloat16", 576, 512, "step-latent-indices-int8"),
         ("sm90", "hopper", "bfloat16", 128, 128, "blocks"),
         ("sm90", "hopper", "bfloat16", 128, 128, "causal+fp8"),
     ],
@@ -206,6 +207,7 @@ def test_kernels_copied_for_standalone_packages_compile(release, target, exports
 
 def assert_well_compiled(case, kernel):
     assert kernel["products"] > 0, case
+    assert kernel["idle_barriers"] == 0, case
     if "+" in str(case[-1]):  # 8-bit products
         assert any(x.startswith("I") for x in kernel["product_kinds"]), (case, kernel)
         has_fp8 = case[-1].endswith("fp8") and case[0] != "sm80"
