@@ -185,7 +185,7 @@ def sum_codes(feed, table, CONFIG: gl.constexpr):
             sequel = gl.sum(feed.sequels.index(slot).load(gl.BlockedLayout([1], [32], [8], [0])), 0)
             has_exact_keys = _has_exact_keys(codes.entries.index(slot))
             decay = feed.notes.index(slot).slice(0, HEIGHT).load(gl.SliceLayout(0, SUMS))
-            sums = [x * decay[None, :] for x in sums]
+            sums = [x * decay[None, :] for x in sums]  # type: ignore[var-annotated]
             weights = feed.tails.buffers.index(slot).slice(0, HEIGHT).permute((1, 0))
             if has_exact_keys:
                 added = ()
