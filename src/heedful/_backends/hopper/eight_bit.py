@@ -46,6 +46,13 @@ class Config:
     values_in_blocks: bool  # as the rounding lays them out, and not as they were given
     slices: int  # of the output's dims, which the PV product takes one after another
     regroups: bool  # whether shared memory has room to turn masks and outputs into vectors
+    turn: int = 64
+    flat: int = 1
+    lazy: int = 1
+    early: int = 1
+    late: int = 0
+    magic: int = 0
+    ablate: int = 0
 
 
 def why_not(problem: Problem) -> str | None:

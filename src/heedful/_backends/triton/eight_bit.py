@@ -28,6 +28,8 @@ from heedful._spec.problem import Problem
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
 WARPS = 8
+LONGEST_RUN = 8  # of the blocks that one program rounds
+STAGES, AHEAD, SLOTS = 1, 2, 2
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
@@ -147,11 +149,11 @@ class Shapes:
         items, blocks = 1 if self._packed else batch, cdiv(k_tokens, BLOCK) + batch * self._packed
         return items * self._heads * q_tokens, items * self._kv_heads * blocks
 
-    def by_rows(self, extent: Extent) -> Tiles:
-        return self._tiles(extent.batch, self._heads, extent.q_tokens, extent.k_tokens)
+    def by_rows(self, extent: Extent, run: int = 1) -> Tiles:
+        return self._tiles(extent.batch, self._heads, extent.q_tokens, extent.k_tokens, run)
 
-    def by_keys(self, extent: Extent) -> Tiles:
-        return self._tiles(extent.batch, self._kv_heads, extent.k_tokens, extent.q_tokens)
+    def by_keys(self, extent: Extent, run: int = 1) -> Tiles:
+        return self._tiles(extent.batch, self._kv_heads, extent.k_tokens, extent.q_tokens, run)
 
     def allocator(self, extent: Extent) -> Callable[[Tensor], Codes]:
         """The function takes any tensor on the device."""
@@ -179,11 +181,12 @@ class Shapes:
 
         return allocate
 
-    def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
-        each = held // BLOCK + batch + 2 if self._packed else cdiv(held, BLOCK)
+    def _tiles(self, batch: int, heads: int, held: int, others: int, run: int) -> Tiles:
+        tokens = run * BLOCK
+        each = held // tokens + batch + 2 if self._packed else cdiv(held, tokens)
         count = each * heads * (1 if self._packed else batch)
         sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
-        return Tiles(sizes, Order(BLOCK, each, 1, count, None))
+        return Tiles(sizes, Order(tokens, each, 1, count, None))
 
 
 class Rounding:
@@ -200,7 +203,13 @@ class Rounding:
         find, round_all = _kernels()
         by_channel = layouts.launch_options(problem, self._shapes.width // 32)  # a thread for each
         self._find = Launches(find, problem.device, fixed, by_channel)
-        options = layouts.launch_options(problem, WARPS)
+        options, gpu = layouts.launch_options(problem, WARPS), gpu_of(problem)
+        # Elsewhere, or with wider heads, two programs' buffers do not fit on a processor.
+        takes_runs = STAGES > 0 and gpu.capability == (9, 0) and max(problem.dim, problem.v_dim) <= 128
+        self._longest_run, self._at_once = LONGEST_RUN if takes_runs else 1, SLOTS * gpu.processors
+        fixed = fixed | {"STAGES": STAGES if takes_runs else 0, "AHEAD": AHEAD if takes_runs else 0}
+        if takes_runs and SLOTS == 2:
+            options["maxnreg"] = 128
         self._round = Launches(round_all, problem.device, fixed, options)
         self._screen = plan_screen(problem, True, False) if problem.packed else None
 
@@ -209,16 +218,20 @@ class Rounding:
     ) -> Callable[[Tensors, Any], Codes]:
         """The function takes the forward kernel's `extras` too."""
         shapes = self._shapes
-        by_rows, by_keys = shapes.by_rows(extent), shapes.by_keys(extent)
-        tiles = by_rows.order.tiles + by_keys.order.tiles * (1 + shapes.rounds_values)
+        # Values need no frames, so they go first and fill the GPU while those are found.
+        by_rows, by_keys = self._in_runs(extent, shapes.by_rows, shapes.by_keys)
+        by_blocks = shapes.by_keys(extent)
+        tiles = by_rows.order.tiles + by_keys.order.tiles
+        tiles += by_blocks.order.tiles * shapes.rounds_values
         in_entries = Strides(*[Wide(x * self.constants["ALIGN"]) for x in strides.k[:3]])
         find = self._find.sized(
             extent.batch * self._kv_heads, (),
             tiling=tiling, k_strides=in_entries._replace(dim=strides.k.dim),
         )  # fmt: skip
         round_all = self._round.sized(
-            tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides, mask_scalars=tiling.mask
-        )
+            tiles, (), by_rows=by_rows, by_keys=by_keys, by_blocks=by_blocks, strides=strides,
+            mask_scalars=tiling.mask,
+        )  # fmt: skip
         screen = None if self._screen is None else self._screen(extent)
         allocate = shapes.allocator(extent)
 
@@ -232,11 +245,19 @@ class Rounding:
 
         return run
 
+    def _in_runs(self, extent: Extent, *cuts: Callable[[Extent, int], Tiles]) -> list[Tiles]:
+        """The shortest that let all the programs start at once."""
+        for run in range(1, self._longest_run + 1):
+            tiles = [cut(extent, run) for cut in cuts]
+            if sum(x.order.tiles for x in tiles) <= self._at_once:
+                break
+        return tiles
+
 
 @functools.cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    from heedful._backends.triton.kernels.eight_bit_codes import round_tokens
     from heedful._backends.triton.kernels.eight_bit_frames import find_frames
+    from heedful._backends.triton.kernels.eight_bit_pass import round_tokens
 
     tensor = Operand(DTYPES, (3, 4))
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))

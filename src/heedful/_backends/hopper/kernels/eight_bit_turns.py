@@ -39,3 +39,16 @@ def pass_turn_after(sums, PART: gl.constexpr, GROUPS: gl.constexpr):
     }"""
     barrier = gl.to_tensor(FIRST_TURN_BARRIER + (PART + 1) % GROUPS)
     gl.inline_asm_elementwise(CODE, "=f,=f,f,f,r,r", [sums, barrier], gl.float32, False, 2)
+
+
+@gluon.jit
+def hold_until(sums):
+    """Or ptxas puts off adding them up, and keeps their terms in registers."""
+    CODE: gl.constexpr = """{
+        .reg .pred never;
+        .reg .f32 both;
+        add.f32 both, $2, $3;
+        setp.eq.f32 never, both, 0f7F000000;
+        @never bar.arrive 15, 256;
+    }"""
+    gl.inline_asm_elementwise(CODE, "=f,=f,f,f", [sums], gl.float32, False, 2)

@@ -14,8 +14,8 @@ from heedful._backends.triton.kernels.eight_bit_codes import (
     BLOCK,
     codes_at,
     first_block,
+    load_frame,
     round_keys,
-    round_query_tile,
     round_values,
 )
 from heedful._backends.triton.kernels.eight_bit_frames import (
@@ -25,6 +25,7 @@ from heedful._backends.triton.kernels.eight_bit_frames import (
     pick_sample,
     store_frame,
 )
+from heedful._backends.triton.kernels.eight_bit_pass import round_query_tile
 from heedful._backends.triton.kernels.loading import load_restored, load_values
 
 
@@ -90,21 +91,13 @@ def round_cache(
             seen = are_seen(first + columns, sequence, mask, kv_head * sizes.group)
             wait_for_previous_kernel(OVERLAPS)
             frame = frame_at(codes.frames, batch, kv_head, kv_heads, BLOCK_D)
-            round_keys(slices, seen, frame, codes, block)
+            matrices, centres = load_frame(frame, DTYPE, BLOCK_D, True)
+            round_keys(slices, seen, matrices, centres, codes, block)
     else:
         round_query_tile(
-            tile - key_tiles,
-            q,
-            q_strides,
-            codes,
-            by_rows,
-            None,
-            None,
-            DIM,
-            ALIGN,
-            BLOCK_D,
-            OVERLAPS,
-        )
+            tile - key_tiles, q, q_strides, codes, by_rows, None, None,
+            DIM, ALIGN, BLOCK_D, 0, OVERLAPS, 0,
+        )  # fmt: skip
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""One pass that rounds queries, keys and values to 8 bits. See `_spec.eight_bit`.
+"""The 8-bit codes of a block of queries, keys or values, and their places. See `_spec.eight_bit`.
 
 Codes lie head by head. Each sequence's keys are padded to whole blocks. A block of values lies
 with its keys last, as 8-bit tensor cores need it.
@@ -7,11 +7,7 @@ with its keys last, as 8-bit tensor cores need it.
 import triton
 import triton.language as tl
 
-from heedful._backends.common.kernels.operands import load_slices, load_tile, point_at
-from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
-from heedful._backends.common.kernels.tiles import locate_tile, transposed
-from heedful._backends.common.kernels.visibility import Mask
-from heedful._backends.triton.kernels.eight_bit_frames import are_seen, frame_at, rotation
+from heedful._backends.triton.kernels.eight_bit_frames import rotation
 from heedful._spec import eight_bit
 
 BLOCK = tl.constexpr(eight_bit.BLOCK)
@@ -25,69 +21,6 @@ LARGEST_E4M3 = tl.constexpr(eight_bit.LARGEST_E4M3)
 MOST_OVER_MEAN = tl.constexpr(eight_bit.MOST_OVER_MEAN)
 MOST_OVER_LEAST = tl.constexpr(eight_bit.MOST_OVER_LEAST)
 LEAST_SHARED = tl.constexpr(eight_bit.LEAST_SHARED)
-
-
-@triton.jit
-def round_tokens(
-    q, k, v, codes, mask_tensors, rows_first, keys_first, by_rows, by_keys, strides, mask_scalars,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    """A program takes one block: the first ones of values, then of keys, then of queries.
-
-    The frames are the previous kernel's only results, so all else may be read while that runs.
-    """
-    PACKED: tl.constexpr = rows_first.held is not None
-    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
-    sizes, kv_heads, key_tiles = by_rows.sizes, by_keys.sizes.heads, by_keys.order.tiles
-    tile = tl.program_id(0) - (0 if codes.v is None else key_tiles)
-    if tile < key_tiles:
-        # Here keys have the place of a sequence's queries.
-        sequence, head, first, _faulty = locate_tile(
-            tl.where(tile < 0, tile + key_tiles, tile),
-            by_keys.sizes, by_keys.order, keys_first.held, keys_first.walked,
-        )  # fmt: skip
-        if (first < sequence.q_len) & (sequence.k_len > 0):
-            batch, tokens = sequence.batch, first + tl.arange(0, BLOCK)
-            real = tokens < sequence.q_len
-            block = first_block(batch, sequence.q_start, head, sizes, PACKED) + first // BLOCK
-            tokens += sequence.q_start
-            if tile >= 0:
-                k_tile = point_at(k, strides.k, batch, head, tokens, SIZE, ALIGN)
-                keys = load_slices(k_tile, strides.k, real, DIM, "ieee")
-                mask, own = Mask(*mask_tensors, *mask_scalars), first + tl.arange(0, BLOCK)
-                seen = are_seen(own, transposed(sequence), mask, head * sizes.group)
-                wait_for_previous_kernel(OVERLAPS)
-                frame = frame_at(codes.frames, batch, head, kv_heads, BLOCK_D)
-                round_keys(keys, seen, frame, codes, block.to(tl.int64))
-            elif codes.v is not None:
-                v_tile = point_at(v, strides.v, batch, head, tokens, BLOCK_V, ALIGN)
-                round_values(load_tile(v_tile, real, V_DIM, "ieee"), codes, block.to(tl.int64))
-    else:
-        round_query_tile(
-            tile - key_tiles, q, strides.q, codes, by_rows, rows_first.held, rows_first.walked,
-            DIM, ALIGN, BLOCK_D, OVERLAPS,
-        )  # fmt: skip
-
-
-@triton.jit
-def round_query_tile(
-    tile, q, strides, codes, tiles, cu_seqlens_q, cu_seqlens_k,
-    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
-    sizes = tiles.sizes
-    sequence, head, first, _faulty = locate_tile(
-        tile, sizes, tiles.order, cu_seqlens_q, cu_seqlens_k
-    )
-    batch, rows = sequence.batch, first + tl.arange(0, BLOCK)
-    inside = rows < sequence.q_len
-    q_tile = point_at(q, strides, batch, head, sequence.q_start + rows, SIZE, ALIGN)
-    queries = load_slices(q_tile, strides, inside, DIM, "ieee")
-    wait_for_previous_kernel(OVERLAPS)
-    frame = frame_at(codes.frames, batch, head // sizes.group, sizes.heads // sizes.group, BLOCK_D)
-    places = row_places(sequence, head, rows, sizes, cu_seqlens_q is not None)
-    _round_queries(queries, frame, codes, places, inside)
 
 
 @triton.jit
@@ -143,12 +76,23 @@ def to_e4m3(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def round_keys(slices, seen, frame, codes, block):
-    SIZE: tl.constexpr = slices[0].shape[1]
+def load_frame(frame, DTYPE: tl.constexpr, BLOCK_D: tl.constexpr, FOR_KEYS: tl.constexpr):
+    """Each slice's matrix and centre. The factors are powers of two, so 16 bits hold a matrix."""
+    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
+    matrices, centres = (), ()
+    for first in tl.static_range(0, BLOCK_D, SIZE):
+        dims = first + tl.arange(0, SIZE)
+        factors = tl.load(frame + BLOCK_D + dims)
+        matrices += (rotation(1 / factors if FOR_KEYS else factors).to(DTYPE).T,)
+        centres += (tl.load(frame + dims)[None, :],)
+    return matrices, centres
+
+
+@triton.jit
+def round_keys(slices, seen, matrices, centres, codes, block):
     rotated = ()
     for index in tl.static_range(len(slices)):
-        centre, factors = _load_frame(frame, index, SIZE, len(slices))
-        rotated += (_rotate(slices[index], 1 / factors) - centre[None, :],)
+        rotated += (tl.dot(slices[index], matrices[index]) - centres[index],)
     places = block * BLOCK + tl.arange(0, BLOCK)
     reach = _reach_of(rotated)
     counted = tl.where((seen != 0) & (reach < float("inf")), reach, 0.0)
@@ -162,32 +106,19 @@ def round_keys(slices, seen, frame, codes, block):
 
 
 @triton.jit
-def _round_queries(slices, frame, codes, places, inside):
+def round_queries(slices, matrices, centres, codes, places, inside):
     """A query that is not finite shows in its offset alone, so that scales can be trusted."""
     SIZE: tl.constexpr = slices[0].shape[1]
     rotated, offsets = (), 0.0
     for index in tl.static_range(len(slices)):
-        centre, factors = _load_frame(frame, index, SIZE, len(slices))
-        rotated += (_rotate(slices[index], factors),)
-        offsets += tl.sum(rotated[index] * (centre * (1 / SIZE))[None, :], 1)
+        rotated += (tl.dot(slices[index], matrices[index]),)
+        offsets += tl.sum(rotated[index] * (centres[index] * (1 / SIZE)), 1)
     scales = _store_codes(rotated, _reach_of(rotated), codes.q, places, inside) * (
         1 / (SIZE * KEY_UNIT)
     )
     finite = scales < float("inf")
     tl.store(codes.q_scales + places, tl.where(finite, scales, 1.0), inside)
     tl.store(codes.q_offsets + places, tl.where(finite, offsets, float("nan")), inside)
-
-
-@triton.jit
-def _load_frame(frame, INDEX: tl.constexpr, SIZE: tl.constexpr, SLICES: tl.constexpr):
-    dims = INDEX * SIZE + tl.arange(0, SIZE)
-    return tl.load(frame + dims), tl.load(frame + SLICES * SIZE + dims)
-
-
-@triton.jit
-def _rotate(tokens, factors):
-    """The factors are powers of two, so the matrix is exact in 16 bits."""
-    return tl.dot(tokens, rotation(factors).to(tokens.dtype).T)
 
 
 @triton.jit
