@@ -110,14 +110,14 @@ def round_keys(k: Tensor, frame: Frame, seen: Tensor) -> Rounded:
     shares = largest <= counted.mean(-1, keepdim=True) * MOST_OVER_MEAN
     shares &= largest < least * MOST_OVER_LEAST
     reach = largest.where(shares, _in_blocks(reach[..., 0])).flatten(-2)[..., : k.shape[2], None]
-    codes, scales = _to_int8(rotated, reach)
+    codes, scales = to_int8(rotated, reach)
     return Rounded(codes, scales * KEY_UNIT)
 
 
 def round_queries(q: Tensor, frame: Frame) -> tuple[Rounded, Tensor]:
     """Also each row's product with the centre, which its scores lack."""
     centre, factors = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in frame)
-    codes, scales = _to_int8(*_rotate(q * factors))
+    codes, scales = to_int8(*_rotate(q * factors))
     rotation = min(codes.shape[3], WIDEST_ROTATION)
     scales = scales / (rotation * KEY_UNIT)
     return Rounded(codes, scales), (q * centre).sum(3, keepdim=True)
@@ -130,14 +130,14 @@ def round_values(v: Tensor) -> Rounded:
     shared = _value_scale(largest.amax(-1, keepdim=True))
     shares = ((largest >= shared * LEAST_SHARED) | (largest == 0)).all(-1, keepdim=True)
     scales = shared.where(shares, _value_scale(largest)).flatten(-2)[..., :keys, None]
-    return Rounded(_to_e4m3(v / scales).where(finite, math.nan), scales)
+    return Rounded(to_e4m3(v / scales).where(finite, math.nan), scales)
 
 
 def round_weights(weights: Tensor) -> Tensor:
     """Of `[..., keys]` from the start of a block on, which hold their values' scales."""
     keys, blocks = weights.shape[-1], _in_blocks(weights)
     peaks = blocks.amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
-    rounded: Tensor = _to_e4m3(blocks * (LARGEST_E4M3 / peaks)) * (peaks / LARGEST_E4M3)
+    rounded: Tensor = to_e4m3(blocks * (LARGEST_E4M3 / peaks)) * (peaks / LARGEST_E4M3)
     return torch.flatten(rounded, -2)[..., :keys]
 
 
@@ -155,7 +155,7 @@ def _rotate(x: Tensor) -> tuple[Tensor, Tensor]:
     return rotated, rotated.abs().amax(3, keepdim=True).clamp(min=TINY)
 
 
-def _to_int8(rotated: Tensor, reach: Tensor) -> Rounded:
+def to_int8(rotated: Tensor, reach: Tensor) -> Rounded:
     """A token that is not finite gets a scale of NaN."""
     finite = reach.isfinite()
     codes = (rotated * (LARGEST_INT8 / reach)).round().where(finite, 0)
@@ -186,5 +186,5 @@ def _power_of_two(exponents: Tensor) -> Tensor:
     return (exponents + 127 << 23).view(torch.float32)
 
 
-def _to_e4m3(x: Tensor) -> Tensor:
+def to_e4m3(x: Tensor) -> Tensor:
     return x.to(torch.float8_e4m3fn).float()

@@ -46,6 +46,7 @@ class Config:
     values_in_blocks: bool  # as the rounding lays them out, and not as they were given
     slices: int  # of the output's dims, which the PV product takes one after another
     regroups: bool  # whether shared memory has room to turn masks and outputs into vectors
+    query_codes: int  # that add up to each query
     turn: int = 64
     flat: int = 1
     lazy: int = 1
@@ -79,8 +80,8 @@ def _plan(problem: Problem) -> ForwardPlan:
         {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
     )
     width, get_counter = width_of(problem.dim), counter_source(problem)
-    q_blocks = _describe(torch.int8, WARPGROUP_ROWS, width)
-    k_blocks = _describe(torch.int8, BLOCK, width)
+    q_blocks = _describe(shapes.code, WARPGROUP_ROWS, width)
+    k_blocks = _describe(shapes.code, BLOCK, width)
     v_matrix = (config.block_v, BLOCK) if config.coded_values else (BLOCK, config.block_v)
     if config.values_in_blocks:
         v_dtype = torch.float8_e4m3fn if config.coded_values else problem.dtype
@@ -96,7 +97,7 @@ def _plan(problem: Problem) -> ForwardPlan:
         rows, blocks = shapes.count(extent)
         v_layout = _stack(blocks, *v_matrix) if config.values_in_blocks else layout_of(tensors.v)
         descriptors = (
-            q_blocks.resized(*_stack(1, rows, width)),
+            q_blocks.resized(*_stack(config.query_codes, rows, width)),
             k_blocks.resized(*_stack(blocks, BLOCK, width)),
             v_blocks.resized(*v_layout),
         )
@@ -149,9 +150,11 @@ def _choose_config(problem: Problem) -> Config:
     block_v, coded = power_of_two_from(problem.v_dim, 64), problem.variant.precision == "fp8"
     wide = max(block_v, width_of(problem.dim)) > 128
     has_mask = problem.tensors.mask is not None and not is_key_mask(problem)
+    shapes = eight_bit.Shapes(problem, block_v)
+    groups = 2 if wide or has_mask or shapes.stored_keys else 3
     return Config(
         # The softmax takes longer than these products. A mask's summary has no tiles of 192 rows.
-        warpgroups=2 if wide or has_mask else 3,
+        warpgroups=groups,
         block_v=block_v,
         v_dim=problem.v_dim,
         stages=2 if wide else 4 if coded or problem.tensors.mask is None else 3,
@@ -160,6 +163,8 @@ def _choose_config(problem: Problem) -> Config:
         values_in_blocks=coded or problem.cache is not None,
         slices=2 if coded and block_v > 128 else 1,
         regroups=coded or not wide,
+        query_codes=shapes.query_codes,
+        turn=128 if groups == 2 else 64,
     )
 
 

@@ -8,7 +8,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from heedful._backends.torch import chosen, cpu, eight_bit, formula, invariant, packed
+from heedful._backends.torch import (
+    chosen,
+    cpu,
+    eight_bit,
+    eight_bit_stored,
+    formula,
+    invariant,
+    packed,
+)
 from heedful._backends.torch.rules import Rules, make_rules, with_options
 from heedful._cache.store import find_faults, live_spans, mark_faults, read_tokens
 from heedful._runtime.shapes import is_traced
@@ -60,7 +68,8 @@ def _attend_live(
             cpu.attend(q, k, v, rules, *results)
         else:
             readers = _readers(tensors, store, reading, items, starts, lengths)
-            _attend_by_readers(q, *readers, tensors.k.shape[1], rules, *results)
+            codes = eight_bit_stored.read(tensors, (store, reading), items, starts, lengths, rules)
+            _attend_by_readers(q, *readers, codes, tensors.k.shape[1], rules, *results)
 
 
 def _real_rows(store: Store, items: slice, count: int, x: Tensor) -> Tensor:
@@ -88,7 +97,8 @@ def _attend_unread(
     own = with_options(tensors, every, q, _keys_of_length(tensors, reading.capacity), q, like_q)
     readers = _readers(tensors, store, reading, every, starts, lengths)
     rules = make_rules(own, variant, (counts, lengths))
-    _attend_by_readers(q, *readers, tensors.k.shape[1], rules, *results)
+    codes = eight_bit_stored.read(tensors, (store, reading), every, starts, lengths, rules)
+    _attend_by_readers(q, *readers, codes, tensors.k.shape[1], rules, *results)
     if boundaries is not None:
         for whole, padded in zip((out, lse), results, strict=True):
             tokens = whole[0].transpose(0, 1)
@@ -96,8 +106,8 @@ def _attend_unread(
 
 
 def _attend_by_readers(
-    q: Tensor, read_keys: Reader, read_values: Reader, kv_heads: int, rules: Rules, out: Tensor,
-    lse: Tensor,
+    q: Tensor, read_keys: Reader, read_values: Reader, codes: eight_bit_stored.Stored,
+    kv_heads: int, rules: Rules, out: Tensor, lse: Tensor,
 ) -> None:  # fmt: skip
     if rules.indices is not None:
         keys, values = (functools.partial(_read_by_head, x) for x in (read_keys, read_values))
@@ -106,7 +116,7 @@ def _attend_by_readers(
         found = invariant.attend_over(q, read_keys, read_values, out.shape[3], rules)
     elif rules.variant.precision is not None:
         slots = torch.arange(rules.k_len, device=q.device)
-        found = eight_bit.attend(q, read_keys(slots), read_values(slots), rules)
+        found = eight_bit.attend(q, read_keys(slots), read_values(slots), rules, codes)
     elif is_traced(out):
         slots = torch.arange(rules.k_len, device=q.device)
         found = formula.attend_at_once(q, read_keys(slots), read_values(slots), rules)

@@ -3,15 +3,22 @@
 It multiplies the codes in float32, so it shows what the rounding does and gains no speed.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from heedful._backends.torch import formula
+from heedful._backends.torch.eight_bit_stored import Stored
 from heedful._backends.torch.rules import Rules
 from heedful._runtime.shapes import is_traced
-from heedful._spec import eight_bit
+from heedful._spec import eight_bit, eight_bit_stored
 from heedful._spec.eight_bit import BLOCK, Rounded
+from heedful._spec.eight_bit_stored import StoredKeys
 from heedful._spec.problem import Problem
+
+Multiply = Callable[[Tensor, slice], Tensor]  # some queries with some of the keys
 
 
 def why_not(problem: Problem) -> str | None:
@@ -20,22 +27,20 @@ def why_not(problem: Problem) -> str | None:
     return eight_bit.why_not(problem)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules, stored: Stored = (None, None)) -> tuple[Tensor, Tensor]:
     """A `formula.Attend`, which waits for no device."""
     if 0 in (q.numel(), k.numel(), v.numel()):
         return formula.attend_in_blocks(q, k, v, rules)
-    k, v = k.float(), v.float()
-    seen = _seen_keys(rules, q, k.shape[1])
-    picks, real = eight_bit.pick_sample(seen)
-    frame = eight_bit.frame_of(k.take_along_dim(picks[..., None], 2), real)
-    keys = eight_bit.round_keys(k, frame, seen)
-    values = eight_bit.round_values(v) if rules.variant.precision == "fp8" else None
+    (keys, values), v = stored, v.float()
+    multiply = _round_keys(q, k, rules) if keys is None else functools.partial(_with_stored, keys)
+    if values is None and rules.variant.precision == "fp8":
+        values = eight_bit.round_values(v)
     out, lse = v.new_empty(*q.shape[:3], v.shape[3]), v.new_empty(q.shape[:3])
     for rows in formula.split_rows(slice(0, rules.q_len), formula.rows_per_block(q, rules)):
         reach = rules.reach(rows)
         reach = slice(reach.start // BLOCK * BLOCK, reach.stop)
-        queries, offsets = eight_bit.round_queries(q[:, :, rows].float(), frame)
-        weights, lse[:, :, rows] = _weigh(queries, offsets, keys, rules, rows, reach)
+        products = multiply(q[:, :, rows].float(), reach)
+        weights, lse[:, :, rows] = formula.probabilities(products, rules, rows, reach)
         if values is None:
             sums = formula.grouped_product(weights, v[:, :, reach])
         else:
@@ -47,12 +52,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> tuple[Tensor, Tenso
     return out.where(out.isinf() & (values is None), out.clamp(-most, most)), lse
 
 
-def _weigh(
-    queries: Rounded, offsets: Tensor, keys: Rounded, rules: Rules, rows: slice, reach: slice
-) -> tuple[Tensor, Tensor]:
+def _round_keys(q: Tensor, k: Tensor, rules: Rules) -> Multiply:
+    k, seen = k.float(), _seen_keys(rules, q, k.shape[1])
+    picks, real = eight_bit.pick_sample(seen)
+    frame = eight_bit.frame_of(k.take_along_dim(picks[..., None], 2), real)
+    keys = eight_bit.round_keys(k, frame, seen)
+    return lambda rows, reach: _multiply(*eight_bit.round_queries(rows, frame), keys, reach)
+
+
+def _with_stored(keys: StoredKeys, rows: Tensor, reach: slice) -> Tensor:
+    offsets = formula.grouped_product(rows, keys.rest[:, :, reach].mT)
+    return _multiply(eight_bit_stored.round_queries(rows, keys.code), offsets, keys.rounded, reach)
+
+
+def _multiply(queries: Rounded, offsets: Tensor, keys: Rounded, reach: slice) -> Tensor:
     products = formula.grouped_product(queries.codes, keys.codes[:, :, reach].mT)
-    products.mul_(_by_key(keys, reach, products)).mul_(queries.scales).add_(offsets)
-    return formula.probabilities(products, rules, rows, reach)
+    return products.mul_(_by_key(keys, reach, products)).mul_(queries.scales).add_(offsets)
 
 
 def _by_key(rounded: Rounded, keys: slice, by_head: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from heedful._runtime.tuning.space import Space
 from heedful._runtime.wide import Wide
 from heedful._spec import eight_bit
 from heedful._spec.eight_bit import BLOCK
+from heedful._spec.eight_bit_stored import TERMS, usable_codes
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
@@ -49,6 +50,9 @@ class Codes(NamedTuple):
     v_exponents: Any = None  # of the scales, which are powers of two
     shared_exponents: Any = None  # of each block of values, or `UNEVEN`
     lengths: Any = None  # of a cache's sequences; negative if faulty
+    # These two go with a cache's own key codes, which have no frames or shared scales.
+    k_shifts: Any = None
+    q_terms: Any = None
 
 
 class Boundaries(NamedTuple):
@@ -65,15 +69,12 @@ def _flat(*dtypes: torch.dtype, optional: bool = False) -> Operand:
     return Operand(dtypes, (1,), alignment=16, contiguous=True, optional=optional)
 
 
-_INT8, _FLOATS, _MAYBE = (
-    _flat(torch.int8),
-    _flat(torch.float32),
-    _flat(torch.float32, optional=True),
-)
+_BYTES = _flat(torch.int8, torch.float8_e4m3fn)
+_FLOATS, _MAYBE = _flat(torch.float32), _flat(torch.float32, optional=True)
 CODES = Codes(
-    _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS, _FLOATS,
+    _MAYBE, _BYTES, _FLOATS, _FLOATS, _MAYBE, _BYTES, _FLOATS, _MAYBE,
     _flat(torch.float8_e4m3fn, *DTYPES, optional=True), _MAYBE, _MAYBE,
-    _flat(torch.int32, optional=True),
+    _flat(torch.int32, optional=True), _MAYBE, _MAYBE,
 )  # fmt: skip
 
 
@@ -135,6 +136,9 @@ class Shapes:
         self.width, self._v_width = eight_bit.width_of(problem.dim), v_width
         self.rounds_values = problem.variant.precision == "fp8"
         self._is_cache = problem.cache is not None
+        self.stored_keys, self.stored_values = usable_codes(problem.cache, problem.variant.precision)
+        self.code = torch.float8_e4m3fn if self.stored_keys == "fp8" else torch.int8
+        self.query_codes = 2 if self.stored_keys == "fp8" else 1  # that add up to each query
         self._v_dtype = problem.dtype if self._is_cache else None
         if self.rounds_values:
             has_fp8 = gpu_of(problem).capability >= (8, 9)
@@ -160,14 +164,17 @@ class Shapes:
         (rows, blocks), floats = self.count(extent), torch.float32
         keys = blocks * BLOCK
         sizes = {
-            "frames": (extent.batch * self._kv_heads * 2 * self.width, floats),
-            "q": (rows * self.width, torch.int8),
+            "q": (self.query_codes * rows * self.width, self.code),
             "q_scales": (rows, floats),
             "q_offsets": (rows, floats),
-            "k": (keys * self.width, torch.int8),
+            "k": (keys * self.width, self.code),
             "k_scales": (keys, floats),
-            "shared_scales": (blocks, floats),
         }
+        if self.stored_keys is None:
+            frames = extent.batch * self._kv_heads * 2 * self.width
+            sizes |= {"frames": (frames, floats), "shared_scales": (blocks, floats)}
+        else:
+            sizes |= {"k_shifts": (keys, floats), "q_terms": (rows * TERMS, floats)}
         if self._v_dtype is not None:
             sizes["v"] = keys * self._v_width, self._v_dtype
         if self.rounds_values:
@@ -177,7 +184,8 @@ class Shapes:
 
         def allocate(like: Tensor) -> Codes:
             new = {name: empty(like, dtype, (size,), (1,)) for name, (size, dtype) in sizes.items()}
-            return Codes(**new, folded=new["q_scales"] if self._folds else None)
+            folded = new["q_scales"] if self._folds else None
+            return Codes(**{"frames": None, "shared_scales": None, **new}, folded=folded)
 
         return allocate
 

@@ -22,6 +22,7 @@ class Forms:
     keys: Form
     values: Form
     page: int | None
+    stored_values: bool  # whether their own codes are the operands
 
 
 def plan(
@@ -37,7 +38,7 @@ def plan(
         "by_rows": by_rows,
         "key_tiles": key_tiles,
         "q_strides": q_strides,
-        "FORMS": Forms(source.keys, source.values, source.page),
+        "FORMS": Forms(source.keys, source.values, source.page, shapes.stored_values is not None),
         "BLOCK_D": shapes.width,
         "OVERLAPS": layouts.overlaps_launches(problem),
     }
@@ -50,7 +51,8 @@ def plan(
 
     def run(tensors: Tensors, extras: Any, store: Store) -> Codes:
         codes = allocate(tensors.q)
-        find(*tensors.qkv, store, codes, extras)
+        if shapes.stored_keys is None:
+            find(*tensors.qkv, store, codes, extras)
         round_all(*tensors.qkv, store, codes, extras)
         return codes
 

@@ -26,11 +26,12 @@ def attend_codes(
     feed, codes, sizes, mask, scoring, outputs, PART: gl.constexpr, CONFIG: gl.constexpr
 ):
     SLICES: gl.constexpr = CONFIG.slices
+    CODES: gl.constexpr = CONFIG.query_codes
     V: gl.constexpr = CONFIG.block_v // SLICES
     if CONFIG.warpgroups == PART + 1 and CONFIG.turn > 0:
         pass_turn(PART, CONFIG.warpgroups)
     done = 0
-    query_item = PART
+    query_item = PART * CODES
     item = 0
     work = feed.mailbox.read(done)
     while work.head != NO_MORE_TILES:
@@ -41,12 +42,15 @@ def attend_codes(
         for _ in gl.static_range(1, SLICES):
             slices += (slices[0],)
         if work.walk.steps > 0:
-            q = feed.q.wait(query_item)
+            q = ()
+            for code in gl.static_range(CODES):
+                q += (feed.q.wait(query_item + code),)
             slices, running = walk_codes(
                 feed, codes, mask, scoring, work, held, q, item, slices, running, PART, CONFIG
             )
-            feed.q.release(query_item)
-            query_item += CONFIG.warpgroups
+            for code in gl.static_range(CODES):
+                feed.q.release(query_item + code)
+            query_item += CONFIG.warpgroups * CODES
             item += work.walk.steps
         _finish(outputs, codes, sizes, scoring, work, held, slices, running, CONFIG)
         done += 1

@@ -40,7 +40,7 @@ def make_feed(q, k, v, CONFIG: gl.constexpr):
     STAGES: gl.constexpr = CONFIG.stages
     return CodeFeed(
         make_mailbox(GROUPS + 1, GROUPS + 1),
-        make_ring(q, GROUPS, 1, 1),
+        make_ring(q, GROUPS * CONFIG.query_codes, 1, 1),
         gl.allocate_shared_memory(k.dtype, [STAGES] + k.block_type.shape, k.layout),
         gl.allocate_shared_memory(v.dtype, [STAGES] + v.block_type.shape, v.layout),
         make_barriers(STAGES, 1, 1),
@@ -76,6 +76,7 @@ def _meet(INSTRUCTION: gl.constexpr, item, CONFIG: gl.constexpr):
 def load_codes(feed, sizes, mask, q, k, v, CONFIG: gl.constexpr):
     PACKED: gl.constexpr = CONFIG.packed
     STAGES: gl.constexpr = CONFIG.stages
+    CODES: gl.constexpr = CONFIG.query_codes
     mailbox = feed.mailbox
     done = 0
     query_item = 0
@@ -104,9 +105,10 @@ def load_codes(feed, sizes, mask, q, k, v, CONFIG: gl.constexpr):
                 tma_load(v, keys_at(v, sequence, kv_head, start), filled, feed.v.index(slot))
             # After the first block, whose slot is free sooner.
             if step == 0:
-                for part in range(CONFIG.warpgroups):
-                    feed.q.load(query_item + part, q, (0, 0, row + part * ROWS, 0))
-                query_item += CONFIG.warpgroups
+                for tile in range(CONFIG.warpgroups * CODES):
+                    at_rows = 0, tile % CODES, row + tile // CODES * ROWS, 0
+                    feed.q.load(query_item + tile, q, at_rows)
+                query_item += CONFIG.warpgroups * CODES
             item += 1
         done += 1
         work = mailbox.read(done)

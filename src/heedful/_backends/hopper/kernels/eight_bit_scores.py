@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from heedful._backends.common.kernels.centres import EXACT_KEYS
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
 from heedful._backends.common.kernels.scores import load_slope
 from heedful._backends.common.kernels.softmax import anchor_of, softmax_start
+from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import row_positions, visible_keys
 from heedful._backends.hopper.kernels.attend import Feed, Rows, _score
 from heedful._backends.hopper.kernels.eight_bit_softmax import (
@@ -22,6 +24,7 @@ from heedful._backends.hopper.kernels.eight_bit_softmax import (
 )
 from heedful._backends.hopper.kernels.warpgroup import ROWS, thread_sums
 from heedful._backends.triton.kernels.eight_bit_codes import BLOCK, UNEVEN, first_block, row_places
+from heedful._backends.triton.kernels.eight_bit_stored import CENTRE_TERM, SHIFT_TERM, TERMS
 from heedful._runtime.records import record
 
 
@@ -34,6 +37,7 @@ class CodedRows(NamedTuple):
     offsets: Any
     softmax_scale: Any
     first_block: Any
+    terms: Any  # beside a cache's own key codes: pointers to the rows' terms, and two of those
 
 
 @gluon.jit
@@ -59,20 +63,27 @@ def hold_rows(codes, sizes, mask, scoring, work, PART: gl.constexpr, CONFIG: gl.
         offsets, softmax_scale = gl.load(codes.q_offsets + places), scoring.softmax_scale
     positions, intervals = row_positions(rows, sequence, mask), visible_keys(rows, sequence, mask)
     slope = load_slope(scoring, sequence.batch, head)
+    terms = ()
+    if codes.q_terms is not None:
+        pointers = codes.q_terms + places * TERMS
+        terms = pointers, gl.load(pointers + CENTRE_TERM), gl.load(pointers + SHIFT_TERM)
     return CodedRows(
         Rows(sequence, head, first, positions, intervals, slope), scales, offsets, softmax_scale,
         first_block(sequence.batch, sequence.k_start, head // sizes.group, sizes, CONFIG.packed),
+        terms,
     )  # fmt: skip
 
 
 @gluon.jit
-def score_any(products, step, running, codes, held, mask, scoring, CONFIG: gl.constexpr):
+def score_any(products, stored, step, running, codes, held, mask, scoring, CONFIG: gl.constexpr):
     """Return the scores, their `Factors`, and the new `Running`."""
     FUSED: gl.constexpr = codes.folded is not None
     LIFTS: gl.constexpr = CONFIG.coded_values
     block, key_scale, exponent = step.block, step.key_scale, step.exponent
     scores = products.to(gl.float32)
-    if key_scale == 0:
+    if codes.q_terms is not None:
+        scores = _restore(scores, stored, held.terms, block, codes)
+    elif key_scale == 0:
         scores *= _load_by_key(codes.k_scales, held, block)
         key_scale = 1.0
     if not FUSED:
@@ -94,6 +105,31 @@ def score_any(products, step, running, codes, held, mask, scoring, CONFIG: gl.co
     factors, running = change_unit(running, terms, exponents, LIFTS)
     worth = gl.where(exponent == UNEVEN, 0.0, factors.worth)
     return scores, Factors(factors.gain, factors.shift, worth, factors.decay), running
+
+
+@gluon.jit
+def load_stored_keys(codes, held, block):
+    """The scales and shifts that go with a cache's own codes."""
+    return _load_by_key(codes.k_scales, held, block), _load_by_key(codes.k_shifts, held, block)
+
+
+@gluon.jit
+def _restore(products, stored, terms, block, codes):
+    """A negative scale says that the key has an entry in the table of centres."""
+    scales, shifts = stored
+    pointers, centre, shift = terms
+    scores = products * scales
+    if codes.k.dtype.element_ty.is_int():  # e4m3 has no shifts
+        scores += shifts * shift[:, None]
+    if block.start == 0:
+        columns = gl.arange(0, BLOCK, gl.SliceLayout(0, layout_of(BLOCK, True)))
+        by_thread, constant = split_columns(columns)
+        own = gl.load(pointers[:, None] + (by_thread + constant % EXACT_KEYS))
+        entries = gl.where(constant < EXACT_KEYS, own, centre[:, None])
+        scores = gl.where(scales < 0, scores + entries, scores)
+    else:
+        scores = gl.where(scales < 0, scores + centre[:, None], scores)
+    return scores
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import Block
 from heedful._backends.hopper.kernels.eight_bit_feed import await_block, operands_of, release_block
-from heedful._backends.hopper.kernels.eight_bit_scores import score_any
+from heedful._backends.hopper.kernels.eight_bit_scores import load_stored_keys, score_any
 from heedful._backends.hopper.kernels.eight_bit_softmax import (
     add_share,
     add_weights,
@@ -60,7 +60,7 @@ def walk_codes(
     if CONFIG.early:
         await_block(feed, item, True)
     while number < steps:
-        if codes.folded is not None:
+        if codes.folded is not None and codes.shared_scales is not None:
             while (number < steps) & _is_plain(step):
                 products = _multiply(q, feed, item + number, CONFIG)
                 following = _look_up(number + 1, work, held, codes, mask, CONFIG)
@@ -86,9 +86,11 @@ def walk_codes(
                 step = following
                 number += 1
         if number < steps:
-            products = warpgroup_mma_wait(0, deps=[_multiply(q, feed, item + number, CONFIG)])
+            products = _multiply(q, feed, item + number, CONFIG)
+            stored = () if codes.q_terms is None else load_stored_keys(codes, held, step.block)
+            products = warpgroup_mma_wait(0, deps=[products])
             scores, factors, running = score_any(
-                products, step, running, codes, held, mask, scoring, CONFIG
+                products, stored, step, running, codes, held, mask, scoring, CONFIG
             )
             step = _look_up(number + 1, work, held, codes, mask, CONFIG)
             slices, running = _add_block(
@@ -104,7 +106,8 @@ def _look_up(number, work, held, codes, mask, CONFIG: gl.constexpr):
     block = block_at(gl.minimum(number, work.walk.steps - 1), work, mask, BLOCK)
     place = held.first_block + (block.start.to(gl.uint32) // BLOCK).to(gl.int32)
     exponent = gl.load(codes.shared_exponents + place) if CONFIG.coded_values else 0.0
-    return Step(block, gl.load(codes.shared_scales + place), exponent)
+    key_scale = 1.0 if codes.shared_scales is None else gl.load(codes.shared_scales + place)
+    return Step(block, key_scale, exponent)
 
 
 @gluon.jit
@@ -118,8 +121,12 @@ def _multiply(q, feed, item, CONFIG: gl.constexpr):
     if not CONFIG.early:
         await_block(feed, item, True)
     keys, _values = operands_of(feed, item)
-    zeros = gl.full([ROWS, BLOCK], 0x4B400000 if CONFIG.magic == 1 else 0, gl.int32, layout_of(BLOCK, True))
-    return warpgroup_mma(q, keys.permute((1, 0)), zeros, use_acc=CONFIG.magic == 1, is_async=True)
+    zeros = gl.full([ROWS, BLOCK], 0x4B400000 if CONFIG.magic == 1 else 0, gl.int32 if keys.dtype.is_int() else gl.float32, layout_of(BLOCK, True))
+    keys = keys.permute((1, 0))
+    products = warpgroup_mma(q[len(q) - 1], keys, zeros, use_acc=CONFIG.magic == 1, is_async=True)
+    if len(q) == 2:  # the small codes went first, since fp8 units keep few bits of a sum
+        products = warpgroup_mma(q[0], keys, products, is_async=True)
+    return products
 
 
 @gluon.jit
@@ -167,7 +174,8 @@ def _weigh(scores, gain, shift, DTYPE: gl.constexpr, PART: gl.constexpr, CONFIG:
     LAYOUT: gl.constexpr = scores.type.layout
     if CONFIG.turn > 0:
         await_turn(PART)
-        shift = from_now_on(shift)
+        if CONFIG.late < 2:
+            shift = from_now_on(shift)
     weights = gl.exp2(scores * gain[:, None] + shift[:, None])
     if CONFIG.turn == 128 or CONFIG.turn == 0:
         sums = thread_sums(weights)
