@@ -156,6 +156,16 @@ def test_values_of_any_size(backend, precision):
         assert relative_error(out[:, :, rows], truth[:, :, rows]) <= 1.25 * BARS[precision]
 
 
+def test_irregular_blocks_lie_between_plain_ones(backend, precision):
+    """The scores also climb and fall by far more than a weight can hold."""
+    q, k, v = inputs(backend, 20, 1100, 128, heads=(1, 1), batch=1, dtype=backend.half)
+    q[..., :64] += 1
+    k[:, :, 640:896, :64] += 3
+    k[:, :, 300] *= 9
+    v[:, :, 700] *= 500
+    check(q, k, v, precision)
+
+
 @pytest.mark.parametrize("kind", ["full", "window", "padding"])
 def test_more_tiles_than_processors(backend, precision, kind):
     if backend.device == "cpu":
@@ -192,6 +202,43 @@ def test_a_cache_feeds_the_products(backend, precision, dim, form):
         truth, true_lse = reference(q[row : row + 1], *held, causal=True)
         assert BARS[precision] / 4 < relative_error(out[row], truth[0]) <= BARS[precision]
         torch.testing.assert_close(lse[row].double(), true_lse[0], atol=0.05, rtol=0)
+
+
+def filled_cache(backend, k, v, quant):
+    if backend.name == "triton":
+        pytest.skip("it reads no cache with 8-bit products")
+    cache = backend.cache(2, 2, 512, 128, dtype=k.dtype, quant=quant, page_size=16)
+    cache.append(k, v)
+    return cache, [x[:, :, : k.shape[2]] for x in cache.dequantize()]
+
+
+def test_a_caches_own_codes_are_not_rounded_again(backend, precision):
+    """These queries have exact codes, and each sees one key, so that its weight has one too."""
+    q, k, v = inputs(backend, 300, 300, 128)
+    k[:, :, :200] += 1.5  # the first are kept whole, the next less their centre, the last with none
+    cache, held = filled_cache(backend, k, v, precision)
+    options = {"causal": True, "window": (0, 0)}
+    out, lse = heedful.cached_attention(
+        q.sign(), cache, precision=precision, return_lse=True, **options
+    )
+    truth, true_lse = reference(q.sign(), *held, **options)
+    assert relative_error(out, truth) < 1e-3
+    torch.testing.assert_close(lse.double(), true_lse, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("names", [["causal"], ["causal", "softcap", "sinks"]], ids="+".join)
+def test_a_caches_own_codes_take_outliers_and_nan(backend, precision, names):
+    q, k, v = inputs(backend, 300, 300, 128)
+    k += 20
+    k[:, :, 0] *= -1
+    v[:, :, 150] *= 3000
+    q[0, 0, 7, 1] = k[0, 1, 9, 2] = k[1, 0, 290, 3] = math.nan
+    cache, held = filled_cache(backend, k, v, precision)
+
+    def ours(q, k, v, **options):
+        return heedful.cached_attention(q, cache, **options)
+
+    check(q, *held, precision, ours, **make_options(names, backend, 2, 4, 300, 300))
 
 
 def test_a_bad_page_spoils_only_its_row(backend, precision, monkeypatch):

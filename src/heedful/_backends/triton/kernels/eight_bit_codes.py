@@ -24,6 +24,73 @@ LEAST_SHARED = tl.constexpr(eight_bit.LEAST_SHARED)
 
 
 @triton.jit
+def load_frame(frame, DTYPE: tl.constexpr, BLOCK_D: tl.constexpr, FOR_KEYS: tl.constexpr):
+    """Each slice's matrix and centre. The factors are powers of two, so 16 bits hold a matrix."""
+    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
+    matrices, centres = (), ()
+    for first in tl.static_range(0, BLOCK_D, SIZE):
+        dims = first + tl.arange(0, SIZE)
+        factors = tl.load(frame + BLOCK_D + dims)
+        matrices += (rotation(1 / factors if FOR_KEYS else factors).to(DTYPE).T,)
+        centres += (tl.load(frame + dims)[None, :],)
+    return matrices, centres
+
+
+@triton.jit
+def round_keys(slices, seen, matrices, centres, codes, block):
+    rotated = ()
+    for index in tl.static_range(len(slices)):
+        rotated += (tl.dot(slices[index], matrices[index]) - centres[index],)
+    places = block * BLOCK + tl.arange(0, BLOCK)
+    reach = _reach_of(rotated)
+    counted = tl.where((seen != 0) & (reach < float("inf")), reach, 0.0)
+    largest, least, mean = tl.max(counted, 0), tl.min(counted, 0), tl.sum(counted, 0) * (1 / BLOCK)
+    shares = (largest <= mean * MOST_OVER_MEAN) & (largest < least * MOST_OVER_LEAST)
+    scales = _store_codes(rotated, tl.where(shares, largest, reach), codes.k, places, places >= 0)
+    tl.store(codes.k_scales + places, scales * KEY_UNIT)
+    tl.store(
+        codes.shared_scales + block, tl.where(shares, largest * (1 / LARGEST_INT8) * KEY_UNIT, 0.0)
+    )
+
+
+@triton.jit
+def round_queries(slices, matrices, centres, codes, places, inside):
+    """A query that is not finite shows in its offset alone, so that scales can be trusted."""
+    SIZE: tl.constexpr = slices[0].shape[1]
+    rotated, offsets = (), 0.0
+    for index in tl.static_range(len(slices)):
+        rotated += (tl.dot(slices[index], matrices[index]),)
+        offsets += tl.sum(rotated[index] * (centres[index] * (1 / SIZE)), 1)
+    scales = _store_codes(rotated, _reach_of(rotated), codes.q, places, inside)
+    scales *= 1 / (SIZE * KEY_UNIT)
+    finite = scales < float("inf")
+    tl.store(codes.q_scales + places, tl.where(finite, scales, 1.0), inside)
+    tl.store(codes.q_offsets + places, tl.where(finite, offsets, float("nan")), inside)
+
+
+@triton.jit
+def _reach_of(slices):
+    """One entry that was not finite has spread over its slice, so that this is not finite."""
+    reach = tl.full([BLOCK], TINY, tl.float32)
+    for index in tl.static_range(len(slices)):
+        reach = tl.maximum(reach, tl.max(tl.abs(slices[index]), 1), tl.PropagateNan.ALL)
+    return reach
+
+
+@triton.jit
+def _store_codes(slices, reach, tensor, places, inside):
+    """Return the scales."""
+    SIZE: tl.constexpr = slices[0].shape[1]
+    pointers = tensor + places[:, None] * (len(slices) * SIZE) + tl.arange(0, SIZE)[None, :]
+    for index in tl.static_range(len(slices)):
+        # The sum's last place is 1, so its lowest byte is the nearest code.
+        sums = slices[index] * (1 / reach * LARGEST_INT8)[:, None] + 1.5 * 2**23
+        rounded = sums.to(tl.int32, bitcast=True).to(tl.int8)
+        tl.store(pointers + index * SIZE, rounded, inside[:, None])
+    return tl.where(reach < float("inf"), reach * (1 / LARGEST_INT8), float("nan"))
+
+
+@triton.jit
 def first_block(batch, k_start, kv_head, sizes, PACKED: tl.constexpr):
     """The number of the block with a sequence's first keys, in one head."""
     blocks = (sizes.k_len + BLOCK - 1) // BLOCK
@@ -73,74 +140,6 @@ def to_e4m3(x, DTYPE: tl.constexpr):
         rounder = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)  # its last place is e4m3's
         x = (x + rounder) - rounder
     return x.to(DTYPE)
-
-
-@triton.jit
-def load_frame(frame, DTYPE: tl.constexpr, BLOCK_D: tl.constexpr, FOR_KEYS: tl.constexpr):
-    """Each slice's matrix and centre. The factors are powers of two, so 16 bits hold a matrix."""
-    SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
-    matrices, centres = (), ()
-    for first in tl.static_range(0, BLOCK_D, SIZE):
-        dims = first + tl.arange(0, SIZE)
-        factors = tl.load(frame + BLOCK_D + dims)
-        matrices += (rotation(1 / factors if FOR_KEYS else factors).to(DTYPE).T,)
-        centres += (tl.load(frame + dims)[None, :],)
-    return matrices, centres
-
-
-@triton.jit
-def round_keys(slices, seen, matrices, centres, codes, block):
-    rotated = ()
-    for index in tl.static_range(len(slices)):
-        rotated += (tl.dot(slices[index], matrices[index]) - centres[index],)
-    places = block * BLOCK + tl.arange(0, BLOCK)
-    reach = _reach_of(rotated)
-    counted = tl.where((seen != 0) & (reach < float("inf")), reach, 0.0)
-    largest, least, mean = tl.max(counted, 0), tl.min(counted, 0), tl.sum(counted, 0) * (1 / BLOCK)
-    shares = (largest <= mean * MOST_OVER_MEAN) & (largest < least * MOST_OVER_LEAST)
-    scales = _store_codes(rotated, tl.where(shares, largest, reach), codes.k, places, places >= 0)
-    tl.store(codes.k_scales + places, scales * KEY_UNIT)
-    tl.store(
-        codes.shared_scales + block, tl.where(shares, largest * (1 / LARGEST_INT8) * KEY_UNIT, 0.0)
-    )
-
-
-@triton.jit
-def round_queries(slices, matrices, centres, codes, places, inside):
-    """A query that is not finite shows in its offset alone, so that scales can be trusted."""
-    SIZE: tl.constexpr = slices[0].shape[1]
-    rotated, offsets = (), 0.0
-    for index in tl.static_range(len(slices)):
-        rotated += (tl.dot(slices[index], matrices[index]),)
-        offsets += tl.sum(rotated[index] * (centres[index] * (1 / SIZE)), 1)
-    scales = _store_codes(rotated, _reach_of(rotated), codes.q, places, inside) * (
-        1 / (SIZE * KEY_UNIT)
-    )
-    finite = scales < float("inf")
-    tl.store(codes.q_scales + places, tl.where(finite, scales, 1.0), inside)
-    tl.store(codes.q_offsets + places, tl.where(finite, offsets, float("nan")), inside)
-
-
-@triton.jit
-def _reach_of(slices):
-    """One entry that was not finite has spread over its slice, so that this is not finite."""
-    reach = tl.full([BLOCK], TINY, tl.float32)
-    for index in tl.static_range(len(slices)):
-        reach = tl.maximum(reach, tl.max(tl.abs(slices[index]), 1), tl.PropagateNan.ALL)
-    return reach
-
-
-@triton.jit
-def _store_codes(slices, reach, tensor, places, inside):
-    """Return the scales."""
-    SIZE: tl.constexpr = slices[0].shape[1]
-    pointers = tensor + places[:, None] * (len(slices) * SIZE) + tl.arange(0, SIZE)[None, :]
-    for index in tl.static_range(len(slices)):
-        # The sum's last place is 1, so its lowest byte is the nearest code.
-        sums = slices[index] * (1 / reach * LARGEST_INT8)[:, None] + 1.5 * 2**23
-        rounded = sums.to(tl.int32, bitcast=True).to(tl.int8)
-        tl.store(pointers + index * SIZE, rounded, inside[:, None])
-    return tl.where(reach < float("inf"), reach * (1 / LARGEST_INT8), float("nan"))
 
 
 @triton.jit
