@@ -30,7 +30,7 @@ DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
 WARPS = 8
 LONGEST_RUN = 8  # of the blocks that one program rounds
-STAGES, AHEAD, SLOTS = 1, 2, 2
+STAGES, AHEAD, SLOTS, APART, PDL = 2, 0, 2, 0, 7
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
@@ -208,14 +208,19 @@ class Rounding:
             "PRECISION": problem.variant.precision,
         }
         fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
-        find, round_all = _kernels()
+        find, round_all, round_values = _kernels()
         by_channel = layouts.launch_options(problem, self._shapes.width // 32)  # a thread for each
+        if not PDL & 1:
+            by_channel.pop("launch_pdl", None)
         self._find = Launches(find, problem.device, fixed, by_channel)
         options, gpu = layouts.launch_options(problem, WARPS), gpu_of(problem)
+        if not PDL & 2:
+            options.pop("launch_pdl", None)
+        self._values = Launches(round_values, problem.device, fixed, dict(options))
         # Elsewhere, or with wider heads, two programs' buffers do not fit on a processor.
         takes_runs = STAGES > 0 and gpu.capability == (9, 0) and max(problem.dim, problem.v_dim) <= 128
         self._longest_run, self._at_once = LONGEST_RUN if takes_runs else 1, SLOTS * gpu.processors
-        fixed = fixed | {"STAGES": STAGES if takes_runs else 0, "AHEAD": AHEAD if takes_runs else 0}
+        fixed = fixed | {"STAGES": STAGES if takes_runs else 0, "AHEAD": AHEAD if takes_runs else 0, "APART": APART}
         if takes_runs and SLOTS == 2:
             options["maxnreg"] = 128
         self._round = Launches(round_all, problem.device, fixed, options)
@@ -230,7 +235,9 @@ class Rounding:
         by_rows, by_keys = self._in_runs(extent, shapes.by_rows, shapes.by_keys)
         by_blocks = shapes.by_keys(extent)
         tiles = by_rows.order.tiles + by_keys.order.tiles
-        tiles += by_blocks.order.tiles * shapes.rounds_values
+        apart = APART and shapes.rounds_values
+        tiles += by_blocks.order.tiles * (shapes.rounds_values and not APART)
+        round_values = self._values.sized(by_blocks.order.tiles, (), by_rows=by_rows, by_blocks=by_blocks, strides=strides)
         in_entries = Strides(*[Wide(x * self.constants["ALIGN"]) for x in strides.k[:3]])
         find = self._find.sized(
             extent.batch * self._kv_heads, (),
@@ -248,6 +255,8 @@ class Rounding:
             codes = allocate(q)
             keys_first = (None, None) if screen is None else screen(tensors)
             find(k, codes.frames, extras)
+            if apart:
+                round_values(v, codes, keys_first)
             round_all(q, k, v, codes, extras[0], extras[-2:], keys_first)
             return codes
 
@@ -263,9 +272,9 @@ class Rounding:
 
 
 @functools.cache
-def _kernels() -> tuple[Kernel, Kernel]:
+def _kernels() -> tuple[Kernel, Kernel, Kernel]:
     from heedful._backends.triton.kernels.eight_bit_frames import find_frames
-    from heedful._backends.triton.kernels.eight_bit_pass import round_tokens
+    from heedful._backends.triton.kernels.eight_bit_pass import round_tokens, round_value_tokens
 
     tensor = Operand(DTYPES, (3, 4))
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))
@@ -275,4 +284,5 @@ def _kernels() -> tuple[Kernel, Kernel]:
             round_tokens,
             {**dict.fromkeys("qkv", tensor), "codes": CODES, "mask_tensors": EXTRAS.mask, **sides},
         ),
+        Kernel(round_value_tokens, {"v": tensor, "codes": CODES, "keys_first": sides["keys_first"]}),
     )

@@ -32,6 +32,8 @@ class CodeFeed(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
+    left: gl.shared_memory_descriptor
+    right: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -44,7 +46,15 @@ def make_feed(q, k, v, CONFIG: gl.constexpr):
         gl.allocate_shared_memory(k.dtype, [STAGES] + k.block_type.shape, k.layout),
         gl.allocate_shared_memory(v.dtype, [STAGES] + v.block_type.shape, v.layout),
         make_barriers(STAGES, 1, 1),
+        _constant(ROWS, 768.0) if CONFIG.magic == 3 else 0,
+        _constant(BLOCK, 1024.0) if CONFIG.magic == 3 else 0,
     )
+
+
+@gluon.jit
+def _constant(HEIGHT: gl.constexpr, VALUE: gl.constexpr):
+    tile = gl.full([HEIGHT, 16], VALUE, gl.bfloat16, gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0]))
+    return gl.allocate_shared_memory(gl.bfloat16, [HEIGHT, 16], gl.NVMMASharedLayout(32, 16, 2), tile)
 
 
 @gluon.jit

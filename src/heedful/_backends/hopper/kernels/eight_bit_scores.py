@@ -75,14 +75,14 @@ def hold_rows(codes, sizes, mask, scoring, work, PART: gl.constexpr, CONFIG: gl.
 
 
 @gluon.jit
-def score_any(products, stored, step, running, codes, held, mask, scoring, CONFIG: gl.constexpr):
+def score_any(products, step, running, codes, held, mask, scoring, CONFIG: gl.constexpr):
     """Return the scores, their `Factors`, and the new `Running`."""
     FUSED: gl.constexpr = codes.folded is not None
     LIFTS: gl.constexpr = CONFIG.coded_values
     block, key_scale, exponent = step.block, step.key_scale, step.exponent
     scores = products.to(gl.float32)
     if codes.q_terms is not None:
-        scores = _restore(scores, stored, held.terms, block, codes)
+        scores = _restore(scores, step.by_key, held.terms, block, codes)
     elif key_scale == 0:
         scores *= _load_by_key(codes.k_scales, held, block)
         key_scale = 1.0
@@ -91,7 +91,7 @@ def score_any(products, stored, step, running, codes, held, mask, scoring, CONFI
         key_scale = 1.0
     scores = _apply_options(scores, block, held.rows, mask, scoring, CONFIG)
     peak = gl.max(scores, 1)
-    terms, running = advance_running(running, peak, key_scale, held.softmax_scale, FUSED, LIFTS, False)
+    terms, running = advance_running(running, peak, key_scale, held.softmax_scale, FUSED, LIFTS)
     if not FUSED:
         scores -= anchor_of(peak)[:, None]
     exponents = gl.zeros_like(peak) + exponent
@@ -99,7 +99,10 @@ def score_any(products, stored, step, running, codes, held, mask, scoring, CONFI
         if exponent == UNEVEN:  # the values' scales go into the weights, but not into their sum
             scores = scores * terms.gain[:, None] + terms.shift[:, None]
             running = add_weights(running, thread_sums(gl.exp2(scores)), gl.exp2(terms.worth))
-            scores += _load_by_key(codes.v_exponents, held, block)
+            if len(step.by_key) == 2 and not codes.k.dtype.element_ty.is_int():
+                scores += step.by_key[1]
+            else:
+                scores += _load_by_key(codes.v_exponents, held, block)
             exponents = gl.maximum(gl.max(scores, 1), NOTHING) - LIFT
             terms = Terms(gl.full_like(peak, 1.0), -exponents, terms.worth, terms.fall)
     factors, running = change_unit(running, terms, exponents, LIFTS)
@@ -109,8 +112,12 @@ def score_any(products, stored, step, running, codes, held, mask, scoring, CONFI
 
 @gluon.jit
 def load_stored_keys(codes, held, block):
-    """The scales and shifts that go with a cache's own codes."""
-    return _load_by_key(codes.k_scales, held, block), _load_by_key(codes.k_shifts, held, block)
+    """What goes with a cache's own codes: scales, and shifts or else the values' exponents.
+
+    e4m3 has no shifts, and the registers have no room for all three.
+    """
+    second = codes.k_shifts if codes.k.dtype.element_ty.is_int() else codes.v_exponents
+    return _load_by_key(codes.k_scales, held, block), _load_by_key(second, held, block)
 
 
 @gluon.jit

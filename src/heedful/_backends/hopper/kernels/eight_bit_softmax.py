@@ -20,8 +20,6 @@ LARGEST_FUSED_EXPONENT = gl.constexpr(2.0**16)
 # A unit never falls further than so many binary places, or the sums would overflow. A block that
 # is smaller still counts as that much, which changes no result.
 NEGLIGIBLE = gl.constexpr(60.0)
-# 16-bit weights may pass 1 by so many binary places, so that the sums seldom need rescaling.
-HEADROOM = gl.constexpr(8.0)
 NOTHING = gl.constexpr(-1000.0)  # a finite logarithm of zero
 
 
@@ -61,36 +59,6 @@ def layout_of(columns, is_coded):
 
 
 @gluon.jit
-def row_peaks(products):
-    """Shuffles are slow while the tensor cores run, so here none waits for another."""
-    pairs = products.reshape([ROWS, products.shape[1] // 8, 4, 2])
-    by_thread = gl.max(gl.reduce(pairs, 1, _larger), 2)
-    CODE: gl.constexpr = """{
-        .reg .b32 a, b, c;
-        shfl.sync.bfly.b32 a, $1, 1, 31, -1;
-        shfl.sync.bfly.b32 b, $1, 2, 31, -1;
-        shfl.sync.bfly.b32 c, $1, 3, 31, -1;
-        max.s32 a, a, $1;
-        max.s32 b, b, c;
-        max.s32 $0, a, b;
-    }"""
-    peaks = gl.inline_asm_elementwise(CODE, "=r,r", [by_thread], gl.int32, False, 1)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, products.type.layout)
-    return gl.convert_layout(gl.reduce(peaks, 1, _own), BY_ROW, assert_trivial=True)
-
-
-@gluon.jit
-def _larger(a, b):
-    """LLVM would make a tree of these. ptxas makes one instruction of each two in a chain."""
-    return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
-
-
-@gluon.jit
-def _own(own, other):
-    return own
-
-
-@gluon.jit
 def start_running(scores):
     """`scores` are zeros."""
     nothing = gl.full([ROWS], NOTHING, gl.float32, gl.SliceLayout(1, scores.type.layout))
@@ -99,7 +67,7 @@ def start_running(scores):
 
 @gluon.jit
 def advance_running(
-    running, peak, key_scale, softmax_scale, FUSED: gl.constexpr, LIFTS: gl.constexpr, LAZY: gl.constexpr
+    running, peak, key_scale, softmax_scale, FUSED: gl.constexpr, LIFTS: gl.constexpr
 ):
     """`peak` is the block's highest score. Like the others, it still lacks `key_scale`.
 
@@ -110,8 +78,6 @@ def advance_running(
     MULTIPLY: gl.constexpr = "mul.rn.f32 $0, $1, $2;"
     scaled = gl.inline_asm_elementwise(MULTIPLY, "=f,f,f", [peak, key_scale], gl.float32, True, 1)
     row_max = gl.maximum(running.row_max, scaled)
-    if LAZY and not LIFTS:
-        row_max = gl.where((scaled - running.row_max) * gain < HEADROOM, running.row_max, scaled)
     fall = gl.maximum((running.row_max - row_max) * gain, NOTHING)
     drop = gl.maximum((scaled - row_max) * gain, NOTHING)
     top = gl.full_like(peak, LIFT) if LIFTS else drop  # the peak's exponent

@@ -11,19 +11,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import Block
 from heedful._backends.hopper.kernels.eight_bit_feed import await_block, operands_of, release_block
+from heedful._backends.hopper.kernels.eight_bit_plain import (
+    FLOAT_BITS,
+    FLOAT_ORIGIN,
+    Run,
+    advance_run,
+    end_run,
+    float_origins,
+    largest_key_scale,
+    pending_as_integers,
+    row_peaks,
+    start_run,
+)
 from heedful._backends.hopper.kernels.eight_bit_scores import load_stored_keys, score_any
 from heedful._backends.hopper.kernels.eight_bit_softmax import (
     add_share,
-    add_weights,
-    advance_running,
-    change_unit,
+    Running,
     decay_rarely,
     layout_of,
     pack_codes,
-    row_peaks,
     unpack_codes,
 )
 from heedful._backends.hopper.kernels.eight_bit_turns import from_now_on, hold_until, pass_turn_after
@@ -46,6 +56,7 @@ class Step(NamedTuple):
     block: Block
     key_scale: Any  # 0 if each key has its own
     exponent: Any  # of the values' scale, or `UNEVEN`
+    by_key: Any
 
 
 @gluon.jit
@@ -55,48 +66,45 @@ def walk_codes(
 ):  # fmt: skip
     """Each step looks up the next one, and waits for its block during the PV product."""
     LIFTS: gl.constexpr = CONFIG.coded_values
+    RUNS: gl.constexpr = codes.folded is not None and codes.shared_scales is not None
+    ORIGIN: gl.constexpr = FLOAT_ORIGIN if CONFIG.magic else 0
     steps, number = work.walk.steps, 0
     step = _look_up(number, work, held, codes, mask, CONFIG)
-    if CONFIG.early:
-        await_block(feed, item, True)
+    limit = largest_key_scale(held.softmax_scale, q[0].shape[1]) if RUNS else 0.0
+    await_block(feed, item, True)
     while number < steps:
-        if codes.folded is not None and codes.shared_scales is not None:
-            while (number < steps) & _is_plain(step):
-                products = _multiply(q, feed, item + number, CONFIG)
-                following = _look_up(number + 1, work, held, codes, mask, CONFIG)
-                products = warpgroup_mma_wait(0, deps=[products])
-                if CONFIG.ablate & 1:
-                    peak = gl.zeros_like(running.row_max) + step.exponent + 50000.0
-                elif CONFIG.flat:
-                    peak = row_peaks(products)
-                else:
-                    peak = gl.max(products, 1)
-                if CONFIG.magic:
-                    scores, peak = products.to(gl.float32, bitcast=True), peak.to(gl.float32, bitcast=True)
-                else:
-                    scores, peak = products.to(gl.float32), peak.to(gl.float32)
-                terms, running = advance_running(
-                    running, peak, step.key_scale, held.softmax_scale, True, LIFTS, CONFIG.lazy
-                )
-                factors, running = change_unit(running, terms, step.exponent, LIFTS)
-                slices, running = _add_block(
-                    scores, factors, feed, item + number, number + 1 < steps, slices, running,
-                    PART, CONFIG, CONFIG.lazy,
-                )  # fmt: skip
-                step = following
-                number += 1
+        if RUNS:
+            if _is_plain(step, limit):
+                gain = held.softmax_scale * LOG2_E
+                run = start_run(running, gain)
+                while (number < steps) & _is_plain(step, limit):
+                    products = _multiply(q, feed, item + number, CONFIG.magic, gain.to(gl.int32, bitcast=True) >> 31)
+                    following = _look_up(number + 1, work, held, codes, mask, CONFIG)
+                    products = warpgroup_mma_wait(0, deps=[products])
+                    peak = row_peaks(products).to(gl.float32, bitcast=ORIGIN != 0)
+                    scores = products.to(gl.float32, bitcast=ORIGIN != 0)
+                    factors, run = advance_run(
+                        run, peak, gain * step.key_scale, step.exponent, ORIGIN, LIFTS
+                    )
+                    slices, sums = _add_block(
+                        scores, factors, feed, item + number, number + 1 < steps, slices, run.sums,
+                        PART, CONFIG, True,
+                    )  # fmt: skip
+                    run = Run(run.level, sums, run.unit, run.largest_unit)
+                    step = following
+                    number += 1
+                running, slices = end_run(run, running, slices, gain, LIFTS)
         if number < steps:
-            products = _multiply(q, feed, item + number, CONFIG)
-            stored = () if codes.q_terms is None else load_stored_keys(codes, held, step.block)
-            products = warpgroup_mma_wait(0, deps=[products])
+            products = warpgroup_mma_wait(0, deps=[_multiply(q, feed, item + number, 0, 0)])
             scores, factors, running = score_any(
-                products, stored, step, running, codes, held, mask, scoring, CONFIG
+                products, step, running, codes, held, mask, scoring, CONFIG
             )
             step = _look_up(number + 1, work, held, codes, mask, CONFIG)
-            slices, running = _add_block(
-                scores, factors, feed, item + number, number + 1 < steps, slices, running,
+            slices, sums = _add_block(
+                scores, factors, feed, item + number, number + 1 < steps, slices, running.sums,
                 PART, CONFIG, False,
             )  # fmt: skip
+            running = Running(running.row_max, sums, running.unit, running.largest_unit)
             number += 1
     return slices, running
 
@@ -107,23 +115,29 @@ def _look_up(number, work, held, codes, mask, CONFIG: gl.constexpr):
     place = held.first_block + (block.start.to(gl.uint32) // BLOCK).to(gl.int32)
     exponent = gl.load(codes.shared_exponents + place) if CONFIG.coded_values else 0.0
     key_scale = 1.0 if codes.shared_scales is None else gl.load(codes.shared_scales + place)
-    return Step(block, key_scale, exponent)
+    by_key = () if codes.q_terms is None else load_stored_keys(codes, held, block)
+    return Step(block, key_scale, exponent, by_key)
 
 
 @gluon.jit
-def _is_plain(step):
+def _is_plain(step, limit):
     is_cut = step.block.cut_below | step.block.cut_above | step.block.reads_mask
-    return ~is_cut & (step.key_scale != 0) & (step.exponent != UNEVEN)
+    return ~is_cut & (step.key_scale != 0) & (step.key_scale < limit) & (step.exponent != UNEVEN)
 
 
 @gluon.jit
-def _multiply(q, feed, item, CONFIG: gl.constexpr):
-    if not CONFIG.early:
-        await_block(feed, item, True)
+def _multiply(q, feed, item, MAGIC: gl.constexpr, nothing):
     keys, _values = operands_of(feed, item)
-    zeros = gl.full([ROWS, BLOCK], 0x4B400000 if CONFIG.magic == 1 else 0, gl.int32 if keys.dtype.is_int() else gl.float32, layout_of(BLOCK, True))
+    SUM: gl.constexpr = gl.int32 if keys.dtype.is_int() else gl.float32
+    start = gl.full([ROWS, BLOCK], FLOAT_BITS if MAGIC == 1 else 0, SUM, layout_of(BLOCK, True))
+    if MAGIC == 2:
+        start = float_origins(start, nothing)
+    if MAGIC == 3:
+        blank = gl.zeros([ROWS, BLOCK], gl.float32, layout_of(BLOCK, False))
+        start = warpgroup_mma(feed.left, feed.right.permute((1, 0)), blank, use_acc=False, is_async=True)
+        start = gl.convert_layout(pending_as_integers(start), layout_of(BLOCK, True), assert_trivial=True)
     keys = keys.permute((1, 0))
-    products = warpgroup_mma(q[len(q) - 1], keys, zeros, use_acc=CONFIG.magic == 1, is_async=True)
+    products = warpgroup_mma(q[len(q) - 1], keys, start, use_acc=MAGIC > 0, is_async=True)
     if len(q) == 2:  # the small codes went first, since fp8 units keep few bits of a sum
         products = warpgroup_mma(q[0], keys, products, is_async=True)
     return products
@@ -131,7 +145,7 @@ def _multiply(q, feed, item, CONFIG: gl.constexpr):
 
 @gluon.jit
 def _add_block(
-    scores, factors, feed, item, goes_on, slices, running,
+    scores, factors, feed, item, goes_on, slices, totals,
     PART: gl.constexpr, CONFIG: gl.constexpr, LAZY: gl.constexpr,
 ):  # fmt: skip
     WIDTH: gl.constexpr = slices[0].shape[1]
@@ -139,17 +153,14 @@ def _add_block(
     if LAZY and not CONFIG.coded_values:
         slices = (decay_rarely(slices[0], factors.decay),)
     weights, block_sums = _weigh(scores, factors.gain, factors.shift, v.dtype, PART, CONFIG)
-    running = add_weights(running, block_sums, factors.worth)
+    totals += block_sums * by_row(factors.worth, block_sums)
     added = ()
     for index in gl.static_range(len(slices)):
         sums = slices[index]
         if CONFIG.coded_values:
             part = (v if len(slices) == 1 else v.slice(index * WIDTH, WIDTH)).permute((1, 0))
             operand, zeros = unpack_codes(weights, sums), gl.zeros_like(sums)
-            if CONFIG.ablate & 2:
-                pv = warpgroup_mma(operand, part, sums, is_async=True)
-            else:
-                pv = warpgroup_mma(operand, part, zeros, use_acc=False, is_async=True)
+            pv = warpgroup_mma(operand, part, zeros, use_acc=False, is_async=True)
         else:
             if not LAZY:
                 sums *= by_row(factors.decay, sums)
@@ -157,15 +168,14 @@ def _add_block(
         if index == 0:
             if CONFIG.turn == 128:
                 pass_turn(PART, CONFIG.warpgroups)
-            if CONFIG.early:
-                hold_until(running.sums)
-                await_block(feed, item + 1, goes_on)
+            hold_until(totals)
+            await_block(feed, item + 1, goes_on)
         product, weights = warpgroup_mma_wait(0, deps=[pv, weights])
-        if CONFIG.coded_values and not CONFIG.ablate & 2:
+        if CONFIG.coded_values:
             product = add_share(sums, factors.decay, product)
         added += (product,)
     release_block(item, CONFIG)
-    return added, running
+    return added, totals
 
 
 @gluon.jit
@@ -190,7 +200,6 @@ def _weigh(scores, gain, shift, DTYPE: gl.constexpr, PART: gl.constexpr, CONFIG:
             later = gl.exp2(scores * gain[:, None] + from_now_on(shift)[:, None])
         else:
             later = weights
-        if not CONFIG.ablate & 4:
-            sums += thread_sums(gl.where(early, absent, later))
+        sums += thread_sums(gl.where(early, absent, later))
         weights = gl.where(early, weights, later)
     return pack_codes(weights) if CONFIG.coded_values else pack(weights, DTYPE), sums

@@ -29,13 +29,13 @@ def round_tokens(
     q, k, v, codes, mask_tensors, rows_first, keys_first, by_rows, by_keys, by_blocks, strides,
     mask_scalars, DIM: tl.constexpr, V_DIM: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, OVERLAPS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    AHEAD: tl.constexpr, APART: tl.constexpr,
 ):  # fmt: skip
     """The first programs take values, the next keys, and the last queries.
 
     The frames are the previous kernel's only results, so all else may be read while that runs.
     """
-    tile = tl.program_id(0) - (0 if codes.v is None else by_blocks.order.tiles)
+    tile = tl.program_id(0) - (0 if codes.v is None or APART else by_blocks.order.tiles)
     if tile >= by_keys.order.tiles:
         round_query_tile(
             tile - by_keys.order.tiles, q, strides.q, codes, by_rows,
@@ -46,11 +46,27 @@ def round_tokens(
             tile, k, strides.k, codes, by_keys, keys_first, by_rows.sizes,
             Mask(*mask_tensors, *mask_scalars), DIM, ALIGN, BLOCK_D, STAGES, OVERLAPS, AHEAD,
         )  # fmt: skip
-    elif codes.v is not None:
+    elif codes.v is not None and not APART:
         _round_value_tile(
             tl.program_id(0), v, strides.v, codes, by_blocks, keys_first, by_rows.sizes,
             V_DIM, ALIGN, BLOCK_V,
         )  # fmt: skip
+
+
+@triton.jit
+def round_value_tokens(
+    v, codes, keys_first, by_rows, by_blocks, strides,
+    V_DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """Values need no frames. One program waits for those, so that the next kernel need not."""
+    if OVERLAPS:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+    _round_value_tile(
+        tl.program_id(0), v, strides.v, codes, by_blocks, keys_first, by_rows.sizes,
+        V_DIM, ALIGN, BLOCK_V,
+    )  # fmt: skip
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_previous_kernel(OVERLAPS)
 
 
 @triton.jit
