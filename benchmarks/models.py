@@ -18,12 +18,16 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heedful._tools.bench import timing
 from heedful.integrations.transformers import HeedfulCache, register
 
 DEVICE, DTYPE = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16
 ROUNDS, FORWARD_ROUNDS, CHECKED_STEPS = 3, 15, 4
+DEEPSEEK_LAYERS = 9  # of 27: at full depth, sdpa's two caches alone would fill 80 GB
+# cuDNN would make a new plan for each step of a batch, whose keys are never as many as before.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 PAGE = 256  # transformers' default, in tokens
 
 
@@ -58,7 +62,7 @@ def sizes_of(tiny: bool) -> Sizes:
         )  # fmt: skip
     return Sizes(
         llama(2048, 8192, 16, 32, 8, 128256), whisper(1280, 5120, 32, 20, 1500),
-        deepseek(512, 64, 128, 128, 2048, 1408, 27, 16, 16, 102400), 128, 16, 8192, 200,
+        deepseek(512, 64, 128, 128, 2048, 1408, DEEPSEEK_LAYERS, 16, 16, 102400), 128, 16, 8192, 200,
     )  # fmt: skip
 
 
@@ -219,7 +223,7 @@ def serve(model: Any, attention: str, prompts: list[list[int]], new: int) -> lis
 
 def batching(sizes: Sizes) -> None:
     model, new = build_llama(sizes), sizes.new_tokens
-    lengths = torch.randint(4, sizes.context // 4, (sizes.requests,))
+    lengths = torch.randint(4, sizes.context // 8, (sizes.requests,))
     prompts = [torch.randint(3, 90, (x,)).tolist() for x in lengths]
     wide = in_float32(model)
     answers = serve(wide, "heedful", prompts, CHECKED_STEPS)
@@ -233,7 +237,8 @@ def batching(sizes: Sizes) -> None:
     times: dict[str, list[float]] = {"sdpa": [], "heedful": []}
     for _, name in itertools.product(range(ROUNDS + 1), times):  # the first round warms up
         start = time.perf_counter()
-        serve(model, name, prompts, new)
+        with sdpa_kernel(WITHOUT_CUDNN):
+            serve(model, name, prompts, new)
         times[name].append(time.perf_counter() - start)
     rates = {name: len(prompts) * new / statistics.median(x[1:]) for name, x in times.items()}
     for name, rate in rates.items():
