@@ -226,6 +226,13 @@ def test_a_caches_own_codes_are_not_rounded_again(backend, precision):
     torch.testing.assert_close(lse.double(), true_lse, atol=3e-3, rtol=0)
 
 
+def test_many_queries_repay_rounding_a_cache_again(backend, precision):
+    q, k, v = inputs(backend, 300, 400, 128, heads=(16, 2))
+    cache, held = filled_cache(backend, k + 20, v, precision)
+    out = heedful.cached_attention(q, cache, precision=precision)
+    assert relative_error(out, reference(q, *held, causal=True)[0]) <= BARS[precision]
+
+
 @pytest.mark.parametrize("names", [["causal"], ["causal", "softcap", "sinks"]], ids="+".join)
 def test_a_caches_own_codes_take_outliers_and_nan(backend, precision, names):
     q, k, v = inputs(backend, 300, 300, 128)

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from heedful._spec.eight_bit import KEY_UNIT, LARGEST_E4M3, TINY, Rounded, to_e4m3, to_int8
 from heedful._spec.kv_source import Cache
+from heedful._spec.options import Tensors
 
+# For each KV head. A scale for each key slows the products, so more rows repay a new rounding.
+MOST_ROWS = 2048
 TERMS = 32  # the room that kernels have for a query's products with the keys' rests
 
 
@@ -23,14 +26,18 @@ class StoredKeys(NamedTuple):
     rest: Tensor
 
 
-def usable_codes(cache: Cache | None, precision: str | None) -> tuple[str | None, str | None]:
+def usable_codes(
+    cache: Cache | None, tensors: Tensors, precision: str | None
+) -> tuple[str | None, str | None]:
     """The formats of the keys and of the values, or None for a side that must be converted.
 
     Both precisions have an int8 product of keys, and only "fp8" has products in e4m3.
     """
     if cache is None or precision is None:
         return None, None
-    store, reading = cache
+    (store, reading), (_, heads, rows, _) = cache, tensors.q.shape
+    if heads * rows > MOST_ROWS * tensors.k.shape[1]:
+        return None, None
     e4m3 = ("fp8",) if precision == "fp8" else ()
 
     def usable(name: str | None, scales: Tensor | None, *names: str) -> str | None:

@@ -47,9 +47,10 @@ class Config:
     slices: int  # of the output's dims, which the PV product takes one after another
     regroups: bool  # whether shared memory has room to turn masks and outputs into vectors
     query_codes: int  # that add up to each query
-    turn: int = 64
+    turn: (
+        int  # the keys of a block after whose weights the next warpgroup may begin; 0 for any time
+    )
     late: int = 0
-    magic: int = 0
 
 
 def why_not(problem: Problem) -> str | None:
@@ -73,7 +74,7 @@ def _plan(problem: Problem) -> ForwardPlan:
         _kernel(),
         problem.device,
         {"cache": CacheRows(0, 0) if is_cache else None, "CONFIG": config},
-        {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": bool(eight_bit.PDL & 4)},
+        {"num_warps": 4, "maxnreg": 168 if config.warpgroups == 2 else 128, "launch_pdl": True},
     )
     width, get_counter = width_of(problem.dim), counter_source(problem)
     q_blocks = _describe(shapes.code, WARPGROUP_ROWS, width)
@@ -160,7 +161,7 @@ def _choose_config(problem: Problem) -> Config:
         slices=2 if coded and block_v > 128 else 1,
         regroups=coded or not wide,
         query_codes=shapes.query_codes,
-        turn=128 if groups == 2 else 0 if coded else 64,
+        turn=BLOCK if groups == 2 else BLOCK // 2 if block_v == 64 else 0 if coded else 96,
     )
 
 

@@ -27,7 +27,9 @@ def why_not(problem: Problem) -> str | None:
     return eight_bit.why_not(problem)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules, stored: Stored = (None, None)) -> tuple[Tensor, Tensor]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, stored: Stored = (None, None)
+) -> tuple[Tensor, Tensor]:
     """A `formula.Attend`, which waits for no device."""
     if 0 in (q.numel(), k.numel(), v.numel()):
         return formula.attend_in_blocks(q, k, v, rules)

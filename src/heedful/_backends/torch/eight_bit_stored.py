@@ -19,7 +19,8 @@ def read(
     tensors: Tensors, cache: Cache, items: slice, starts: Tensor, lengths: Tensor, rules: Rules
 ) -> Stored:
     """The keys and values of these sequences, with zeros past their lengths."""
-    (store, reading), (k_code, v_code) = cache, usable_codes(cache, rules.variant.precision)
+    store, reading = cache
+    k_code, v_code = usable_codes(cache, tensors, rules.variant.precision)
     if k_code is None and v_code is None:
         return None, None
     tokens = torch.arange(rules.k_len, device=starts.device)

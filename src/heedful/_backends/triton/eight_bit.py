@@ -30,7 +30,7 @@ DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
 WARPS = 8
 LONGEST_RUN = 8  # of the blocks that one program rounds
-STAGES, AHEAD, SLOTS, APART, PDL = 2, 0, 2, 0, 7
+MORE_QUERIES = 1  # blocks in a run of those, which are quicker than keys
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
@@ -136,7 +136,12 @@ class Shapes:
         self.width, self._v_width = eight_bit.width_of(problem.dim), v_width
         self.rounds_values = problem.variant.precision == "fp8"
         self._is_cache = problem.cache is not None
-        self.stored_keys, self.stored_values = usable_codes(problem.cache, problem.variant.precision)
+        # A thread for each channel. Launched early, beside the end of an attention kernel, these
+        # few programs take three times as long.
+        self.finding_options = {"num_warps": self.width // 32}
+        self.stored_keys, self.stored_values = usable_codes(
+            problem.cache, problem.tensors, problem.variant.precision
+        )
         self.code = torch.float8_e4m3fn if self.stored_keys == "fp8" else torch.int8
         self.query_codes = 2 if self.stored_keys == "fp8" else 1  # that add up to each query
         self._v_dtype = problem.dtype if self._is_cache else None
@@ -208,21 +213,13 @@ class Rounding:
             "PRECISION": problem.variant.precision,
         }
         fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
-        find, round_all, round_values = _kernels()
-        by_channel = layouts.launch_options(problem, self._shapes.width // 32)  # a thread for each
-        if not PDL & 1:
-            by_channel.pop("launch_pdl", None)
-        self._find = Launches(find, problem.device, fixed, by_channel)
-        options, gpu = layouts.launch_options(problem, WARPS), gpu_of(problem)
-        if not PDL & 2:
-            options.pop("launch_pdl", None)
-        self._values = Launches(round_values, problem.device, fixed, dict(options))
+        (find, round_all), gpu = _kernels(), gpu_of(problem)
+        self._find = Launches(find, problem.device, fixed, self._shapes.finding_options)
         # Elsewhere, or with wider heads, two programs' buffers do not fit on a processor.
-        takes_runs = STAGES > 0 and gpu.capability == (9, 0) and max(problem.dim, problem.v_dim) <= 128
-        self._longest_run, self._at_once = LONGEST_RUN if takes_runs else 1, SLOTS * gpu.processors
-        fixed = fixed | {"STAGES": STAGES if takes_runs else 0, "AHEAD": AHEAD if takes_runs else 0, "APART": APART}
-        if takes_runs and SLOTS == 2:
-            options["maxnreg"] = 128
+        self._takes_runs = gpu.capability == (9, 0) and max(problem.dim, problem.v_dim) <= 128
+        self._at_once, options = 2 * gpu.processors, layouts.launch_options(problem, WARPS)
+        options |= {"maxnreg": 128} if self._takes_runs else {}
+        fixed = fixed | {"RUNS": self._takes_runs}
         self._round = Launches(round_all, problem.device, fixed, options)
         self._screen = plan_screen(problem, True, False) if problem.packed else None
 
@@ -231,13 +228,9 @@ class Rounding:
     ) -> Callable[[Tensors, Any], Codes]:
         """The function takes the forward kernel's `extras` too."""
         shapes = self._shapes
-        # Values need no frames, so they go first and fill the GPU while those are found.
-        by_rows, by_keys = self._in_runs(extent, shapes.by_rows, shapes.by_keys)
-        by_blocks = shapes.by_keys(extent)
+        (by_rows, by_keys), by_blocks = self._cut_into_runs(extent), shapes.by_keys(extent)
         tiles = by_rows.order.tiles + by_keys.order.tiles
-        apart = APART and shapes.rounds_values
-        tiles += by_blocks.order.tiles * (shapes.rounds_values and not APART)
-        round_values = self._values.sized(by_blocks.order.tiles, (), by_rows=by_rows, by_blocks=by_blocks, strides=strides)
+        tiles += by_blocks.order.tiles * shapes.rounds_values
         in_entries = Strides(*[Wide(x * self.constants["ALIGN"]) for x in strides.k[:3]])
         find = self._find.sized(
             extent.batch * self._kv_heads, (),
@@ -255,26 +248,25 @@ class Rounding:
             codes = allocate(q)
             keys_first = (None, None) if screen is None else screen(tensors)
             find(k, codes.frames, extras)
-            if apart:
-                round_values(v, codes, keys_first)
             round_all(q, k, v, codes, extras[0], extras[-2:], keys_first)
             return codes
 
         return run
 
-    def _in_runs(self, extent: Extent, *cuts: Callable[[Extent, int], Tiles]) -> list[Tiles]:
-        """The shortest that let all the programs start at once."""
-        for run in range(1, self._longest_run + 1):
-            tiles = [cut(extent, run) for cut in cuts]
-            if sum(x.order.tiles for x in tiles) <= self._at_once:
+    def _cut_into_runs(self, extent: Extent) -> tuple[Tiles, Tiles]:
+        """Of queries and of keys: the shortest that let all their programs start at once."""
+        for run in range(1, LONGEST_RUN + 1 if self._takes_runs else 2):
+            by_rows = self._shapes.by_rows(extent, run + MORE_QUERIES * (run > 2))
+            by_keys = self._shapes.by_keys(extent, run)
+            if by_rows.order.tiles + by_keys.order.tiles <= self._at_once:
                 break
-        return tiles
+        return by_rows, by_keys
 
 
 @functools.cache
-def _kernels() -> tuple[Kernel, Kernel, Kernel]:
+def _kernels() -> tuple[Kernel, Kernel]:
     from heedful._backends.triton.kernels.eight_bit_frames import find_frames
-    from heedful._backends.triton.kernels.eight_bit_pass import round_tokens, round_value_tokens
+    from heedful._backends.triton.kernels.eight_bit_pass import round_tokens
 
     tensor = Operand(DTYPES, (3, 4))
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))
@@ -284,5 +276,4 @@ def _kernels() -> tuple[Kernel, Kernel, Kernel]:
             round_tokens,
             {**dict.fromkeys("qkv", tensor), "codes": CODES, "mask_tensors": EXTRAS.mask, **sides},
         ),
-        Kernel(round_value_tokens, {"v": tensor, "codes": CODES, "keys_first": sides["keys_first"]}),
     )

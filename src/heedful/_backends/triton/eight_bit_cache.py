@@ -43,9 +43,10 @@ def plan(
         "OVERLAPS": layouts.overlaps_launches(problem),
     }
     programs = problem.batch * problem.kv_heads, key_tiles + by_rows.order.tiles
+    options = shapes.finding_options, layouts.launch_options(problem, WARPS)
     find, round_all = (
-        Launch(kernel, problem.device, count, arguments, layouts.launch_options(problem, WARPS))
-        for kernel, count in zip(_kernels(), programs, strict=True)
+        Launch(kernel, problem.device, count, arguments, own)
+        for kernel, count, own in zip(_kernels(), programs, options, strict=True)
     )
     allocate = shapes.allocator(extent)
 

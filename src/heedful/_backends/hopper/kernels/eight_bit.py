@@ -36,7 +36,7 @@ def hopper_eight_bit(
             [
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 0, CONFIG)),
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 1, CONFIG)),
-                (load_codes, (feed, sizes, mask, q, k, v, CONFIG)),
+                (load_codes, (feed, codes, sizes, mask, q, k, v, CONFIG)),
                 (schedule_tiles, (feed.mailbox, queue, mask, BLOCK, False)),
             ],
             [4, 1, 1],
@@ -48,7 +48,7 @@ def hopper_eight_bit(
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 0, CONFIG)),
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 1, CONFIG)),
                 (attend_codes, (feed, codes, sizes, mask, scoring, outputs, 2, CONFIG)),
-                (load_codes, (feed, sizes, mask, q, k, v, CONFIG)),
+                (load_codes, (feed, codes, sizes, mask, q, k, v, CONFIG)),
                 (schedule_tiles, (feed.mailbox, queue, mask, BLOCK, False)),
             ],
             [4, 4, 1, 1],

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from heedful._backends.common.kernels.overlap import prefetch
 from heedful._backends.hopper.kernels.ring import (
     Ring,
     as_matrix,
@@ -32,8 +33,6 @@ class CodeFeed(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
-    left: gl.shared_memory_descriptor
-    right: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -46,15 +45,7 @@ def make_feed(q, k, v, CONFIG: gl.constexpr):
         gl.allocate_shared_memory(k.dtype, [STAGES] + k.block_type.shape, k.layout),
         gl.allocate_shared_memory(v.dtype, [STAGES] + v.block_type.shape, v.layout),
         make_barriers(STAGES, 1, 1),
-        _constant(ROWS, 768.0) if CONFIG.magic == 3 else 0,
-        _constant(BLOCK, 1024.0) if CONFIG.magic == 3 else 0,
     )
-
-
-@gluon.jit
-def _constant(HEIGHT: gl.constexpr, VALUE: gl.constexpr):
-    tile = gl.full([HEIGHT, 16], VALUE, gl.bfloat16, gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0]))
-    return gl.allocate_shared_memory(gl.bfloat16, [HEIGHT, 16], gl.NVMMASharedLayout(32, 16, 2), tile)
 
 
 @gluon.jit
@@ -83,7 +74,7 @@ def _meet(INSTRUCTION: gl.constexpr, item, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def load_codes(feed, sizes, mask, q, k, v, CONFIG: gl.constexpr):
+def load_codes(feed, codes, sizes, mask, q, k, v, CONFIG: gl.constexpr):
     PACKED: gl.constexpr = CONFIG.packed
     STAGES: gl.constexpr = CONFIG.stages
     CODES: gl.constexpr = CONFIG.query_codes
@@ -98,6 +89,7 @@ def load_codes(feed, sizes, mask, q, k, v, CONFIG: gl.constexpr):
         first = first_block(sequence.batch, sequence.k_start, kv_head, sizes, PACKED)
         row = row_places(sequence, work.head, work.first_row, sizes, PACKED).to(gl.int32)
         mailbox.release(steps <= 0)
+        _prefetch_scales(codes, sizes, work, first, CONFIG)
         for step in range(steps):
             # Asking for the next tile late balances the SMs; these last blocks hide the delay.
             mailbox.release(step == gl.maximum(steps - 2, 0))
@@ -124,3 +116,19 @@ def load_codes(feed, sizes, mask, q, k, v, CONFIG: gl.constexpr):
         work = mailbox.read(done)
     for last in range(gl.maximum(item - STAGES, 0), item):
         _meet("bar.sync", last, CONFIG)  # leaves no arrival pending
+
+
+@gluon.jit
+def _prefetch_scales(codes, sizes, work, first, CONFIG: gl.constexpr):
+    """The warpgroups would wait for these at each end of a tile."""
+    sequence = work.sequence
+    sectors = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) * 8
+    rows = gl.minimum(work.first_row + sectors, sequence.q_len - 1)
+    places = row_places(sequence, work.head, rows, sizes, CONFIG.packed)
+    prefetch(codes.q_scales + places, "L1")
+    prefetch(codes.q_offsets + places, "L1")
+    blocks = first + gl.minimum(sectors, gl.maximum(sequence.k_len - 1, 0) // BLOCK)
+    if codes.shared_scales is not None:
+        prefetch(codes.shared_scales + blocks, "L1")
+    if CONFIG.coded_values:
+        prefetch(codes.shared_exponents + blocks, "L1")

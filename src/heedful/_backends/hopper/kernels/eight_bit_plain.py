@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton.experimental.gluon.language._core import builtin
-
 from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.hopper.kernels.eight_bit_softmax import LIFT, NEGLIGIBLE, Factors, Running
 from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row
@@ -21,8 +19,6 @@ LARGEST_EXPONENT = gl.constexpr(2.0**14)
 OUT_OF_REACH = gl.constexpr(2.0**14 + 2.0**10)
 # 16-bit weights may pass 1 by so many binary places, so that their sums seldom need rescaling.
 HEADROOM = gl.constexpr(8.0)
-# Added to an integer of under 2 ** 22, these bits make it that float plus the integer.
-FLOAT_BITS, FLOAT_ORIGIN = gl.constexpr(0x4B400000), gl.constexpr(1.5 * 2**23)
 
 
 @record
@@ -67,22 +63,21 @@ def _level_of(row_max, gain):
 
 
 @gluon.jit
-def advance_run(run, peak, gain, exponent, ORIGIN: gl.constexpr, LIFTS: gl.constexpr):
-    """Return a block's `Factors`, and the new `Run`. Its scores are `ORIGIN` too high."""
+def advance_run(run, peak, gain, exponent, LIFTS: gl.constexpr):
+    """Return a block's `Factors`, and the new `Run`."""
     if LIFTS:
         shift = LIFT - peak * gain
-        own = -shift if ORIGIN == 0 else -gl.fma(gain, ORIGIN, shift)
+        own = -shift
         level = gl.maximum(run.level, own)
         largest_unit = gl.maximum(run.largest_unit, own + exponent)
         unit = gl.maximum(own + exponent, largest_unit - NEGLIGIBLE)
         factors = Factors(gain, shift, gl.exp2(own - level), gl.exp2(run.unit - unit))
         fall = gl.exp2(run.level - level)
     else:
-        own = (peak if ORIGIN == 0 else peak - ORIGIN) * gain
+        own = peak * gain
         level = gl.where(own > run.level + HEADROOM, own, run.level)
         unit, largest_unit, fall = run.unit, run.largest_unit, gl.exp2(run.level - level)
-        shift = -level if ORIGIN == 0 else -gl.fma(gain, ORIGIN, level)
-        factors = Factors(gain, shift, gl.full_like(gain, 1.0), fall)
+        factors = Factors(gain, -level, gl.full_like(gain, 1.0), fall)
     return factors, Run(level, run.sums * by_row(fall, run.sums), unit, largest_unit)
 
 
@@ -100,29 +95,30 @@ def _larger(a, b):
 
 
 @gluon.jit
-def float_origins(like, nothing):
-    """A tile of `FLOAT_BITS`, two from each instruction. ptxas must not know that `nothing` is 0."""
-    COUNT: gl.constexpr = like.shape[1] // 2
+def decay_rarely(sums, decay):
+    """`sums * decay`, which a warp skips if all its factors are 1. Gluon has no such branch."""
+    COUNT: gl.constexpr = min(sums.shape[1] // 2, 64)  # a thread's entries, so many at a time
+    operands = [sums, by_row(decay, sums)]
     return gl.inline_asm_elementwise(
-        _origins_code(COUNT), _origins_constraints(COUNT), [like + nothing[:, None]], gl.int32, False, COUNT
+        _decay_code(COUNT), _decay_constraints(COUNT), operands, gl.float32, False, COUNT
     )
 
 
 @gluon.constexpr_function
-def _origins_code(count):
-    pairs = "".join(
-        f"mad.wide.u32 both, ${count}, {2 * x + 3}, origin; mov.b64 {{${x}, ${x + 1}}}, both;"
-        for x in range(0, count, 2)
-    )
-    return f"{{.reg .b64 both, origin; .reg .b32 a, b; add.u32 a, ${count}, 0x4B400000; xor.b32 b, ${count}, 0x4B400000; mov.b64 origin, {{a, b}}; {pairs}}}"
+def _decay_code(count):
+    """A thread's first entry lies in one of its rows, and the third in the other."""
+    products = "".join(f"mul.f32 ${x}, ${x}, ${2 * count + x};" for x in range(count))
+    return f"""{{
+        .reg .pred same;
+        setp.eq.f32 same, ${2 * count}, 0f3F800000;
+        setp.eq.and.f32 same, ${2 * count + 2}, 0f3F800000, same;
+        vote.sync.all.pred same, same, -1;
+        @same bra.uni DONE;
+        {products}
+        DONE:
+    }}"""
 
 
 @gluon.constexpr_function
-def _origins_constraints(count):
-    return ",".join(["=&r"] * count + ["r"] * count)
-
-
-@builtin
-def pending_as_integers(pending, _semantic=None):
-    """The bits of a product that has not been waited for."""
-    return gl.tensor(pending.handle, pending.type.tensor_type).to(gl.int32, bitcast=True, _semantic=_semantic)
+def _decay_constraints(count):
+    return ",".join(["=&f"] * count + [str(x) for x in range(count)] + ["f"] * count)

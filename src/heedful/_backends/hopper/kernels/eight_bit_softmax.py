@@ -125,36 +125,6 @@ def add_share(sums, decay, share):
 
 
 @gluon.jit
-def decay_rarely(sums, decay):
-    """`sums * decay`, which a warp skips if all its factors are 1. Gluon has no such branch."""
-    COUNT: gl.constexpr = min(sums.shape[1] // 2, 64)  # of a thread's entries
-    operands = [sums, by_row(decay, sums)]
-    return gl.inline_asm_elementwise(
-        _decay_code(COUNT), _decay_constraints(COUNT), operands, gl.float32, False, COUNT
-    )
-
-
-@gluon.constexpr_function
-def _decay_code(count):
-    """A thread's first entry lies in one of its rows, and the third in the other."""
-    products = "".join(f"mul.f32 ${x}, ${x}, ${2 * count + x};" for x in range(count))
-    return f"""{{
-        .reg .pred same;
-        setp.eq.f32 same, ${2 * count}, 0f3F800000;
-        setp.eq.and.f32 same, ${2 * count + 2}, 0f3F800000, same;
-        vote.sync.all.pred same, same, -1;
-        @same bra.uni DONE;
-        {products}
-        DONE:
-    }}"""
-
-
-@gluon.constexpr_function
-def _decay_constraints(count):
-    return ",".join(["=&f"] * count + [str(x) for x in range(count)] + ["f"] * count)
-
-
-@gluon.jit
 def pack_codes(weights):
     """Round to e4m3, four in an int32, in the order of `eight_bit_codes.in_operand_order`."""
     N: gl.constexpr = weights.shape[1]

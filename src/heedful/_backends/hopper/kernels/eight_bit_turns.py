@@ -1,4 +1,4 @@
-"""Turns at the exponentials, without which warpgroups fall into step and overlap nothing.
+"""Turns at the exponentials, which keep warpgroups from falling into step.
 
 ptxas moves arithmetic across barriers. So here the barriers are tied to the numbers, by tests that
 it cannot know will always fail. Each takes the two entries that a thread holds.

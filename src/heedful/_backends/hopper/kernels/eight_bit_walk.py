@@ -2,7 +2,7 @@
 
 A step takes its products and its softmax one after another, which leaves registers for three
 warpgroups. Most blocks are plain: every row sees all their keys, which share a scale, and so do
-their values. Runs of those have a loop of their own, with no spills and no loads to wait for.
+their values. Runs of those have a loop of their own, which keeps all it needs in registers.
 """
 
 from typing import Any, NamedTuple
@@ -16,27 +16,27 @@ from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import Block
 from heedful._backends.hopper.kernels.eight_bit_feed import await_block, operands_of, release_block
 from heedful._backends.hopper.kernels.eight_bit_plain import (
-    FLOAT_BITS,
-    FLOAT_ORIGIN,
     Run,
     advance_run,
+    decay_rarely,
     end_run,
-    float_origins,
     largest_key_scale,
-    pending_as_integers,
     row_peaks,
     start_run,
 )
 from heedful._backends.hopper.kernels.eight_bit_scores import load_stored_keys, score_any
 from heedful._backends.hopper.kernels.eight_bit_softmax import (
-    add_share,
     Running,
-    decay_rarely,
+    add_share,
     layout_of,
     pack_codes,
     unpack_codes,
 )
-from heedful._backends.hopper.kernels.eight_bit_turns import from_now_on, hold_until, pass_turn_after
+from heedful._backends.hopper.kernels.eight_bit_turns import (
+    from_now_on,
+    hold_until,
+    pass_turn_after,
+)
 from heedful._backends.hopper.kernels.schedule import block_at
 from heedful._backends.hopper.kernels.warpgroup import (
     ROWS,
@@ -56,7 +56,7 @@ class Step(NamedTuple):
     block: Block
     key_scale: Any  # 0 if each key has its own
     exponent: Any  # of the values' scale, or `UNEVEN`
-    by_key: Any
+    by_key: Any  # from `load_stored_keys`
 
 
 @gluon.jit
@@ -65,9 +65,7 @@ def walk_codes(
     PART: gl.constexpr, CONFIG: gl.constexpr,
 ):  # fmt: skip
     """Each step looks up the next one, and waits for its block during the PV product."""
-    LIFTS: gl.constexpr = CONFIG.coded_values
     RUNS: gl.constexpr = codes.folded is not None and codes.shared_scales is not None
-    ORIGIN: gl.constexpr = FLOAT_ORIGIN if CONFIG.magic else 0
     steps, number = work.walk.steps, 0
     step = _look_up(number, work, held, codes, mask, CONFIG)
     limit = largest_key_scale(held.softmax_scale, q[0].shape[1]) if RUNS else 0.0
@@ -75,27 +73,12 @@ def walk_codes(
     while number < steps:
         if RUNS:
             if _is_plain(step, limit):
-                gain = held.softmax_scale * LOG2_E
-                run = start_run(running, gain)
-                while (number < steps) & _is_plain(step, limit):
-                    products = _multiply(q, feed, item + number, CONFIG.magic, gain.to(gl.int32, bitcast=True) >> 31)
-                    following = _look_up(number + 1, work, held, codes, mask, CONFIG)
-                    products = warpgroup_mma_wait(0, deps=[products])
-                    peak = row_peaks(products).to(gl.float32, bitcast=ORIGIN != 0)
-                    scores = products.to(gl.float32, bitcast=ORIGIN != 0)
-                    factors, run = advance_run(
-                        run, peak, gain * step.key_scale, step.exponent, ORIGIN, LIFTS
-                    )
-                    slices, sums = _add_block(
-                        scores, factors, feed, item + number, number + 1 < steps, slices, run.sums,
-                        PART, CONFIG, True,
-                    )  # fmt: skip
-                    run = Run(run.level, sums, run.unit, run.largest_unit)
-                    step = following
-                    number += 1
-                running, slices = end_run(run, running, slices, gain, LIFTS)
+                number, step, slices, running = _take_run(
+                    number, step, limit, feed, codes, mask, work, held, q, item, slices, running,
+                    PART, CONFIG,
+                )  # fmt: skip
         if number < steps:
-            products = warpgroup_mma_wait(0, deps=[_multiply(q, feed, item + number, 0, 0)])
+            products = warpgroup_mma_wait(0, deps=[_multiply(q, feed, item + number)])
             scores, factors, running = score_any(
                 products, step, running, codes, held, mask, scoring, CONFIG
             )
@@ -107,6 +90,32 @@ def walk_codes(
             running = Running(running.row_max, sums, running.unit, running.largest_unit)
             number += 1
     return slices, running
+
+
+@gluon.jit
+def _take_run(
+    number, step, limit, feed, codes, mask, work, held, q, item, slices, running,
+    PART: gl.constexpr, CONFIG: gl.constexpr,
+):  # fmt: skip
+    """The plain steps from `number` on."""
+    LIFTS: gl.constexpr = CONFIG.coded_values
+    steps, gain = work.walk.steps, held.softmax_scale * LOG2_E
+    run = start_run(running, gain)
+    while (number < steps) & _is_plain(step, limit):
+        products = _multiply(q, feed, item + number)
+        following = _look_up(number + 1, work, held, codes, mask, CONFIG)
+        products = warpgroup_mma_wait(0, deps=[products])
+        peak, scores = row_peaks(products).to(gl.float32), products.to(gl.float32)
+        factors, run = advance_run(run, peak, gain * step.key_scale, step.exponent, LIFTS)
+        slices, sums = _add_block(
+            scores, factors, feed, item + number, number + 1 < steps, slices, run.sums,
+            PART, CONFIG, True,
+        )  # fmt: skip
+        run = Run(run.level, sums, run.unit, run.largest_unit)
+        step = following
+        number += 1
+    running, slices = end_run(run, running, slices, gain, LIFTS)
+    return number, step, slices, running
 
 
 @gluon.jit
@@ -126,18 +135,11 @@ def _is_plain(step, limit):
 
 
 @gluon.jit
-def _multiply(q, feed, item, MAGIC: gl.constexpr, nothing):
-    keys, _values = operands_of(feed, item)
+def _multiply(q, feed, item):
+    keys = operands_of(feed, item)[0].permute((1, 0))
     SUM: gl.constexpr = gl.int32 if keys.dtype.is_int() else gl.float32
-    start = gl.full([ROWS, BLOCK], FLOAT_BITS if MAGIC == 1 else 0, SUM, layout_of(BLOCK, True))
-    if MAGIC == 2:
-        start = float_origins(start, nothing)
-    if MAGIC == 3:
-        blank = gl.zeros([ROWS, BLOCK], gl.float32, layout_of(BLOCK, False))
-        start = warpgroup_mma(feed.left, feed.right.permute((1, 0)), blank, use_acc=False, is_async=True)
-        start = gl.convert_layout(pending_as_integers(start), layout_of(BLOCK, True), assert_trivial=True)
-    keys = keys.permute((1, 0))
-    products = warpgroup_mma(q[len(q) - 1], keys, start, use_acc=MAGIC > 0, is_async=True)
+    zeros = gl.zeros([ROWS, BLOCK], SUM, layout_of(BLOCK, True))
+    products = warpgroup_mma(q[len(q) - 1], keys, zeros, use_acc=False, is_async=True)
     if len(q) == 2:  # the small codes went first, since fp8 units keep few bits of a sum
         products = warpgroup_mma(q[0], keys, products, is_async=True)
     return products
@@ -146,11 +148,12 @@ def _multiply(q, feed, item, MAGIC: gl.constexpr, nothing):
 @gluon.jit
 def _add_block(
     scores, factors, feed, item, goes_on, slices, totals,
-    PART: gl.constexpr, CONFIG: gl.constexpr, LAZY: gl.constexpr,
+    PART: gl.constexpr, CONFIG: gl.constexpr, IN_RUN: gl.constexpr,
 ):  # fmt: skip
+    """Return the new sums of values, and those of weights."""
     WIDTH: gl.constexpr = slices[0].shape[1]
     _keys, v = operands_of(feed, item)
-    if LAZY and not CONFIG.coded_values:
+    if IN_RUN and not CONFIG.coded_values:
         slices = (decay_rarely(slices[0], factors.decay),)
     weights, block_sums = _weigh(scores, factors.gain, factors.shift, v.dtype, PART, CONFIG)
     totals += block_sums * by_row(factors.worth, block_sums)
@@ -162,11 +165,11 @@ def _add_block(
             operand, zeros = unpack_codes(weights, sums), gl.zeros_like(sums)
             pv = warpgroup_mma(operand, part, zeros, use_acc=False, is_async=True)
         else:
-            if not LAZY:
+            if not IN_RUN:
                 sums *= by_row(factors.decay, sums)
             pv = warpgroup_mma(unpack(weights, v.dtype, sums), v, sums, is_async=True)
         if index == 0:
-            if CONFIG.turn == 128:
+            if CONFIG.turn == BLOCK:
                 pass_turn(PART, CONFIG.warpgroups)
             hold_until(totals)
             await_block(feed, item + 1, goes_on)
@@ -180,14 +183,13 @@ def _add_block(
 
 @gluon.jit
 def _weigh(scores, gain, shift, DTYPE: gl.constexpr, PART: gl.constexpr, CONFIG: gl.constexpr):
-    """Return the packed weights and their sums. One of three warpgroups passes on halfway."""
+    """Return the packed weights and their sums."""
     LAYOUT: gl.constexpr = scores.type.layout
     if CONFIG.turn > 0:
         await_turn(PART)
-        if CONFIG.late < 2:
-            shift = from_now_on(shift)
+        shift = from_now_on(shift)
     weights = gl.exp2(scores * gain[:, None] + shift[:, None])
-    if CONFIG.turn == 128 or CONFIG.turn == 0:
+    if CONFIG.turn == BLOCK or CONFIG.turn == 0:
         sums = thread_sums(weights)
     else:
         _, constant = split_columns(gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT)))

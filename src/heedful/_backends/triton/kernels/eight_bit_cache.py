@@ -44,7 +44,10 @@ def find_cache_frames(
     q, k, v, store, codes, extras, scalars, tiling,
     FORMS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """One program for each sequence and KV head. It also leaves the sequences' lengths."""
+    """One program for each sequence and KV head. It also leaves the sequences' lengths.
+
+    The sample passes through the room of the head's first codes, which it just fills.
+    """
     PAGE: tl.constexpr = FORMS.page
     source, mask = KVSource(k, v, *store, *scalars), Mask(*extras.mask, *tiling.mask)
     sizes = tiling.sizes
@@ -60,7 +63,19 @@ def find_cache_frames(
     picks, real = pick_sample(sequence, mask, kv_head * sizes.group)
     keys = _load_keys(source, item, kv_head, kv_heads, k_start, picks, real, FORMS, DIM)
     frame = frame_at(codes.frames, batch, kv_head, kv_heads, BLOCK_D)
-    store_frame(frame, _widen(keys.to(q.dtype.element_ty), BLOCK_D), real, DIM)
+    block = first_block(batch, 0, kv_head, sizes, False).to(tl.int64)
+    sample = _widen(keys.to(q.dtype.element_ty), BLOCK_D)
+    store_frame(frame, _by_channel(sample, codes.k + block * (BLOCK * BLOCK_D), k_len), real, DIM)
+
+
+@triton.jit
+def _by_channel(sample, scratch, length):
+    """The same, with a whole channel in each thread. An unknown address rules out vector loads."""
+    tokens = tl.arange(0, sample.shape[0])
+    scratch = scratch.to(tl.pointer_type(sample.dtype))
+    tl.store(codes_at(scratch, tokens, sample.shape[1]), sample)
+    tl.debug_barrier()
+    return tl.load(codes_at(scratch + (length < 0).to(tl.int32), tokens, sample.shape[1]))
 
 
 @triton.jit
@@ -94,7 +109,9 @@ def round_cache(
             _take_values(source, place, codes, block, FORMS, DTYPE, BLOCK_V)
             if STORED_KEYS:
                 KEYS: tl.constexpr = FORMS.keys
-                lay_keys(*load_stored(k, source.k_scales, source.k_strides, place, KEYS), codes, block)
+                lay_keys(
+                    *load_stored(k, source.k_scales, source.k_strides, place, KEYS), codes, block
+                )
             else:
                 keys = _load_keys(source, item, kv_head, kv_heads, start, columns, live, FORMS, DIM)
                 slices = _slices_of(_widen(keys.to(DTYPE), BLOCK_D))
@@ -106,11 +123,13 @@ def round_cache(
                 matrices, centres = load_frame(frame, DTYPE, BLOCK_D, True)
                 round_keys(slices, seen, matrices, centres, codes, block)
     elif STORED_KEYS:
-        _take_plain_queries(tile - key_tiles, q, q_strides, source, codes, by_rows, DIM, ALIGN, BLOCK_D)
+        _take_plain_queries(
+            tile - key_tiles, q, q_strides, source, codes, by_rows, DIM, ALIGN, BLOCK_D
+        )
     else:
         round_query_tile(
             tile - key_tiles, q, q_strides, codes, by_rows, None, None,
-            DIM, ALIGN, BLOCK_D, 0, OVERLAPS, 0,
+            DIM, ALIGN, BLOCK_D, False, OVERLAPS,
         )  # fmt: skip
 
 
@@ -150,7 +169,9 @@ def _take_plain_queries(
     sequence, head, first, _faulty = locate_tile(tile, sizes, tiles.order, None, None)
     batch, rows = sequence.batch, first + tl.arange(0, BLOCK)
     inside = rows < sequence.q_len
-    queries = load_tile(point_at(q, strides, batch, head, rows, BLOCK_D, ALIGN), inside, DIM, "ieee")
+    queries = load_tile(
+        point_at(q, strides, batch, head, rows, BLOCK_D, ALIGN), inside, DIM, "ieee"
+    )
     table = (find_item(source, batch) * sizes.heads + head) // sizes.group
     k_start, _k_len = live_keys(source, batch, True)
     rests = load_rests(source, table, k_start, q.dtype.element_ty, DIM, BLOCK_D)

@@ -44,8 +44,8 @@ def round_keys(slices, seen, matrices, centres, codes, block):
     places = block * BLOCK + tl.arange(0, BLOCK)
     reach = _reach_of(rotated)
     counted = tl.where((seen != 0) & (reach < float("inf")), reach, 0.0)
-    largest, least, mean = tl.max(counted, 0), tl.min(counted, 0), tl.sum(counted, 0) * (1 / BLOCK)
-    shares = (largest <= mean * MOST_OVER_MEAN) & (largest < least * MOST_OVER_LEAST)
+    largest, least, total = tl.reduce((counted, counted, counted), 0, _extremes_and_sum)
+    shares = (largest <= total * (MOST_OVER_MEAN / BLOCK)) & (largest < least * MOST_OVER_LEAST)
     scales = _store_codes(rotated, tl.where(shares, largest, reach), codes.k, places, places >= 0)
     tl.store(codes.k_scales + places, scales * KEY_UNIT)
     tl.store(
@@ -157,6 +157,12 @@ def round_values(values, codes, block):
     tl.store(value_codes_at(codes, block, values.shape[1]), rounded)
     tl.store(codes.v_exponents + block * BLOCK + tl.arange(0, BLOCK), exponents.to(tl.float32))
     tl.store(codes.shared_exponents + block, tl.where(shares, shared.to(tl.float32), UNEVEN))
+
+
+@triton.jit
+def _extremes_and_sum(largest, least, total, other_largest, other_least, other_total):
+    """In one reduction, since each makes all the warps wait."""
+    return tl.maximum(largest, other_largest), tl.minimum(least, other_least), total + other_total
 
 
 @triton.jit
