@@ -47,10 +47,7 @@ class Config:
     slices: int  # of the output's dims, which the PV product takes one after another
     regroups: bool  # whether shared memory has room to turn masks and outputs into vectors
     query_codes: int  # that add up to each query
-    turn: (
-        int  # the keys of a block after whose weights the next warpgroup may begin; 0 for any time
-    )
-    late: int = 0
+    turn: int  # the keys whose weights a warpgroup takes before the next may begin; 0 for no turns
 
 
 def why_not(problem: Problem) -> str | None:
@@ -148,9 +145,9 @@ def _choose_config(problem: Problem) -> Config:
     wide = max(block_v, width_of(problem.dim)) > 128
     has_mask = problem.tensors.mask is not None and not is_key_mask(problem)
     shapes = eight_bit.Shapes(problem, block_v)
+    # The softmax takes longer than these products. A mask's summary has no tiles of 192 rows.
     groups = 2 if wide or has_mask or shapes.stored_keys else 3
     return Config(
-        # The softmax takes longer than these products. A mask's summary has no tiles of 192 rows.
         warpgroups=groups,
         block_v=block_v,
         v_dim=problem.v_dim,

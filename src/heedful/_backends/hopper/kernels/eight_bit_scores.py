@@ -149,7 +149,8 @@ def _load_by_key(tensor, held, block):
 @gluon.jit
 def _apply_options(scores, block, rows, mask, scoring, CONFIG: gl.constexpr):
     """As the forward kernel does. Its softmax goes unused, and compiles to nothing."""
-    state, feed = softmax_start(rows.positions), Feed(0, 0, 0, 0, 0)  # which brings no bias
+    state = softmax_start(rows.positions)
+    feed = Feed(0, 0, 0, 0, 0)  # type: ignore[arg-type]  # it only says that TMA brings no bias
     if CONFIG.regroups or mask.dense is None or mask.dense_strides.row is None:
         return _score(scores, state, block, rows, mask, scoring, feed, 0, 0, CONFIG, None)[0]
     else:

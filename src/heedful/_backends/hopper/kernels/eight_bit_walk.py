@@ -198,10 +198,7 @@ def _weigh(scores, gain, shift, DTYPE: gl.constexpr, PART: gl.constexpr, CONFIG:
         absent = gl.full(scores.shape, -(2**31), gl.int32, LAYOUT).to(gl.float32, bitcast=True)
         sums = thread_sums(gl.where(early, weights, absent))
         pass_turn_after(sums, PART, CONFIG.warpgroups)
-        if CONFIG.late == 0:
-            later = gl.exp2(scores * gain[:, None] + from_now_on(shift)[:, None])
-        else:
-            later = weights
+        later = gl.exp2(scores * gain[:, None] + from_now_on(shift)[:, None])
         sums += thread_sums(gl.where(early, absent, later))
         weights = gl.where(early, weights, later)
     return pack_codes(weights) if CONFIG.coded_values else pack(weights, DTYPE), sums
