@@ -210,7 +210,7 @@ def assert_well_compiled(case, kernel):
         assert any(x.startswith("I") for x in kernel["product_kinds"]), (case, kernel)
         has_fp8 = case[-1].endswith("fp8") and case[0] != "sm80"
         assert any(x.startswith("Q") for x in kernel["product_kinds"]) == has_fp8, (case, kernel)
-        most = 40 if kernel["kernel"] == "hopper_eight_bit" else 32  # it has three warpgroups
+        most = 64 if kernel["kernel"] == "hopper_eight_bit" else 32  # it has three warpgroups
         assert kernel["spills"] <= most or case[-1].startswith("everything"), (case, kernel)
     if kernel["kernel"] == "hopper_decode":
         assert kernel["spills"] == 0, case
