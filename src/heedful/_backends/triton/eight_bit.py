@@ -22,12 +22,15 @@ from heedful._runtime.tuning.space import Space
 from heedful._runtime.wide import Wide
 from heedful._spec import eight_bit
 from heedful._spec.eight_bit import BLOCK
+from heedful._spec.eight_bit_stored import TERMS, usable_codes
 from heedful._spec.options import Tensors
 from heedful._spec.problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16)
 MAX_DIM = 256
 WARPS = 8
+LONGEST_RUN = 8  # of the blocks that one program rounds
+MORE_QUERIES = 1  # blocks in a run of those, which are quicker than keys
 # With "int8" one sum runs over all keys. Tensor cores round it towards zero, here by under 0.5%.
 MOST_KEYS = 2**22
 
@@ -47,6 +50,9 @@ class Codes(NamedTuple):
     v_exponents: Any = None  # of the scales, which are powers of two
     shared_exponents: Any = None  # of each block of values, or `UNEVEN`
     lengths: Any = None  # of a cache's sequences; negative if faulty
+    # These two go with a cache's own key codes, which have no frames or shared scales.
+    k_shifts: Any = None
+    q_terms: Any = None
 
 
 class Boundaries(NamedTuple):
@@ -63,15 +69,12 @@ def _flat(*dtypes: torch.dtype, optional: bool = False) -> Operand:
     return Operand(dtypes, (1,), alignment=16, contiguous=True, optional=optional)
 
 
-_INT8, _FLOATS, _MAYBE = (
-    _flat(torch.int8),
-    _flat(torch.float32),
-    _flat(torch.float32, optional=True),
-)
+_BYTES = _flat(torch.int8, torch.float8_e4m3fn)
+_FLOATS, _MAYBE = _flat(torch.float32), _flat(torch.float32, optional=True)
 CODES = Codes(
-    _FLOATS, _INT8, _FLOATS, _FLOATS, _MAYBE, _INT8, _FLOATS, _FLOATS,
+    _MAYBE, _BYTES, _FLOATS, _FLOATS, _MAYBE, _BYTES, _FLOATS, _MAYBE,
     _flat(torch.float8_e4m3fn, *DTYPES, optional=True), _MAYBE, _MAYBE,
-    _flat(torch.int32, optional=True),
+    _flat(torch.int32, optional=True), _MAYBE, _MAYBE,
 )  # fmt: skip
 
 
@@ -133,6 +136,14 @@ class Shapes:
         self.width, self._v_width = eight_bit.width_of(problem.dim), v_width
         self.rounds_values = problem.variant.precision == "fp8"
         self._is_cache = problem.cache is not None
+        # A thread for each channel. Launched early, beside the end of an attention kernel, these
+        # few programs take three times as long.
+        self.finding_options = {"num_warps": self.width // 32}
+        self.stored_keys, self.stored_values = usable_codes(
+            problem.cache, problem.tensors, problem.variant.precision
+        )
+        self.code = torch.float8_e4m3fn if self.stored_keys == "fp8" else torch.int8
+        self.query_codes = 2 if self.stored_keys == "fp8" else 1  # that add up to each query
         self._v_dtype = problem.dtype if self._is_cache else None
         if self.rounds_values:
             has_fp8 = gpu_of(problem).capability >= (8, 9)
@@ -147,25 +158,28 @@ class Shapes:
         items, blocks = 1 if self._packed else batch, cdiv(k_tokens, BLOCK) + batch * self._packed
         return items * self._heads * q_tokens, items * self._kv_heads * blocks
 
-    def by_rows(self, extent: Extent) -> Tiles:
-        return self._tiles(extent.batch, self._heads, extent.q_tokens, extent.k_tokens)
+    def by_rows(self, extent: Extent, run: int = 1) -> Tiles:
+        return self._tiles(extent.batch, self._heads, extent.q_tokens, extent.k_tokens, run)
 
-    def by_keys(self, extent: Extent) -> Tiles:
-        return self._tiles(extent.batch, self._kv_heads, extent.k_tokens, extent.q_tokens)
+    def by_keys(self, extent: Extent, run: int = 1) -> Tiles:
+        return self._tiles(extent.batch, self._kv_heads, extent.k_tokens, extent.q_tokens, run)
 
     def allocator(self, extent: Extent) -> Callable[[Tensor], Codes]:
         """The function takes any tensor on the device."""
         (rows, blocks), floats = self.count(extent), torch.float32
         keys = blocks * BLOCK
         sizes = {
-            "frames": (extent.batch * self._kv_heads * 2 * self.width, floats),
-            "q": (rows * self.width, torch.int8),
+            "q": (self.query_codes * rows * self.width, self.code),
             "q_scales": (rows, floats),
             "q_offsets": (rows, floats),
-            "k": (keys * self.width, torch.int8),
+            "k": (keys * self.width, self.code),
             "k_scales": (keys, floats),
-            "shared_scales": (blocks, floats),
         }
+        if self.stored_keys is None:
+            frames = extent.batch * self._kv_heads * 2 * self.width
+            sizes |= {"frames": (frames, floats), "shared_scales": (blocks, floats)}
+        else:
+            sizes |= {"k_shifts": (keys, floats), "q_terms": (rows * TERMS, floats)}
         if self._v_dtype is not None:
             sizes["v"] = keys * self._v_width, self._v_dtype
         if self.rounds_values:
@@ -175,15 +189,17 @@ class Shapes:
 
         def allocate(like: Tensor) -> Codes:
             new = {name: empty(like, dtype, (size,), (1,)) for name, (size, dtype) in sizes.items()}
-            return Codes(**new, folded=new["q_scales"] if self._folds else None)
+            folded = new["q_scales"] if self._folds else None
+            return Codes(**{"frames": None, "shared_scales": None, **new}, folded=folded)
 
         return allocate
 
-    def _tiles(self, batch: int, heads: int, held: int, others: int) -> Tiles:
-        each = held // BLOCK + batch + 2 if self._packed else cdiv(held, BLOCK)
+    def _tiles(self, batch: int, heads: int, held: int, others: int, run: int) -> Tiles:
+        tokens = run * BLOCK
+        each = held // tokens + batch + 2 if self._packed else cdiv(held, tokens)
         count = each * heads * (1 if self._packed else batch)
         sizes = Sizes(batch, heads, heads // self._kv_heads, held, others)
-        return Tiles(sizes, Order(BLOCK, each, 1, count, None))
+        return Tiles(sizes, Order(tokens, each, 1, count, None))
 
 
 class Rounding:
@@ -197,10 +213,13 @@ class Rounding:
             "PRECISION": problem.variant.precision,
         }
         fixed = self.constants | {"OVERLAPS": layouts.overlaps_launches(problem)}
-        find, round_all = _kernels()
-        by_channel = layouts.launch_options(problem, self._shapes.width // 32)  # a thread for each
-        self._find = Launches(find, problem.device, fixed, by_channel)
-        options = layouts.launch_options(problem, WARPS)
+        (find, round_all), gpu = _kernels(), gpu_of(problem)
+        self._find = Launches(find, problem.device, fixed, self._shapes.finding_options)
+        # Elsewhere, or with wider heads, two programs' buffers do not fit on a processor.
+        self._takes_runs = gpu.capability == (9, 0) and max(problem.dim, problem.v_dim) <= 128
+        self._at_once, options = 2 * gpu.processors, layouts.launch_options(problem, WARPS)
+        options |= {"maxnreg": 128} if self._takes_runs else {}
+        fixed = fixed | {"RUNS": self._takes_runs}
         self._round = Launches(round_all, problem.device, fixed, options)
         self._screen = plan_screen(problem, True, False) if problem.packed else None
 
@@ -209,16 +228,18 @@ class Rounding:
     ) -> Callable[[Tensors, Any], Codes]:
         """The function takes the forward kernel's `extras` too."""
         shapes = self._shapes
-        by_rows, by_keys = shapes.by_rows(extent), shapes.by_keys(extent)
-        tiles = by_rows.order.tiles + by_keys.order.tiles * (1 + shapes.rounds_values)
+        (by_rows, by_keys), by_blocks = self._cut_into_runs(extent), shapes.by_keys(extent)
+        tiles = by_rows.order.tiles + by_keys.order.tiles
+        tiles += by_blocks.order.tiles * shapes.rounds_values
         in_entries = Strides(*[Wide(x * self.constants["ALIGN"]) for x in strides.k[:3]])
         find = self._find.sized(
             extent.batch * self._kv_heads, (),
             tiling=tiling, k_strides=in_entries._replace(dim=strides.k.dim),
         )  # fmt: skip
         round_all = self._round.sized(
-            tiles, (), by_rows=by_rows, by_keys=by_keys, strides=strides, mask_scalars=tiling.mask
-        )
+            tiles, (), by_rows=by_rows, by_keys=by_keys, by_blocks=by_blocks, strides=strides,
+            mask_scalars=tiling.mask,
+        )  # fmt: skip
         screen = None if self._screen is None else self._screen(extent)
         allocate = shapes.allocator(extent)
 
@@ -232,11 +253,20 @@ class Rounding:
 
         return run
 
+    def _cut_into_runs(self, extent: Extent) -> tuple[Tiles, Tiles]:
+        """Of queries and of keys: the shortest that let all their programs start at once."""
+        for run in range(1, LONGEST_RUN + 1 if self._takes_runs else 2):
+            by_rows = self._shapes.by_rows(extent, run + MORE_QUERIES * (run > 2))
+            by_keys = self._shapes.by_keys(extent, run)
+            if by_rows.order.tiles + by_keys.order.tiles <= self._at_once:
+                break
+        return by_rows, by_keys
+
 
 @functools.cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    from heedful._backends.triton.kernels.eight_bit_codes import round_tokens
     from heedful._backends.triton.kernels.eight_bit_frames import find_frames
+    from heedful._backends.triton.kernels.eight_bit_pass import round_tokens
 
     tensor = Operand(DTYPES, (3, 4))
     sides = dict.fromkeys(("rows_first", "keys_first"), Boundaries(OPTION_INDEX, OPTION_INDEX))

@@ -22,6 +22,7 @@ class Forms:
     keys: Form
     values: Form
     page: int | None
+    stored_values: bool  # whether their own codes are the operands
 
 
 def plan(
@@ -37,20 +38,22 @@ def plan(
         "by_rows": by_rows,
         "key_tiles": key_tiles,
         "q_strides": q_strides,
-        "FORMS": Forms(source.keys, source.values, source.page),
+        "FORMS": Forms(source.keys, source.values, source.page, shapes.stored_values is not None),
         "BLOCK_D": shapes.width,
         "OVERLAPS": layouts.overlaps_launches(problem),
     }
     programs = problem.batch * problem.kv_heads, key_tiles + by_rows.order.tiles
+    options = shapes.finding_options, layouts.launch_options(problem, WARPS)
     find, round_all = (
-        Launch(kernel, problem.device, count, arguments, layouts.launch_options(problem, WARPS))
-        for kernel, count in zip(_kernels(), programs, strict=True)
+        Launch(kernel, problem.device, count, arguments, own)
+        for kernel, count, own in zip(_kernels(), programs, options, strict=True)
     )
     allocate = shapes.allocator(extent)
 
     def run(tensors: Tensors, extras: Any, store: Store) -> Codes:
         codes = allocate(tensors.q)
-        find(*tensors.qkv, store, codes, extras)
+        if shapes.stored_keys is None:
+            find(*tensors.qkv, store, codes, extras)
         round_all(*tensors.qkv, store, codes, extras)
         return codes
 

@@ -53,6 +53,11 @@ class Factors(NamedTuple):
     decay: Any  # of the sums of values
 
 
+@gluon.constexpr_function
+def layout_of(columns, is_coded):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if is_coded else 16])
+
+
 @gluon.jit
 def start_running(scores):
     """`scores` are zeros."""
