@@ -25,13 +25,17 @@ LEAST_SHARED = tl.constexpr(eight_bit.LEAST_SHARED)
 
 @triton.jit
 def load_frame(frame, DTYPE: tl.constexpr, BLOCK_D: tl.constexpr, FOR_KEYS: tl.constexpr):
-    """Each slice's matrix and centre. The factors are powers of two, so 16 bits hold a matrix."""
+    """Each slice's matrix and centre. The factors are powers of two, so 16 bits hold a matrix.
+
+    Several matrices at once would overfill a small GPU, so their factors then stand for them.
+    """
     SIZE: tl.constexpr = min(BLOCK_D, WIDEST_ROTATION)
     matrices, centres = (), ()
     for first in tl.static_range(0, BLOCK_D, SIZE):
         dims = first + tl.arange(0, SIZE)
         factors = tl.load(frame + BLOCK_D + dims)
-        matrices += (rotation(1 / factors if FOR_KEYS else factors).to(DTYPE).T,)
+        factors = 1 / factors if FOR_KEYS else factors
+        matrices += (rotation(factors).to(DTYPE).T if SIZE == BLOCK_D else factors,)
         centres += (tl.load(frame + dims)[None, :],)
     return matrices, centres
 
@@ -40,7 +44,7 @@ def load_frame(frame, DTYPE: tl.constexpr, BLOCK_D: tl.constexpr, FOR_KEYS: tl.c
 def round_keys(slices, seen, matrices, centres, codes, block):
     rotated = ()
     for index in tl.static_range(len(slices)):
-        rotated += (tl.dot(slices[index], matrices[index]) - centres[index],)
+        rotated += (_rotate(slices[index], matrices[index]) - centres[index],)
     places = block * BLOCK + tl.arange(0, BLOCK)
     reach = _reach_of(rotated)
     counted = tl.where((seen != 0) & (reach < float("inf")), reach, 0.0)
@@ -59,13 +63,21 @@ def round_queries(slices, matrices, centres, codes, places, inside):
     SIZE: tl.constexpr = slices[0].shape[1]
     rotated, offsets = (), 0.0
     for index in tl.static_range(len(slices)):
-        rotated += (tl.dot(slices[index], matrices[index]),)
+        rotated += (_rotate(slices[index], matrices[index]),)
         offsets += tl.sum(rotated[index] * (centres[index] * (1 / SIZE)), 1)
     scales = _store_codes(rotated, _reach_of(rotated), codes.q, places, inside)
     scales *= 1 / (SIZE * KEY_UNIT)
     finite = scales < float("inf")
     tl.store(codes.q_scales + places, tl.where(finite, scales, 1.0), inside)
     tl.store(codes.q_offsets + places, tl.where(finite, offsets, float("nan")), inside)
+
+
+@triton.jit
+def _rotate(tile, matrix):
+    if len(matrix.shape) == 1:
+        return tl.dot(tile, rotation(matrix).to(tile.dtype).T)
+    else:
+        return tl.dot(tile, matrix)
 
 
 @triton.jit
