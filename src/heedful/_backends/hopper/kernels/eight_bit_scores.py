@@ -152,9 +152,9 @@ def _apply_options(scores, block, rows, mask, scoring, CONFIG: gl.constexpr):
     state = softmax_start(rows.positions)
     feed = Feed(0, 0, 0, 0, 0)  # type: ignore[arg-type]  # it only says that TMA brings no bias
     if CONFIG.regroups or mask.dense is None or mask.dense_strides.row is None:
-        return _score(scores, state, block, rows, mask, scoring, feed, 0, 0, CONFIG, None)[0]
+        return _score(scores, state, block, 0, rows, mask, scoring, feed, 0, 0, CONFIG, None)[0]
     else:
-        return _score(scores, state, block, rows, mask, scoring, feed, 0, 0, CONFIG, _hide)[0]
+        return _score(scores, state, block, 0, rows, mask, scoring, feed, 0, 0, CONFIG, _hide)[0]
 
 
 @gluon.jit
