@@ -48,10 +48,9 @@ def space_for(problem: Problem) -> Space[Shape] | None:
     if rows > MOST_ROWS or block_m * width > MOST_SUMS or not (row_bytes := row_bytes_of(problem)):
         return None
 
-    # FBGEMM's rows are copied four bytes at a time, which takes many warps.
-    if reading.keeps_parts and quantized and block_m == 8 and width <= 128:
-        block_n, resident = (128, 3) if row_bytes <= 200 else (64, 4)
-        return _around(Shape(block_m, block_n, 4, 2, resident), problem, width, row_bytes)
+    # FBGEMM's long rows are copied four bytes at a time, which takes many warps.
+    if reading.keeps_parts and quantized and block_m == 8 and width <= 128 and row_bytes > 200:
+        return _around(Shape(block_m, 64, 4, 2, 4), problem, width, row_bytes)
     if reading.keeps_parts:  # many short programs, so two take turns on a processor
         block_n, warps, resident = 128, 4, 2
     elif quantized:
