@@ -15,7 +15,13 @@ from unittest.mock import Mock
 import torch
 from model_types import KINDS, agree, attempts, one, summary, sweep, tiny_eager, twin_of
 from torch import Tensor
-from transformers import AttentionInterface, AutoConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    DynamicCache,
+    EncoderDecoderCache,
+    PreTrainedModel,
+)
 
 from heedful.integrations.transformers import HeedfulCache
 
@@ -94,13 +100,18 @@ def gradients(inputs: Inputs) -> Callable[[Any], Floats]:
     return way
 
 
+def our_cache(model: PreTrainedModel) -> HeedfulCache | EncoderDecoderCache:
+    cache = HeedfulCache(model.config)
+    return EncoderDecoderCache(cache, DynamicCache()) if model.config.is_encoder_decoder else cache
+
+
 def generation(has_our_cache: bool) -> Callable[[Any], Floats]:
     def way(model: Any) -> Floats:
         is_ours = has_our_cache and model.config._attn_implementation == "heedful"
         found = model.generate(
             TOKENS, attention_mask=LEFT_PADDED, max_new_tokens=3, min_new_tokens=3,
             do_sample=False, output_logits=True, return_dict_in_generate=True,
-            **({"past_key_values": HeedfulCache(model.config)} if is_ours else {}),
+            **({"past_key_values": our_cache(model)} if is_ours else {}),
         )  # fmt: skip
         return floats_in(found.logits)
 
