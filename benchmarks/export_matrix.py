@@ -1,4 +1,20 @@
-"""Export Whisper and Voxtral to standalone packages, check them, and time them beside SDPA's."""
+"""Export Whisper and Voxtral to standalone packages, check them, and time them beside SDPA's.
+
+Each model's encoder and decoder is packaged at full depth, once with heedful and once with SDPA
+left in place, and both are timed by the clock. The exit status is 1 if an SDPA node is left or a
+package is wrong. If a download fails, the weights are random, and the rows say so.
+
+`--weights int4-encoder` quantizes the encoder's linears with torchao, in groups of 32, and
+`int4-packed` quantizes all but the vocabulary's, with HQQ.
+
+A decoder takes 32 random tokens, one at a time. Whisper's has a cache of 448 slots, and is given
+the keys and values of 1,500 frames. Voxtral's has 1,024 slots, of which audio fills 375. SDPA gets
+every slot and a mask, as from a static cache in transformers.
+
+A package's relative error, against transformers' model in float32 with the same weights and no
+cache, may be twice that of the bfloat16 model in eager mode. On the tiny models, a softmax scale
+that is 10% off breaks this rule.
+"""
 
 import argparse
 import contextlib
@@ -172,7 +188,9 @@ def positive(text: str) -> int:
 
 
 def main(command_line: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS)

@@ -26,14 +26,14 @@ from compile_offline import GPUS  # noqa: E402
 
 SUPPORT_HEAD = """# Support
 
-`python docs/generate.py` writes this page by asking each back end which calls it accepts.
-`heedful.explain` gives the reason for a refusal. [Back ends](backends.md) has their limits, and
-says what has run where.
+These tables show which calls each [back end](backends.md) accepts, and `heedful.explain` gives the
+reason for a refusal. `python docs/generate.py` writes them by asking the back ends, so a "yes" does
+not mean that the call [has run](backends.md#what-has-run-where) on that GPU.
 
 ## By call
 
-In float16 with head dim 64, unless the row says otherwise. `hopper` and `triton` answer for an
-H100, and the others for the CPU.
+Calls are in float16 with head dim 64, unless the row says otherwise. `hopper` and `triton` answer
+for an H100, and the others for the CPU.
 """
 # Each bar of the chart: its label, then the section, table and column of performance.md.
 BARS = [
@@ -77,8 +77,8 @@ def calls() -> dict[str, Problem]:
         "a strided head dim": call(strided=True),
         "a dense mask and every option but dropout": call(**options),
         "dropout": call(dropout=0.1),
-        "8-bit products": call(precision="int8"),
-        "users' own functions": call(mods=trace(lambda score, *_: 2 * score, None, torch.ones(1))),
+        "8-bit attention": call(precision="int8"),
+        "your own functions": call(mods=trace(lambda score, *_: 2 * score, None, torch.ones(1))),
         "`indices`": call(indices=torch.zeros(1, 1, 32, 4).int()),
         "`invariant`": call(invariant=True),
         "gradients": call(gradients=True),

@@ -1,5 +1,10 @@
 """Export Whisper for AOTInductor or ExecuTorch, and transcribe with the result, without heedful.
 
+The folder gets an `encoder`, which gives the keys and values for cross attention, and a `step`,
+which turns a token into logits. The CPU uses float32. A GPU uses bfloat16 for a .pte, and float16
+for packages, which have run there only with random weights. Decoding is greedy and detects the
+language.
+
 Audio is cut every 30 seconds and each piece is transcribed alone, so a word on a cut may be lost.
 """
 

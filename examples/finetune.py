@@ -1,4 +1,9 @@
-"""Fine-tune a language model on packed documents, its attention served by heedful."""
+"""Fine-tune a language model on packed documents, its attention served by heedful.
+
+Each line that is not blank is a document, and each step packs whole documents into one row without
+padding. A document that is longer than the row, or than the model's context, is cut into several.
+It trains with AdamW, and on a GPU under bfloat16 autocast.
+"""
 
 import argparse
 import itertools

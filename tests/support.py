@@ -167,7 +167,7 @@ def assert_gradients_close(found, truth, tensors, options, cotangents):
 
 
 def cancellation_floor(name, truth, tensors, options, cotangents):
-    """The rounding of terms that cancel in a gradient, as docs/backends.md states it."""
+    """The rounding of terms that cancel in a gradient, as docs/accuracy.md states it."""
     d_out, squaring = cotangents[0], options | {"multiply_qk": comparing.SquaredTerms.apply}
     squares = gradients_of(truth, tensors, squaring, cotangents, torch.float64)[name]
     floor = comparing.cancellation_floor(name, *tensors, d_out, squares)

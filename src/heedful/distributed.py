@@ -1,4 +1,4 @@
-"""Attention over one sequence that is sharded across processes. See docs/distributed.md."""
+"""Attention over one sequence that is sharded across processes. See docs/training.md."""
 
 from typing import Any, Unpack
 

@@ -202,8 +202,9 @@ def _choose_config(problem: Problem, kind: Pass) -> Config:
         block_v=block_v,
         dim=problem.dim,
         v_dim=problem.v_dim,
-        stages=2,
+        stages=2,  # a third is up to 5% slower on an H100
         v_stages=1 if is_crowded else 2,
+        # Starting it early gains 6% at head dim 64, and loses up to 4% at 128.
         d_weights_early=early and not has_most_sums,
         sums_v_early=width > 64 or not kind.sums,
         mods=mods,

@@ -1,7 +1,9 @@
 """Plans for small decoding calls in a standalone program.
 
 It has nowhere to keep semaphores, and clearing them takes a launch. A second launch that merges the
-splits costs no more, and spares the first one its dealing and its atomics.
+splits costs no more, and spares the first one its dealing and its atomics. Every static integer is
+compiled in. On an H100 all this saves over 2 us of 7 or 8, of which the integers save 0.2. Loading
+Q beside the keys, and a form without a loop, gained nothing.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Turning a folder of result files into one page. See docs/dashboard.md."""
+"""Turning a folder of result files into one page. See docs/results.md."""
 
 import json
 from collections import defaultdict

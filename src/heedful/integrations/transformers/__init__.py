@@ -1,4 +1,12 @@
-"""`attn_implementation="heedful"` and its cache, for Hugging Face transformers."""
+"""`attn_implementation="heedful"` and its cache, for Hugging Face transformers.
+
+The mask function returns a `PatternMask`: a tensor subclass that holds a window, the padding and a
+cache's live length, and becomes the dense mask if anything else reads it. A rule counts as a window
+only if its closure matches transformers' own. `HeedfulCache.update` appends, and returns a handle
+in place of keys and values. `_passes` reads packed documents from the arguments of the outermost
+`forward`, and the mask function puts them into the masks of the text model alone, so layers get
+them as they get padding.
+"""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
