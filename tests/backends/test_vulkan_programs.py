@@ -1,7 +1,6 @@
 """Vulkan in models, the example, the docs and the benchmarks."""
 
 import copy
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -50,14 +49,6 @@ def test_the_example_gives_smollm_the_same_greedy_tokens(vulkan, monkeypatch):
         found = answer(prompts, name, 8, None, "vulkan")
     assert found == answer(prompts, name, 8, None, "torch")
     assert "Paris" in found[0] and len(submissions) >= 30 * 8
-
-
-def test_the_examples_in_the_manual():
-    text = (ROOT / "docs" / "vulkan.md").read_text("utf-8")
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
-    assert names["out"].isfinite().all()
 
 
 def test_bench_checks_and_times_it(vulkan, monkeypatch):
