@@ -61,6 +61,7 @@ def clone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests have the other cores
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     yield
     heedful.disable()
