@@ -305,7 +305,7 @@ def test_a_nan_stays_a_nan(backend, precision, side):
 
 
 def test_what_is_not_served_is_refused_by_name(precision):
-    x = torch.randn(1, 2, 8, 64)
+    x, tokens = torch.randn(1, 2, 8, 64), torch.randn(8, 2, 64)
     attend = functools.partial(heedful.attention, precision=precision)
     cache = heedful.KVCache(1, 2, 16, 64, dtype=x.dtype, device="cpu", quant="int8")
     calls = {
@@ -316,6 +316,9 @@ def test_what_is_not_served_is_refused_by_name(precision):
         "float64": lambda: attend(*[x.double()] * 3),
         "indices": lambda: attend(x, x, x, indices=torch.zeros(1, 1, 8, 2, dtype=torch.int32)),
         "counts": lambda: heedful.cached_attention(x, cache, x, x, counts=[3], precision=precision),
+        "varlen_cached_attention": lambda: heedful.varlen_cached_attention(
+            tokens, cache, [0, 8], 8, tokens, tokens, precision=precision
+        ),
     }
     for name, call in calls.items():
         with pytest.raises(heedful.UnsupportedError, match=name) as refusal:

@@ -62,6 +62,8 @@ def why_not(problem: Problem) -> str | None:
         return f"has no gradients with {what}, so it needs torch.no_grad()"
     if problem.variant.dropout > 0:
         return f"takes no dropout with {what}"
+    if problem.is_step:  # first, since a step has counts that its caller never gave
+        return f"takes no packed step (varlen_cached_attention) with {what}"
     if problem.store.counts is not None:
         return f"takes no counts with {what}"
     for name in problem.rare_options:
