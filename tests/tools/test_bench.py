@@ -14,12 +14,13 @@ from rich.console import Console
 from support import inputs
 
 import heedful
+from heedful._spec.reference import reference
 from heedful._tools.bench import contenders, decode
 from heedful._tools.bench.config import MODS
 from heedful._tools.bench.decode import DecodeCase
-from heedful._tools.bench.run import Result, run_job
+from heedful._tools.bench.run import Job, Result, run_job
 from heedful._tools.bench.runner import Runner
-from heedful._tools.bench.suites import SUITES, Case, Section
+from heedful._tools.bench.suites import BY_NAME_ONLY, SUITES, Case, Section
 from heedful._tools.bench.timing import peak_memory
 from heedful._tools.cli import main
 from heedful._tools.results import records
@@ -290,6 +291,26 @@ def test_a_wrong_decode_fails_the_run(small_decode, monkeypatch, capsys):
     monkeypatch.setattr(decode, "cached_attention", lambda q, cache: q)
     assert main(["bench", "decode", "--rounds", "1"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 4
+
+
+@pytest.mark.parametrize(("units", "status"), [(20, "ok"), (200, "wrong")])
+def test_only_a_rival_may_decode_a_little_outside_the_rule(units, status, monkeypatch):
+    def hold(provider, case, q, k, v):
+        out = reference(q, k, v)[0]
+        out += units * torch.finfo(q.dtype).eps * out.abs().max()
+        return decode.hold(provider, case, q, k, v)._replace(attend=out.float)
+
+    monkeypatch.setattr("heedful._tools.bench.entries.hold", hold)
+    ours = ("heedful", "plain", "heedful-torch")
+    found = run_job(Job(DecodeCase(1, 4, 2, 48, 64), (*ours, "sdpa"), "cpu", "float32", None, 1))
+    assert [x.status for x in found.values()] == ["wrong", "wrong", "wrong", status]
+    assert found["sdpa"].reason.startswith("less exact, but timed") == (status == "ok")
+
+
+def test_the_first_look_has_a_time_for_sdpas_decoding():
+    case = BY_NAME_ONLY["quick"][0].cases[-1]
+    found = run_job(Job(case, ("heedful", "sdpa"), "cpu", "float32", None, 1))
+    assert [x.status for x in found.values()] == ["ok", "ok"]
 
 
 def test_bytes_count_live_keys():

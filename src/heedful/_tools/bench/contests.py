@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     backend: str
     flops: int
     bytes: int
+    room: float = 1  # up to so many times the limit it is still timed, with a note
 
 
 def workload_entries(

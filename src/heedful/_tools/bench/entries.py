@@ -12,7 +12,7 @@ from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.bench import vulkan
 from heedful._tools.bench.cases import Case
 from heedful._tools.bench.contenders import backend_of, find_contender
-from heedful._tools.bench.contests import Entry, workload_entries
+from heedful._tools.bench.contests import OTHERS_ROOM, Entry, workload_entries
 from heedful._tools.bench.decode import DecodeCase, Held, case_for, hold
 from heedful._tools.bench.sections import AnyCase
 from heedful._tools.bench.timing import wait_for
@@ -93,7 +93,11 @@ def _decode_entry(case: DecodeCase, device: torch.device, dtype: torch.dtype, na
     for call in others:
         call()  # whatever it compiles must not wait for a graph's capture
     errors = _decode_errors(case, q, out, held)
-    return Entry([held.attend, *others], first, *errors, held.backend, case.flops, held.bytes_read)
+    # For one query, BLAS may add up all the keys in a single chain. In float32 that takes SDPA on
+    # the CPU outside the rule, which it keeps for the same query among 16.
+    room = 1 if held.backend else OTHERS_ROOM
+    calls = [held.attend, *others]
+    return Entry(calls, first, *errors, held.backend, case.flops, held.bytes_read, room)
 
 
 def _decode_errors(case: DecodeCase, q: Tensor, out: Tensor, held: Held) -> tuple[float, float]:

@@ -118,8 +118,8 @@ def describe(error: BaseException) -> str:
 
 def _admit(job: Job, entry: Entry, device: torch.device) -> tuple[Result, timing.Timer | None]:
     share = entry.error / entry.limit if entry.limit else None
-    if not entry.error <= entry.limit:
-        reason = f"an error of {entry.error:.1e} against a limit of {entry.limit:.1e}"
+    reason = f"an error of {entry.error:.1e} against a limit of {entry.limit:.1e}"
+    if not entry.error <= entry.room * entry.limit:
         return Result("wrong", reason, {}, entry.backend, share), None
     samples = {
         "first-call time": [entry.first_seconds],
@@ -132,7 +132,8 @@ def _admit(job: Job, entry: Entry, device: torch.device) -> tuple[Result, timing
     if entry.backend == "vulkan":
         samples["host time"] = [timer(1) * 1e6 for _ in range(job.rounds)]
         timer = vulkan.device_timer(entry.calls)
-    return Result("ok", "", samples, entry.backend, share, entry.flops, entry.bytes), timer
+    note = f"less exact, but timed: {reason}" if entry.error > entry.limit else ""
+    return Result("ok", note, samples, entry.backend, share, entry.flops, entry.bytes), timer
 
 
 def result_of_error(error: Exception, warned: list[str]) -> Result:

@@ -150,8 +150,8 @@ def _run_tables(
                 console.print(line)
         for job, outcome in rows:
             for name, x in outcome.items():
-                if x.status != "ok":
+                if note := x.reason if x.status == "ok" else f"{x.status}: {x.reason}":
                     where = f"{name} on {job.case.shape}, {job.case.variant}"
-                    console.print(printable(f"{where}: {x.status}: {x.reason}"))
+                    console.print(printable(f"{where}: {note}"))
         finished += rows
     return finished
