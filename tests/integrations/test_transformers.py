@@ -240,6 +240,15 @@ def test_a_mask_that_a_model_changes_in_place_is_honoured(transformers):
     assert_close(*(call_attention(transformers, q, q, q, mask) for mask in masks))
 
 
+def test_a_mask_for_a_caches_slots_is_refused_with_other_keys(transformers):
+    """BLT's decoder has a cache of its own, and gets the mask of its encoder's."""
+    request = {"batch_size": 2, "q_length": 1, "kv_length": 16, "q_offset": 6, "device": DEVICE}
+    mask = transformers.AttentionMaskInterface()["heedful"](**request)
+    k = torch.randn(2, 1, 7, 8, device=DEVICE)
+    with pytest.raises(ValueError, match=r"16 slots .* neither a HeedfulCache"):
+        call_attention(transformers, k[:, :, -1:], k, k, mask)
+
+
 def test_a_mask_for_one_query_broadcasts_over_several(transformers):
     request = {"batch_size": 2, "q_length": 1, "kv_length": 7, "q_offset": 6, "device": DEVICE}
     masks = masks_of(transformers, attention_mask=TOKENS != 0, **request)

@@ -44,6 +44,20 @@ def test_layers_that_are_causal_by_their_mask_alone(transformers):
     assert_close(*(x.text_model(TOKENS, ones).last_hidden_state for x in models))
 
 
+def test_a_window_that_only_flash_attention_is_to_apply(transformers):
+    """The canvas sees all of itself and of the cache, though its layers name a window."""
+    text = SIZES | {
+        "num_key_value_heads": 2, "head_dim": 8, "global_head_dim": 8, "sliding_window": 3,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 8,
+    }  # fmt: skip
+    vision = SIZES | {"model_type": "gemma4_vision", "num_key_value_heads": 4, "head_dim": 8}
+    sizes = {"text_config": text, "vision_config": vision}
+    models = pair(transformers.AutoModel, "diffusion_gemma", **sizes)
+    tokens = PADDINGS["none"]
+    assert_close(*(x(tokens, decoder_input_ids=tokens).last_hidden_state for x in models))
+
+
 def test_mllama_keeps_an_image_beside_a_heedful_cache(transformers):
     text = SIZES | {"num_hidden_layers": 3, "num_key_value_heads": 2, "cross_attention_layers": [1]}
     text |= {"bos_token_id": 1}

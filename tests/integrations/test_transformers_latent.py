@@ -87,6 +87,19 @@ def test_chosen_keys_reach_the_kernel_without_a_dense_mask(transformers, name, m
     assert all(x.indices is not None and (x.mask is None or x.mask.shape[2] == 1) for x in calls)
 
 
+@pytest.mark.parametrize("local", [2, 128], ids=["some keys", "all keys"])
+def test_a_layer_that_hands_over_its_choice_only_as_a_mask(transformers, local):
+    if "kolibri1_1" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers has no such model")
+    sizes = {
+        "layer_types": ["indexed_attention"] * 2, "head_dim": 16, "index_num_heads": 2,
+        "index_topk": 2, "index_num_sink_tokens": 1, "index_num_local_tokens": local,
+    }  # fmt: skip
+    pair, real = decoders("kolibri1_1", **sizes), TOKENS != 0
+    assert_close(*(x(TOKENS, attention_mask=real).logits[real] for x in pair))
+    assert_same_generation(*(generate(x, TOKENS) for x in pair))
+
+
 @pytest.mark.parametrize("cache", ["heedful", "dynamic", "static"])
 def test_a_step_does_not_expand_the_cache(backend, cache, monkeypatch):
     if backend.name in ("hopper", "vulkan"):

@@ -17,7 +17,7 @@ from heedful._spec.options import Tensors, Variant, parse_variant, split_options
 from heedful._spec.problem import needs_gradients
 from heedful.integrations.transformers._batching import attend_to_requests, is_batched
 from heedful.integrations.transformers._boundaries import documents_between
-from heedful.integrations.transformers._chosen import Blocks, take_chosen
+from heedful.integrations.transformers._chosen import Blocks, TopK, take_chosen
 from heedful.integrations.transformers._flex import attend_within_blocks
 from heedful.integrations.transformers._keys import Keys, gather_keys
 from heedful.integrations.transformers._keywords import are_idle, refuse_others
@@ -33,7 +33,7 @@ def attend(
     query: Tensor,
     key: Any,
     value: Any,
-    attention_mask: Tensor | Pattern | BlockMask | None,
+    attention_mask: Tensor | Pattern | TopK | BlockMask | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -49,6 +49,8 @@ def attend(
         tensors = Tensors(query, key, value)
         out, _ = attention_ops.attention(tensors, _parse_plain, (scaling, dropout), True)
         return out.transpose(1, 2).contiguous(), None
+    if isinstance(attention_mask, TopK):  # the indices say it all
+        keywords["indices"], attention_mask = attention_mask.indices, Pattern()
     sinks = keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
     options: dict[str, Any] = {
         "softcap": keywords.get("softcap") or None,
@@ -88,6 +90,9 @@ def _attend_to_keys(
         mask = blocks.pattern(q_len, k_len)
     chosen = take_chosen(module, keywords)
     refuse_others(module, keywords)
+    if not causal and type(module).__module__.startswith("transformers.models."):
+        # Under "eager" and "sdpa" their windows are in their masks, so no mask means no window.
+        keywords.pop("sliding_window", None)
     if mask is None and masks_known_to(type(getattr(module, "config", None))) == "eager":
         causal = False
     shares_keys = isinstance(key, Stored) and getattr(module, "is_kv_shared_layer", False)

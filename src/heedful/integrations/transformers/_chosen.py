@@ -24,6 +24,12 @@ class Blocks(NamedTuple):
         return Pattern((None, 0), kept, lengths=lengths)
 
 
+class TopK(NamedTuple):
+    """In place of the mask that a layer makes of its indices, which not all pass as a keyword."""
+
+    indices: Tensor
+
+
 class Chosen(NamedTuple):
     indices: Tensor  # [batch, 1 or kv_heads, queries, n]
     block: int

@@ -79,6 +79,11 @@ def gather_keys(
         fits = mask.shape[0] == query.shape[0] and mask.shape[2] == q_len
         if fits and mask.dense is None and (isinstance(key, Stored) or width == key.shape[2]):
             pattern, mask = pattern_of(mask), None
+        elif mask.lengths is not None and not isinstance(key, Stored) and width > key.shape[2]:
+            raise ValueError(
+                f"the model gives a mask for a cache's {width} slots to a layer with other keys, "
+                "so it takes neither a HeedfulCache nor a StaticCache"
+            )
         else:
             mask = mask.view(mask.shape)  # any operation gives the dense mask
     elif mask is None:

@@ -9,10 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from heedful.integrations.transformers._chosen import Blocks
+from heedful.integrations.transformers._chosen import Blocks, TopK
 from heedful.integrations.transformers._latent import Latent
 from heedful.integrations.transformers._models import NAME, tables_in, warn_of_own_attention
-from heedful.integrations.transformers._pattern import Pattern
 
 Function = Callable[..., Any]
 LATENT_PACKAGES: set[str] = set()  # those whose layers cache latent vectors
@@ -51,9 +50,10 @@ def _with_warning(layer_class: Any) -> Any:
 
 
 def _without_dense_mask(build: Function) -> Function:
-    def mask(config: Any, *args: Any, **kwargs: Any) -> Any:
-        """The indices say it all."""
-        return Pattern() if config._attn_implementation == NAME else build(config, *args, **kwargs)
+    def mask(config: Any, topk_indices: Any, *args: Any, **kwargs: Any) -> Any:
+        if config._attn_implementation == NAME:
+            return TopK(topk_indices)
+        return build(config, topk_indices, *args, **kwargs)
 
     return mask
 
