@@ -7,12 +7,12 @@ may be as "sdpa". One that runs on none of the generic inputs is only loaded. An
 
 import argparse
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import Mock
 
 import torch
+from model_inputs import TOKENS, Inputs, candidates
 from model_types import KINDS, agree, attempts, one, summary, sweep, tiny_eager, twin_of
 from torch import Tensor
 from transformers import (
@@ -25,39 +25,11 @@ from transformers import (
 
 from heedful.integrations.transformers import HeedfulCache
 
-Inputs = dict[str, Any]
 Floats = dict[str, Tensor]  # by their place in an output
 REFUSALS_OF_A_CACHE = "HeedfulCache", "keep only keys and values", "not used by the model"
 SOUND = {"right", "refused", "not served by eager"}
-TOKENS = torch.randint(5, 99, (2, 12), generator=torch.Generator().manual_seed(0))
 RIGHT_PADDED = (torch.arange(12) < torch.tensor([[11], [12]])).long()
 LEFT_PADDED = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
-
-
-def setting(model: PreTrainedModel, names: str, default: Any) -> Any:
-    parts = (getattr(model.config, f"{x}_config", None) for x in ("vision", "audio", "encoder"))
-    found = (getattr(x, name, None) for x in (*parts, model.config) for name in names.split())
-    return next((x for x in found if x), default)
-
-
-def candidates(model: PreTrainedModel) -> Iterator[Inputs]:
-    """Inputs that it may take, the fullest first."""
-    takes = inspect.signature(model.forward).parameters
-    side, channels = setting(model, "image_size", 64), setting(model, "num_channels", 3)
-    image = (side, side) if isinstance(side, int) else tuple(side)
-    frames, bins = setting(model, "num_frames", 2), setting(model, "num_mel_bins feature_size", 80)
-    steps = 2 * setting(model, "max_source_positions", 32)
-    shapes = {
-        "pixel_values": [(2, channels, *image), (1, frames, channels, *image)],
-        "pixel_values_videos": [(1, frames, channels, *image)],
-        "input_features": [(2, 64, bins), (2, bins, steps), (2, 64, 160)],
-        "input_values": [(2, 4000), (2, 1, 4000)],
-    }
-    media = [{x: torch.randn(shape)} for x in shapes if x in takes for shape in shapes[x]]
-    text = [{"input_ids": TOKENS}] if "input_ids" in takes else []
-    decoder = {"decoder_input_ids": TOKENS[:, :5]} if "decoder_input_ids" in takes else {}
-    for inputs in (*(x | y for x in text for y in media[:1]), *text, *media):
-        yield inputs | decoder
 
 
 def floats_in(output: Any, path: str = "") -> Floats:
@@ -119,7 +91,7 @@ def generation(has_our_cache: bool) -> Callable[[Any], Floats]:
 
 
 def first_taken(model: PreTrainedModel) -> Inputs:
-    errors: list[Exception] = []
+    first: Exception | None = None  # alone, since each holds on to its pass's tensors
     for inputs in candidates(model):
         # Without a mask, the `eager` of some types is not causal.
         masked = [inputs | {"attention_mask": torch.ones_like(TOKENS)}] * ("input_ids" in inputs)
@@ -128,8 +100,8 @@ def first_taken(model: PreTrainedModel) -> Inputs:
                 forward(given)(model)
                 return given
             except Exception as error:
-                errors.append(error)
-    raise errors[0] if errors else ValueError("it takes none of the generic inputs")
+                first = first or error
+    raise first or ValueError("it takes none of the generic inputs")
 
 
 def outcome(ours: Any, eager: Any, way: Callable[[Any], Floats]) -> str:
@@ -193,11 +165,10 @@ def judge(name: str, with_gradients: bool = False) -> tuple[str, str]:
     grounds = "; ".join(f"{title}: {x}" for title, x in outcomes.items() if x != "right")
     if set(outcomes.values()) <= SOUND:
         return "right" if counted.called else "unserved", grounds
-    if eager._supports_sdpa:
-        sdpa = twin_of(eager, kind, name, changes, "sdpa")
-        doubted = (ways[title] for title, x in outcomes.items() if x not in SOUND)
-        if all(outcome(ours, sdpa, way) == "right" for way in doubted):
-            return "as sdpa", grounds
+    sdpa = twin_of(eager, kind, name, changes, None)  # in each of its parts that has "sdpa"
+    doubted = (ways[title] for title, x in outcomes.items() if x not in SOUND)
+    if all(outcome(ours, sdpa, way) == "right" for way in doubted):
+        return "as sdpa", grounds
     return "fails", grounds
 
 
