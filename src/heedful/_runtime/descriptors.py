@@ -1,6 +1,7 @@
 """TMA descriptors for the Hopper kernels, made once per plan and bound to a tensor per call."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,9 +89,13 @@ def _axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], list
     )
 
 
-def described(descriptors: Sequence[Descriptor], tensors: Sequence[Any]) -> list[Any]:
-    """A kernel's operands as Triton takes them. Those with descriptors come first."""
-    return [*map(Descriptor.__call__, descriptors, tensors), *tensors[len(descriptors) :]]
+Descriptors = Sequence[Descriptor | None]  # of a kernel's first tensors; None for one that is None
+
+
+def described(descriptors: Descriptors, tensors: Sequence[Any]) -> list[Any]:
+    """A kernel's operands as Triton takes them."""
+    pairs = itertools.zip_longest(descriptors, tensors)
+    return [x if descriptor is None else descriptor(x) for descriptor, x in pairs]
 
 
 def encoder_for(metadata: Any) -> Callable[[Descriptor, int], list[Any]]:

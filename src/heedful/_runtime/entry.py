@@ -49,8 +49,8 @@ def _write_entry(binary: Any, tensors: Sequence[Any], described: int) -> Entry |
 
     names = {"launch": launch}
     spelt = [_spell(x, f"x{place}") for place, x in enumerate(tensors)]
-    for place in range(described):
-        names[f"encode{place}"] = encoder_for(metadata.tensordesc_meta[place])
+    for number, place in enumerate(x for x in range(described) if tensors[x] is not None):
+        names[f"encode{place}"] = encoder_for(metadata.tensordesc_meta[number])
         spelt[place] = f"*encode{place}(descriptors[{place}], {spelt[place]})"
     operands = f"{', '.join(spelt)}, *scalars"
     variables = {id(_PROGRAMS): "programs", id(_STREAM): "stream", id(_OPERANDS): operands}

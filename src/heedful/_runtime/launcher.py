@@ -6,6 +6,7 @@ but the tensors, checks them on its first call, and from then on goes straight t
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Self
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from heedful._runtime import gpu
-from heedful._runtime.descriptors import Descriptor, described
+from heedful._runtime.descriptors import Descriptors, described
 from heedful._runtime.entry import Entry, addresses, entry_of
 from heedful._runtime.flat_entry import trace_launch
 from heedful._runtime.shapes import address_of, is_traced, surely
@@ -88,7 +89,7 @@ class Launch:
         programs: int,
         arguments: Mapping[str, Any],
         options: Mapping[str, Any],
-        descriptors: Sequence[Descriptor] = (),
+        descriptors: Descriptors = (),
     ) -> None:
         from triton import knobs
 
@@ -131,7 +132,7 @@ class Launch:
         launch._plain = None
         return launch
 
-    def resized(self, programs: int, descriptors: Sequence[Descriptor], **scalars: Any) -> Self:
+    def resized(self, programs: int, descriptors: Descriptors, **scalars: Any) -> Self:
         """`with_scalars`, with another grid and other descriptors too."""
         launch = self.with_scalars(**scalars)
         launch.programs, launch._descriptors = programs, descriptors
@@ -187,7 +188,7 @@ class Launch:
             _watched.append((self, tensors))
 
     def _with_hooks(
-        self, programs: int, stream: int, descriptors: Sequence[Descriptor], scalars: Sequence[Any],
+        self, programs: int, stream: int, descriptors: Descriptors, scalars: Sequence[Any],
         *tensors: Any,
     ) -> None:  # fmt: skip
         count = len(descriptors)
@@ -253,8 +254,23 @@ def compile_function(function: Any, arguments: Sequence[Any], options: Mapping[s
 
     if knobs.runtime.jit_cache_hook or knobs.runtime.jit_post_compile_hook:
         _spell_records_for_hooks()
+    _start_triton()
     _hash_helpers_first(function)
     return function.warmup(*arguments, **options)
+
+
+@functools.cache
+def _start_triton() -> None:
+    """Triton first hashes its own library, and builds its driver in C. Here those overlap."""
+    from triton.runtime import cache, driver
+
+    hashing = threading.Thread(target=cache.triton_key)
+    try:
+        hashing.start()
+    except RuntimeError:  # no thread can start while Python shuts down
+        return
+    driver.active.get_current_target()
+    hashing.join()
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from heedful._runtime.descriptors import Descriptor
+from heedful._runtime.descriptors import Descriptors
 from heedful._runtime.gpu import MAX_LENGTH
 from heedful._runtime.launcher import Kernel, Launch
 from heedful._runtime.shapes import is_traced
@@ -50,7 +50,7 @@ class Launches:
         self._kernel, self._device, self._fixed, self._options = kernel, device, fixed, options
         self._first: Launch | None = None
 
-    def sized(self, programs: int, descriptors: Sequence[Descriptor], **scalars: Any) -> Launch:
+    def sized(self, programs: int, descriptors: Descriptors, **scalars: Any) -> Launch:
         if self._first is not None:
             return self._first.resized(programs, descriptors, **scalars)
         arguments = {**self._fixed, **scalars}

@@ -66,8 +66,8 @@ def _why_not_tensors(problem: Problem) -> str | None:
 def _why_no_gluon() -> str | None:
     try:
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
-        for name in ("forward", "backward", "decode", "cached", "eight_bit"):
-            importlib.import_module(f"heedful._backends.hopper.kernels.{name}")
+        # It imports the names that differ between releases. The others would delay a first call.
+        importlib.import_module("heedful._backends.hopper.kernels.forward")
     except (ImportError, AttributeError) as error:  # Gluon is experimental, and its names change
         return f"cannot import Gluon from this Triton ({error})"
     return None

@@ -69,6 +69,7 @@ _VALUES = {
     "query_stages": (1, 2),
     "scores_during_pv": (0, 1),
     "queries_in_registers": (0, 1),
+    "stores_by_tma": (0, 1),
 }
 
 
@@ -92,6 +93,7 @@ class Config:
     queries_in_registers: bool
     query_stages: int = 1  # with two, short walks do not wait for their queries
     bias_stages: int = 0  # or 0 if TMA does not bring the mask
+    stores_by_tma: bool = False  # which takes a buffer as large as the queries'
     mods: DeviceFunctions | None = None
     active: int = 0  # warpgroups, or 0 to go by an estimate. This one is not compiled in.
 
@@ -167,6 +169,9 @@ def _plan_with(
     k_blocks = Descriptor(tensors.k, config.block_n, config.block_d)
     v_blocks = Descriptor(tensors.v, config.block_n, config.block_v)
     bias = BiasTiles(problem, WARPGROUP_ROWS, config.block_n) if config.bias_stages else None
+    # Of the tensor that it is made from, a resized descriptor keeps only the rank and the dtype.
+    by_tma = config.stores_by_tma and config.v_dim == problem.v_dim
+    out_blocks = Descriptor(tensors.q, WARPGROUP_ROWS, config.block_v) if by_tma else None
     left, right = problem.variant.left, problem.variant.right
     window = None if left is None or right is None else left + right
     fixed_active = config.active or (config.warpgroups if config.warpgroups < 3 else None)
@@ -196,8 +201,8 @@ def _plan_with(
         k_layout, v_layout = (k.shape, k.stride()), ((*v.shape[:-1], config.v_dim), v.stride())
         keys = k_blocks.resized(*k_layout)
         values = keys if k_layout == v_layout else v_blocks.resized(*v_layout)
-        descriptors = [q_blocks.resized(q.shape, q.stride()), keys, values]
-        descriptors += [bias.descriptor] if bias else []
+        descriptors: list[Descriptor | None] = [q_blocks.resized(q.shape, q.stride()), keys, values]
+        descriptors += [bias and bias.descriptor, out_blocks and out_blocks.resized(*layout)]
         launch = launches.sized(
             min(tiles, processors), descriptors,
             tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),
@@ -216,11 +221,11 @@ def _plan_with(
             extras = NO_EXTRAS if gather is None else gather(tensors, None if cache else extra)
             if cache:  # its lengths stand for the keys' boundaries
                 overflowed, extras = extra.overflowed, (*extras[:-1], extra.lengths)
-            results = out, counter, overflowed, lse, remainder
+            results = out if by_tma else None, out, counter, overflowed, lse, remainder
             launch(q, tensors.k, tensors.v, biases, *results, extras)
             if rest:
                 other = None if remainder is None else remainder[..., rest:]
-                results = out[..., rest:], counter, overflowed, lse, other
+                results = None, out[..., rest:], counter, overflowed, lse, other
                 launch(q, tensors.k, tensors.v[..., rest:], biases, *results, extras)
             return (out, lse, remainder) if training else (out, lse)
 
@@ -339,7 +344,7 @@ def _choose_config(problem: Problem, training: bool) -> Config:
         return replace(config, warpgroups=1, block_n=block_n, bias_stages=int(has_bias))
     if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
         return replace(config, warpgroups=2)  # three would spill
-    return config
+    return replace(config, stores_by_tma=width == 128 and roomy and not has_bias)
 
 
 def _has_few_rows(problem: Problem) -> bool:
@@ -379,7 +384,8 @@ def _kernel() -> Kernel:
     from heedful._backends.hopper.kernels.forward import hopper_forward
 
     tensor = Operand(DTYPES, (3, 4), alignment=16)
-    operands = {"q": tensor, "k": tensor, "v": tensor, "bias": bias_tiles.OPERAND, "out": tensor}
+    operands = {"q": tensor, "k": tensor, "v": tensor, "bias": bias_tiles.OPERAND}
+    operands |= {"out_tiles": replace(tensor, optional=True), "out": tensor}
     return Kernel(
         hopper_forward, {**operands, "counter": COUNTER, "overflowed": FLAGS, **COMMON_OPERANDS}
     )

@@ -18,7 +18,6 @@ from heedful._backends.common.kernels.tile_scores import Tile, locate_rows
 from heedful._backends.common.kernels.tiles import nan_if
 from heedful._backends.common.kernels.visibility import Mask, row_positions
 from heedful._backends.hopper.kernels.agenda import semaphores_of
-from heedful._backends.hopper.kernels.attend import Feed, _walk
 from heedful._backends.hopper.kernels.page_feed import (
     Split,
     announce_tiles,
@@ -31,6 +30,7 @@ from heedful._backends.hopper.kernels.staged_feed import stage_blocks
 from heedful._backends.hopper.kernels.staging import make_buffers
 from heedful._backends.hopper.kernels.tile_results import Results, store_tile
 from heedful._backends.hopper.kernels.tree_bits import hide_other_branches
+from heedful._backends.hopper.kernels.walk import Feed, walk_keys
 from heedful._backends.hopper.kernels.warpgroup import (
     ROWS,
     await_turn,
@@ -131,7 +131,7 @@ def _attend_tiles(feed, mask, scoring, results, scalars, PART: gl.constexpr, CON
         if steps > 0:
             if PART == 0 or tile.first_row < sequence.q_len * CONFIG.group:
                 packed = WorkTile(sequence, heads[:, None], work.first_row, work.walk)
-                accumulator, row_sum, state = _walk(
+                accumulator, row_sum, state = walk_keys(
                     feed, mask, scoring, packed, tokens, query_item, item, accumulator,
                     PART, CONFIG, _hide,
                 )  # fmt: skip

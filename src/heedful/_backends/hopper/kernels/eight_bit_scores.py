@@ -8,10 +8,9 @@ from triton.experimental.gluon import language as gl
 from heedful._backends.common.kernels.centres import EXACT_KEYS
 from heedful._backends.common.kernels.dense_mask import apply_mask, load_mask
 from heedful._backends.common.kernels.scores import load_slope
-from heedful._backends.common.kernels.softmax import anchor_of, softmax_start
+from heedful._backends.common.kernels.softmax import anchor_of
 from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import row_positions, visible_keys
-from heedful._backends.hopper.kernels.attend import Feed, Rows, _score
 from heedful._backends.hopper.kernels.eight_bit_softmax import (
     LIFT,
     NOTHING,
@@ -22,6 +21,7 @@ from heedful._backends.hopper.kernels.eight_bit_softmax import (
     change_unit,
     layout_of,
 )
+from heedful._backends.hopper.kernels.walk import Rows, score
 from heedful._backends.hopper.kernels.warpgroup import ROWS, thread_sums
 from heedful._backends.triton.kernels.eight_bit_codes import BLOCK, UNEVEN, first_block, row_places
 from heedful._backends.triton.kernels.eight_bit_stored import CENTRE_TERM, SHIFT_TERM, TERMS
@@ -148,13 +148,10 @@ def _load_by_key(tensor, held, block):
 
 @gluon.jit
 def _apply_options(scores, block, rows, mask, scoring, CONFIG: gl.constexpr):
-    """As the forward kernel does. Its softmax goes unused, and compiles to nothing."""
-    state = softmax_start(rows.positions)
-    feed = Feed(0, 0, 0, 0, 0)  # type: ignore[arg-type]  # it only says that TMA brings no bias
     if CONFIG.regroups or mask.dense is None or mask.dense_strides.row is None:
-        return _score(scores, state, block, 0, rows, mask, scoring, feed, 0, 0, CONFIG, None)[0]
+        return score(scores, block, 0, rows, mask, scoring, None, 0, CONFIG, None)
     else:
-        return _score(scores, state, block, 0, rows, mask, scoring, feed, 0, 0, CONFIG, _hide)[0]
+        return score(scores, block, 0, rows, mask, scoring, None, 0, CONFIG, _hide)
 
 
 @gluon.jit

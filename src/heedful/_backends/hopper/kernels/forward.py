@@ -12,10 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.visibility import Mask
-from heedful._backends.hopper.kernels.attend import Feed, Outputs, attend_tiles
+from heedful._backends.hopper.kernels.attend import Outputs, attend_tiles
 from heedful._backends.hopper.kernels.functions import prefetch_mask_bits
 from heedful._backends.hopper.kernels.mask_feed import load_bias, prefetch_key_mask
-from heedful._backends.hopper.kernels.ring import keys_at, make_ring, rows_at
+from heedful._backends.hopper.kernels.ring import allocate_blocks, keys_at, make_ring, rows_at
 from heedful._backends.hopper.kernels.schedule import (
     NO_MORE_TILES,
     Queue,
@@ -23,12 +23,13 @@ from heedful._backends.hopper.kernels.schedule import (
     make_mailbox,
     schedule_tiles,
 )
+from heedful._backends.hopper.kernels.walk import Feed
 from heedful._backends.hopper.kernels.warpgroup import ROWS
 
 
 @gluon.jit
 def hopper_forward(
-    q, k, v, bias, out, counter, overflowed, lse, remainder, extras,
+    q, k, v, bias, out_tiles, out, counter, overflowed, lse, remainder, extras,
     tiling, out_strides, counting, cache, CONFIG: gl.constexpr,
 ):  # fmt: skip
     GROUPS: gl.constexpr = CONFIG.warpgroups
@@ -49,7 +50,8 @@ def hopper_forward(
     mask, scoring = Mask(*extras.mask, *tiling.mask), Scoring(*extras.scoring, *tiling.scoring)
     boundaries = extras.cu_seqlens_q, extras.cu_seqlens_k
     queue = Queue(counter, counting, tiling.sizes, tiling.order, *boundaries, cache, overflowed)
-    outputs = Outputs(out, remainder, out_strides, lse, tiling.lse_strides)
+    out_buffers = None if out_tiles is None else allocate_blocks(out_tiles, GROUPS)
+    outputs = Outputs(out, remainder, out_strides, lse, tiling.lse_strides, out_tiles, out_buffers)
     # The last list shares out the registers. The first partition gets what is left.
     if GROUPS == 1:
         gl.warp_specialize(

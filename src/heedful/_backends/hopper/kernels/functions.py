@@ -11,7 +11,8 @@ from heedful._backends.common.kernels.overlap import prefetch
 from heedful._backends.common.kernels.tiles import split_columns
 from heedful._backends.common.kernels.visibility import row_positions
 from heedful._backends.hopper.kernels.schedule import PAIR_ROWS
-from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
+from heedful._backends.hopper.kernels.score_bits import hide, rows_and_lanes, spread
+from heedful._backends.hopper.kernels.warpgroup import ROWS
 
 
 @gluon.jit
@@ -65,7 +66,7 @@ def find_mask_bits(mask, held, block, N: gl.constexpr):
 def load_mask_bits(mask, held, start, N: gl.constexpr):
     """`start`, and the words that lie there."""
     if mask.summary is not None and mask.dense is None:
-        rows, lanes = _rows_and_lanes(N)
+        rows, lanes = rows_and_lanes(N)
         row = _row_of_summary(mask, held.sequence, held.head, held.first)
         first = start + (held.first & (PAIR_ROWS - 1)) * LANES
         return start, gl.load(row + (first + rows[:, None] * LANES + lanes[None, :]), start != 0)
@@ -82,12 +83,12 @@ def apply_mask_bits(
         if MODS.mask is not None:
             if mask.summary is None or mask.dense is not None:
                 scores, hidden = _ask(scores, scoring, held, mask, block, BY_KEYS, MODS)
-                scores = gl.where(_spread(hidden, scores), float("-inf"), scores)
+                scores = hide(scores, hidden)
             elif block.reads_mask:
                 start, hidden = bits
                 if start == 0:
                     scores, hidden = _ask(scores, scoring, held, mask, block, BY_KEYS, MODS)
-                scores = gl.where(_spread(hidden, scores), float("-inf"), scores)
+                scores = hide(scores, hidden)
     return scores
 
 
@@ -97,38 +98,16 @@ def _row_of_summary(mask, sequence, head, first):
 
 
 @gluon.jit
-def _rows_and_lanes(N: gl.constexpr):
-    """The axes of a block's words, each of which lies in the thread that has its scores."""
-    scores = gl.full([ROWS, N], 0, gl.int32, product_layout(N))
-    PAIRS: gl.constexpr = scores.reshape([ROWS, N // 8, LANES, 2]).type.layout
-    WORDS: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, PAIRS))
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, WORDS))
-    return rows, gl.arange(0, LANES, gl.SliceLayout(0, WORDS))
-
-
-@gluon.jit
 def _ask(scores, scoring, held, mask, block, BY_KEYS: gl.constexpr, MODS: gl.constexpr):
     """The scores, which are NaN where the function is not sound, and the bits."""
     # Hidden from LLVM, which would keep all that follows from the rows in the walk's registers.
     first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [held.first], gl.int32, False, 1)
-    rows, lanes = _rows_and_lanes(scores.shape[1])
+    rows, lanes = rows_and_lanes(scores.shape[1])
     hidden, unsound, _asked = ask_mask(
         scoring, held.sequence, mask, held.head, first + rows, lanes, block.start, None,
         scores.shape[1], 1, BY_KEYS, MODS.mask,
     )  # fmt: skip
     if MODS.may_be_unsound:
-        spoilt = _spread(unsound, scores) & (scores != float("-inf"))
+        spoilt = spread(unsound, scores) & (scores != float("-inf"))
         scores = gl.where(spoilt, float("nan"), scores)
     return scores, hidden
-
-
-@gluon.jit
-def _spread(words, scores):
-    """Each score's bit. No data moves."""
-    N: gl.constexpr = scores.shape[1]
-    LAYOUT: gl.constexpr = scores.type.layout
-    pairs = scores.reshape([ROWS, N // 8, LANES, 2])
-    words = gl.broadcast(words[:, None, :][:, :, :, None], pairs)[0].reshape([ROWS, N])
-    columns = gl.arange(0, N, gl.SliceLayout(0, LAYOUT))[None, :]
-    bits = 1 << ((columns >> 3 << 1) | (columns & 1))
-    return (gl.convert_layout(words, LAYOUT, assert_trivial=True) & bits) != 0

@@ -40,16 +40,17 @@ def start_dots(rows, columns):
 
 
 @gluon.jit
-def start_sums(operand, pieces, accumulator):
-    """Start adding `operand` times each piece to its part of the accumulator."""
+def start_sums(operand, pieces, accumulator, adds=True):
+    """Start `operand` times each piece, into its part of the accumulator or in place of it."""
     if len(pieces) == 1:
-        return (warpgroup_mma(operand, pieces[0], accumulator, is_async=True),)
+        return (warpgroup_mma(operand, pieces[0], accumulator, use_acc=adds, is_async=True),)
     else:
         front, tail = _halves(accumulator)
         for _ in gl.static_range(4):
             if tail.shape[1] > pieces[1].shape[1]:
                 tail, _padding = _halves(tail)
-        return _start_sum(operand, pieces[0], front), _start_sum(operand, pieces[1], tail)
+        started = _start_sum(operand, pieces[0], front, adds)
+        return started, _start_sum(operand, pieces[1], tail, adds)
 
 
 @gluon.jit
@@ -67,10 +68,10 @@ def finish_sums(started, operand, PENDING: gl.constexpr):
 
 
 @gluon.jit
-def _start_sum(operand, piece, sums):
+def _start_sum(operand, piece, sums, adds):
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
     left = gl.convert_layout(operand, LAYOUT, assert_trivial=True)
-    return warpgroup_mma(left, piece, sums, is_async=True)
+    return warpgroup_mma(left, piece, sums, use_acc=adds, is_async=True)
 
 
 @gluon.jit

@@ -99,10 +99,14 @@ def keys_at(descriptor, sequence, head, key):
 def make_ring(
     descriptor, SLOTS: gl.constexpr, readers, MOST_READERS: gl.constexpr, WRITERS: gl.constexpr = 1
 ):
-    shape: gl.constexpr = [SLOTS] + descriptor.block_type.shape
-    buffers = gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
-    filled = make_barriers(SLOTS, WRITERS, WRITERS)
+    buffers, filled = allocate_blocks(descriptor, SLOTS), make_barriers(SLOTS, WRITERS, WRITERS)
     return Ring(buffers, filled, make_barriers(SLOTS, readers, MOST_READERS))
+
+
+@gluon.jit
+def allocate_blocks(descriptor, COUNT: gl.constexpr):
+    shape: gl.constexpr = [COUNT] + descriptor.block_type.shape
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.jit

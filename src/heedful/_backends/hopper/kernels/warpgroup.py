@@ -71,10 +71,7 @@ def _unpack_as(pairs, DTYPE: gl.constexpr, LAYOUT: gl.constexpr):
 def store_rows(
     out, strides, sequence, head, first_row, result, DIM: gl.constexpr, WIDE: gl.constexpr
 ):
-    """From registers: a TMA store is up to 2% faster, but its descriptor costs every call 2 us.
-
-    `WIDE` stores are of 8 entries, and take a little shared memory to regroup the registers.
-    """
+    """`WIDE` stores are of 8 entries, and take a little shared memory to regroup the registers."""
     DTYPE: gl.constexpr = out.dtype.element_ty
     LAYOUT: gl.constexpr = result.type.layout
     VECTORS: gl.constexpr = vector_layout(LAYOUT, gl.float16) if WIDE else LAYOUT
@@ -87,13 +84,13 @@ def store_rows(
 
 
 @gluon.jit
-def await_turn(PART: gl.constexpr):
+def await_turn(part):
     """Warpgroups start their products in turn, so that these overlap the others' softmax."""
-    barrier = gl.to_tensor(FIRST_TURN_BARRIER + PART)
+    barrier = gl.to_tensor(part + FIRST_TURN_BARRIER)
     gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
 
 
 @gluon.jit
-def pass_turn(PART: gl.constexpr, active):
-    barrier = FIRST_TURN_BARRIER + gl.where(active > PART + 1, PART + 1, 0)
+def pass_turn(part, active):
+    barrier = FIRST_TURN_BARRIER + gl.where(active > part + 1, part + 1, 0)
     gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
