@@ -333,10 +333,12 @@ def _choose_config(problem: Problem, training: bool) -> Config:
         queries_in_registers=width == 128 and roomy,
         query_stages=2 if width == 64 else 1,
         bias_stages=(2 if width == 64 else 1) if has_bias else 0,
+        stores_by_tma=width <= 128 and roomy and not has_bias,
         mods=device_functions(problem),
     )
     if width <= 128 and training and _has_few_rows(problem):
-        return replace(config, warpgroups=1, stages=3 if problem.tensors.mask is None else 2)
+        stages = 3 if problem.tensors.mask is None else 2
+        return replace(config, warpgroups=1, stages=stages, stores_by_tma=False)
     if _has_short_walks(problem, width, training):
         is_ragged = _ends_in_half_a_block(problem.k_len) or problem.variant.right is not None
         is_plain = problem.tensors.mask is None and problem.k_len <= SHORT_WALK
@@ -344,7 +346,7 @@ def _choose_config(problem: Problem, training: bool) -> Config:
         return replace(config, warpgroups=1, block_n=block_n, bias_stages=int(has_bias))
     if width == 64 and (problem.variant.dropout > 0 or score_scalars(problem).rescale is not None):
         return replace(config, warpgroups=2)  # three would spill
-    return replace(config, stores_by_tma=width == 128 and roomy and not has_bias)
+    return config
 
 
 def _has_few_rows(problem: Problem) -> bool:
