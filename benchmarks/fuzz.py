@@ -47,7 +47,8 @@ VALUES = {
     "values with a mean": lambda q, k, v: (q, k, v + 1),
 }
 DROP_IN_TWISTS = ("float64 finfo.min", "learnt scale", "empty axis", "TF32 switch")
-RARE = ("indices", "blocks of indices", "invariant", "latent", "functions")
+RARE = ("indices", "blocks of indices", "invariant", "latent", "functions", "tree", "8 bits")
+BY_DEPTH = ("window", "prefix", "alibi", "documents", "mask")  # a tree changes what these mean
 MOST_SCORES = 2**24  # so that sixteen float64 references fit on one GPU
 
 
@@ -157,7 +158,9 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
         )
         counts = sizes["counts"] = draw_lengths(draw, batch, q_len) if draw.random() < 0.3 else None
         options.setdefault("causal", draw.random() < 0.7)
-        if kind.call == "cache":
+        if kind.call == "cache" and kind.rare == "tree":
+            check_tree(backend, draw, inputs(batch, min(q_len, 40), 1)[0], cache, options)
+        elif kind.call == "cache":
             support.check_cached(inputs(batch, q_len, 1)[0], cache, counts, **options)
         else:
             counts = sizes["counts"] = draw_lengths(draw, batch, q_len)
@@ -181,6 +184,9 @@ def check_case(backend: Backend, kind: Kind, draw: random.Random, sizes: dict) -
         support.check_gradients(*inputs(batch, q_len, k_len), with_lse=with_lse, **options)
     elif kind.call == "drop-in":
         check_with_twist(backend, kind.twist, draw, inputs(batch, q_len, k_len), options)
+    elif kind.rare == "8 bits":
+        precision = ("int8", "fp8")[kind.heads[0] % 2]
+        support.check_eight_bit(*inputs(batch, q_len, k_len), precision, **options)
     else:
         support.check(*inputs(batch, q_len, k_len), **options)
 
@@ -191,6 +197,24 @@ def tilt(score, b, h, q_idx, kv_idx):
 
 def stripes(b, h, q_idx, kv_idx):
     return (kv_idx // 40 + h) % 3 != 0
+
+
+def check_tree(backend: Backend, draw: random.Random, q, cache, options) -> None:
+    """Against a mask that hides the other branches. The step is the end of each row."""
+    tokens, lengths = q.shape[2], cache.lengths.tolist()
+    options = {x: y for x, y in options.items() if x not in BY_DEPTH} | {"causal": True}
+    tree = torch.eye(tokens, dtype=torch.bool)
+    for token in range(1, tokens):
+        tree[token] |= tree[draw.randrange(token)]
+    counts = [tokens * (x >= tokens) for x in lengths]
+    mask = torch.ones(len(q), 1, tokens, cache.capacity, dtype=torch.bool)
+    for row, length in enumerate(lengths):
+        if counts[row]:
+            mask[row, :, :, length - tokens : length] = tree
+    trees = backend.tensor(tree.expand(len(q), -1, -1))
+    out = heedful.cached_attention(q, cache, counts=counts, tree=trees, **options)
+    stored = *cache.dequantize(), lengths, counts
+    support.assert_ragged_close(out, q, *stored, mask=backend.tensor(mask), **options)
 
 
 def check_with_twist(backend: Backend, twist: str | None, draw: random.Random, tensors, options):

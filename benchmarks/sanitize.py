@@ -18,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -34,9 +35,13 @@ from heedful.compat.flash_attn import flash_attn_with_kvcache
 
 KERNELS = {
     "hopper_forward", "hopper_backward", "hopper_decode", "hopper_cached", "write_agenda",
-    "portable_forward", "portable_backward", "portable_decode",
-    "attend_part", "merge_parts", "bias_gradient", "summarise_mask",
-    "screen_boundaries", "join_segment", "screen_step", "copy_dense",
+    "hopper_latent", "merge_latent", "hopper_blocks", "hopper_by_blocks", "list_blocks",
+    "hopper_eight_bit", "find_frames", "round_tokens", "find_cache_frames", "round_cache",
+    "portable_forward", "portable_backward", "portable_decode", "attend_part", "merge_parts",
+    "short_backward", "write_scores", "multiply_scores", "bias_gradient", "backward_by_blocks",
+    "bin_choices", "backward_by_tokens", "list_keys", "score_keys", "mend_heavy_keys",
+    "sum_d_queries", "add_shares", "summarise_mask", "summarise_keys", "summarise_function",
+    "sort_blocks", "pad_rows", "screen_boundaries", "join_segment", "screen_step", "copy_dense",
     "prepare_rows", "finish_rows", "add_span_rows", "reserve_slots", "write_rows", "rotate_rows",
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
@@ -44,7 +49,7 @@ CONTROL = "planted fault"
 
 
 def dense(
-    backend: Backend, dim: int, names: tuple[str, ...], deterministic: bool = False, **extra: float
+    backend: Backend, dim: int, names: tuple[str, ...], deterministic: bool = False, **extra: object
 ) -> None:
     """With more tiles than an H100 has processors, so that persistent programs take several."""
     batch, heads, q_len, k_len = 3, (24, 6), 201, 333
@@ -97,6 +102,67 @@ def packed_step(backend: Backend) -> None:
     heedful.varlen_cached_attention(q, cache, bounds, 100, k, v, rows=rows)
 
 
+def tree(backend: Backend) -> None:
+    cache = support.filled_cache(backend, [700, 0, 77], 800, 128, 2, backend.half, page_size=16)
+    q, k, v = support.inputs(backend, 37, 37, 128, None, (8, 2), 3, backend.half)
+    branches = backend.tensor(torch.rand(3, 37, 37).tril() > 0.5)
+    heedful.cached_attention(q, cache, k, v, tree=branches)
+
+
+def latent(backend: Backend, heads: int, **form: object) -> None:
+    form |= {"latent": True, "value_dim": 512, "page_size": 64}
+    cache = support.filled_cache(backend, [1500, 0, 77], 1501, 576, 1, backend.half, **form)
+    q, k, _ = support.inputs(backend, 1, 1, 576, None, (heads, 1), 3, backend.half)
+    heedful.cached_attention(q, cache, k)
+
+
+def chosen(backend: Backend, heads: tuple[int, int], dim: int, block: int) -> None:
+    """Some indices name no key. A key of 576 holds its value."""
+    q, k, v = support.inputs(backend, 201, 333, dim, None, heads, 2, backend.half)
+    q, k = (x.transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in (q, k))
+    shape = 2, heads[1], 201, 70 if block == 1 else 3
+    indices = backend.tensor(torch.randint(-1, -(-333 // block), shape), torch.int32)
+    v = k[..., :512] if dim == 576 else v.requires_grad_()
+    out = heedful.attention(q, k, v, indices=indices, index_block=block, causal=True)
+    out.backward(torch.randn_like(out))
+
+
+def functions(backend: Backend) -> None:
+    table, ids = backend.randn(24, 534), backend.tensor(torch.arange(333) // 90)
+    dense(
+        backend, 64, (),
+        score_mod=lambda score, b, h, q, kv: score + table[h, kv - q + 333],
+        mask_mod=lambda b, h, q, kv: ids[q] == ids[kv],
+    )  # fmt: skip
+
+
+def block_mask(backend: Backend) -> None:
+    mask = create_block_mask(lambda b, h, q, kv: q >= kv, None, None, 201, 333, backend.device)
+    given = support.inputs(backend, 201, 333, heads=(4, 4), dtype=backend.half)
+    heedful.flex_attention(*given, block_mask=mask)
+
+
+def eight_bit(backend: Backend, precision: str) -> None:
+    q, k, v = support.inputs(backend, 201, 333, 128, None, (24, 6), 3, backend.half)
+    heedful.attention(q, k, v, causal=True, precision=precision)
+
+
+def eight_bit_cache(backend: Backend, quant: str) -> None:
+    cache = support.filled_cache(backend, [1501, 0, 777], 1501, 128, 2, backend.half, quant=quant)
+    q = support.inputs(backend, 130, 1, 128, None, (8, 2), 3, backend.half)[0]
+    heedful.cached_attention(q, cache, precision="int8")
+
+
+def short_rows(backend: Backend) -> None:
+    """Windows with a learnt bias, and then a padded batch."""
+    for length, shape in ((49, (1, 4, 49, 49)), (197, (1, 4, 197, 197)), (301, (80, 1, 1, 301))):
+        given = support.inputs(backend, length, length, 64, None, (4, 4), 80, backend.half)
+        mask = backend.randn(*shape, dtype=backend.half)
+        mask = mask.requires_grad_() if shape[0] == 1 else mask > -1
+        out = heedful.attention(*(x.requires_grad_() for x in given), mask=mask)
+        out.backward(torch.randn_like(out))
+
+
 def foreign_caches(backend: Backend) -> None:
     """FBGEMM's int4 rows, and flash-attn's cache with both kinds of rotation."""
     lengths = backend.tensor([699, 5], torch.int32)
@@ -141,6 +207,11 @@ ON_BOTH = {
         cached, tokens=400, dim=128, names=(), quant="int4", page_size=16
     ),
     "packed step": packed_step,
+    "dim 512": functools.partial(dense, dim=512, names=("causal",)),
+    "functions": functions,
+    "top-k": functools.partial(chosen, heads=(64, 1), dim=576, block=1),
+    "chosen blocks": functools.partial(chosen, heads=(32, 2), dim=128, block=64),
+    "fp8 products": functools.partial(eight_bit, precision="fp8"),
     "fp8 and int8, every option": functools.partial(
         cached, tokens=21, dim=128, names=support.EVERYTHING, quant=("fp8", "int8")
     ),
@@ -148,6 +219,18 @@ ON_BOTH = {
 SCENARIOS: dict[str, tuple[str | None, Callable[[Backend], None]]] = {
     CONTROL: (None, planted_fault),
     **{f"{x}: {name}": (x, run) for name, run in ON_BOTH.items() for x in ("hopper", "triton")},
+    "hopper: block mask": ("hopper", block_mask),
+    "hopper: tree": ("hopper", tree),
+    "hopper: short rows": ("hopper", short_rows),
+    "hopper: latent": ("hopper", functools.partial(latent, heads=128)),
+    "hopper: int8 latent": ("hopper", functools.partial(latent, heads=16, quant="int8")),
+    "hopper: int8 products": ("hopper", functools.partial(eight_bit, precision="int8")),
+    "hopper: a cache's codes": ("hopper", functools.partial(eight_bit_cache, quant="int8")),
+    "hopper: a cache rounded again": ("hopper", functools.partial(eight_bit_cache, quant="fp8")),
+    "triton: top-k of plain keys": (
+        "triton",
+        functools.partial(chosen, heads=(4, 2), dim=64, block=1),
+    ),
     "triton: foreign caches": ("triton", foreign_caches),
     "triton: standalone step": ("triton", standalone_step),
 }

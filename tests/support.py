@@ -11,6 +11,7 @@ import sys
 import torch
 
 import heedful
+from heedful._spec import eight_bit_error
 from heedful._spec.reference import error_and_limit, reference
 from heedful._tools.check import comparing
 
@@ -53,6 +54,19 @@ def check(q, k, v, **options):
     assert_close(out, truth, reference(q, k, v, dtype=q.dtype, **options)[0])
     assert_lse_close(lse, true_lse)
     return out
+
+
+def check_eight_bit(q, k, v, precision, ours=heedful.attention, truth=reference, **options):
+    out, lse = ours(q, k, v, precision=precision, return_lse=True, **options)
+    exact, exact_lse = truth(q, k, v, **options)
+    plain, plain_lse = truth(*eight_bit_error.round_plainly(q, k, v, precision), **options)
+    error, limit = eight_bit_error.error_and_limit(out, exact, plain, precision)
+    assert out.dtype == q.dtype
+    assert error <= limit
+    plain_gaps = (plain_lse - exact_lse).nan_to_num(0, 0, 0).abs()
+    tolerance = max([0.05, *(2 * plain_gaps).flatten().tolist()])
+    torch.testing.assert_close(lse.double(), exact_lse, atol=tolerance, rtol=1e-6, equal_nan=True)
+    return error
 
 
 def boundaries(backend, lengths, first=0):

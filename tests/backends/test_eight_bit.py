@@ -9,13 +9,14 @@ from support import (
     EVERYTHING,
     LAYOUTS,
     boundaries,
+    check_eight_bit,
     inputs,
     make_options,
     packed_reference,
 )
 
 import heedful
-from heedful._spec.eight_bit_error import BARS, error_and_limit, relative_error, round_plainly
+from heedful._spec.eight_bit_error import BARS, relative_error
 from heedful._spec.reference import reference
 
 pytestmark = pytest.mark.parametrize("precision", BARS)
@@ -26,19 +27,6 @@ def backend(backend):
     if backend.name not in ("torch", "triton", "hopper"):
         pytest.skip(f"{backend.name} has no 8-bit products")
     return backend
-
-
-def check(q, k, v, precision, ours=heedful.attention, truth=reference, **options):
-    out, lse = ours(q, k, v, precision=precision, return_lse=True, **options)
-    exact, exact_lse = truth(q, k, v, **options)
-    plain, plain_lse = truth(*round_plainly(q, k, v, precision), **options)
-    error, limit = error_and_limit(out, exact, plain, precision)
-    assert out.dtype == q.dtype
-    assert error <= limit
-    plain_gaps = (plain_lse - exact_lse).nan_to_num(0, 0, 0).abs()
-    tolerance = max([0.05, *(2 * plain_gaps).flatten().tolist()])
-    torch.testing.assert_close(lse.double(), exact_lse, atol=tolerance, rtol=1e-6, equal_nan=True)
-    return error
 
 
 def packed(cu_q, cu_k):
@@ -54,7 +42,7 @@ def packed(cu_q, cu_k):
 )
 def test_random_inputs_meet_the_bar(backend, precision, dim, v_dim, offset):
     q, k, v = inputs(backend, 60, 300, dim, v_dim, heads=(1, 1), batch=1)
-    error = check(q, k + offset, v, precision)
+    error = check_eight_bit(q, k + offset, v, precision)
     assert BARS[precision] / 4 < error <= BARS[precision], "or nothing was rounded"
 
 
@@ -79,24 +67,26 @@ def test_the_torch_back_end_predicts_the_kernels(backend, precision):
 )
 def test_options(backend, precision, names):
     q, k, v = inputs(backend, 70, 150, heads=(2, 1))
-    check(q, k, v, precision, **make_options(names, backend, 2, 2, 70, 150))
+    check_eight_bit(q, k, v, precision, **make_options(names, backend, 2, 2, 70, 150))
 
 
 @pytest.mark.parametrize(("q_len", "k_len"), [(1, 1), (1, 129), (65, 17), (3, 0), (0, 3)])
 def test_any_length(backend, precision, q_len, k_len):
-    check(*inputs(backend, q_len, k_len, heads=(2, 1), batch=1), precision, causal=True)
+    check_eight_bit(*inputs(backend, q_len, k_len, heads=(2, 1), batch=1), precision, causal=True)
 
 
 def test_a_plan_serves_other_lengths(backend, precision):
     for q_len, k_len in ((20, 70), (31, 127)):
-        check(*inputs(backend, q_len, k_len, heads=(1, 1), batch=1), precision)
+        check_eight_bit(*inputs(backend, q_len, k_len, heads=(1, 1), batch=1), precision)
 
 
 @pytest.mark.parametrize("layout", ["tokens-first", "dims-first", "odd-offset"])
 def test_any_strides(backend, precision, layout):
     if backend.name == "hopper" and layout != "tokens-first":
         pytest.skip("it leaves this layout to triton")
-    check(*map(LAYOUTS[layout], inputs(backend, 20, 40, heads=(2, 2), batch=1)), precision)
+    check_eight_bit(
+        *map(LAYOUTS[layout], inputs(backend, 20, 40, heads=(2, 2), batch=1)), precision
+    )
 
 
 @pytest.mark.parametrize("names", [["causal"], ["key-mask", "softcap"]], ids="+".join)
@@ -105,7 +95,7 @@ def test_packed_sequences_each_have_their_own_centre(backend, precision, names):
     q, k, v = (backend.randn(n, heads, 64) for n, heads in ((115, 2), (180, 1), (180, 1)))
     k[3:134] += 20
     options = make_options(names, backend, 4, 2, 70, 131)
-    assert check(q, k, v, precision, *packed(cu_q, cu_k), **options) <= BARS[precision]
+    assert check_eight_bit(q, k, v, precision, *packed(cu_q, cu_k), **options) <= BARS[precision]
 
 
 def test_bad_boundaries_on_a_device_spoil_only_their_sequences(backend, precision, monkeypatch):
@@ -132,7 +122,7 @@ def test_many_small_weights_add_up_beside_a_large_one(backend, precision):
     q, k, v = inputs(backend, 2, keys, 32, heads=(1, 1), batch=1)
     bias = backend.tensor(torch.zeros(keys))
     bias[0], v[:, :, 0] = math.log(keys), 0
-    assert check(q / 4, k, v + 2, precision, mask=bias) <= BARS[precision]
+    assert check_eight_bit(q / 4, k, v + 2, precision, mask=bias) <= BARS[precision]
 
 
 def test_equal_weights_add_up_over_many_keys(backend, precision):
@@ -163,7 +153,7 @@ def test_irregular_blocks_lie_between_plain_ones(backend, precision):
     k[:, :, 640:896, :64] += 3
     k[:, :, 300] *= 9
     v[:, :, 700] *= 500
-    check(q, k, v, precision)
+    check_eight_bit(q, k, v, precision)
 
 
 @pytest.mark.parametrize("kind", ["full", "window", "padding"])
@@ -173,7 +163,7 @@ def test_more_tiles_than_processors(backend, precision, kind):
     q, k, v = inputs(backend, 900, 1100, 128, heads=(16, 4), dtype=backend.half)
     real = backend.tensor(torch.arange(1100) < torch.tensor([1000, 300]).view(2, 1, 1, 1))
     options = {"full": {}, "window": {"window": (300, 0)}, "padding": {"mask": real}}
-    check(q, k, v, precision, **options[kind])
+    check_eight_bit(q, k, v, precision, **options[kind])
 
 
 @pytest.mark.parametrize(
@@ -245,7 +235,7 @@ def test_a_caches_own_codes_take_outliers_and_nan(backend, precision, names):
     def ours(q, k, v, **options):
         return heedful.cached_attention(q, cache, **options)
 
-    check(q, *held, precision, ours, **make_options(names, backend, 2, 4, 300, 300))
+    check_eight_bit(q, *held, precision, ours, **make_options(names, backend, 2, 4, 300, 300))
 
 
 def test_a_bad_page_spoils_only_its_row(backend, precision, monkeypatch):
@@ -275,7 +265,7 @@ def test_an_outlying_channel_costs_little(backend, precision):
     q, k, v = inputs(backend, 60, 200, heads=(1, 1), batch=1)
     q[..., 5] /= 50
     k[..., 5] *= 50
-    assert check(q, k, v, precision) <= 1.25 * BARS[precision]
+    assert check_eight_bit(q, k, v, precision) <= 1.25 * BARS[precision]
 
 
 def test_padding_has_no_effect(backend, precision):
@@ -301,7 +291,7 @@ def test_finite_inputs_give_finite_outputs(backend, precision, size):
 def test_a_nan_stays_a_nan(backend, precision, side):
     tensors = inputs(backend, 40, 40, heads=(2, 2), batch=1)
     tensors[side][0, 0, 30, 3] = math.nan
-    check(*tensors, precision, causal=side < 2)
+    check_eight_bit(*tensors, precision, causal=side < 2)
 
 
 def test_what_is_not_served_is_refused_by_name(precision):
