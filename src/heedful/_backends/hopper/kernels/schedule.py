@@ -114,8 +114,12 @@ def make_mailbox(readers, MOST_READERS: gl.constexpr):
 def schedule_tiles(mailbox, queue, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
     """Tiles of unequal cost go to the first free SM, through `counter`; equal ones go in turn."""
     order, tiles = queue.order, queue.order.tiles
-    # No warp touches global memory until it has a work tile, so this one wait covers them all.
-    wait_for_previous_kernel(True)
+    # No warp touches global memory until it has a work tile, so this warp waits for them all.
+    PLANS_FROM_MEMORY: gl.constexpr = (
+        queue.cu_seqlens_k is not None or mask.summary is not None
+        or mask.document_starts is not None or mask.prefixes is not None
+    )  # fmt: skip
+    wait_for_previous_kernel(PLANS_FROM_MEMORY)
     counter = queue.counter.to(gl.pointer_type(gl.int32))
     tile = gl.program_id(0)
     posted = 0
@@ -130,6 +134,7 @@ def schedule_tiles(mailbox, queue, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.cons
         if first_row < sequence.q_len:
             walk = _plan(sequence, head, first_row, order.tile_rows, mask, BLOCK_N, BY_KEYS)
             walk = segment_of(walk, order.segment)
+            wait_for_previous_kernel(not PLANS_FROM_MEMORY)
             mailbox.post((head, first_row) + sequence + _marked(walk, faulty))
             posted += 1
             mailbox.wait_until_free(posted)

@@ -1,8 +1,8 @@
 """A warpgroup's walk over a tile's keys: the products and the softmax for 64 rows.
 
-The card runs at its power limit, so what counts is the work done, more than its order. Starting
-the next product before the exponentials, or joining one tile's end to the next one's start, is no
-faster.
+Time follows the count of instructions far more than their order. These were measured, and are no
+faster: starting the next QK product before the exponentials, rescaling beside that product, finding
+maxima in several chains, joining a tile's end to the next one's start, and a third stage.
 """
 
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ def walk_keys(
     DTYPE: gl.constexpr = keys.buffers.dtype
     TAIL: gl.constexpr = tail_of(CONFIG.dim, keys.buffers.type)
     V_TAIL: gl.constexpr = tail_of(CONFIG.v_dim, values.buffers.type)
-    slope = load_slope(scoring, sequence.batch, head)
+    scale, slope = scoring.softmax_scale, load_slope(scoring, sequence.batch, head)
     positions, intervals = row_positions(rows, sequence, mask), visible_keys(rows, sequence, mask)
     held = Rows(sequence, head, work.first_row + part * ROWS, positions, intervals, slope)
     hashes = start_dropout(scoring, sequence.batch, head, rows, 0)
@@ -106,7 +106,7 @@ def walk_keys(
         queries.release(query_item)
     bias_item = item * CONFIG.warpgroups + part
     scores = score(products, block, bits, held, mask, scoring, feed.bias, bias_item, CONFIG, HIDE)
-    exponent, decay, state = _advance(scores, softmax_start(rows), scoring)
+    exponent, decay, state = softmax_advance(scores, softmax_start(rows), scale, True)
     weights = softmax_weights(scores, exponent, True)
     sums = thread_sums(weights)
     pairs = pack(drop(weights, scoring, hashes, block.start), DTYPE)
@@ -130,7 +130,7 @@ def walk_keys(
         scores = score(
             products, block, bits, held, mask, scoring, feed.bias, bias_item, CONFIG, HIDE
         )
-        exponent, decay, state = _advance(scores, state, scoring)
+        exponent, decay, state = softmax_advance(scores, state, scale, True)
         if CONFIG.scores_during_pv:
             # Already complete. Its branch stops ptxas from moving the next wait above the scores.
             values.wait(item)
@@ -200,10 +200,3 @@ def score(
     scores = apply_mask_bits(scores, bits, scoring, held, mask, block, False, MODS)
     HAS_LEAD: gl.constexpr = mask.prefixes is not None or mask.prefix is not None
     return hide_edges(scores, block, held.intervals, HAS_LEAD)
-
-
-@gluon.jit
-def _advance(scores, state, scoring):
-    """A thread finds a row's maximum in four chains, where one would wait for each comparison."""
-    peaks = gl.max(gl.max(scores.reshape([ROWS, scores.shape[1] // 16, 16]), 1), 1)
-    return softmax_advance(by_row(peaks, scores), state, scoring.softmax_scale, True)
