@@ -154,7 +154,8 @@ def test_kernels_compile(release, family):
 @pytest.mark.parametrize("release", [*RELEASES, "installed"])
 def test_descriptors_are_encoded_as_by_triton_and_once_for_each_address(release):
     records = run_offline("launch_offline.py", release)
-    assert records == [{"same": True, "encodings": count} for count in (3, 3, 0)]
+    # Q, K, V and the output; then other inputs; then the first again.
+    assert records == [{"same": True, "encodings": count} for count in (4, 3, 0)]
 
 
 @pytest.mark.parametrize("target", TARGETS)
