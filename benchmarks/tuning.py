@@ -1,8 +1,7 @@
 """What tuning gains and costs, and the small kernels against `torch.compile`.
 
-It tunes into a temporary cache, so the user's own is neither read nor changed. `table` rewrites
-the package's table for this GPU, and `renew` keeps those of its configs that still win after a
-change to a kernel.
+It tunes into a temporary cache, so the user's own is neither read nor changed. `table` writes
+the configs that beat the heuristics on the suites' decoding steps to a file named after this GPU.
 """
 
 import argparse
@@ -12,6 +11,7 @@ import re
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -104,37 +104,15 @@ def model(budget, backend):
 
 
 def steps():
-    """Only steps over a cache, since a prompt's entries would make a new length compile."""
     cases = (case for suite in SUITES.values() for section in suite for case in section.cases)
     return list(dict.fromkeys(x for x in cases if isinstance(x, DecodeCase) and x.tokens == 1))
 
 
-def table_path():
-    name = re.sub(r"\W+", "-", torch.cuda.get_device_name()).lower()
-    return store.TABLES / f"{name}.json"
-
-
-def renew(_budget, backend):
-    old = {key._replace(source=""): x for key, x in store.read(table_path()).items()}
-    store.shipped_entries().clear()
-    kept = {}
-    for case in steps():
-        if not any(f"batch {case.batch}, heads {case.heads}/" in key.call for key in old):
-            continue
-        task = CaseTask(case, DEVICE.type, "bfloat16", backend)
-        keys = Subject(record_case(task)[0]).rehearse({})[0]
-        entries = {x: old[key] for x in keys if (key := x._replace(source="")) in old}
-        if entries and (found := confirm(task, entries))[1] > 1:
-            kept |= found[0]
-    table_path().write_text(store.as_text(kept))
-
-
 def table(budget, backend):
-    (path := table_path()).unlink(missing_ok=True)
     confirmed = search(steps(), budget, backend)
     doubtful = {key for winners, gain in confirmed if gain < 1 + LEAST_GAIN for key in winners}
     kept = {key: x for winners, _ in confirmed for key, x in winners.items() if key not in doubtful}
-    path.parent.mkdir(exist_ok=True)
+    path = Path(re.sub(r"\W+", "-", torch.cuda.get_device_name()).lower() + ".json")
     path.write_text(store.as_text(kept))
     print(f"Wrote {path}")
 
@@ -236,7 +214,7 @@ def small(backend, sizes, pattern):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["unseen", "model", "table", "renew", "small"])
+    parser.add_argument("part", choices=["unseen", "model", "table", "small"])
     parser.add_argument("--budget", type=float, default=500, help="seconds for a search")
     parser.add_argument("--backend", choices=["hopper", "triton"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8192], help="for `small`")
@@ -247,7 +225,7 @@ def main():
         if arguments.part == "small":
             small(arguments.backend, arguments.tokens, arguments.filter)
         else:
-            parts = {"unseen": unseen, "model": model, "table": table, "renew": renew}
+            parts = {"unseen": unseen, "model": model, "table": table}
             parts[arguments.part](arguments.budget, arguments.backend)
 
 

@@ -176,7 +176,6 @@ def _quicker_interpreter():
 
 def _forget_tuning():
     store.user_entries.cache_clear()
-    store.shipped_entries.cache_clear()
     store._warned.clear()
     heedful._dispatch.plans.forget_plans()
 

@@ -19,7 +19,6 @@ from heedful._runtime.choosing import KERNELS
 from heedful._runtime.gpu import Gpu
 from heedful._runtime.launcher import DoesNotFitError, Launch, watching
 from heedful._runtime.tuning import lookup, store
-from heedful._runtime.tuning.keys import source_digest
 from heedful.tuning import use_config
 
 
@@ -122,16 +121,6 @@ def test_a_merge_keeps_to_its_own_tile_of_rows(backend, cache_folder):
         check_cached(backend.randn(2, 64, 2, 64), cache)
 
 
-def test_shipped_entries_are_for_todays_kernels():
-    """`python benchmarks/tuning.py table` measures them again."""
-    entries = store.shipped_entries()
-    assert entries
-    for key, found in entries.items():
-        assert key.source == source_digest(KERNELS[key.kernel])
-        assert "tokens 1," in key.call  # or a new length could compile
-        assert found.config and found.tuned_us < found.default_us
-
-
 HINTED = {
     (kind, *tile[:2])
     for family in vars(hints).values()
@@ -180,18 +169,14 @@ def write(path, *entries, encoding="utf-8", **changes):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=1), encoding, newline="\r\n")
     store.user_entries.cache_clear()
-    store.shipped_entries.cache_clear()
 
 
-def test_order_of_lookup(portable, cache_folder, monkeypatch):
+def test_order_of_lookup(portable, cache_folder):
     usual = tile(portable)
-    monkeypatch.setattr(store, "TABLES", cache_folder / "tables")
-    write(cache_folder / "tables/card.json", entry(portable, {"block_m": 32, "block_n": 16}))
-    assert tile(portable) == (32, 16) != usual
     write(cache_folder / "tuning.json", entry(portable, None))
-    assert tile(portable) == (32, 16)
+    assert tile(portable) == usual
     write(cache_folder / "tuning.json", entry(portable, {"block_m": 16, "block_n": 32}))
-    assert tile(portable) == (16, 32)
+    assert tile(portable) == (16, 32) != usual
     with use_config("portable_forward", block_m=32, block_n=32):
         assert tile(portable) == (32, 32)
     assert tile(portable) == (16, 32)

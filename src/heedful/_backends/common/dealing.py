@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from heedful._backends.common.kv_source import cache_of
 from heedful._backends.common.segments import LONGEST_CHAIN
 from heedful._runtime.choosing import AmdKnobs
 from heedful._runtime.gpu import MAX_LENGTH, gpu_of
@@ -11,7 +12,8 @@ from heedful._spec.kv_source import Reading
 from heedful._spec.problem import Problem
 
 GRAIN = 16  # as in `kernels/splits.py`
-EVEN_FILL = 0.8  # the least share of the GPU that equal splits must fill
+EVEN_FILL = 0.8  # the least share of the GPU that equal splits must fill; as in `kernels/splits.py`
+MOST_SETTLED = 16  # splits: so many merge in one step
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,10 @@ class Shape(AmdKnobs):
 
 
 class Dealing(NamedTuple):
+    """With both counts of splits, short tiles leave some of theirs unused."""
+
     splits: int  # of every tile; 0 leaves it to the device
-    even_splits: int  # the most splits of a tile in an even batch; 0 if tiles do not fill the GPU
+    even_splits: int  # the most splits of a tile in an even batch; 0 if programs are too few
     reach: int  # the most keys that a tile reads
     merge_cost: float  # of one split, in steps
 
@@ -65,13 +69,19 @@ def deal(
         return programs, 2 * room, Dealing(splits, even_splits, reach, merge_cost)
 
     # Leaving a little room unused costs less than programs that straddle two equal tiles.
-    if even_splits * all_tiles < EVEN_FILL * room:
-        even_splits = 0
     whole_tiles = cdiv(all_tiles, room)
     fewer = cdiv(all_tiles, whole_tiles)
     divides = not even_splits and all_tiles % whole_tiles == 0 and fewer >= EVEN_FILL * room
     programs = fewer if divides else room
     return programs, 2 * programs, Dealing(0, even_splits, reach, merge_cost)
+
+
+def settle(problem: Problem, programs: int, dealing: Dealing, all_tiles: int) -> Dealing:
+    """Where the batch is surely even, a program can find its tile before it has read a length."""
+    store, splits = cache_of(problem)[0], dealing.even_splits
+    is_even = problem.batch == 1 or (store.lengths is None and store.starts is None)
+    fits = splits <= MOST_SETTLED and splits * all_tiles >= EVEN_FILL * programs
+    return dealing._replace(splits=splits) if is_even and fits else dealing
 
 
 def deal_step(

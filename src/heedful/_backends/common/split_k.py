@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from heedful._backends.base import Plan, Result
-from heedful._backends.common import layouts
-from heedful._backends.common.dealing import GRAIN, Dealing, Shape, deal, deal_step
+from heedful._backends.common import layouts, split_merge
+from heedful._backends.common.dealing import GRAIN, Dealing, Shape, deal, deal_step, settle
 from heedful._backends.common.device_functions import DeviceFunctions, device_functions
 from heedful._backends.common.growth import SHORT_QUERY, has_family
 from heedful._backends.common.kv_source import (
@@ -154,15 +154,22 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     tokens = tensors.q.shape[2]  # of one sequence, or of all in a packed step
     rows = shape.block_m if is_symbol(tokens) else min(group * tokens, shape.block_m)
     row_tiles = cdiv(group * tokens, shape.block_m)
+    may_merge_later = False
     if problem.is_step:
         programs, slots, dealing = deal_step(problem, shape, row_tiles, rows)
     else:
         all_tiles = problem.batch * problem.kv_heads * row_tiles
         programs, slots, dealing = deal(problem, reading, shape, all_tiles, rows)
+        if split_merge.is_possible(problem):
+            dealing = settle(problem, programs, dealing, all_tiles)
+            programs = all_tiles * dealing.splits or programs
+            may_merge_later = split_merge.suits(dealing, programs, all_tiles, rows)
+    if is_tall := may_merge_later and rows > split_merge.FEW_ROWS:
+        dealing = dealing._replace(merge_cost=split_merge.TALL_MERGE_COST)
 
     config, scalars, mask = describe_launch(problem, shape, dealing)
     out_layout = output_layout(tensors.q, problem.v_dim)
-    arguments = {"scalars": scalars, "CONFIG": config}
+    arguments = {"scalars": scalars, "most_left": 0, "CONFIG": config}
     options = layouts.launch_options(problem, shape.warps) | {"num_stages": 1} | shape.amd_options
     if gpu.vendor == "nvidia":
         options["maxnreg"] = registers_of(shape)
@@ -180,9 +187,16 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     is_step, batch = problem.is_step, problem.batch
     workspace = None if traced else workspace_source(problem.device, scratch, semaphore_count)
 
-    launch_for = None
-    if _serves_family(problem):
-        launch_for = _family_launches(launch, scalars, tensors, config)
+    # The one launch that also merges, then the two that share its work.
+    launches = [launch]
+    if may_merge_later:
+        merge = split_merge.plan(problem, launch, arguments, rows)
+        launches += [launch.with_scalars(most_left=split_merge.most_splits(rows)), merge]
+    in_family, capacity, device = _serves_family(problem), reading.capacity, problem.device
+    resizers = [_family_launches(x, scalars, tensors, config) for x in launches if in_family]
+
+    def sized(index: int, k: Tensor, v: Tensor) -> Launch:
+        return resizers[index](k.shape, k.stride(), v.stride()) if in_family else launches[index]
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
         q, k, v = tensors.q, tensors.k, tensors.v
@@ -190,6 +204,8 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
         lse = None if lse_size is None else q.new_empty(lse_size, dtype=torch.float32)
         if is_step:
             fill_idle_rows(out, lse, tensors.sinks)
+        keys = k.shape[2] if in_family else capacity
+        later = may_merge_later and split_merge.pays(rows, keys, device)
         if workspace is None:
             partials = q.new_empty(partial_shape, dtype=torch.float32)
             # Zeros take a launch of their own.
@@ -198,11 +214,14 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
             )
         else:
             partials, semaphores = workspace(may_keep)
-            if config.keeps_partials:
+            if config.keeps_partials or later:  # another thread may launch between the two
                 partials = q.new_empty(partial_shape, dtype=torch.float32)
         masks, scores = no_options or options_of(tensors, mask, batch)
-        sized = launch if launch_for is None else launch_for(k.shape, k.stride(), v.stride())
-        sized(q, k, v, store, masks, scores, out, lse, partials, semaphores)
+        sized(later, k, v)(q, k, v, store, masks, scores, out, lse, partials, semaphores)
+        if later:
+            sized(2, k, v)(out, lse, partials, store, scores.sinks)
+        elif is_tall:  # so that a longer call compiles nothing
+            merge.prepare((out, lse, partials, store, scores.sinks))
         if not config.keeps_partials:
             return out, lse
         by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)
@@ -290,7 +309,7 @@ def _family_launches(
     first: Launch, scalars: Scalars, tensors: Tensors, config: Config
 ) -> Callable[..., Launch]:
     """By the keys' shape, their strides and the values' strides."""
-    first_layout = tensors.k.shape, tensors.k.stride(), tensors.v.stride()
+    first_layout, latest = (tensors.k.shape, tensors.k.stride(), tensors.v.stride()), first
 
     def restrided(
         old: SideStrides, form: Form, shape: torch.Size, strides: Sequence[int]
@@ -299,6 +318,7 @@ def _family_launches(
 
     @functools.lru_cache(8)  # a model's layers may be at several lengths
     def launch_for(shape: torch.Size, k_strides: Sequence[int], v_strides: Sequence[int]) -> Launch:
+        nonlocal latest  # which has been launched, while `first` may never be
         if (shape, k_strides, v_strides) == first_layout:
             return first
         source = scalars.source._replace(
@@ -306,7 +326,8 @@ def _family_launches(
             k_strides=restrided(scalars.source.k_strides, config.keys, shape, k_strides),
             v_strides=restrided(scalars.source.v_strides, config.values, shape, v_strides),
         )
-        return first.with_scalars(scalars=scalars._replace(source=source))
+        latest = launch = latest.with_scalars(scalars=scalars._replace(source=source))
+        return launch
 
     return launch_for
 

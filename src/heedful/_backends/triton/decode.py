@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from heedful._backends.base import Plan
-from heedful._backends.common import split_k
+from heedful._backends.common import split_k, split_merge
 from heedful._backends.common.dealing import Shape
 from heedful._backends.common.kv_source import cache_of
 from heedful._backends.triton import two_launches
@@ -68,16 +68,17 @@ def _best_shape(gpu: Gpu, problem: Problem, width: int) -> Shape:
     _, reading = cache_of(problem)
     group, kv_heads = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads
     few = surely(group * problem.q_len <= 16)
-    # Few KV heads are each cut into many splits, and several low tiles merge them side by side.
+    # Few KV heads are each cut into many splits. A second launch merges their rows side by side,
+    # or else several low tiles do.
+    lone = surely(group * problem.q_len <= 64) and surely(MANY_SPLITS * kv_heads <= gpu.processors)
+    merges_later = lone and split_merge.is_possible(problem)
     if problem.variant.invariant:
         few = False
     elif problem.tensors.indices is not None:  # a tile's tokens take turns
         few = group <= 16
     elif group > 16 and not reading.splits:
-        few = surely(group * problem.q_len <= 64) and surely(
-            MANY_SPLITS * kv_heads <= gpu.processors
-        )
-    block_m, merge_rows = (16, 4) if few else (64, 16)
+        few = lone and not merges_later
+    block_m, merge_rows = 16 if few else 64, 4 if few or merges_later else 16
     if gpu.vendor == "interpreter":
         return Shape(block_m, 64, 4, 1, 5, 4, 4)
     merge = merge_rows, min(max(8192 // (merge_rows * width), 2), 16)

@@ -1,4 +1,4 @@
-"""The order of choice: an explicit config, the user's cache, the shipped tables, the heuristic."""
+"""The order of choice: an explicit config, the user's cache, the heuristic."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -18,12 +18,10 @@ def choose(kernel: str, space: Space[C], make_key: Callable[[], Key | None]) -> 
     """The configs to try in turn until one fits. A call with no key is never tuned."""
     if kernel in explicit:
         return [_configure(kernel, space, explicit[kernel])]
-    sources = [store.shipped_entries()]
-    if _trial is None:
-        sources.insert(0, store.user_entries())
-    if (_trial is None and not any(sources)) or (key := make_key()) is None:
+    entries = store.user_entries() if _trial is None else {}
+    if (_trial is None and not entries) or (key := make_key()) is None:
         return list(space.defaults)
-    configs = _look_up(key, space, sources)
+    configs = _look_up(key, space, entries)
     if _trial is not None:
         candidates, choices = _trial
         configs = [_configure(kernel, space, candidates[key])] if key in candidates else configs
@@ -31,13 +29,12 @@ def choose(kernel: str, space: Space[C], make_key: Callable[[], Key | None]) -> 
     return configs
 
 
-def _look_up(key: Key, space: Space[C], sources: list[store.Entries]) -> list[C]:
-    for entries in sources:
-        if key in entries and (knobs := entries[key].config) is not None:
-            try:
-                return list(dict.fromkeys([space.configure(knobs), *space.defaults]))
-            except ValueError as error:
-                store.warn_once(key, f"heedful passes over a tuned config of {key.kernel}: {error}")
+def _look_up(key: Key, space: Space[C], entries: store.Entries) -> list[C]:
+    if key in entries and (knobs := entries[key].config) is not None:
+        try:
+            return list(dict.fromkeys([space.configure(knobs), *space.defaults]))
+        except ValueError as error:
+            store.warn_once(key, f"heedful passes over a tuned config of {key.kernel}: {error}")
     return list(space.defaults)
 
 

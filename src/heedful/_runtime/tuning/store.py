@@ -1,4 +1,4 @@
-"""The user's cache and the shipped tables of tuned configs. docs/tuning.md has the format."""
+"""The user's cache of tuned configs. docs/tuning.md has the format."""
 
 import functools
 import json
@@ -16,7 +16,6 @@ from heedful._spec import torch_private as private
 FORMAT = "heedful tuning"
 VERSION = 1
 MOST_BYTES = 2**24
-TABLES = Path(__file__).with_name("tables")
 
 
 class Entry(NamedTuple):
@@ -42,16 +41,7 @@ def cache_path() -> Path:
 @functools.cache
 def user_entries() -> Entries:
     """Read once for each process. A search adds to them as it goes."""
-    return _read_or_warn(cache_path())
-
-
-@functools.cache
-def shipped_entries() -> Entries:
-    tables = map(_read_or_warn, sorted(TABLES.glob("*.json")))
-    return {key: entry for table in tables for key, entry in table.items()}
-
-
-def _read_or_warn(path: Path) -> Entries:
+    path = cache_path()
     try:
         return read(path)
     except UnusableError as error:

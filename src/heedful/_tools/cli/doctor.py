@@ -116,8 +116,6 @@ def _tuning() -> Iterator[Line]:
         yield Line(_count(entries) if entries else "no entries; heedful tune adds them")
         if reason := why_read_only(path):
             yield Line(f"heedful tune cannot save there: {reason}")
-    shipped = store.shipped_entries()
-    yield Line(f"shipped tables: {_count(shipped) if shipped else 'none'}")
 
 
 def _count(entries: store.Entries) -> str:

@@ -26,6 +26,7 @@ from heedful._tools.search.replays import REPLAYS, Arguments, Outputs, true_outp
 OPEN_CALLS = 4
 MOST_COPIES = 16
 MOST_UPLOADS = 2  # in a round on Vulkan, where each call uploads its tensors
+FOLLOWERS = "summarise_mask", "merge_splits"
 # A quarter of a benchmark's, so that the GPU works for the same share of the time.
 ROUND_SECONDS, PAUSE_SECONDS = timing.ROUND_SECONDS / 4, timing.PAUSE_SECONDS / 4
 # Of the default's results, in norm. Two right ways to quantize to int4 differ by a few percent.
@@ -104,12 +105,12 @@ class Subject:
         return None
 
     def timer(self, key: Key, knobs: Knobs | None) -> timing.Timer:
-        """Of that kernel's launches alone, and of a mask's summary, which follows its tiles."""
+        """Of that kernel's launches alone, and of those that follow its tiles."""
         candidates = {} if knobs is None else {key: knobs}
         if self.call.vulkan:
             timer = vulkan.device_timer([functools.partial(self._run, candidates)])
             return lambda repetitions: timer(min(repetitions, MOST_UPLOADS))
-        names = {key.kernel} if key.kernel.endswith("_rows") else {key.kernel, "summarise_mask"}
+        names = {key.kernel} if key.kernel.endswith("_rows") else {key.kernel, *FOLLOWERS}
         calls = self.launches(candidates, names)
         return timing.make_timer(calls, self.call.device, pause=PAUSE_SECONDS)
 

@@ -19,6 +19,7 @@ from heedful._backends.common.kernels.partials import (
 )
 from heedful._backends.common.kernels.scores import Scoring
 from heedful._backends.common.kernels.splits import (
+    LEAST_COST,
     Share,
     count_row_tiles,
     deal,
@@ -41,12 +42,25 @@ class Ranges(NamedTuple):
     dims: tl.tensor
 
 
+@record
+class Cut(NamedTuple):
+    """A tile among the steps of all programs."""
+
+    index: tl.tensor  # within its sequence
+    start: tl.tensor
+    cost: tl.tensor
+    used: tl.tensor  # those of its steps that share its keys
+
+
 @triton.jit
 def serve_tiles(
-    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
+    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, most_left, ranges,
     ATTEND: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """`ATTEND` returns a tile's `Sums` over a share of keys, and whether a page was missing."""
+    """`ATTEND` returns a tile's `Sums` over a share of keys, and whether a page was missing.
+
+    A tile with up to `most_left` splits is left for `split_merge` to finish.
+    """
     M: tl.constexpr = CONFIG.block_m
     source = KVSource(k, v, *store, *scalars.source)
     mask, scoring = Mask(*masks, *scalars.mask), Scoring(*scores, *scalars.scoring)
@@ -56,7 +70,6 @@ def serve_tiles(
     )
     row_tiles = (q_len * CONFIG.group + M - 1) // M if CONFIG.many_tiles else 1
     tiles = row_tiles * CONFIG.kv_heads
-    live_rows = tl.minimum(q_len * CONFIG.group, M)
 
     # Lengths, table and keys are three reads in a row, so the second starts early on a guess. L2
     # never holds a stale value, and may fetch it before the previous kernel has ended.
@@ -88,40 +101,59 @@ def serve_tiles(
             sequence = Sequence(batch, q_start, count, k_start, k_len)
         else:
             sequence = Sequence(batch, 0, count, k_start, k_len)
-        cost = tl.where(dealt.splits > 0, dealt.splits, tile_cost(k_len, scalars.dealing.reach))
-        index = (step - begins) // cost
-        tile_start = begins + index * cost
+        cut = find_cut(dealt, begins, step, k_len, scalars.dealing)
+        index, tile_start, cost, used = cut
         # The last rows see the most keys, so they go first.
         first_row = (row_tiles - 1 - index % row_tiles) * M
         kv_head = index // row_tiles
-        share = Share(step - tile_start, tl.minimum(stop - tile_start, cost), cost)
+        share = Share(step - tile_start, tl.minimum(stop - tile_start, cost), used)
         tile = Tile(sequence, find_item(source, batch), kv_head, first_row)
         faulty = is_faulty(source, batch, q_len)
         sums, lacks_page = ATTEND(q, scalars.q_strides, source, mask, scoring, tile, share, CONFIG)
         sums = poison(sums, faulty | lacks_page)
 
-        first = tile_start
-        splits = cost
-        if dealt.splits == 0:
-            first = tile_start // dealt.quota
-            splits = (tile_start + cost - 1) // dealt.quota - first + 1
-        # A program may end one tile and start another, so ragged tiles take twice the slots.
-        slot = tl.where(dealt.splits > 0, first, 2 * first)
-        room = Partials(partials + slot.to(tl.int64) * live_rows * CONFIG.partial_width, live_rows)
+        room, first, splits, slot = find_room(partials, dealt, cut, q_len, CONFIG)
         own = tl.program_id(0) - first
-        if (splits > 1) | CONFIG.keeps_partials:
-            store_split(room, own, ranges.rows, ranges.dims, sums, CONFIG)
-        if splits == 1:
-            store_result(output, tile, ranges.rows, sums, CONFIG)
-        else:
-            merge_if_last(
-                output, tile, room, own, splits, semaphores + slot, ranges.merge_rows, CONFIG
-            )
+        if own < splits:
+            if (splits > 1) | CONFIG.keeps_partials:
+                store_split(room, own, ranges.rows, ranges.dims, sums, CONFIG)
+            if splits == 1:
+                store_result(output, tile, ranges.rows, sums, CONFIG)
+            elif splits > most_left:
+                merge_if_last(
+                    output, tile, room, own, splits, semaphores + slot, ranges.merge_rows, CONFIG
+                )
 
         step = tile_start + cost
         if index == tiles - 1:
             batch += 1
             begins = step
+
+
+@triton.jit
+def find_cut(dealt, begins, step, k_len, dealing):
+    """The tile that holds `step`, of a sequence that `begins` at an earlier step."""
+    steps = tile_cost(k_len, dealing.reach)
+    cost = tl.where(dealt.splits > 0, dealt.splits, steps)
+    is_settled = (dealing.splits > 0) & (dealing.even_splits > 0)
+    used = tl.where(is_settled, tl.minimum(steps // LEAST_COST, cost), cost)
+    index = (step - begins) // cost
+    return Cut(index, begins + index * cost, cost, used)
+
+
+@triton.jit
+def find_room(partials, dealt, cut, q_len, CONFIG: tl.constexpr):
+    """A tile's `Partials`, its first program, its number of splits, and the slot of the first."""
+    first = cut.start
+    splits = cut.used
+    if dealt.splits == 0:
+        first = cut.start // dealt.quota
+        splits = (cut.start + cut.cost - 1) // dealt.quota - first + 1
+    # A program may end one tile and start another, so ragged tiles take twice the slots.
+    slot = tl.where(dealt.splits > 0, first, 2 * first)
+    rows = tl.minimum(q_len * CONFIG.group, CONFIG.block_m)
+    room = Partials(partials + slot.to(tl.int64) * rows * CONFIG.partial_width, rows)
+    return room, first, splits, slot
 
 
 @triton.jit

@@ -65,7 +65,8 @@ def deal(source, batch_size, tiles, dealing, scan, TEAM: tl.constexpr = 1):
                     longest = tl.maximum(longest, tl.max(costs))
         # More splits read a tile sooner but take longer to merge. The sum is least at this size.
         least = tl.maximum(tl.sqrt(longest * dealing.merge_cost), LEAST_COST)
-        if (even_splits > 0) & (steps >= longest * EVEN * batch_size):
+        is_even = (even_splits > 0) & (steps >= longest * EVEN * batch_size)
+        if is_even & _fills_enough(steps, even_splits * batch_size, tiles, teams):
             splits = tl.minimum(tl.maximum(((longest + 0.5) / least).to(tl.int32), 1), even_splits)
         else:
             quota = tl.maximum(tl.cdiv(steps * tiles, teams), least.to(tl.int32))
@@ -131,3 +132,10 @@ def _scan_step(source, batches, batch_size, dealing, CONFIG: tl.constexpr):
     costs = _scan_costs(source, batches, batch_size, dealing.reach)
     tiles = count_row_tiles(source, batches, batches < batch_size, CONFIG) * CONFIG.kv_heads
     return tl.where(dealing.splits > 0, dealing.splits, costs), tiles
+
+
+@triton.jit
+def _fills_enough(steps, all_splits, tiles, teams):
+    """Whether equal splits take four fifths of the teams, or lose less than a tile's start."""
+    lacking = 4 * teams - 5 * all_splits * tiles
+    return steps * lacking.to(tl.float32) <= (teams * all_splits * 5 * LEAST_COST).to(tl.float32)

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from heedful._backends.common.kernels.centres import EXACT_KEYS, load_entries
 from heedful._backends.common.kernels.dequantize import join_parts, split_parts
 from heedful._backends.common.kernels.faults import PAGE_SCAN, lacks_a_page, scan_pages
+from heedful._backends.common.kernels.kv_source import KVSource
 from heedful._backends.common.kernels.partials import Sums
 from heedful._backends.common.kernels.softmax import (
     LOG2_E,
@@ -28,6 +29,7 @@ from heedful._backends.common.kernels.tile_scores import (
     score_block,
     share_of_keys,
 )
+from heedful._backends.hopper.kernels.head_start import fetch_first_keys
 from heedful._backends.hopper.kernels.lanes import (
     by_warp,
     key_width,
@@ -53,8 +55,9 @@ TRIM_KEYS = gl.constexpr(512)
 
 @gluon.jit
 def hopper_decode(
-    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, CONFIG: gl.constexpr
-):
+    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, most_left,
+    CONFIG: gl.constexpr,
+):  # fmt: skip
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = row_layout(CONFIG.out.block, 4, WARPS)
     ranges = Ranges(
@@ -63,10 +66,18 @@ def hopper_decode(
         gl.arange(0, CONFIG.merge_rows, gl.SliceLayout(1, ROWS)),
         gl.arange(0, CONFIG.out.block, gl.SliceLayout(0, ROWS)),
     )
-    serve_tiles(
-        q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
-        _attend_by_warp, CONFIG,
-    )  # fmt: skip
+    SKIPS_KEYS: gl.constexpr = masks.dense is not None or masks.document_starts is not None
+    if CONFIG.prefetch and not SKIPS_KEYS and not CONFIG.keeps_partials:
+        fetch_first_keys(KVSource(k, v, *store, *scalars.source), scalars, CONFIG)
+    # This runs once. But the compiler hoists each thread's index arithmetic out of it, and so ahead
+    # of the wait for the previous kernel. FBGEMM's shapes lack the registers for that.
+    start = 0 if CONFIG.keeps_partials else gl.program_id(0)
+    stop = 1 if CONFIG.keeps_partials else gl.num_programs(0)
+    for _ in range(start, stop, stop):
+        serve_tiles(
+            q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, most_left,
+            ranges, _attend_by_warp, CONFIG,
+        )  # fmt: skip
 
 
 @gluon.jit

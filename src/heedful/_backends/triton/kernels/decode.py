@@ -34,8 +34,9 @@ TRIM_SCORES = tl.constexpr(4096)
 
 @triton.jit
 def portable_decode(
-    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, CONFIG: tl.constexpr
-):
+    q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, most_left,
+    CONFIG: tl.constexpr,
+):  # fmt: skip
     ranges = Ranges(
         tl.arange(0, CONFIG.scan),
         tl.arange(0, CONFIG.block_m),
@@ -43,8 +44,8 @@ def portable_decode(
         tl.arange(0, CONFIG.out.block),
     )
     serve_tiles(
-        q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, ranges,
-        attend_tile if masks.indices is None else attend_chosen, CONFIG,
+        q, k, v, store, masks, scores, out, lse, partials, semaphores, scalars, most_left,
+        ranges, attend_tile if masks.indices is None else attend_chosen, CONFIG,
     )  # fmt: skip
 
 
