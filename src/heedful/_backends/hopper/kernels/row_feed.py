@@ -1,7 +1,7 @@
 """The warp that brings each block of rows' statistics to shared memory, in a pass by keys.
 
 It folds `row_max` into `log_sum`, which leaves one multiply-add for each score. Only a block with
-scores too large for that keeps them apart.
+scores too large for that keeps them apart. Rows past the end get weights of zero.
 """
 
 from typing import NamedTuple
@@ -13,9 +13,10 @@ from heedful._backends.common.kernels.softmax import LOG2_E
 from heedful._backends.common.kernels.statistics import load_terms
 from heedful._backends.common.kernels.tiles import transposed
 from heedful._backends.hopper.kernels.schedule import NO_MORE_TILES, block_at
+from heedful._backends.hopper.kernels.warpgroup import product_layout
 from heedful._runtime.records import record
 
-SHIFT, DELTA, ROW_MAX = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+SHIFT, MINUS_DELTA, ROW_MAX = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 PLANES = gl.constexpr(3)
 # Rounding an exponent of this size costs a weight less than float16 does.
 LARGEST_FOLDED = gl.constexpr(512.0)
@@ -53,11 +54,11 @@ def feed_rows(feed, mask, terms, lse_strides, softmax_scale, N: gl.constexpr):
                 rows = load_terms(terms, lse_strides, sequence, head, first_row + columns)
                 peak = rows.row_max * (softmax_scale * LOG2_E)
                 apart = gl.max((gl.abs(peak) > LARGEST_FOLDED).to(gl.int32), 0)
+                shift = rows.log_sum + gl.where(apart != 0, 0.0, peak)
+                shift = gl.where(first_row + columns < sequence.q_len, shift, float("inf"))
                 slot = feed.walked.claim(item)
-                planes.index(slot * PLANES + SHIFT).store(
-                    rows.log_sum + gl.where(apart != 0, 0.0, peak)
-                )
-                planes.index(slot * PLANES + DELTA).store(rows.delta)
+                planes.index(slot * PLANES + SHIFT).store(shift)
+                planes.index(slot * PLANES + MINUS_DELTA).store(-rows.delta)
                 planes.index(slot * PLANES + ROW_MAX).store(rows.row_max)
                 flags.index(slot).store(gl.full([32], apart, gl.int32, columns.type.layout))
                 feed.walked.publish(slot)
@@ -67,9 +68,9 @@ def feed_rows(feed, mask, terms, lse_strides, softmax_scale, N: gl.constexpr):
 
 
 @gluon.jit
-def read_plane(buffers, slot, PLANE: gl.constexpr, scores):
-    """As a row that broadcasts over `scores`."""
-    layout: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
+def read_plane(buffers, slot, PLANE: gl.constexpr):
+    """As a row that broadcasts over the scores."""
+    layout: gl.constexpr = gl.SliceLayout(0, product_layout(buffers.planes.shape[1]))
     return buffers.planes.index(slot * PLANES + PLANE).load(layout)[None, :]
 
 
