@@ -43,6 +43,7 @@ KERNELS = {
     "sum_d_queries", "add_shares", "summarise_mask", "summarise_keys", "summarise_function",
     "sort_blocks", "pad_rows", "screen_boundaries", "join_segment", "screen_step", "copy_dense",
     "prepare_rows", "finish_rows", "add_span_rows", "reserve_slots", "write_rows", "rotate_rows",
+    "merge_splits",
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
 CONTROL = "planted fault"
@@ -60,6 +61,12 @@ def dense(
     with support.deterministic(deterministic):
         out = heedful.attention(q, k, v, **options)
         out.backward(torch.randn_like(out))
+
+
+def handoffs(backend: Backend) -> None:
+    """Some walks of the backward pass end on another processor than they began on."""
+    given = support.inputs(backend, 601, 777, 128, None, (11, 11), 2, backend.half)
+    heedful.attention(*(x.requires_grad_() for x in given)).sum().backward()
 
 
 def packed(backend: Backend) -> None:
@@ -92,6 +99,12 @@ def cached(backend: Backend, tokens: int, dim: int, names: tuple[str, ...], **fo
     q, k, v = support.inputs(backend, tokens, tokens, dim, None, (8, 2), 3, backend.half)
     options = support.make_options(names, backend, 3, 8, tokens, cache.capacity)
     heedful.cached_attention(q, cache, k, v, **options)
+
+
+def tall_tile(backend: Backend) -> None:
+    """So many heads share the keys that a second launch merges the splits."""
+    cache = support.filled_cache(backend, [1501, 77], 1501, 64, 1, backend.half)
+    heedful.cached_attention(backend.randn(2, 40, 1, 64, dtype=backend.half), cache)
 
 
 def packed_step(backend: Backend) -> None:
@@ -220,6 +233,8 @@ SCENARIOS: dict[str, tuple[str | None, Callable[[Backend], None]]] = {
     CONTROL: (None, planted_fault),
     **{f"{x}: {name}": (x, run) for name, run in ON_BOTH.items() for x in ("hopper", "triton")},
     "hopper: block mask": ("hopper", block_mask),
+    "hopper: handoffs": ("hopper", handoffs),
+    "hopper: tall tile": ("hopper", tall_tile),
     "hopper: tree": ("hopper", tree),
     "hopper: short rows": ("hopper", short_rows),
     "hopper: latent": ("hopper", functools.partial(latent, heads=128)),

@@ -202,7 +202,8 @@ def _plan_with(
         keys = k_blocks.resized(*k_layout)
         values = keys if k_layout == v_layout else v_blocks.resized(*v_layout)
         descriptors: list[Descriptor | None] = [q_blocks.resized(q.shape, q.stride()), keys, values]
-        descriptors += [bias and bias.descriptor, out_blocks and out_blocks.resized(*layout)]
+        descriptors.append(bias.descriptor if bias else None)
+        descriptors.append(out_blocks.resized(*layout) if out_blocks else None)
         launch = launches.sized(
             min(tiles, processors), descriptors,
             tiling=scalars, out_strides=strides_in(VECTOR, layout), counting=int(counting),

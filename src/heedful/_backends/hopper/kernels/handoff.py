@@ -14,7 +14,7 @@ from heedful._backends.common.kernels.overlap import wait_for_previous_kernel
 from heedful._backends.common.kernels.tiles import locate_tile
 from heedful._backends.common.kernels.visibility import segment_of
 from heedful._backends.hopper.kernels.relay import by_thread, from_threads
-from heedful._backends.hopper.kernels.schedule import NO_MORE_TILES, _plan, schedule_tiles
+from heedful._backends.hopper.kernels.schedule import NO_MORE_TILES, plan_tile, schedule_tiles
 from heedful._backends.hopper.kernels.versions import barrier
 from heedful._runtime.records import record
 
@@ -64,7 +64,7 @@ def _deal_steps(mailbox, queue, mask, deal, N: gl.constexpr, BY_KEYS: gl.constex
             next_whole += programs
         number = order.tiles - 1 - tile if BY_KEYS else tile
         sequence, head, row, _faulty = locate_tile(number, queue.sizes, order, None, None)
-        walk = _plan(sequence, head, row, order.tile_rows, mask, N, BY_KEYS)
+        walk = plan_tile(sequence, head, row, order.tile_rows, mask, N, BY_KEYS)
         walk = segment_of(walk, Steps(first, last - first))
         if first > 0:  # the SM that this waits for started sooner, and waits for none until then
             arrivals = queue.counter.to(gl.pointer_type(gl.int32)) + program

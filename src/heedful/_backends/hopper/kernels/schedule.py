@@ -132,7 +132,7 @@ def schedule_tiles(mailbox, queue, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.cons
         if queue.cache is not None:
             sequence, faulty = _in_cache(sequence, queue)
         if first_row < sequence.q_len:
-            walk = _plan(sequence, head, first_row, order.tile_rows, mask, BLOCK_N, BY_KEYS)
+            walk = plan_tile(sequence, head, first_row, order.tile_rows, mask, BLOCK_N, BY_KEYS)
             walk = segment_of(walk, order.segment)
             wait_for_previous_kernel(not PLANS_FROM_MEMORY)
             mailbox.post((head, first_row) + sequence + _marked(walk, faulty))
@@ -149,7 +149,7 @@ def schedule_tiles(mailbox, queue, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.cons
 
 
 @gluon.jit
-def _plan(sequence, head, first, height, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
+def plan_tile(sequence, head, first, height, mask, BLOCK_N: gl.constexpr, BY_KEYS: gl.constexpr):
     summary_at = summary_offset(mask, sequence, head, first // height)
     if BY_KEYS:
         keys = first + gl.arange(0, PAIR_ROWS, gl.BlockedLayout([1], [32], [1], [0]))
