@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import triton
 from compile_offline import pretend
+from torch.utils._pytree import tree_leaves
 
 import heedful
 from heedful._runtime.launcher import watching
@@ -29,7 +30,8 @@ def compile_candidates(path):
     launches[0][0].compile(launches[0][1])
 
     with Recorder() as recorder, watching(run=False):
-        heedful.attention(*torch.zeros(3, 2, 4, 300, 64, dtype=torch.bfloat16), causal=True)
+        given = torch.zeros(3, 2, 4, 300, 64, dtype=torch.bfloat16)
+        heedful.attention(*given, causal=True, sinks=torch.zeros(4))
     (call,) = recorder.calls()
     path.write_bytes(pickle.dumps(call))
     (key,) = measuring.survey(path)
@@ -39,6 +41,7 @@ def compile_candidates(path):
     hits = []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
     for knobs, (recipe,) in proposals:
+        assert not any(map(torch.is_tensor, tree_leaves(recipe.arguments))), "those would be copied"
         resources = compilers.result(recipe)
         with lookup.trying({key: knobs} if knobs else {}), watching(run=False) as launches:
             REPLAYS[call.operator](call.scratch())

@@ -126,8 +126,8 @@ def _number(pattern: str, text: str) -> int:
 
 
 def _detached(x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(map(_detached, x))
+    if isinstance(x, tuple):  # also a named record, such as a mask's or a cache's
+        return getattr(x, "_make", tuple)(map(_detached, x))
     if isinstance(x, Tensor):
         return _Pointer(x.dtype, x.data_ptr() % 16, x.untyped_storage().nbytes() >= 2**31)
     if isinstance(getattr(x, "base", None), Tensor):  # a TMA descriptor
