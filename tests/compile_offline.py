@@ -209,8 +209,10 @@ def call(dtype, dim, v_dim, kind, length):
 def compile_case(target, backend, *case):
     binaries, backward_only = {}, str(case[-1]).endswith("-backward")
     pretend(target)
+    # A call also compiles what it prepares for later ones.
+    listing = mock.patch.object(launcher.Launch, "prepare", launcher.Launch._first_call)
     for length in (512, 1, 77, 1500):
-        with heedful.use_backend(backend), launcher.watching(run=False) as launches:
+        with heedful.use_backend(backend), launcher.watching(run=False) as launches, listing:
             call(*case, length)
         for launch, tensors in launches:
             if not (backward_only and launch.kernel.name.endswith("forward")):

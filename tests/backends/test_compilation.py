@@ -165,7 +165,8 @@ def test_every_portable_kernel_fits_every_target(target):
     cases.append((target, "triton", "float32", 512, 512, "causal"))
     compiled = run_offline("compile_offline.py", "installed", json.dumps(cases))[1]
     wide = {"write_scores", "multiply_scores"} if target == "sm90" else set()
-    assert {x["kernel"] for kernels in compiled for x in kernels} == PORTABLE | wide
+    overlapping = {"merge_splits"} if target in ("sm90", "sm100", "sm120") else set()
+    assert {x["kernel"] for kernels in compiled for x in kernels} == PORTABLE | wide | overlapping
     for case, kernels in zip(cases, compiled, strict=True):
         for kernel in kernels:
             assert kernel["shared_bytes"] <= kernel["shared_limit"], (case, kernel)

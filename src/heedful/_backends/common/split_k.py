@@ -150,6 +150,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     store, reading = cache_of(problem)
     # Kernels rely on a paged cache's blocks starting at multiples of GRAIN.
     assert store.page_table is None or (store.starts is None and not reading.keeps_parts)
+    assert reading.splits or not reading.keeps_parts
     group = problem.heads // problem.kv_heads
     tokens = tensors.q.shape[2]  # of one sequence, or of all in a packed step
     rows = shape.block_m if is_symbol(tokens) else min(group * tokens, shape.block_m)

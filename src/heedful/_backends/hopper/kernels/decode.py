@@ -67,7 +67,10 @@ def hopper_decode(
         gl.arange(0, CONFIG.out.block, gl.SliceLayout(0, ROWS)),
     )
     SKIPS_KEYS: gl.constexpr = masks.dense is not None or masks.document_starts is not None
-    if CONFIG.prefetch and not SKIPS_KEYS and not CONFIG.keeps_partials:
+    if CONFIG.keeps_partials:  # the caller has fixed the splits, so dealing needs no registers
+        gl.assume(scalars.dealing.splits > 0)
+        gl.assume(scalars.dealing.even_splits == 0)
+    elif CONFIG.prefetch and not SKIPS_KEYS:
         fetch_first_keys(KVSource(k, v, *store, *scalars.source), scalars, CONFIG)
     # This runs once. But the compiler hoists each thread's index arithmetic out of it, and so ahead
     # of the wait for the previous kernel. FBGEMM's shapes lack the registers for that.
