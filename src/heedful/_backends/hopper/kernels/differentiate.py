@@ -47,7 +47,7 @@ class Feed(NamedTuple):
     rows: RowBuffers
     group_heads: gl.tensor  # the query heads that a tile serves in turn
     bias: Ring | None  # a dense mask's tiles, if TMA brings them
-    relay: Ring | None
+    relay: gl.shared_memory_descriptor | None
 
 
 @record
@@ -97,7 +97,7 @@ def differentiate_tiles(feed, given, outputs, PART: gl.constexpr, CONFIG: gl.con
     done = 0
     held_item = 0
     item = 0
-    if CONFIG.takes_turns and PART == 1:
+    if (CONFIG.takes_turns or CONFIG.relays) and PART == 1:
         pass_turn(PART, gl.to_tensor(2))
     work = mailbox.read(done)
     while work.head != NO_MORE_TILES:
@@ -127,7 +127,7 @@ def differentiate_tiles(feed, given, outputs, PART: gl.constexpr, CONFIG: gl.con
             hand_off(handoff, sums, v_sums, PART, CONFIG)
         done += 1
         work = mailbox.read(done)
-    if CONFIG.takes_turns and PART == 0:
+    if (CONFIG.takes_turns or CONFIG.relays) and PART == 0:
         await_turn(PART)  # so that no arrival is left over
     if CONFIG.held_stages > 1:
         share = start_share(exchange, item, held_matrix(feed.held, held_item + 1, item), PART)

@@ -116,7 +116,7 @@ def take_step(
     if SUMS_V_EARLY:
         v_started = start_sums(shares, cut(walked_v, V_TAIL), v_sums)
     if CONFIG.relays:
-        give_weights(feed.relay, item, through_cap(weights, capped, scoring))
+        give_weights(feed.relay, through_cap(weights, capped, scoring))
 
     if CONFIG.needs_d_scores:
         d_weights = warpgroup_mma_wait(V_PIECES if SUMS_V_EARLY else 0, deps=[d_weights])
@@ -171,7 +171,7 @@ def take_relayed_step(feed, scoring, item, block, held, sums, CONFIG: gl.constex
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     feed.walked_v.release(item)
     d_weights = _less_delta(d_weights, feed, scoring, item, block, held)
-    d_scores = take_weights(feed.relay, item, d_weights) * d_weights
+    d_scores = take_weights(feed.relay, d_weights) * d_weights
     d_scores = _operand(d_scores, feed.held.buffers.dtype, sums)
     sums = finish_sums(start_sums(d_scores, cut(walked, TAIL), sums), d_scores, 0)
     feed.walked.release(item)

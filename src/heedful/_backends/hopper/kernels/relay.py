@@ -2,14 +2,13 @@
 
 Both warpgroups hold the same 64 keys. One computes the weights and sums dV. It relays the weights,
 in float32, to the other, which sums dK. That makes four products where two passes take five.
+The two take turns at the buffer, by the barriers that other passes use for their arithmetic.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from heedful._backends.hopper.kernels.ring import Ring, make_barriers, place
-from heedful._backends.hopper.kernels.warpgroup import ROWS
+from heedful._backends.hopper.kernels.warpgroup import ROWS, await_turn, pass_turn
 
 
 @gluon.constexpr_function
@@ -25,24 +24,21 @@ def role(config, part):
 
 @gluon.jit
 def make_relay(N: gl.constexpr):
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    buffers = gl.allocate_shared_memory(gl.float32, [1, ROWS * N], layout)
-    return Ring(buffers, make_barriers(1, 1, 1), make_barriers(1, 1, 1))
+    return gl.allocate_shared_memory(gl.float32, [ROWS * N], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def give_weights(relay, item, weights):
-    slot = relay.claim(item)
-    relay.buffers.index(slot).store(by_thread(weights))
-    relay.publish(slot)
+def give_weights(relay, weights):
+    await_turn(0)
+    relay.store(by_thread(weights))
+    pass_turn(0, gl.to_tensor(2))
 
 
 @gluon.jit
-def take_weights(relay, item, like):
-    slot, lap = place(item, relay.filled.shape[0])
-    mbarrier.wait(relay.filled.index(slot), lap)
-    flat = relay.buffers.index(slot).load(by_thread(like).type.layout)
-    relay.release(item)
+def take_weights(relay, like):
+    await_turn(1)
+    flat = relay.load(by_thread(like).type.layout)
+    pass_turn(1, gl.to_tensor(2))
     return from_threads(flat, like)
 
 
