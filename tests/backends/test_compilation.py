@@ -28,6 +28,7 @@ CASES = {
         ("sm90", "hopper", "float16", 72, 64, {"quant": "fp8", "tokens": 3, "options": True}),
         ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700}),
         ("sm90", "hopper", "bfloat16", 128, 128, {"tokens": 700, "quant": "int4", "page_size": 16}),
+        ("sm90", "hopper", "float16", 256, 256, {"tokens": 100, "quant": "fp8"}),
         ("sm90", "hopper", "bfloat16", 128, 128, "fbgemm"),
     ],
     "hopper-steps": [

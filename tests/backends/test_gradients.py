@@ -59,7 +59,8 @@ def test_packed_sequences(backend, both_ways, names):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(5, 3), (32, 32), (64, 128), (128, 72), (192, 128), (256, 256), (512, 512)]
+    ("dim", "v_dim"),
+    [(5, 3), (32, 32), (96, 8), (64, 128), (128, 72), (192, 128), (256, 256), (512, 512)],
 )
 def test_dtypes_and_head_dims(backend, both_ways, dtype, dim, v_dim):
     with skip_if_refused():

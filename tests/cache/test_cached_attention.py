@@ -204,3 +204,9 @@ def test_wrapped_tensors_in_any_layout(backend):
 def test_explain(backend):
     cache = filled_cache(backend, [5], 8)
     assert heedful.explain(backend.randn(1, 2, 1, 64), cache).backend == backend.name
+
+
+@pytest.mark.parametrize("form", [{"quant": "fp8"}, {"page_size": 1}], ids=str)
+def test_a_chunk_of_wide_heads_that_is_too_short_to_copy(backend, form):
+    cache = filled_cache(backend, [130, 100], 130, 256, 1, **form)
+    check_cached(backend.randn(2, 3, 100, 256), cache)

@@ -37,6 +37,7 @@ OPTIONS = {"packed step", "invariant", "tree", "engine's fp8 pool"}  # of the ra
 TILE_ROWS, WARPGROUP_ROWS = 128, 64
 STRIP = 64  # as in `kernels/page_feed.py`
 HEADER, ENTRY = 64, 16  # as in `kernels/agenda.py`
+MOST_STAGED_DIM = 128
 SWIZZLE_ROWS = 8  # the fewest that TMA can put into a tile
 STAGING_BYTES = {128: 56 * 1024, 64: 28 * 1024}  # what the tiles leave, by the keys of a block
 MOST_CLEARING_PROGRAMS = 64
@@ -97,7 +98,15 @@ def can_serve(problem: Problem) -> bool:
     needs_depths = tensors.tree is not None and any(x is not None for x in by_depth)
     if needs_depths or (skips and not variant.invariant):
         return False
+    if _lacks_registers(problem) and not variant.invariant:
+        return False
     return suits_tma(problem) or decode.row_bytes_of(problem) is not None
+
+
+def _lacks_registers(problem: Problem) -> bool:
+    """Beside the warps that stage keys, a thread has too few for the sums of wider values."""
+    is_staged = not (suits_tma(problem) or dense_copy.suits(problem))
+    return is_staged and problem.v_dim > MOST_STAGED_DIM
 
 
 def suits_tma(problem: Problem) -> bool:
@@ -160,6 +169,12 @@ def plan(problem: Problem) -> Plan:
             f"back end hopper gives invariant bits for up to {most:,} keys in {problem.dtype}, "
             f"found room for {problem.k_len:,}: make all invariant calls under "
             'use_backend("triton")'
+        )
+    if _lacks_registers(problem):
+        raise UnsupportedError(
+            f"back end hopper gives invariant bits over a quantized cache or pages of fewer than "
+            f"{SWIZZLE_ROWS} tokens up to head dim {MOST_STAGED_DIM}, found {problem.v_dim}: make "
+            'all invariant calls under use_backend("triton")'
         )
     if not _is_in_vectors(tensors.q):
         attend_to_copy = plan(replace(problem, tensors=_with_new_queries(tensors)))

@@ -103,7 +103,11 @@ def _best_config(problem: Problem, kind: Pass, width: int) -> Config:
     if kind.adds_d_queries:
         return Config(64, FEW_ROWS, 4, 1)
     if problem.dtype == torch.float32:
-        return Config(64, 32, 4 if width <= 64 else 8, 2) if width <= 128 else Config(16, 16, 4, 1)
+        # With one wide and one narrow head dim, Triton 3.6's ptxas loses the address of an operand
+        # in shared memory. Low tiles multiply from registers.
+        if width > 128 or (width > 64 and min(problem.dim, problem.v_dim) <= 32):
+            return Config(16, 16, 4, 1)
+        return Config(64, 32, 4 if width <= 64 else 8, 2)
     if problem.tensors.tables is not None and width <= 128:
         return Config(64, 32, 4 if width <= 64 else 8, 2)  # not measured: larger tiles spill
     if width <= 64:
