@@ -45,7 +45,7 @@ BARS = [
     ("variants, against FlexAttention", "Variants", 0, "against FlexAttention"),
     ("their backward, against FlexAttention", "Backward", 1, "against FlexAttention"),
 ]
-TITLE = "Speed-up on an H100. Bars are geometric means, and dots are single cases."
+TITLE = "Speed-up on an H200. Bars are geometric means, and dots are single cases."
 LEFT, UNIT, TOP, PITCH = 310, 130, 44, 30  # pixels
 
 
@@ -163,7 +163,7 @@ def chart_parts() -> Iterator[str]:
 
 
 def generated() -> dict[Path, str]:
-    return {DOCS / "support.md": support_page(), DOCS / "h100.svg": "\n".join(chart_parts())}
+    return {DOCS / "support.md": support_page(), DOCS / "speed.svg": "\n".join(chart_parts())}
 
 
 if __name__ == "__main__":
