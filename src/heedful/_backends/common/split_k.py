@@ -155,7 +155,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     tokens = tensors.q.shape[2]  # of one sequence, or of all in a packed step
     rows = shape.block_m if is_symbol(tokens) else min(group * tokens, shape.block_m)
     row_tiles = cdiv(group * tokens, shape.block_m)
-    may_merge_later = False
+    may_merge_later = is_tall = False
     if problem.is_step:
         programs, slots, dealing = deal_step(problem, shape, row_tiles, rows)
     else:
@@ -165,7 +165,8 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
             dealing = settle(problem, programs, dealing, all_tiles)
             programs = all_tiles * dealing.splits or programs
             may_merge_later = split_merge.suits(dealing, programs, all_tiles, rows)
-    if is_tall := may_merge_later and rows > split_merge.FEW_ROWS:
+            is_tall = rows > split_merge.FEW_ROWS and not problem.variant.invariant
+    if may_merge_later and is_tall:
         dealing = dealing._replace(merge_cost=split_merge.TALL_MERGE_COST)
 
     config, scalars, mask = describe_launch(problem, shape, dealing)
@@ -190,7 +191,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
 
     # The one launch that also merges, then the two that share its work.
     launches = [launch]
-    if may_merge_later:
+    if may_merge_later or is_tall:
         merge = split_merge.plan(problem, launch, arguments, rows)
         launches += [launch.with_scalars(most_left=split_merge.most_splits(rows)), merge]
     in_family, capacity, device = _serves_family(problem), reading.capacity, problem.device
@@ -221,7 +222,7 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
         sized(later, k, v)(q, k, v, store, masks, scores, out, lse, partials, semaphores)
         if later:
             sized(2, k, v)(out, lse, partials, store, scores.sinks)
-        elif is_tall:  # so that a longer call compiles nothing
+        elif is_tall:  # so that a call of another length compiles nothing
             merge.prepare((out, lse, partials, store, scores.sinks))
         if not config.keeps_partials:
             return out, lse
