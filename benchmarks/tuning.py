@@ -1,7 +1,6 @@
 """What tuning gains and costs, and the small kernels against `torch.compile`.
 
-It tunes into a temporary cache, so the user's own is neither read nor changed. `table` writes
-the configs that beat the heuristics on the suites' decoding steps to a file named after this GPU.
+It tunes into a temporary cache, so the user's own is neither read nor changed.
 """
 
 import argparse
@@ -11,7 +10,6 @@ import re
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -19,7 +17,6 @@ from rich.console import Console
 import heedful
 from heedful._cache import formats
 from heedful._ops.rotary_ops import rotate as our_rotate
-from heedful._runtime.tuning import store
 from heedful._spec.rotary import Rotation, rotate
 from heedful._tools.bench import timing
 from heedful._tools.bench.cases import Case
@@ -28,7 +25,6 @@ from heedful._tools.bench.decode import DecodeCase
 from heedful._tools.bench.suites import SUITES
 from heedful._tools.search.calls import Recorder
 from heedful._tools.search.cases import CaseTask, record_case
-from heedful._tools.search.descent import LEAST_GAIN
 from heedful._tools.search.measuring import Subject
 from heedful._tools.search.showing import search_and_show
 
@@ -101,20 +97,6 @@ def unseen(budget, backend):
 
 def model(budget, backend):
     search([case for x in SUITES["voxtral-mini-3b"] for case in x.cases], budget, backend)
-
-
-def steps():
-    cases = (case for suite in SUITES.values() for section in suite for case in section.cases)
-    return list(dict.fromkeys(x for x in cases if isinstance(x, DecodeCase) and x.tokens == 1))
-
-
-def table(budget, backend):
-    confirmed = search(steps(), budget, backend)
-    doubtful = {key for winners, gain in confirmed if gain < 1 + LEAST_GAIN for key in winners}
-    kept = {key: x for winners, _ in confirmed for key, x in winners.items() if key not in doubtful}
-    path = Path(re.sub(r"\W+", "-", torch.cuda.get_device_name()).lower() + ".json")
-    path.write_text(store.as_text(kept))
-    print(f"Wrote {path}")
 
 
 def small_kernels(tokens):
@@ -214,7 +196,7 @@ def small(backend, sizes, pattern):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["unseen", "model", "table", "small"])
+    parser.add_argument("part", choices=["unseen", "model", "small"])
     parser.add_argument("--budget", type=float, default=500, help="seconds for a search")
     parser.add_argument("--backend", choices=["hopper", "triton"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8192], help="for `small`")
@@ -225,7 +207,7 @@ def main():
         if arguments.part == "small":
             small(arguments.backend, arguments.tokens, arguments.filter)
         else:
-            parts = {"unseen": unseen, "model": model, "table": table}
+            parts = {"unseen": unseen, "model": model}
             parts[arguments.part](arguments.budget, arguments.backend)
 
 

@@ -221,7 +221,7 @@ class Launch:
         inside tuples `do_not_specialize` does not stop that.
         """
         if isinstance(value, tuple):
-            return _like(value, (self._stand_in(name, item) for item in value))
+            return record_like(value, (self._stand_in(name, item) for item in value))
         if isinstance(value, (Wide, WideSymbol)):
             return 2**40 + 3
         if isinstance(value, torch.SymInt):
@@ -315,10 +315,10 @@ def _without_names(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _as_declared(operand: Any, x: Any) -> Any:
-    return _like(operand, map(_as_declared, operand, x)) if isinstance(operand, tuple) else x
+    return record_like(operand, map(_as_declared, operand, x)) if isinstance(operand, tuple) else x
 
 
-def _like(record: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+def record_like(record: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     return getattr(record, "_make", tuple)(items)
 
 
@@ -326,7 +326,7 @@ def _dtypes_only(operand: Any) -> Any:
     from triton.runtime.jit import MockTensor
 
     if isinstance(operand, tuple):
-        return _like(operand, map(_dtypes_only, operand))
+        return record_like(operand, map(_dtypes_only, operand))
     if operand is None:
         return None
     return MockTensor(torch.uint8 if operand.dtype == torch.bool else operand.dtype)

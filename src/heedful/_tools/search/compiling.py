@@ -18,7 +18,13 @@ from torch import Tensor
 
 from heedful._runtime import gpu
 from heedful._runtime.gpu import Gpu
-from heedful._runtime.launcher import DoesNotFitError, Launch, check_fit, compile_function
+from heedful._runtime.launcher import (
+    DoesNotFitError,
+    Launch,
+    check_fit,
+    compile_function,
+    record_like,
+)
 
 
 class Recipe(NamedTuple):
@@ -127,7 +133,7 @@ def _number(pattern: str, text: str) -> int:
 
 def _detached(x: Any) -> Any:
     if isinstance(x, tuple):  # also a named record, such as a mask's or a cache's
-        return getattr(x, "_make", tuple)(map(_detached, x))
+        return record_like(x, map(_detached, x))
     if isinstance(x, Tensor):
         return _Pointer(x.dtype, x.data_ptr() % 16, x.untyped_storage().nbytes() >= 2**31)
     if isinstance(getattr(x, "base", None), Tensor):  # a TMA descriptor
