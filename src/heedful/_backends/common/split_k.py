@@ -189,16 +189,19 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
     is_step, batch = problem.is_step, problem.batch
     workspace = None if traced else workspace_source(problem.device, scratch, semaphore_count)
 
-    # The one launch that also merges, then the two that share its work.
-    launches = [launch]
-    if may_merge_later or is_tall:
-        merge = split_merge.plan(problem, launch, arguments, rows)
-        launches += [launch.with_scalars(most_left=split_merge.most_splits(rows)), merge]
     in_family, capacity, device = _serves_family(problem), reading.capacity, problem.device
-    resizers = [_family_launches(x, scalars, tensors, config) for x in launches if in_family]
 
-    def sized(index: int, k: Tensor, v: Tensor) -> Launch:
-        return resizers[index](k.shape, k.stride(), v.stride()) if in_family else launches[index]
+    def by_keys(first: Launch) -> Callable[[Tensor, Tensor], Launch]:
+        if not in_family:
+            return lambda k, v: first
+        launch_for = _family_launches(first, scalars, tensors, config)
+        return lambda k, v: launch_for(k.shape, k.stride(), v.stride())
+
+    attend_and_merge = by_keys(launch)
+    if may_merge_later or is_tall:
+        first_merge = split_merge.plan(problem, launch, arguments, rows)
+        attend = by_keys(launch.with_scalars(most_left=split_merge.most_splits(rows)))
+        merge = by_keys(first_merge)
 
     def run(tensors: Tensors, store: Store = NO_STORE) -> Result:
         q, k, v = tensors.q, tensors.k, tensors.v
@@ -219,11 +222,12 @@ def _plan_with(problem: Problem, kernel: Kernel, shape: Shape) -> Plan:
             if config.keeps_partials or later:  # another thread may launch between the two
                 partials = q.new_empty(partial_shape, dtype=torch.float32)
         masks, scores = no_options or options_of(tensors, mask, batch)
-        sized(later, k, v)(q, k, v, store, masks, scores, out, lse, partials, semaphores)
+        first = (attend if later else attend_and_merge)(k, v)
+        first(q, k, v, store, masks, scores, out, lse, partials, semaphores)
         if later:
-            sized(2, k, v)(out, lse, partials, store, scores.sinks)
+            merge(k, v)(out, lse, partials, store, scores.sinks)
         elif is_tall:  # so that a call of another length compiles nothing
-            merge.prepare((out, lse, partials, store, scores.sinks))
+            first_merge.prepare((out, lse, partials, store, scores.sinks))
         if not config.keeps_partials:
             return out, lse
         by_tile = partials.view(q.shape[0], config.kv_heads, row_tiles, dealing.splits, rows, -1)

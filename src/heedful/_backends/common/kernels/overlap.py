@@ -16,3 +16,11 @@ def wait_for_previous_kernel(OVERLAPS: tl.constexpr):
 def prefetch(pointers, LEVEL: tl.constexpr):
     PTX: tl.constexpr = "prefetch.global." + LEVEL + " [$1];"
     tl.inline_asm_elementwise(PTX, "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def control_grid(ACTION: tl.constexpr, OVERLAPS: tl.constexpr):
+    """One half of `wait_for_previous_kernel`, for a kernel that has work to do between them."""
+    if OVERLAPS:
+        PTX: tl.constexpr = "griddepcontrol." + ACTION + ";"
+        tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from heedful._backends.common.kernels.kv_source import KVSource, count_queries, live_keys
+from heedful._backends.common.kernels.overlap import control_grid
 from heedful._backends.common.kernels.partials import NO_SPLIT, PAST_L1, Output, Sums, store_result
 from heedful._backends.common.kernels.softmax import LOG2_E, anchor_of
 from heedful._backends.common.kernels.split_tiles import find_cut, find_room
@@ -26,7 +27,7 @@ def merge_splits(
     Every split of a tile but the first starts within it, so their teams share its rows.
     """
     M: tl.constexpr = CONFIG.block_m
-    _control_grid("launch_dependents", CONFIG.overlaps)
+    control_grid("launch_dependents", CONFIG.overlaps)
     # This starts only once the attending kernel has waited, so the lengths are already final.
     source, q_len = KVSource(None, None, *store, *scalars.source), scalars.q_len
     row_tiles = (q_len * CONFIG.group + M - 1) // M if CONFIG.many_tiles else 1
@@ -46,20 +47,13 @@ def merge_splits(
             tile = Tile(sequence, batch, cut.index // row_tiles, first_row)
             scale, dims = scalars.scoring.softmax_scale, tl.arange(0, CONFIG.out.block)
             output = Output(out, scalars.out_strides, lse, sinks, scale, q_len, dims)
-            _control_grid("wait", CONFIG.overlaps)
+            control_grid("wait", CONFIG.overlaps)
             for row in range(own, room.rows, (splits - 1) * TEAM):
                 sums = _merge_row(output, room, splits, row, CONFIG)
                 store_result(output, tile, row + tl.arange(0, 1), sums, CONFIG)
     # The next kernel waits for this one alone, so this must outlast the attending one.
     if tl.program_id(0) == 0:
-        _control_grid("wait", CONFIG.overlaps)
-
-
-@triton.jit
-def _control_grid(ACTION: tl.constexpr, OVERLAPS: tl.constexpr):
-    if OVERLAPS:
-        PTX: tl.constexpr = "griddepcontrol." + ACTION + ";"
-        tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)
+        control_grid("wait", CONFIG.overlaps)
 
 
 @triton.jit

@@ -19,9 +19,9 @@ from heedful._backends.common.kernels.visibility import (
     hide_invisible,
     visible_keys,
 )
-from heedful._backends.hopper.kernels.latent_feed import COPY, copy_rows, opaque
+from heedful._backends.hopper.kernels.latent_feed import COPY, copy_rows
 from heedful._backends.hopper.kernels.versions import barrier
-from heedful._backends.hopper.kernels.warpgroup import ROWS, product_layout
+from heedful._backends.hopper.kernels.warpgroup import ROWS, opaque, product_layout
 from heedful._backends.triton.kernels.by_blocks import (
     find_bin,
     flat_rows,

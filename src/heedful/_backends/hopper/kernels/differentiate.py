@@ -27,6 +27,7 @@ from heedful._backends.hopper.kernels.schedule import FAULTY, NO_MORE_TILES, Mai
 from heedful._backends.hopper.kernels.warpgroup import (
     ROWS,
     await_turn,
+    opaque,
     pass_turn,
     product_layout,
     store_rows,
@@ -191,13 +192,13 @@ def _walk(
                 # Rows past the end have no weights, and the sums of keys past it are not stored.
                 cut_above = block.cut_above & (given.sees_all == 0)
                 block = Block(block.start, block.cut_below, cut_above, block.reads_mask)
+            own_item = opaque(item, MAY_MOVE=True)
             if CONFIG.relays and CONFIG.needs_d_scores:
-                sums = take_relayed_step(feed, scoring, _opaque(item), block, held, sums, CONFIG)
+                sums = take_relayed_step(feed, scoring, own_item, block, held, sums, CONFIG)
             else:
                 sums, v_sums = take_step(
-                    feed, given, exchange, _opaque(item), block, held, late, sums, v_sums,
-                    PART, CONFIG,
-                )  # fmt: skip
+                    feed, given, exchange, own_item, block, held, late, sums, v_sums, PART, CONFIG
+                )
             late = held_item
             item += 1
 
@@ -214,9 +215,3 @@ def _walk(
         BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
         sums = zero_unseeing(sums, gl.convert_layout(terms.log_sum, BY_ROW, assert_trivial=True))
     return sums, v_sums
-
-
-@gluon.jit
-def _opaque(number):
-    """Hidden from LLVM, which would keep a register for every address that follows from it."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, True, 1)

@@ -35,13 +35,12 @@ from heedful._backends.hopper.kernels.latent_feed import (
     WORDS,
     Counts,
     first_entry,
-    opaque,
     point_at_queries,
 )
 from heedful._backends.hopper.kernels.latent_sums import store_rows
 from heedful._backends.hopper.kernels.ring import place, reinterpret
 from heedful._backends.hopper.kernels.versions import barrier
-from heedful._backends.hopper.kernels.warpgroup import product_layout
+from heedful._backends.hopper.kernels.warpgroup import opaque, product_layout
 
 RUN = gl.constexpr(64)  # words of each key that a warpgroup holds at a time
 SIGN = gl.constexpr(0x8000)  # of a scale: its key was stored less the centre

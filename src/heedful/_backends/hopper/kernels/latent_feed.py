@@ -20,7 +20,7 @@ from heedful._backends.common.kernels.tile_scores import locate_rows
 from heedful._backends.hopper.kernels.lanes import relabel
 from heedful._backends.hopper.kernels.ring import Ring
 from heedful._backends.hopper.kernels.versions import async_load, barrier
-from heedful._backends.hopper.kernels.warpgroup import ROWS
+from heedful._backends.hopper.kernels.warpgroup import ROWS, opaque
 from heedful._runtime.records import record
 
 KEYS = gl.constexpr(64)  # of a block
@@ -147,12 +147,6 @@ def _make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers
-
-
-@gluon.jit
-def opaque(number):
-    """Hidden from LLVM, which would keep a register for every address that follows from it."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
 
 
 @gluon.jit

@@ -33,11 +33,16 @@ from heedful._backends.hopper.kernels.latent_feed import (
     ONE,
     Counts,
     left_half,
-    opaque,
 )
 from heedful._backends.hopper.kernels.ring import place
 from heedful._backends.hopper.kernels.versions import barrier
-from heedful._backends.hopper.kernels.warpgroup import ROWS, by_row, product_layout, thread_sums
+from heedful._backends.hopper.kernels.warpgroup import (
+    ROWS,
+    by_row,
+    opaque,
+    product_layout,
+    thread_sums,
+)
 
 
 @gluon.jit

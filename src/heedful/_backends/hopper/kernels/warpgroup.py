@@ -94,3 +94,9 @@ def await_turn(part):
 def pass_turn(part, active):
     barrier = FIRST_TURN_BARRIER + gl.where(active > part + 1, part + 1, 0)
     gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def opaque(number, MAY_MOVE: gl.constexpr = False):
+    """Hidden from LLVM, which would keep a register for every address that follows from it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, MAY_MOVE, 1)
