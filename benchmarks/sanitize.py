@@ -5,6 +5,7 @@ looking. It needs the `dev` extra. The exit status is 1 on any report, or if a k
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import os
@@ -24,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import support
 from conftest import Backend
+from shown_arrivals import shown_arrivals
 
 import heedful
 from heedful._backends.common import segments
@@ -47,6 +49,7 @@ KERNELS = {
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
 CONTROL = "planted fault"
+LATENT = ("hopper: latent", "hopper: int8 latent", "hopper: top-k")  # those of `hopper_latent`
 
 
 def dense(
@@ -270,6 +273,8 @@ def sanitize(tool: str, name: str, port: int, timeout: float) -> tuple[bool, set
         "--launch-timeout", "0",  # on busy cores, importing PyTorch outlasts the default
         sys.executable, __file__, "--only", name,
     ]  # fmt: skip
+    if tool == "racecheck" and name in LATENT:
+        command.append("--show-arrivals")
     # In PyTorch's pool, a tensor's neighbours would count as its own memory.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     start = time.monotonic()
@@ -303,9 +308,11 @@ def main() -> int:
         "--filter", default="", metavar="REGEX", help="keep the runs whose 'tool, scenario' matches"
     )
     add("--only", choices=SCENARIOS, metavar="SCENARIO", help="run this one, with no sanitizer")
+    add("--show-arrivals", action="store_true", help="with --only; see shown_arrivals.py")
     arguments = parser.parse_args()
     if arguments.only:
-        print("launched:", *sorted(run_scenario(arguments.only)))
+        with shown_arrivals() if arguments.show_arrivals else contextlib.nullcontext():
+            print("launched:", *sorted(run_scenario(arguments.only)))
         return 0
 
     runs = [
