@@ -49,7 +49,8 @@ KERNELS = {
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
 CONTROL = "planted fault"
-LATENT = ("hopper: latent", "hopper: int8 latent", "hopper: top-k")  # those of `hopper_latent`
+# In these, one thread arrives at an mbarrier for its warpgroup.
+BY_PROXY = ("hopper: latent", "hopper: int8 latent", "hopper: top-k", "hopper: chosen blocks")
 
 
 def dense(
@@ -273,7 +274,7 @@ def sanitize(tool: str, name: str, port: int, timeout: float) -> tuple[bool, set
         "--launch-timeout", "0",  # on busy cores, importing PyTorch outlasts the default
         sys.executable, __file__, "--only", name,
     ]  # fmt: skip
-    if tool == "racecheck" and name in LATENT:
+    if tool == "racecheck" and name in BY_PROXY:
         command.append("--show-arrivals")
     # In PyTorch's pool, a tensor's neighbours would count as its own memory.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}

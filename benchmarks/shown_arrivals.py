@@ -1,4 +1,4 @@
-"""Lets racecheck follow the hand-overs of `hopper_latent`.
+"""Lets racecheck follow the hand-overs of `hopper_latent` and `hopper_blocks`.
 
 There a warpgroup meets at a barrier, and then one of its threads arrives at an mbarrier. That
 orders the accesses of all its threads, but racecheck 2026.1 credits only the one that arrived, and

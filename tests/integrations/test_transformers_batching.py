@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from conftest import HAS_GPU
 from tiny_models import DEVICE, LATENT, decoders, generate
 
 import heedful
@@ -58,6 +59,25 @@ def test_requests_of_mixed_length_get_the_tokens_of_generate(
     assert batched(transformers, ours, prompts) == alone(eager, prompts)
     assert bool(steps) == (name == "llama")  # transformers has no page tables for sliding layers
     assert ours.config._attn_implementation == "heedful"
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_busy_gpu_does_not_clear_the_first_batch(transformers, monkeypatch):
+    from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
+
+    reset, resets = ContinuousBatchProcessor.reset, []
+
+    def late(self):
+        """As beside another process: every kernel waits, but copies do not."""
+        torch.cuda._sleep(10**9)
+        resets.append(reset(self))
+        self.inputs_and_outputs.compute_stream.wait_stream(torch.cuda.current_stream())
+
+    monkeypatch.setattr(ContinuousBatchProcessor, "reset", late)
+    ours, eager = decoders("llama")
+    prompts = prompts_of(3, 21, 9)
+    assert batched(transformers, ours, prompts) == alone(eager, prompts)
+    assert resets
 
 
 def test_steps_that_are_padded_as_for_cuda_graphs(transformers, monkeypatch):

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from conftest import HAS_GPU
 
 import heedful
 from heedful._spec.reference import reference
@@ -181,7 +182,8 @@ def test_both_passes_are_summarised_recorded_compared_and_drawn(monkeypatch, cap
     assert main(["bench", "everyday-random", "--out", "runs/old.json"]) == 0
     assert "short rows" in (printed := capsys.readouterr().out) and " of 2" in printed
     metrics = {x.key.metric for x in records.read(Path("runs/old.json"))}
-    assert metrics == {f"training {x}" for x in ("latency", "first-call time", "peak memory")}
+    kinds = ["latency", "first-call time", "peak memory", *["host time", CLOCK_TIME] * HAS_GPU]
+    assert metrics == {f"training {x}" for x in kinds}
     slower = json.loads(Path("runs/old.json").read_text())
     slower[0]["metric"]["benchmark_values"] = [9000.0, 9500.0]
     Path("new.json").write_text(json.dumps(slower))

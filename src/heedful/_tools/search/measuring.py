@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from heedful._backends.vulkan import adapters
 from heedful._runtime import gpu
 from heedful._runtime.launcher import DoesNotFitError, watching
+from heedful._runtime.memory import allocating_publicly
 from heedful._runtime.tuning import lookup
 from heedful._runtime.tuning.keys import Key
 from heedful._runtime.tuning.space import Knobs
@@ -145,7 +146,7 @@ class Subject:
     def _run(self, candidates: dict[Key, Knobs]) -> Outputs:
         if self.call.vulkan:
             vulkan.current_device().forget_results()
-        with lookup.trying(candidates), _Poison():
+        with lookup.trying(candidates), allocating_publicly(), _Poison():
             return self._replay(self._copies[0])
 
     def _past_l2(self) -> list[Arguments]:

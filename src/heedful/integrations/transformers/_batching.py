@@ -130,6 +130,8 @@ def admit_to_batching(attend: Callable[..., Any]) -> None:
             self._original_attn_impl = NAME
 
     manager.switch_to_cb_friendly_attn = keep_ours
+    if create := vars(manager).get("_create_batch_processor"):
+        manager._create_batch_processor = _with_inputs_cleared(create)
     for source in (initialization, cache):
         if is_flash := vars(source).get("is_flash_attention_requested"):
             vars(source)["is_flash_attention_requested"] = _or_ours(is_flash)
@@ -161,6 +163,21 @@ def _with_page_tables(ensure: Callable[..., None]) -> Callable[..., None]:
             cb_config.use_cuda_graph = False  # as under sdpa: routing may wait for the device
 
     return ensure_unless_ours
+
+
+def _with_inputs_cleared(create: Callable[..., Any]) -> Callable[..., Any]:
+    """5.17 clears its inputs on one stream, and copies the first batch into them on another.
+
+    On a GPU that is busy the copy comes first, and that batch's requests get wrong tokens.
+    """
+
+    def create_and_wait(manager: Any) -> Any:
+        processor = create(manager)
+        if _is_ours(manager.model.config) and manager.model.device.type == "cuda":
+            torch.cuda.current_stream(manager.model.device).synchronize()
+        return processor
+
+    return create_and_wait
 
 
 def _has_experts(config: Any) -> bool:
