@@ -74,7 +74,7 @@ def main():
     )
     cases = {
         "one tiny call": (lambda: F.scaled_dot_product_attention(q, q, q), 200),
-        "4 layers of 256, 1 token": (lambda: model(token), 32),
+        "4 layers of 256, 1 token": (lambda: model(token), 64),
         "4 layers of 256, 128 tokens": (lambda: model(prompt), 4),
     }
     for title, (run, repeats) in cases.items():

@@ -49,7 +49,7 @@ KERNELS = {
 }  # fmt: skip
 TOOLS = ("memcheck", "racecheck")
 CONTROL = "planted fault"
-# In these, one thread arrives at an mbarrier for its warpgroup.
+# In these, one thread arrives at an mbarrier for several.
 BY_PROXY = ("hopper: latent", "hopper: int8 latent", "hopper: top-k", "hopper: chosen blocks")
 
 

@@ -18,6 +18,7 @@ from heedful._backends.vulkan.device import open_device
 from heedful._dispatch import scope
 from heedful._runtime.tuning import store
 
+pytest.register_assert_rewrite("support")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -7,6 +7,7 @@ from support import EVERYTHING, check, check_cached, filled_cache, inputs, make_
 
 import heedful
 from heedful import KVCache
+from heedful._runtime import semaphores
 
 pytestmark = [
     pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"),
@@ -18,6 +19,34 @@ def captured(call):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         return graph, call()
+
+
+def test_warming_up_in_the_pool_of_an_earlier_graph(backend, monkeypatch):
+    """As transformers does. That graph's replays overwrite whatever is kept from the warm-up."""
+    pool, stream, earlier = torch.cuda.MemPool(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(earlier, pool.id, stream):
+        scratch = [torch.full((2**18,), 7, dtype=torch.int32, device="cuda") for _ in range(16)]
+    del scratch
+    q, k, v = ramp(backend, 1, 4096, 64, dtype=torch.float16)
+    prompts = inputs(backend, 300, 300, heads=(24, 24), batch=4)
+    cache = KVCache.wrap(k, v, backend.tensor([4001]))
+    stream.wait_stream(torch.cuda.current_stream())
+    for name in ("_by_stream", "_workspaces", "_reserves", "_stocked", "_taken"):  # as at the start
+        monkeypatch.setattr(semaphores, name, type(getattr(semaphores, name))())
+
+    def stripes(b, h, q_idx, kv_idx):
+        return kv_idx // 128 % 2 == 0
+
+    with torch.cuda.stream(stream):
+        with torch.cuda.use_mem_pool(pool):
+            heedful.cached_attention(q, cache)
+            heedful.attention(*prompts, mask_mod=stripes)
+        earlier.replay()
+        check(*prompts, mask_mod=stripes)
+        assert heedful.cached_attention(q, cache).unique().tolist() == [2000]
+        graph, out = captured(lambda: heedful.cached_attention(q, cache))
+        graph.replay()
+        assert out.unique().tolist() == [2000]
 
 
 def test_a_graph_follows_the_lengths(backend):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from heedful._runtime.memory import lasting
 from heedful._spec import torch_private as private
 from heedful._spec.problem import Problem
 
@@ -50,7 +51,7 @@ def _stream_counter(like: Tensor) -> Tensor:
         return _new_counter(like)
     key = (device, private.current_stream(device), like.dtype)
     if (counter := _by_stream.get(key)) is None:
-        counter = _by_stream[key] = _new_counter(like)
+        counter = _by_stream[key] = lasting(like.device, lambda: _new_counter(like))
     return counter
 
 
@@ -74,8 +75,7 @@ def workspace_source(device: torch.device, sums: int, count: int) -> Callable[[b
         kept = _workspaces.get(key := (index, private.current_stream(index)))
         if may_keep and (kept is None or index not in _stocked):
             reserve_semaphores(device)
-            new = Workspace(_room(STREAM_SUMS, device), _zeros(STREAM_SEMAPHORES, device))
-            kept = _workspaces.setdefault(key, new)
+            kept = _workspaces.setdefault(key, lasting(device, lambda: _for_stream(device)))
         if kept is None:
             return fresh(may_keep)
         return kept if is_small else Workspace(_room(sums, device), kept.semaphores)
@@ -88,7 +88,7 @@ def reserve_semaphores(device: torch.device) -> None:
     capturing = device.type != "cuda" or torch.cuda.is_current_stream_capturing()
     if not capturing and device.index not in _stocked:
         with _lock:
-            _reserves[device.index] = _zeros(RESERVED_SEMAPHORES, device)
+            _reserves[device.index] = lasting(device, lambda: _zeros(RESERVED_SEMAPHORES, device))
             _stocked.add(device.index)
 
 
@@ -109,6 +109,10 @@ def _take_reserved(index: int, address: int, count: int) -> Tensor | None:
             _stocked.discard(index)
         _taken[key] = reserve
         return reserve
+
+
+def _for_stream(device: torch.device) -> Workspace:
+    return Workspace(_room(STREAM_SUMS, device), _zeros(STREAM_SEMAPHORES, device))
 
 
 def _zeros(count: int, device: torch.device) -> Tensor:

@@ -15,7 +15,7 @@ from heedful._mods.bounds import is_scanned
 from heedful._mods.program import from_text
 from heedful._runtime.gpu import gpu_of
 from heedful._runtime.launcher import Kernel, Launch, Operand, Operands
-from heedful._runtime.memory import empty
+from heedful._runtime.memory import empty, lasting
 from heedful._runtime.semaphores import workspace_source
 from heedful._runtime.shapes import axis_strides, cdiv
 from heedful._runtime.wide import Wide
@@ -120,7 +120,8 @@ class FunctionSummary:
                 key = self, private.current_stream(device), id(lookups)
                 if (kept := _kept.get(key)) is not None:
                     return kept[0]
-        summary = empty(q, torch.int32, self._shape)
+        allocate = functools.partial(empty, q, torch.int32, self._shape)
+        summary = allocate() if key is None else lasting(q.device, allocate)
         self._launch(summary, self._workspace(self._may_keep).semaphores, scoring, *boundaries)
         if key is not None:
             if len(_kept) >= MOST_KEPT:

@@ -12,7 +12,7 @@ from heedful._program import listening
 T = TypeVar("T")
 Sizes = dict[str, int]  # those that differ within a kind, by their labels
 EVENTS_KEPT = 16
-TIMED_EVERY = 16  # calls on a GPU, after the first few: a pair of events costs as much as a launch
+TIMED_EVERY = 64  # calls on a GPU, after the first few: a pair of events costs several launches
 
 
 class Kind(NamedTuple):
