@@ -1,9 +1,9 @@
 """The name of the module that is making a call, from the stack. Hooks would slow every module."""
 
 import collections
-import inspect
 import os
 import re
+import sys
 import weakref
 from types import FrameType
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from torch import nn
 from heedful._spec import torch_private as private
 
 _MODULE_CALL = nn.Module.__call__.__code__
+_FORWARD_TO_CALL = 2  # frames
 _LIBRARIES = tuple(
     os.path.dirname(x) + os.sep
     for x in (torch.__file__, os.path.dirname(os.path.dirname(__file__)), os.__file__)
@@ -27,20 +28,37 @@ class Layer(NamedTuple):
 
 _known: dict[int, tuple[weakref.ref[nn.Module], Layer]] = {}
 _roots: collections.Counter[str] = collections.Counter()
+# The depth of the last call's `forward`, and its place in that. Layers repeat, and a walk is slow.
+_last_site: tuple[int, object, int] = 1, None, 0
 
 
 def current() -> Layer:
     """Outside any module it is the line of the program."""
-    start = frame = inspect.currentframe().f_back  # type: ignore[union-attr]
+    global _last_site
+    depth, code, place = _last_site
+    try:
+        forward, call = sys._getframe(depth), sys._getframe(depth + _FORWARD_TO_CALL)
+    except ValueError:  # the stack is shorter
+        pass
+    else:
+        is_same = forward.f_code is code and forward.f_lasti == place
+        if is_same and call.f_code is _MODULE_CALL and (layer := _find(call.f_locals["self"])):
+            return layer
+
+    start = sys._getframe(1)
+    frame: FrameType | None = start
     modules: list[nn.Module] = []
+    depth = 1
     while frame is not None:
         if frame.f_code is _MODULE_CALL:
             module = frame.f_locals["self"]
             if not modules and (layer := _find(module)):
+                forward = sys._getframe(depth - _FORWARD_TO_CALL)
+                _last_site = depth - _FORWARD_TO_CALL, forward.f_code, forward.f_lasti
                 return layer
             if not isinstance(module, torch.fx.GraphModule):  # as a rule, a compiler's own
                 modules.append(module)
-        frame = frame.f_back
+        frame, depth = frame.f_back, depth + 1
     if not modules:
         return Layer(_line_of(start))
     if _find(modules[-1]) is None:
