@@ -19,7 +19,6 @@ import torch
 import triton
 from compile_offline import PRODUCTS, machine_code, pretend
 from export_cases import KERNEL_CASES
-from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime import triton_heuristics
@@ -97,7 +96,6 @@ def through_inductor(program, interpret):
     inputs = [x.meta["val"] for x in program.graph.find_nodes(op="placeholder")]
     with (
         mock.patch.object(AsyncCompile, "triton", copy_kernel),
-        mock.patch.object(triton_kernel_wrap.log, "warning", side_effect=RuntimeError),
         # It assumes that only of a GPU's tensors.
         mock.patch("torch._inductor.graph.should_assume_input_aligned", return_value=True),
         torch._inductor.config.patch(fx_graph_cache=False),
@@ -159,6 +157,9 @@ def prepare_case(name):
 
 if __name__ == "__main__":
     target, *names = sys.argv[1:]
+    if target == "unanalysed":
+        mock.patch("torch._higher_order_ops.triton_kernel_wrap.generate_ttir", None).start()
+        target = "sm90"
     with tempfile.TemporaryDirectory() as FOLDER:
         if target == "interpreter":
             # The interpreter changes `triton.language`, so every trace comes before the first run.

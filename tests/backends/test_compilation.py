@@ -209,6 +209,11 @@ def test_kernels_copied_for_standalone_packages_compile(release, target, exports
         assert attending["wide_loads"] > 0, "Inductor lost the tensors' alignment"
 
 
+def test_no_package_is_built_on_a_guess_at_what_its_kernels_write():
+    with pytest.raises(AssertionError, match="cannot analyse a kernel of Triton"):
+        run_offline("standalone_offline.py", "installed", "unanalysed", "causal")
+
+
 def assert_well_compiled(case, kernel):
     assert kernel["products"] > 0, case
     assert kernel["idle_barriers"] == 0, case

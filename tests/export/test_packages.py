@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
 from conftest import HAS_GPU, unavailable
 from export_cases import CASES, SCORE_MOD, cached_case
+from packaging.requirements import Requirement
 
 from heedful.export import decompose, standalone
 
@@ -46,11 +48,21 @@ def test_a_decomposed_program_loads_without_heedful(tmp_path):
     run_in_fresh_process(case, tmp_path, "program", "absent")
 
 
+def has_own_triton():
+    (wanted,) = (x for x in map(Requirement, metadata.requires("torch")) if x.name == "triton")
+    return metadata.version("triton") in wanted.specifier
+
+
 def check_package(case, change, heedful_is, folder):
     if not shutil.which("g++"):
         unavailable("g++", "AOTInductor needs it")
     program = change(case.export(DEVICE, DTYPE))
-    torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
+    try:
+        torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
+    except Exception as error:  # the compilers wrap it
+        if "cannot analyse a kernel" in str(error) and not has_own_triton():
+            pytest.skip("this PyTorch cannot analyse the kernels of another Triton than its own")
+        raise
     run_in_fresh_process(case, folder, "package", heedful_is)
 
 

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map_only
 
 from heedful._spec.after_import import after_import
+from heedful._spec.errors import UnsupportedError
 
 F = TypeVar("F")
 TRACED_TYPES = FakeTensor, FunctionalTensor
@@ -283,14 +284,26 @@ def remember_analyses_of(kernel: Any) -> None:
     if not _analyses:
         for name in ("identify_accessed_tensors", "identify_mutated_tensors"):  # by release
             if hasattr(tracer, name):
-                setattr(tracer, name, _remembering(getattr(tracer, name)))
+                setattr(tracer, name, _remembering(getattr(tracer, name), tracer.log))
     _analyses[kernel.fn] = {}
 
 
 _analyses: dict[Callable[..., Any], dict[Any, Any]] = {}  # by the kernel's Python function
 
 
-def _remembering(analyse: Callable[..., Any]) -> Callable[..., Any]:
+def _refuse_to_guess(*_: Any, **__: Any) -> None:
+    """PyTorch would take every tensor to be written, and then gets a cache's views wrong."""
+    import triton
+
+    raise UnsupportedError(
+        f"torch {torch.__version__} cannot analyse a kernel of Triton {triton.__version__}; "
+        "for a standalone package, install the Triton that your PyTorch requires"
+    )
+
+
+def _remembering(analyse: Callable[..., Any], log: Any) -> Callable[..., Any]:
+    from unittest import mock
+
     def kind_of(x: Any) -> Any:
         return x if type(x) is int else (type(x), getattr(x, "dtype", None))
 
@@ -299,7 +312,8 @@ def _remembering(analyse: Callable[..., Any]) -> Callable[..., Any]:
         if (known := _analyses.get(getattr(kernel, "base_fn", kernel.fn))) is None:
             return analyse(kernel, arguments, *others)
         if (key := tuple((name, kind_of(x)) for name, x in arguments.items())) not in known:
-            known[key] = analyse(kernel, arguments, *others)
+            with mock.patch.object(log, "warning", _refuse_to_guess):  # its only sign of failure
+                known[key] = analyse(kernel, arguments, *others)
         return copy.deepcopy(known[key])
 
     return remembered
