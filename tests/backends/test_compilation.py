@@ -159,6 +159,10 @@ def test_descriptors_are_encoded_as_by_triton_and_once_for_each_address(release)
     assert records == [{"same": True, "encodings": count} for count in (4, 3, 0)]
 
 
+def test_the_launcher_that_is_built_beside_a_kernel_is_the_one_that_loads_it():
+    assert run_offline("builds_offline.py", "3.6.0") == [{"early": 1, "same": True}] * 2
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_portable_kernel_fits_every_target(target):
     dtype = "float16" if target == "sm75" else "bfloat16"

@@ -5,16 +5,15 @@ but the tensors, checks them on its first call, and from then on goes straight t
 """
 
 import contextlib
-import functools
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from heedful._runtime import gpu
+from heedful._runtime.compiler import compile_function
 from heedful._runtime.descriptors import Descriptors, described
 from heedful._runtime.entry import Entry, addresses, entry_of
 from heedful._runtime.flat_entry import trace_launch
@@ -247,54 +246,6 @@ def watching(run: bool) -> Iterator[list[tuple[Launch, Sequence[Any]]]]:
         yield _watched
     finally:
         _watched, _runs = previous
-
-
-def compile_function(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    from triton import knobs
-
-    if knobs.runtime.jit_cache_hook or knobs.runtime.jit_post_compile_hook:
-        _spell_records_for_hooks()
-    _start_triton()
-    _hash_helpers_first(function)
-    return function.warmup(*arguments, **options)
-
-
-@functools.cache
-def _start_triton() -> None:
-    """Triton first hashes its own library, and builds its driver in C. Here those overlap."""
-    from triton.runtime import cache, driver
-
-    hashing = threading.Thread(target=cache.triton_key)
-    try:
-        hashing.start()
-    except RuntimeError:  # no thread can start while Python shuts down
-        return
-    driver.active.get_current_target()
-    hashing.join()
-
-
-@functools.cache
-def _spell_records_for_hooks() -> None:
-    """Triton hands its hooks a kernel's constants as JSON, which has no form for a record."""
-    from triton.runtime import jit
-
-    serialize = jit.serialize_specialization_data
-
-    def with_records(name: str, signature: Any, constants: Any, *others: Any) -> Any:
-        spelt = {key: repr(x) if is_dataclass(x) else x for key, x in constants.items()}
-        return serialize(name, signature, spelt, *others)
-
-    jit.serialize_specialization_data = with_records
-
-
-def _hash_helpers_first(function: Any) -> None:
-    """Triton 3.6's key for its disk cache would depend on which kernels the process used before."""
-    if getattr(function, "hash", "") is None:
-        for name in function.fn.__code__.co_names:
-            found = function.__globals__.get(name)
-            for helper in getattr(found, "hash_attrs", [found]):  # an aggregate has its methods
-                _hash_helpers_first(helper)
-        hash(function)
 
 
 def check_fit(binary: Any, target: gpu.Gpu) -> None:

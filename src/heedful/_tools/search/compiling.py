@@ -17,14 +17,9 @@ import torch
 from torch import Tensor
 
 from heedful._runtime import gpu
+from heedful._runtime.compiler import compile_function
 from heedful._runtime.gpu import Gpu
-from heedful._runtime.launcher import (
-    DoesNotFitError,
-    Launch,
-    check_fit,
-    compile_function,
-    record_like,
-)
+from heedful._runtime.launcher import DoesNotFitError, Launch, check_fit, record_like
 
 
 class Recipe(NamedTuple):
