@@ -75,7 +75,8 @@ def workspace_source(device: torch.device, sums: int, count: int) -> Callable[[b
         kept = _workspaces.get(key := (index, private.current_stream(index)))
         if may_keep and (kept is None or index not in _stocked):
             reserve_semaphores(device)
-            kept = _workspaces.setdefault(key, lasting(device, lambda: _for_stream(device)))
+            if kept is None:
+                kept = _workspaces.setdefault(key, lasting(device, lambda: _for_stream(device)))
         if kept is None:
             return fresh(may_keep)
         return kept if is_small else Workspace(_room(sums, device), kept.semaphores)
