@@ -34,17 +34,22 @@ _last_site: tuple[int, object, int] = 1, None, 0
 
 def current() -> Layer:
     """Outside any module it is the line of the program."""
-    global _last_site
+    return _at_last_site() or _by_walking()
+
+
+def _at_last_site() -> Layer | None:
     depth, code, place = _last_site
     try:
         forward, call = sys._getframe(depth), sys._getframe(depth + _FORWARD_TO_CALL)
     except ValueError:  # the stack is shorter
-        pass
-    else:
-        is_same = forward.f_code is code and forward.f_lasti == place
-        if is_same and call.f_code is _MODULE_CALL and (layer := _find(call.f_locals["self"])):
-            return layer
+        return None
+    is_same = forward.f_code is code and forward.f_lasti == place
+    return _find(call.f_locals["self"]) if is_same and call.f_code is _MODULE_CALL else None
 
+
+def _by_walking() -> Layer:
+    """Its depths hold for `_at_last_site`, since both have the same caller."""
+    global _last_site
     start = sys._getframe(1)
     frame: FrameType | None = start
     modules: list[nn.Module] = []
