@@ -3,13 +3,16 @@ import contextlib
 import importlib.util
 import os
 import re
+import shutil
 import sys
 import warnings
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import heedful
 import heedful.vulkan
@@ -113,6 +116,29 @@ def download(name):
         return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError as error:
         unavailable("models", f"{name} cannot be downloaded: {error}")
+
+
+def has_own_triton():
+    (wanted,) = (x for x in map(Requirement, metadata.requires("torch")) if x.name == "triton")
+    return metadata.version("triton") in wanted.specifier
+
+
+@pytest.fixture
+def aot_inductor(monkeypatch):
+    """Skips if heedful refuses to build a package with a Triton that is not PyTorch's own."""
+    if not shutil.which("g++"):
+        unavailable("g++", "AOTInductor needs it")
+    compile_package = torch._inductor.aoti_compile_and_package
+
+    def compile_or_skip(*arguments, **options):
+        try:
+            return compile_package(*arguments, **options)
+        except Exception as error:  # the compilers wrap it
+            if "cannot analyse a kernel" in str(error) and not has_own_triton():
+                pytest.skip("this PyTorch can analyse only the kernels of its own Triton")
+            raise
+
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", compile_or_skip)
 
 
 @pytest.fixture

@@ -2,13 +2,12 @@
 
 import importlib
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import HAS_GPU, download, require_module, unavailable
+from conftest import HAS_GPU, download, require_module
 
 from heedful._export.graphs import arguments_of
 
@@ -29,9 +28,7 @@ def script(monkeypatch):
 
 
 @pytest.fixture
-def compiler():
-    if not shutil.which("g++"):
-        unavailable("g++", "AOTInductor needs it")
+def compiler(aot_inductor):
     # Optimising the wrapper is much of a small package's compilation.
     with torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):
         yield

@@ -1,15 +1,12 @@
 """Saved programs and AOTInductor packages, run in a fresh process."""
 
-import shutil
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
 import torch
-from conftest import HAS_GPU, unavailable
+from conftest import HAS_GPU
 from export_cases import CASES, SCORE_MOD, cached_case
-from packaging.requirements import Requirement
 
 from heedful.export import decompose, standalone
 
@@ -48,35 +45,27 @@ def test_a_decomposed_program_loads_without_heedful(tmp_path):
     run_in_fresh_process(case, tmp_path, "program", "absent")
 
 
-def has_own_triton():
-    (wanted,) = (x for x in map(Requirement, metadata.requires("torch")) if x.name == "triton")
-    return metadata.version("triton") in wanted.specifier
+@pytest.fixture
+def check_package(aot_inductor, tmp_path):
+    def check(case, change, heedful_is):
+        program = change(case.export(DEVICE, DTYPE))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+        run_in_fresh_process(case, tmp_path, "package", heedful_is)
+
+    return check
 
 
-def check_package(case, change, heedful_is, folder):
-    if not shutil.which("g++"):
-        unavailable("g++", "AOTInductor needs it")
-    program = change(case.export(DEVICE, DTYPE))
-    try:
-        torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
-    except Exception as error:  # the compilers wrap it
-        if "cannot analyse a kernel" in str(error) and not has_own_triton():
-            pytest.skip("this PyTorch cannot analyse the kernels of another Triton than its own")
-        raise
-    run_in_fresh_process(case, folder, "package", heedful_is)
-
-
-def test_a_package_counts_the_tokens_of_a_single_row(tmp_path):
+def test_a_package_counts_the_tokens_of_a_single_row(check_package):
     case = cached_case(True, [(x, 1) for x in range(4)], dynamic=False, batch=1, truncates=False)
-    check_package(case, standalone, "absent", tmp_path)
+    check_package(case, standalone, "absent")
 
 
 @pytest.mark.parametrize("name", CASES if HAS_GPU else ["options", "decomposed-cache"])
 @pytest.mark.parametrize("heedful_is", ["absent", "imported"])
-def test_packages_run_in_a_fresh_process(name, heedful_is, tmp_path):
+def test_packages_run_in_a_fresh_process(name, heedful_is, check_package):
     change = standalone if heedful_is == "absent" else lambda program: program
-    check_package(CASES[name], change, heedful_is, tmp_path)
+    check_package(CASES[name], change, heedful_is)
 
 
-def test_a_package_keeps_a_score_mod(tmp_path):
-    check_package(SCORE_MOD, lambda program: program, "imported", tmp_path)
+def test_a_package_keeps_a_score_mod(check_package):
+    check_package(SCORE_MOD, lambda program: program, "imported")
