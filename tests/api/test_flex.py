@@ -1,5 +1,8 @@
 """`heedful.flex_attention`, against PyTorch's own and against float64."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from support import assert_close, inputs
@@ -135,3 +138,21 @@ def test_a_standalone_program_has_its_functions_in_pytorchs_operators():
     torch.testing.assert_close(out, layer(*example))
     assert "aten.tanh" in graphs[0]
     assert "ops.heedful" not in graphs[0]
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, torch, heedful
+def serve():
+    threading.main_thread().join()
+    q = torch.randn(1, 2, 9, 8)
+    out = heedful.attention(q, q, q, mask_mod=lambda b, h, i, j: i >= j)
+    print(torch.allclose(out, heedful.attention(q, q, q, causal=True), atol=1e-5))
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread then")
+def test_a_new_function_in_a_thread_that_outlives_the_main_one():
+    command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == ["True"], result.stderr

@@ -3,10 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,26 +12,19 @@ from torch import Tensor
 from heedful._mods.program import DIVISIONS, READS, Builder, Program, Share, needed_for, to_text
 from heedful._mods.recorder import Recorder, UntraceableError, kind_of
 from heedful._spec.errors import UnsupportedError
-
-T = TypeVar("T")
+from heedful._spec.threads import in_new_thread
 
 
 @functools.lru_cache(1024)
 def lower(tape: tuple[Any, ...]) -> str:
     """The program's text, which is empty if the functions change nothing."""
-    program = _undisturbed(lambda: _Replay(tape).program())
+    program = in_new_thread(lambda: _Replay(tape).program()).result()
     return "" if program.score is None and program.keep is None else to_text(program)
 
 
 @functools.lru_cache(1024)
 def last_dtype(tape: tuple[Any, ...]) -> torch.dtype:
-    return _undisturbed(lambda: _Replay(tape).values[-1].dtype)
-
-
-def _undisturbed(work: Callable[[], T]) -> T:
-    """A new thread has none of the caller's tracers, transforms, hooks, autocast or grad mode."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+    return in_new_thread(lambda: _Replay(tape).values[-1].dtype).result()
 
 
 class _Replay:

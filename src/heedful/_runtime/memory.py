@@ -4,12 +4,12 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from heedful._spec.threads import in_new_thread
 from heedful._spec.torch_private import current_gpu, empty_on_current_gpu
 
 T = TypeVar("T")
@@ -41,12 +41,11 @@ def lasting(device: torch.device, allocate: Callable[[], T]) -> T:
         with torch.cuda.stream(stream):
             return allocate()
 
-    with ThreadPoolExecutor(1) as other:
-        try:
-            future = other.submit(on_stream)
-        except RuntimeError:  # no thread can start while Python shuts down
-            return allocate()
-        return future.result()
+    try:
+        future = in_new_thread(on_stream)
+    except RuntimeError:  # no thread can start while Python shuts down
+        return allocate()
+    return future.result()
 
 
 @contextlib.contextmanager
